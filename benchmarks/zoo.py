@@ -1,0 +1,114 @@
+"""The benchmark's models, fetched or exported once into an ignored folder."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+FOLDER = Path(__file__).resolve().parent.parent / "models"
+MINILM = "Xenova/all-MiniLM-L6-v2"
+
+
+def model_path(name: str) -> Path:
+    if name == "minilm":
+        from huggingface_hub import hf_hub_download
+
+        return Path(hf_hub_download(MINILM, "onnx/model.onnx"))
+    # The folder is renamed only when complete, so an interrupted export is redone.
+    folder, partial = FOLDER / name, FOLDER / f"{name}.partial"
+    if not folder.exists():
+        partial.mkdir(parents=True, exist_ok=True)
+        EXPORTERS[name](partial / "model.onnx")
+        os.rename(partial, folder)
+    return folder / "model.onnx"
+
+
+def export_text_model(model: Any, path: Path, **options: Any) -> None:
+    import torch
+
+    names = ["input_ids", "attention_mask", "token_type_ids"]
+    example = {name: torch.ones(2, 16, dtype=torch.int64) for name in names}
+    _export(model, example, {0: "batch", 1: "sequence"}, "last_hidden_state", path, **options)
+
+
+def export_image_model(model: Any, path: Path, size: int = 224, **options: Any) -> None:
+    import torch
+
+    example = {"pixel_values": torch.randn(2, 3, size, size)}
+    _export(model, example, {0: "batch"}, "logits", path, **options)
+
+
+def _export(
+    model: Any,
+    example: dict[str, Any],
+    axes: dict[int, str],
+    output: str,
+    path: Path,
+    dynamo: bool = True,
+    **options: Any,
+) -> None:
+    import torch
+
+    class OneOutput(torch.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.model = model
+
+        def forward(self, *inputs: Any) -> Any:
+            return self.model(**dict(zip(example, inputs, strict=True)))[output]
+
+    if dynamo:
+        options["dynamic_shapes"] = (tuple(axes for _ in example),)
+    else:
+        options["dynamic_axes"] = dict.fromkeys(example, axes)
+    torch.onnx.export(
+        OneOutput().eval(),
+        tuple(example.values()),
+        path,
+        input_names=list(example),
+        output_names=[output],
+        dynamo=dynamo,
+        verbose=False,
+        **options,
+    )
+
+
+def _bert(path: Path) -> None:
+    from transformers import AutoModel
+
+    export_text_model(AutoModel.from_pretrained("google-bert/bert-base-uncased"), path)
+
+
+def _classifier(repository: str) -> Callable[[Path], None]:
+    def export(path: Path) -> None:
+        from transformers import AutoModelForImageClassification
+
+        export_image_model(AutoModelForImageClassification.from_pretrained(repository), path)
+
+    return export
+
+
+def _mobilenet(path: Path) -> None:
+    import torch
+    from transformers import MobileNetV2Config, MobileNetV2ForImageClassification
+
+    torch.manual_seed(0)
+    model = MobileNetV2ForImageClassification(MobileNetV2Config(num_labels=1001))
+    # Random weights shrink activations to nothing, which would make any output "agree".
+    # One pass in training mode gives each batch norm the statistics of its input.
+    for module in model.modules():
+        if isinstance(module, torch.nn.BatchNorm2d):
+            module.momentum = 1.0
+    with torch.no_grad():
+        model.train()(torch.randn(8, 3, 224, 224))
+    export_image_model(model, path)
+
+
+EXPORTERS: dict[str, Callable[[Path], None]] = {
+    "resnet50": _classifier("microsoft/resnet-50"),
+    "mobilenetv2": _mobilenet,
+    "bert": _bert,
+    "vit": _classifier("google/vit-base-patch16-224"),
+}

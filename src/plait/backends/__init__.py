@@ -1,0 +1,1 @@
+"""Backends: what runs a cluster of nodes."""

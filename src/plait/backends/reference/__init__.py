@@ -1,0 +1,55 @@
+"""Runs each op's NumPy definition: the oracle for tests, and the backend of last resort."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from plait.backends.protocol import Bound, bad_input
+from plait.ir import Array, Graph, Node, Sizes, Value
+from plait.ops import IndexOutOfRange, Primitive
+from plait.passes.decompose import decompose
+
+
+class ReferenceBackend:
+    name = "reference"
+
+    def supports(self, node: Node) -> bool | str:
+        return True
+
+    def prepare(self, cluster: Graph) -> Graph:
+        return decompose(cluster)
+
+    def compile(self, prepared: Graph) -> Interpreter:
+        return Interpreter(prepared)
+
+
+@dataclass(frozen=True)
+class Interpreter:
+    graph: Graph
+
+    def bind(self, sizes: Sizes) -> Bound:
+        return partial(self._run, sizes)
+
+    def _run(self, sizes: Sizes, inputs: Sequence[Array]) -> list[Array]:
+        arrays = dict(zip(self.graph.inputs, inputs, strict=True))
+        reads_left = self.graph.use_counts()
+
+        def take(value: Value) -> Array:
+            if value.data is not None:
+                return value.data
+            reads_left[value] -= 1
+            return arrays[value] if reads_left[value] else arrays.pop(value)
+
+        for node in self.graph.nodes:
+            op = node.op.specialise(sizes)
+            assert isinstance(op, Primitive)
+            try:
+                result = arrays[node.output] = op.run(node.output.type, *map(take, node.inputs))
+            except IndexOutOfRange as error:
+                raise bad_input(node.sources, error) from None
+            assert result.shape == sizes.shape(node.output.shape), (op, result.shape, node.output)
+        return [np.array(take(value), order="C") for value in self.graph.outputs]

@@ -1,0 +1,1 @@
+"""Readers of model files. Versions and format quirks end here."""

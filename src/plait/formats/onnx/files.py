@@ -1,0 +1,105 @@
+"""Reads ONNX files and the tensors in and beside them."""
+
+from __future__ import annotations
+
+import math
+import os
+from pathlib import Path
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+
+from plait.errors import ModelError, UnsupportedError
+from plait.ir import Array, DType
+
+_ELEMENT_TYPES: dict[int, DType] = {
+    onnx.helper.np_dtype_to_tensor_dtype(np.dtype(code)): np.dtype(code)
+    for code in ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8")
+}
+
+
+def read_model(path: Path) -> onnx.ModelProto:
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise ModelError(f"cannot read the model {str(path)!r}: {error.strerror}") from None
+    return parse_model(content, repr(str(path)))
+
+
+def parse_model(content: bytes, label: str) -> onnx.ModelProto:
+    _refuse_pointer(content, label)
+    try:
+        model: onnx.ModelProto = onnx.ModelProto.FromString(content)
+    except DecodeError:
+        raise ModelError(f"{label} is not an ONNX model, or is truncated or damaged") from None
+    # A file cut between two fields still parses. The opsets are written after the graph.
+    if not model.HasField("graph") or not model.opset_import:
+        raise ModelError(f"{label} is not an ONNX model, or is empty or truncated")
+    return model
+
+
+def _refuse_pointer(content: bytes, label: str) -> None:
+    if content.startswith(b"version https://git-lfs"):
+        raise ModelError(f"{label} is a Git LFS pointer: fetch its content with `git lfs pull`")
+
+
+def element_type(code: int) -> DType:
+    if code in _ELEMENT_TYPES:
+        return _ELEMENT_TYPES[code]
+    if code == onnx.TensorProto.UNDEFINED or code not in onnx.TensorProto.DataType.values():
+        raise ModelError(f"{code} is not an ONNX element type")
+    name = onnx.TensorProto.DataType.Name(code).lower()
+    raise UnsupportedError(f"the element type {name} is not supported")
+
+
+def read_tensor(tensor: onnx.TensorProto, folder: Path | None) -> Array:
+    """A tensor's data. External data is looked for in `folder`."""
+    dtype = element_type(tensor.data_type)
+    try:
+        if min(tensor.dims, default=0) < 0:
+            raise ValueError(f"its shape is {list(tensor.dims)}")
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            return _read_external(tensor, dtype, folder)
+        return onnx.numpy_helper.to_array(tensor)
+    except ValueError as error:
+        raise ModelError(f"tensor {tensor.name!r} is damaged: {error}") from None
+
+
+def external_location(tensor: onnx.TensorProto) -> str:
+    """The relative path of a tensor's external data."""
+    location = next((e.value for e in tensor.external_data if e.key == "location"), "")
+    # The name is judged, not its target: in a hub cache every file is a link out of its folder.
+    if not location or Path(location).anchor or ".." in Path(location).parts:
+        raise ModelError(
+            f"tensor {tensor.name!r} must keep its data inside the model's folder, "
+            f"but names {location!r}"
+        )
+    return location
+
+
+def _read_external(tensor: onnx.TensorProto, dtype: DType, folder: Path | None) -> Array:
+    location = external_location(tensor)
+    if folder is None:
+        raise ModelError(
+            f"tensor {tensor.name!r} keeps its data in {location!r}: "
+            "load the model by its path, so that the file can be found"
+        )
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    offset, count = int(entries.get("offset", 0)), math.prod(tensor.dims)
+    length = count * dtype.itemsize
+    if offset < 0 or int(entries.get("length", length)) != length:
+        raise ValueError(f"it takes {length} bytes, but its data is described as {entries}")
+    label = repr(str(folder / location))
+    try:
+        with (folder / location).open("rb") as file:
+            _refuse_pointer(file.read(64), label)
+            if (found := os.fstat(file.fileno()).st_size) < offset + length:
+                raise ModelError(
+                    f"{label} is truncated: tensor {tensor.name!r} "
+                    f"ends at byte {offset + length}, but the file has {found}"
+                )
+            file.seek(offset)
+            return np.fromfile(file, dtype, count).reshape(tensor.dims)
+    except OSError as error:
+        raise ModelError(f"cannot read the model's data {label}: {error.strerror}") from None

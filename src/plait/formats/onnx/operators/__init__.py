@@ -1,0 +1,6 @@
+"""One small function per ONNX operator, in one file per family."""
+
+from plait.formats.onnx.operators import arithmetic, layers, shapes, windows
+from plait.formats.onnx.operators.registry import find_lowering, operator_names
+
+__all__ = ["arithmetic", "find_lowering", "layers", "operator_names", "shapes", "windows"]

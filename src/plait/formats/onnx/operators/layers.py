@@ -1,0 +1,137 @@
+"""Products, norms and softmax."""
+
+from __future__ import annotations
+
+from plait import ops
+from plait.errors import UnsupportedError
+from plait.formats.onnx.files import element_type
+from plait.formats.onnx.operators.registry import lowers
+from plait.formats.onnx.operators.shapes import flatten
+from plait.ir import F32, F64, Value
+from plait.ops import Builder
+
+
+@lowers("MatMul")
+def matmul(b: Builder, x: Value, y: Value) -> Value:
+    left = b.reshape(x, (1, *x.shape)) if x.rank == 1 else x
+    right = b.reshape(y, (*y.shape, 1)) if y.rank == 1 else y
+    result = b.apply(ops.MatMul(), left, right)
+    *batch, rows, columns = result.shape
+    return b.reshape(result, batch + [rows] * (x.rank > 1) + [columns] * (y.rank > 1))
+
+
+@lowers("Gemm")
+def gemm(
+    b: Builder,
+    x: Value,
+    y: Value,
+    bias: Value | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Value:
+    b.need.that(x.rank == y.rank == 2, f"expected two matrices, found {x.type} and {y.type}")
+    if x.dtype.kind != "f" and (alpha, beta) != (1, 1):
+        raise UnsupportedError("alpha and beta must be 1 for integers")
+    x = b.transpose_matrices(x) if transA else x
+    y = b.transpose_matrices(y) if transB else y
+    result = b.mul(b.apply(ops.MatMul(), x, y), alpha)
+    return b.add(result, b.mul(bias, beta)) if bias and beta else result
+
+
+@lowers("Softmax")
+def flat_softmax(b: Builder, x: Value, *, axis: int = 1) -> Value:
+    """Before opset 13, all the axes from `axis` on count as one."""
+    if b.need.axis(axis, x.rank) == x.rank - 1:
+        return softmax(b, x)
+    return b.reshape(softmax(b, flatten(b, x, axis=axis)), x.shape)
+
+
+@lowers("Softmax", since=13)
+def softmax(b: Builder, x: Value, *, axis: int = -1) -> Value:
+    return b.apply(ops.Softmax(b.need.axis(axis, x.rank)), x)
+
+
+def _stashed(b: Builder, x: Value, stash_type: int) -> Value:
+    b.need.kind("f", x.type)
+    return x if x.dtype == F64 else b.cast(x, element_type(stash_type))
+
+
+@lowers("LayerNormalization")
+def layer_normalization(
+    b: Builder,
+    x: Value,
+    scale: Value,
+    shift: Value | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> tuple[Value, Value, Value]:
+    axes = tuple(range(b.need.axis(axis, x.rank), x.rank))
+    work = _stashed(b, x, stash_type)
+    y = b.mul(b.cast(b.apply(ops.LayerNorm(axes, epsilon), work), x.dtype), scale)
+    mean = b.apply(ops.ReduceMean(axes), work)
+    centred = b.sub(work, mean)
+    variance = b.apply(ops.ReduceMean(axes), b.mul(centred, centred))
+    inverse = b.div(1, b.sqrt(b.add(variance, epsilon)))
+    stash = element_type(stash_type)
+    return b.add(y, shift) if shift else y, b.cast(mean, stash), b.cast(inverse, stash)
+
+
+@lowers("RMSNormalization")
+def rms_normalization(
+    b: Builder,
+    x: Value,
+    scale: Value,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> Value:
+    norm = ops.LayerNorm(tuple(range(b.need.axis(axis, x.rank), x.rank)), epsilon, centred=False)
+    return b.mul(b.cast(b.apply(norm, _stashed(b, x, stash_type)), scale.dtype), scale)
+
+
+def along_channels(b: Builder, vector: Value, x: Value) -> Value:
+    """Shape a vector with one number per channel so that it broadcasts against `x`."""
+    b.need.that(x.rank >= 2, f"expected an input with a channel axis, found {x.type}")
+    b.need.that(vector.rank == 1, f"expected one number per channel, found {vector.type}")
+    b.need.equal(vector.shape[0], x.shape[1], "expected {} channels, found {}")
+    return b.reshape(vector, vector.shape + (1,) * (x.rank - 2))
+
+
+@lowers("BatchNormalization")
+def batch_normalization(
+    b: Builder,
+    x: Value,
+    *statistics: Value,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    spatial: int = 1,
+    training_mode: int = 0,
+) -> Value:
+    if training_mode or not spatial:
+        raise UnsupportedError("only spatial batch norm in inference mode is supported")
+    b.need.kind("f", x.type)
+    dtype = F64 if x.dtype == F64 else F32
+    scale, shift, mean, variance = (along_channels(b, b.cast(v, dtype), x) for v in statistics)
+    gain = b.div(scale, b.sqrt(b.add(variance, epsilon)))
+    y = b.add(b.mul(b.cast(x, dtype), gain), b.sub(shift, b.mul(mean, gain)))
+    return b.cast(y, x.dtype)
+
+
+@lowers("Dropout")
+def dropout(
+    b: Builder,
+    x: Value,
+    ratio: Value | float | None = None,
+    training_mode: Value | None = None,
+    *,
+    seed: int = 0,
+) -> tuple[Value, Value]:
+    if training_mode and training_mode.scalar != 0:
+        raise UnsupportedError("dropout in training mode is not supported")
+    return x, b.apply(ops.Expand(x.shape), b.constant(True))

@@ -1,0 +1,136 @@
+"""Convolution and pooling."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from plait import ops
+from plait.errors import UnsupportedError
+from plait.formats.onnx.operators.layers import along_channels
+from plait.formats.onnx.operators.registry import lowers
+from plait.ir import Dim, Poly, Value, dims
+from plait.ops import Builder, Sweep
+
+Attribute = Sequence[int] | None
+
+
+def _window(
+    b: Builder,
+    x: Value,
+    kernel_shape: Sequence[int],
+    strides: Attribute,
+    dilations: Attribute,
+    pads: Attribute,
+    auto_pad: str,
+) -> tuple[Sweep, ...]:
+    rank = len(kernel_shape)
+    b.need.that(x.rank == rank + 2 > 2, f"a window of {rank} axes does not fit {x.type}")
+    strides, dilations, pads = (
+        strides or [1] * rank,
+        dilations or [1] * rank,
+        pads or [0] * 2 * rank,
+    )
+    counts_fit = len(strides) == len(dilations) == rank and len(pads) == 2 * rank
+    b.need.that(counts_fit, f"the strides, dilations or pads do not have {rank} axes")
+    b.need.that(min(strides) > 0, f"the strides must be positive, found {list(strides)}")
+    window = tuple(map(Sweep, kernel_shape, strides, dilations, pads[:rank], pads[rank:]))
+    if auto_pad in ("NOTSET", ""):
+        return window
+    b.need.that(auto_pad in ("VALID", "SAME_UPPER", "SAME_LOWER"), f"unknown auto_pad {auto_pad!r}")
+    return tuple(_auto_padded(s, n, auto_pad) for s, n in zip(window, x.shape[2:], strict=True))
+
+
+def _auto_padded(sweep: Sweep, extent: Dim, auto_pad: str) -> Sweep:
+    reach = (dims.ceil_div(extent, sweep.stride) - 1) * sweep.stride + sweep.span
+    total = 0 if auto_pad == "VALID" else dims.maximum(reach - extent, 0)
+    before = (total + (auto_pad == "SAME_LOWER")) // 2
+    return replace(sweep, before=before, after=total - before)
+
+
+def _rounded_up(window: tuple[Sweep, ...], x: Value) -> tuple[Sweep, ...]:
+    """`ceil_mode` as more padding. The last position must still start before the padding does."""
+
+    def extend(sweep: Sweep, extent: Dim) -> Sweep:
+        end = sweep.before + extent
+        steps = dims.ceil_div(end + sweep.after - sweep.span, sweep.stride)
+        last_start = dims.minimum(steps, (end - 1) // sweep.stride) * sweep.stride
+        return replace(sweep, after=dims.maximum(last_start + sweep.span - end, 0))
+
+    return tuple(map(extend, window, x.shape[2:]))
+
+
+@lowers("Conv")
+def conv(
+    b: Builder,
+    x: Value,
+    filters: Value,
+    bias: Value | None = None,
+    *,
+    kernel_shape: Attribute = None,
+    strides: Attribute = None,
+    dilations: Attribute = None,
+    pads: Attribute = None,
+    auto_pad: str = "NOTSET",
+    group: int = 1,
+) -> Value:
+    if not kernel_shape and any(isinstance(size, Poly) for size in filters.shape[2:]):
+        raise UnsupportedError(f"the size of its filters must be fixed, found {filters.type}")
+    kernel_shape = kernel_shape or dims.known(filters.shape[2:])
+    window = _window(b, x, kernel_shape, strides, dilations, pads, auto_pad)
+    y = b.apply(ops.Conv(window, group), x, filters)
+    return b.add(y, along_channels(b, bias, y)) if bias else y
+
+
+@lowers("MaxPool")
+def max_pool(
+    b: Builder,
+    x: Value,
+    *,
+    kernel_shape: Sequence[int],
+    strides: Attribute = None,
+    dilations: Attribute = None,
+    pads: Attribute = None,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    storage_order: int = 0,
+) -> Value:
+    window = _window(b, x, kernel_shape, strides, dilations, pads, auto_pad)
+    return b.apply(ops.MaxPool(_rounded_up(window, x) if ceil_mode else window), x)
+
+
+@lowers("AveragePool")
+def average_pool(
+    b: Builder,
+    x: Value,
+    *,
+    kernel_shape: Sequence[int],
+    strides: Attribute = None,
+    dilations: Attribute = None,
+    pads: Attribute = None,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+) -> Value:
+    declared = _window(b, x, kernel_shape, strides, dilations, pads, auto_pad)
+    window = _rounded_up(declared, x) if ceil_mode else declared
+    if count_include_pad:
+        # The declared padding counts as data. What `ceil_mode` adds to it does not.
+        counted = [dims.minimum(d.after, w.after) for d, w in zip(declared, window, strict=True)]
+        pad = ops.Pad((0, 0, *(sweep.before for sweep in window)), (0, 0, *counted))
+        x = b.apply(pad, x, b.constant(0, x.dtype))
+        window = tuple(
+            replace(sweep, before=0, after=sweep.after - amount)
+            for sweep, amount in zip(window, counted, strict=True)
+        )
+    return b.apply(ops.AveragePool(window), x)
+
+
+@lowers("GlobalAveragePool")
+def global_average_pool(b: Builder, x: Value) -> Value:
+    return b.apply(ops.ReduceMean(tuple(range(2, x.rank))), x)
+
+
+@lowers("GlobalMaxPool")
+def global_max_pool(b: Builder, x: Value) -> Value:
+    return b.apply(ops.ReduceMax(tuple(range(2, x.rank))), x)

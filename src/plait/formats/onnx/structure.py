@@ -1,0 +1,48 @@
+"""Checks how an ONNX graph is wired, before any node is given a meaning."""
+
+from __future__ import annotations
+
+from graphlib import CycleError, TopologicalSorter
+
+import onnx
+
+from plait.errors import ModelError
+from plait.ir import Source
+
+
+def source_of(node: onnx.NodeProto) -> Source:
+    """Names of nodes are optional, but those of their outputs are not."""
+    return Source(node.name or next(iter(node.output), ""), node.op_type)
+
+
+def ordered_nodes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
+    """The nodes that the outputs depend on, each after those that it reads."""
+    nodes = list(graph.node)
+    given = {"", *(value.name for value in graph.input), *(t.name for t in graph.initializer)}
+    producer: dict[str, int] = {}
+    for index, node in enumerate(nodes):
+        for name in filter(None, node.output):
+            if name in producer or name in given:
+                raise ModelError(f"node {source_of(node)} defines {name!r} a second time")
+            producer[name] = index
+
+    reads: dict[int, list[int]] = {}
+    for index, node in enumerate(nodes):
+        for name in node.input:
+            if name not in producer and name not in given:
+                raise ModelError(f"node {source_of(node)} reads {name!r}, which nothing defines")
+        reads[index] = [producer[name] for name in node.input if name in producer]
+    for output in graph.output:
+        if not output.name or (output.name not in producer and output.name not in given):
+            raise ModelError(f"nothing defines the model's output {output.name!r}")
+
+    try:
+        order = list(TopologicalSorter(reads).static_order())
+    except CycleError as error:
+        cycle = " -> ".join(str(source_of(nodes[index])) for index in error.args[1][:8])
+        raise ModelError(f"the graph has a cycle through the nodes {cycle}") from None
+    live = {producer[output.name] for output in graph.output if output.name in producer}
+    for index in reversed(order):
+        if index in live:
+            live.update(reads[index])
+    return [nodes[index] for index in order if index in live]

@@ -1,0 +1,100 @@
+"""Values, nodes and graphs, in SSA form.
+
+A graph is whatever its outputs depend on. Nodes point only at their inputs, so dead code is
+gone as soon as nothing points at it, and a pass makes a new graph without harming the old one.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+from plait.ir.checks import Check
+from plait.ir.dims import Shape
+from plait.ir.op import Op
+from plait.ir.source import Sources
+from plait.ir.types import Array, DType, TensorType
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Value:
+    """A node's result, a constant (with `data`), or a graph's input (with neither)."""
+
+    type: TensorType
+    node: Node | None = None
+    data: Array | None = None
+    name: str = ""
+
+    @property
+    def dtype(self) -> DType:
+        return self.type.dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self.type.shape
+
+    @property
+    def rank(self) -> int:
+        return self.type.rank
+
+    @property
+    def op(self) -> Op | None:
+        return self.node.op if self.node else None
+
+    @property
+    def scalar(self) -> float | None:
+        """The number in a constant of one element, whatever its rank."""
+        return self.data.item() if self.data is not None and self.data.size == 1 else None
+
+    def __repr__(self) -> str:
+        return f"<{self.op.name if self.op else self.name or 'constant'}: {self.type}>"
+
+
+class Node:
+    def __init__(
+        self, op: Op, inputs: tuple[Value, ...], types: Iterable[TensorType], sources: Sources
+    ) -> None:
+        self.op = op
+        self.inputs = inputs
+        self.outputs = tuple(Value(type_, self) for type_ in types)
+        self.sources = sources
+
+    @property
+    def output(self) -> Value:
+        (only,) = self.outputs
+        return only
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+    checks: tuple[Check, ...] = ()
+
+    @cached_property
+    def nodes(self) -> tuple[Node, ...]:
+        """The live nodes, each after those that it reads."""
+        order: dict[Node, None] = {}
+        stack = [(value.node, False) for value in reversed(self.outputs) if value.node]
+        while stack:
+            node, ready = stack.pop()
+            if ready:
+                order[node] = None
+            elif node not in order:
+                stack.append((node, True))
+                stack.extend((value.node, False) for value in reversed(node.inputs) if value.node)
+        return tuple(order)
+
+    def use_counts(self) -> Counter[Value]:
+        """How often each value is read. Being an output counts."""
+        return Counter([*self.outputs, *(value for node in self.nodes for value in node.inputs)])
+
+
+@dataclass(frozen=True)
+class Module:
+    """A whole model: its graph, whose inputs are named, and the names of its outputs."""
+
+    graph: Graph
+    output_names: tuple[str, ...]

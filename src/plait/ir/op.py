@@ -1,0 +1,54 @@
+"""The interface between the IR and the ops, which `plait.ops` defines."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, fields, is_dataclass, replace
+from typing import Any, Self, TypeVar, cast
+
+from plait.ir.checks import Needs
+from plait.ir.dims import Poly, Sizes
+from plait.ir.types import TensorType
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Op(ABC):
+    """An operation and its attributes. Equal ops on equal inputs give equal results."""
+
+    @abstractmethod
+    def infer(
+        self, need: Needs, *inputs: Any, **kwargs: Any
+    ) -> TensorType | tuple[TensorType, ...]:
+        """Check the inputs' types, and give the type of each result."""
+
+    def result_types(self, need: Needs, *inputs: TensorType) -> tuple[TensorType, ...]:
+        inferred = self.infer(need, *inputs)
+        return inferred if isinstance(inferred, tuple) else (inferred,)
+
+    def specialise(self, sizes: Sizes) -> Self:
+        """This op with numbers in place of the symbolic dimensions among its attributes."""
+        return _substitute(self, sizes)
+
+    @property
+    def is_static(self) -> bool:
+        """Whether no attribute holds a symbolic dimension."""
+        return _substitute(self, lambda dim: 0) == self
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__
+
+
+def _substitute(value: T, evaluate: Callable[[Poly], int]) -> T:
+    result: Any = value
+    if isinstance(value, Poly):
+        result = evaluate(value)
+    elif isinstance(value, tuple):
+        result = tuple(_substitute(item, evaluate) for item in value)
+    elif is_dataclass(value):
+        changes = {f.name: _substitute(getattr(value, f.name), evaluate) for f in fields(value)}
+        result = replace(result, **changes)
+    return cast(T, result)

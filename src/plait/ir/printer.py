@@ -1,0 +1,48 @@
+"""The IR as text, for tests and for `PLAIT_DUMP`."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import fields
+from pathlib import Path
+
+from plait.ir.graph import Graph, Value
+from plait.ir.op import Op
+
+
+def show(graph: Graph) -> str:
+    names = {value: value.name or f"input{i}" for i, value in enumerate(graph.inputs)}
+    for node in graph.nodes:
+        for value in node.outputs:
+            names[value] = f"%{len(names) - len(graph.inputs)}"
+
+    def operands(values: tuple[Value, ...]) -> str:
+        return ", ".join(names.get(value) or _show_constant(value) for value in values)
+
+    def declared(values: tuple[Value, ...]) -> str:
+        return ", ".join(f"{names[value]}: {value.type}" for value in values)
+
+    body = (f"{declared(n.outputs)} = {show_op(n.op)}({operands(n.inputs)})" for n in graph.nodes)
+    lines = [f"graph({declared(graph.inputs)}):", *body, f"return {operands(graph.outputs)}"]
+    return "\n  ".join(lines)
+
+
+def show_op(op: Op) -> str:
+    values = ((field, getattr(op, field.name)) for field in fields(op))
+    attributes = ", ".join(f"{f.name}={value}" for f, value in values if value is not f.default)
+    return f"{op.name}<{attributes}>" if attributes else op.name
+
+
+def _show_constant(value: Value) -> str:
+    return str(value.data) if value.rank == 0 else f"const {value.type}"
+
+
+def dumping() -> bool:
+    return bool(os.environ.get("PLAIT_DUMP"))
+
+
+def dump(name: str, text: str) -> None:
+    """Write `text` into the folder that `PLAIT_DUMP` names, numbered in order of arrival."""
+    folder = Path(os.environ["PLAIT_DUMP"])
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / f"{len(os.listdir(folder)):03}-{name}").write_text(text + "\n", encoding="utf-8")

@@ -1,0 +1,27 @@
+"""Where a node came from, so that every message can speak of the user's own model."""
+
+from __future__ import annotations
+
+from typing import NamedTuple, TypeAlias
+
+
+class Source(NamedTuple):
+    name: str
+    op_type: str
+
+    def __str__(self) -> str:
+        return f"{self.name!r} ({self.op_type})"
+
+
+Sources: TypeAlias = tuple[Source, ...]
+
+
+def merge(*groups: Sources) -> Sources:
+    return tuple(dict.fromkeys(source for group in groups for source in group))
+
+
+def describe(sources: Sources) -> str:
+    if not sources:
+        return "a generated node"
+    more = f" and {len(sources) - 1} merged with it" if len(sources) > 1 else ""
+    return f"node {sources[0]}{more}"

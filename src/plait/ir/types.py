@@ -1,0 +1,40 @@
+"""The types of the IR's values."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from plait.ir import dims
+from plait.ir.dims import Dim, Shape
+
+Array: TypeAlias = np.ndarray[Any, Any]
+DType: TypeAlias = np.dtype[Any]
+
+BOOL: DType = np.dtype(np.bool_)
+I32: DType = np.dtype(np.int32)
+I64: DType = np.dtype(np.int64)
+F32: DType = np.dtype(np.float32)
+F64: DType = np.dtype(np.float64)
+
+
+@dataclass(frozen=True)
+class TensorType:
+    dtype: DType
+    shape: Shape
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> Dim:
+        return dims.product(self.shape)
+
+    def with_shape(self, shape: Shape) -> TensorType:
+        return TensorType(self.dtype, shape)
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"

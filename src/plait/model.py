@@ -1,0 +1,114 @@
+"""`plait.load`, and the model that it returns."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Self
+
+from plait.errors import InputError, PlaitError
+from plait.ir import Array
+from plait.options import Options, allowed_threads
+from plait.runtime.inputs import TensorSpec, as_input
+from plait.runtime.program import Program
+
+if TYPE_CHECKING:
+    import onnx
+
+
+def load(
+    source: str | os.PathLike[str] | bytes | onnx.ModelProto,
+    *,
+    backends: Iterable[str] = ("cpu",),
+    strict: bool = False,
+    threads: int | None = None,
+) -> Model:
+    """Read and compile a model.
+
+    Args:
+        source: A path, a file's content, a `ModelProto`, or `"hf://org/repo[@revision][/file]"`.
+        backends: In order of preference. What none of them takes runs on `"reference"`, with a
+            warning that lists the nodes.
+        strict: Make that warning an `UnsupportedError`.
+        threads: CPU threads. By default, what the affinity mask and the cgroup quota allow.
+    """
+    # Imported here, because they bring in onnx and LLVM, which are slow to load.
+    from plait.compiler import compile_module
+    from plait.formats import hub
+    from plait.formats.onnx import import_model
+
+    options = Options(_names(backends), strict, allowed_threads() if threads is None else threads)
+    if isinstance(source, str) and hub.is_address(source):
+        source = hub.fetch_model(source)
+    return Model(compile_module(import_model(source), options))
+
+
+class Model:
+    """A compiled model, made by `plait.load`. Any number of threads may call it at once."""
+
+    def __init__(self, program: Program) -> None:
+        self._program: Program | None = program
+        self._inputs = program.inputs
+        self._outputs = program.outputs
+        self._input_names = [spec.name for spec in program.inputs]
+        self._output_names = [spec.name for spec in program.outputs]
+
+    @property
+    def inputs(self) -> tuple[TensorSpec, ...]:
+        return self._inputs
+
+    @property
+    def outputs(self) -> tuple[TensorSpec, ...]:
+        return self._outputs
+
+    def run(
+        self, feeds: Mapping[str, Any], *, outputs: Iterable[str] | None = None
+    ) -> dict[str, Array]:
+        """Run the model, and return all its outputs in its own order, or `outputs` in theirs."""
+        wanted = None if outputs is None else _names(outputs)
+        for name in wanted or ():
+            if name not in self._output_names:
+                raise InputError(f"there is no output {name!r}; the model has {self._output_names}")
+        results = dict(zip(self._output_names, self._run(feeds), strict=True))
+        return results if wanted is None else {name: results[name] for name in wanted}
+
+    def __call__(self, /, *inputs: Any, **named: Any) -> Any:
+        """Run on inputs given by position or by name. Gives one array, or a tuple of several."""
+        if len(inputs) > len(self._inputs):
+            raise InputError(f"found {len(inputs)} inputs; the model takes {self._input_names}")
+        feeds = dict(zip(self._input_names, inputs, strict=False))
+        if twice := feeds.keys() & named.keys():
+            raise InputError(f"input {min(twice)!r} was given both by position and by name")
+        results = self._run(feeds | named)
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def warmup(self, feeds: Mapping[str, Any]) -> None:
+        """Return once the plan for these shapes is ready and its memory has been touched."""
+        self._run(feeds)
+
+    def close(self) -> None:
+        """Release the code, weights and arenas. Calls already under way still finish."""
+        self._program = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _run(self, feeds: Mapping[str, Any]) -> list[Array]:
+        program = self._program
+        if program is None:
+            raise PlaitError("the model is closed")
+        names = self._input_names
+        if not isinstance(feeds, Mapping):
+            raise InputError(f"expected a dict of the inputs {names}, found {type(feeds).__name__}")
+        if len(feeds) != len(names) or not all(name in feeds for name in names):
+            problems = [f"there is no input {name!r}" for name in feeds if name not in names]
+            problems += [f"input {name!r} is missing" for name in names if name not in feeds]
+            raise InputError(f"{', '.join(problems)}; the model takes {names}")
+        return program.run([as_input(spec, feeds[spec.name]) for spec in self._inputs])
+
+
+def _names(given: Iterable[str]) -> tuple[str, ...]:
+    return (given,) if isinstance(given, str) else tuple(given)

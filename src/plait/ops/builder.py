@@ -1,0 +1,109 @@
+"""The builder that importers, decompositions and rewrites use.
+
+It folds small tensors as it goes, symbolic ones included. That is how Shape, Gather and Concat
+have become a tuple of dimensions by the time that a Reshape asks for its target.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from plait.errors import ModelError
+from plait.ir import I64, Array, Dim, DType, Op, Poly, Sizes, TensorType, Value, describe
+from plait.ir.builder import SMALL, GraphBuilder
+from plait.ops import elementwise as ew
+from plait.ops.generators import Extents
+from plait.ops.indexing import IndexOutOfRange
+from plait.ops.movement import Reshape, Transpose
+from plait.ops.primitive import Primitive
+
+Operand: TypeAlias = Value | float
+
+
+def contents(value: Value) -> Array | None:
+    """The elements of a small integer or boolean tensor as dimensions, if they are known."""
+    if isinstance(value.op, Extents):
+        return value.op.evaluate()
+    data = value.data
+    small = data is not None and data.dtype.kind in "biu" and data.size <= SMALL
+    return data.astype(object) if small and data is not None else None
+
+
+class Builder(GraphBuilder):
+    def apply(self, op: Op, *inputs: Value) -> Value:
+        (result,) = op.result_types(self.need, *(value.type for value in inputs))
+        return self.fold(op, inputs, result, SMALL) or self.node(op, inputs, [result]).output
+
+    def fold(self, op: Op, inputs: Sequence[Value], result: TensorType, limit: int) -> Value | None:
+        """The result of `op`, if it is known already and has at most `limit` elements."""
+        static = all(isinstance(size, int) for size in result.shape)
+        if not isinstance(op, Primitive) or not static or not op.is_static:
+            return None
+        size = Sizes({})(result.size)
+        data = [value.data for value in inputs if value.data is not None]
+        try:
+            if len(data) == len(inputs) and size <= limit:
+                return self.constant(op.run(result, *data))
+            known = [array for array in map(contents, inputs) if array is not None]
+            tracked = op.track(*known) if len(known) == len(inputs) and size <= SMALL else None
+        except IndexOutOfRange as error:
+            raise ModelError(f"{describe(self.sources)}: {error}") from None
+        return None if tracked is None else self.extents(tracked, result.dtype)
+
+    def extents(self, elements: Array | Sequence[Dim] | Dim, dtype: DType = I64) -> Value:
+        """A tensor of dimensions."""
+        array = np.asarray(elements, dtype=object)
+        if not any(isinstance(element, Poly) for element in array.flat):
+            return self.constant(array, dtype)
+        op = Extents(tuple(array.flat), array.shape, dtype)
+        return self.node(op, (), op.result_types(self.need)).output
+
+    def elementwise(self, op: Op, *operands: Operand) -> Value:
+        """Apply `op`, giving plain numbers the type of the last tensor."""
+        dtype = [operand.dtype for operand in operands if isinstance(operand, Value)][-1]
+        values = (x if isinstance(x, Value) else self.constant(x, dtype) for x in operands)
+        return self.apply(op, *values)
+
+    def add(self, a: Operand, b: Operand) -> Value:
+        return self.elementwise(ew.Add(), a, b)
+
+    def sub(self, a: Operand, b: Operand) -> Value:
+        return self.elementwise(ew.Sub(), a, b)
+
+    def mul(self, a: Operand, b: Operand) -> Value:
+        return self.elementwise(ew.Mul(), a, b)
+
+    def div(self, a: Operand, b: Operand) -> Value:
+        return self.elementwise(ew.Div(), a, b)
+
+    def minimum(self, a: Operand, b: Operand) -> Value:
+        return self.elementwise(ew.Min(), a, b)
+
+    def maximum(self, a: Operand, b: Operand) -> Value:
+        return self.elementwise(ew.Max(), a, b)
+
+    def where(self, condition: Value, a: Operand, b: Operand) -> Value:
+        return self.elementwise(ew.Where(), condition, a, b)
+
+    def exp(self, x: Value) -> Value:
+        return self.apply(ew.Exp(), x)
+
+    def sqrt(self, x: Value) -> Value:
+        return self.apply(ew.Sqrt(), x)
+
+    def cast(self, x: Value, dtype: DType) -> Value:
+        return x if x.dtype == dtype else self.apply(ew.Cast(dtype), x)
+
+    def reshape(self, x: Value, shape: Iterable[Dim]) -> Value:
+        shape = tuple(shape)
+        return x if x.shape == shape else self.apply(Reshape(shape), x)
+
+    def transpose(self, x: Value, order: Iterable[int]) -> Value:
+        order = tuple(order)
+        return x if order == tuple(range(x.rank)) else self.apply(Transpose(order), x)
+
+    def transpose_matrices(self, x: Value) -> Value:
+        return self.transpose(x, (*range(x.rank - 2), x.rank - 1, x.rank - 2))

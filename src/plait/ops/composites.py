@@ -1,0 +1,110 @@
+"""Composites: ops that a backend may run whole, and whose meaning is their decomposition."""
+
+from __future__ import annotations
+
+import math
+from abc import abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+from plait.ir import Graph, Needs, Op, TensorType, Value
+from plait.ops.builder import Builder
+from plait.ops.elementwise import Erf, IsNaN, Neg, Tanh
+from plait.ops.matmul import MatMul
+from plait.ops.reduce import ReduceMax, ReduceMean, ReduceSum
+
+
+class Composite(Op):
+    @abstractmethod
+    def decompose(self, b: Builder, *inputs: Any, **kwargs: Any) -> Value: ...
+
+    def body(self, need: Needs, *inputs: TensorType) -> Graph:
+        """The decomposition for these input types, as a graph of its own."""
+        b = Builder()
+        b.sources = need.sources
+        parameters = [Value(type_) for type_ in inputs]
+        return b.graph(parameters, [self.decompose(b, *parameters)])
+
+    def infer(self, need: Needs, *inputs: TensorType) -> TensorType:
+        need.kind("f", inputs[0])
+        body = self.body(need, *inputs)
+        for check in body.checks:
+            need.defer(check)
+        return body.outputs[0].type
+
+
+class Activation(Composite):
+    """A composite of element-wise ops on one input."""
+
+
+class Sigmoid(Activation):
+    def decompose(self, b: Builder, x: Value) -> Value:
+        return b.div(1, b.add(1, b.exp(b.apply(Neg(), x))))
+
+
+@dataclass(frozen=True)
+class Gelu(Activation):
+    """x times the normal distribution function of x, or the usual approximation by tanh."""
+
+    tanh: bool = False
+
+    def decompose(self, b: Builder, x: Value) -> Value:
+        if self.tanh:
+            cubic = b.add(x, b.mul(b.mul(b.mul(x, x), x), 0.044715))
+            step = b.apply(Tanh(), b.mul(cubic, math.sqrt(2 / math.pi)))
+        else:
+            step = b.apply(Erf(), b.mul(x, math.sqrt(0.5)))
+        return b.mul(b.mul(x, 0.5), b.add(step, 1))
+
+
+@dataclass(frozen=True)
+class Softmax(Composite):
+    """Exponentials normalised to sum to one along an axis."""
+
+    axis: int
+
+    def decompose(self, b: Builder, x: Value) -> Value:
+        shifted = b.exp(b.sub(x, b.apply(ReduceMax((self.axis,)), x)))
+        return b.div(shifted, b.apply(ReduceSum((self.axis,)), shifted))
+
+
+@dataclass(frozen=True)
+class LayerNorm(Composite):
+    """Zero mean and unit variance over `axes`; or, unless `centred`, unit root mean square.
+
+    The learned scale and shift are ordinary element-wise ops after it.
+    """
+
+    axes: tuple[int, ...]
+    epsilon: float
+    centred: bool = True
+
+    def decompose(self, b: Builder, x: Value) -> Value:
+        mean = ReduceMean(self.axes)
+        if self.centred:
+            x = b.sub(x, b.apply(mean, x))
+        return b.div(x, b.sqrt(b.add(b.apply(mean, b.mul(x, x)), self.epsilon)))
+
+
+@dataclass(frozen=True)
+class Attention(Composite):
+    """softmax(scale * q @ k.T) @ v, on [..., positions, features].
+
+    Further inputs change the scores, in order: a boolean one replaces them by `fill` where it is
+    false, and a float one is added. With `zero_nan`, weights that would be NaN (in a row that is
+    wholly masked with -inf, say) are zero.
+    """
+
+    scale: float
+    fill: float = -math.inf
+    zero_nan: bool = False
+
+    def decompose(self, b: Builder, q: Value, k: Value, v: Value, *masks: Value) -> Value:
+        scores = b.mul(b.apply(MatMul(), q, b.transpose_matrices(k)), self.scale)
+        for mask in masks:
+            boolean = mask.dtype.kind == "b"
+            scores = b.where(mask, scores, self.fill) if boolean else b.add(scores, mask)
+        weights = b.apply(Softmax(scores.rank - 1), scores)
+        if self.zero_nan:
+            weights = b.where(b.apply(IsNaN(), weights), 0, weights)
+        return b.apply(MatMul(), weights, v)

@@ -1,0 +1,70 @@
+"""Ops that read positions from data. Negative indices count from the end."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from plait.ir import Array, Needs, Poly, TensorType
+from plait.ops.primitive import Primitive
+
+
+class IndexOutOfRange(Exception):
+    """Raised without context: whoever ran the op knows the node, and so what to tell the user."""
+
+    def __init__(self, index: int, size: int) -> None:
+        super().__init__(f"index {index} is out of range for an axis of size {size}")
+
+
+def _checked(indices: Array, size: int) -> Array:
+    outside = indices[(indices < -size) | (indices >= size)]
+    if outside.size:
+        raise IndexOutOfRange(outside.flat[0], size)
+    return indices
+
+
+@dataclass(frozen=True)
+class Gather(Primitive):
+    """Replace an axis by the shape of the indices."""
+
+    axis: int
+
+    def infer(self, need: Needs, x: TensorType, indices: TensorType) -> TensorType:
+        need.kind("i", indices)
+        need.axis(self.axis, x.rank)
+        return x.with_shape(x.shape[: self.axis] + indices.shape + x.shape[self.axis + 1 :])
+
+    def evaluate(self, x: Array, indices: Array) -> Any:
+        return x.take(_checked(indices, x.shape[self.axis]), self.axis)
+
+    def track(self, *inputs: Array) -> Array | None:
+        x, indices = inputs
+        if any(isinstance(index, Poly) for index in indices.flat):
+            return None
+        return np.asarray(self.evaluate(x, indices.astype(np.int64)), dtype=object)
+
+
+@dataclass(frozen=True)
+class GatherND(Primitive):
+    """Each row of the indices addresses the axes that follow the shared `batch_axes`."""
+
+    batch_axes: int = 0
+
+    def infer(self, need: Needs, x: TensorType, indices: TensorType) -> TensorType:
+        need.kind("i", indices)
+        shared = self.batch_axes
+        need.that(0 <= shared < indices.rank, f"{indices} cannot have {shared} batch axes")
+        depth = indices.shape[-1]
+        fits = isinstance(depth, int) and 1 <= depth <= x.rank - shared
+        need.that(fits, f"rows of {depth} indices cannot address {x}")
+        assert isinstance(depth, int)
+        for a, b in zip(x.shape[:shared], indices.shape, strict=False):
+            need.equal(a, b, "the batch sizes differ: {} and {}")
+        return x.with_shape(indices.shape[:-1] + x.shape[shared + depth :])
+
+    def evaluate(self, x: Array, indices: Array) -> Any:
+        batch = np.indices(indices.shape[:-1], sparse=True)[: self.batch_axes]
+        columns = zip(np.moveaxis(indices, -1, 0), x.shape[self.batch_axes :], strict=False)
+        return x[(*batch, *(_checked(np.asarray(column), size) for column, size in columns))]

@@ -1,0 +1,32 @@
+"""Primitives: the ops whose meaning is given directly, in NumPy."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from typing import Any
+
+import numpy as np
+
+from plait.ir import Array, Op, TensorType
+
+
+class Primitive(Op):
+    @abstractmethod
+    def evaluate(self, *inputs: Any, **kwargs: Any) -> Any:
+        """The result on arrays. Any dimensions among the attributes are numbers by now."""
+
+    def track(self, *inputs: Array) -> Array | None:
+        """The result on arrays of symbolic dimensions, if that is again such an array."""
+        return None
+
+    def run(self, result: TensorType, *inputs: Array) -> Array:
+        """`evaluate`, with IEEE special values left to speak for themselves."""
+        with np.errstate(all="ignore"):
+            return np.asarray(self.evaluate(*inputs)).astype(result.dtype, copy=False)
+
+
+class Movement(Primitive):
+    """An op that moves elements without looking at them, and so moves dimensions as well."""
+
+    def track(self, *inputs: Array) -> Array | None:
+        return np.asarray(self.evaluate(*inputs), dtype=object)

@@ -1,0 +1,114 @@
+"""Convolution and pooling: ops that slide a window over [batch, channels, *space]."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from plait.ir import Array, Dim, Needs, Shape, TensorType, dims
+from plait.ops.primitive import Primitive
+from plait.ops.reduce import lowest
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """How a window moves along one axis."""
+
+    size: int
+    stride: int = 1
+    dilation: int = 1
+    before: Dim = 0
+    after: Dim = 0
+
+    @property
+    def span(self) -> int:
+        return (self.size - 1) * self.dilation + 1
+
+    def positions(self, extent: Dim) -> Dim:
+        return (self.before + extent + self.after - self.span) // self.stride + 1
+
+    def __repr__(self) -> str:
+        return f"{self.size}/{self.stride}d{self.dilation}+({self.before}, {self.after})"
+
+
+@dataclass(frozen=True)
+class Windowed(Primitive):
+    window: tuple[Sweep, ...]
+
+    def output_space(self, need: Needs, x: TensorType) -> Shape:
+        rank = len(self.window) + 2
+        need.that(x.rank == rank, f"expected an input of rank {rank}, found {x}")
+        for sweep, extent in zip(self.window, x.shape[2:], strict=True):
+            positive = min(sweep.size, sweep.stride, sweep.dilation) > 0
+            need.that(positive, "a window's size, stride and dilation must be positive")
+            for amount in (sweep.before, sweep.after):
+                need.at_most(0, amount, "expected padding of at least {}, found {}")
+            padded = sweep.before + extent + sweep.after
+            need.at_most(sweep.span, padded, "a window of {} does not fit into {}")
+        return tuple(s.positions(n) for s, n in zip(self.window, x.shape[2:], strict=True))
+
+    def taps(self, x: Array, fill: float) -> Iterator[tuple[tuple[int, ...], Array]]:
+        """Each position within the window, and what it sees from each position of the window."""
+        pads = [(0, 0), (0, 0), *(dims.known((s.before, s.after)) for s in self.window)]
+        padded = np.pad(x, pads, constant_values=x.dtype.type(fill))
+        for tap in np.ndindex(*(sweep.size for sweep in self.window)):
+            picks = (
+                slice(i * s.dilation, i * s.dilation + extent - s.span + 1, s.stride)
+                for i, s, extent in zip(tap, self.window, padded.shape[2:], strict=True)
+            )
+            yield tap, padded[(slice(None), slice(None), *picks)]
+
+
+@dataclass(frozen=True)
+class Conv(Windowed):
+    """Cross-correlation with filters [outputs, channels / groups, *window], padded with zeros."""
+
+    groups: int = 1
+
+    def infer(self, need: Needs, x: TensorType, filters: TensorType) -> TensorType:
+        need.kind("f", x, filters)
+        space = self.output_space(need, x)
+        sizes = [sweep.size for sweep in self.window]
+        need.that(list(filters.shape[2:]) == sizes, f"{filters} are not filters of size {sizes}")
+        need.that(self.groups > 0, f"expected at least one group, found {self.groups}")
+        outputs, inputs = filters.shape[:2]
+        need.zero(outputs % self.groups, "{} filters do not make {} groups", outputs, self.groups)
+        need.equal(inputs * self.groups, x.shape[1], "expected {} channels, found {}")
+        return x.with_shape((x.shape[0], outputs, *space))
+
+    def evaluate(self, x: Array, filters: Array) -> Any:
+        outputs, inputs = filters.shape[:2]
+        grouped = filters.reshape(self.groups, outputs // self.groups, *filters.shape[1:])
+        by_tap = np.moveaxis(grouped, (0, 1, 2), (-3, -2, -1))
+        total: Any = 0
+        for tap, seen in self.taps(x.astype(np.promote_types(x.dtype, np.float32)), 0):
+            space = seen.shape[2:]
+            columns = seen.reshape(len(x), self.groups, inputs, np.prod(space))
+            total = total + by_tap[tap] @ columns
+        return total.reshape(len(x), outputs, *space)
+
+
+class Pool(Windowed):
+    """Padding takes no part in a pool's result."""
+
+    kinds = "f"
+
+    def infer(self, need: Needs, x: TensorType) -> TensorType:
+        need.kind(self.kinds, x)
+        return x.with_shape(x.shape[:2] + self.output_space(need, x))
+
+
+class MaxPool(Pool):
+    kinds = "iuf"
+
+    def evaluate(self, x: Array) -> Any:
+        return np.max([seen for _, seen in self.taps(x, lowest(x.dtype))], axis=0)
+
+
+class AveragePool(Pool):
+    def evaluate(self, x: Array) -> Any:
+        total = sum(seen for _, seen in self.taps(x.astype(np.float64), 0))
+        return total / sum(seen for _, seen in self.taps(np.ones((1, 1, *x.shape[2:])), 0))

@@ -1,0 +1,48 @@
+"""Rules that move per-channel constants into a convolution. Batch norm arrives as two of them."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from plait import ops
+from plait.ir import F32, Array, Value
+from plait.ops import Builder
+from plait.passes.patterns import const, op, var
+from plait.passes.rewrite import rule
+
+convolved = op(ops.Conv, var("x"), const("filters"), name="conv").named("y")
+
+
+@rule((convolved | convolved + const("bias")) * const("scale"), exclusive=True)
+def scale_into_filters(
+    b: Builder, x: Value, conv: ops.Conv, filters: Value, bias: Value | None, scale: Value
+) -> Value | None:
+    factors = _per_channel(scale, filters)
+    if factors is None or (bias and _per_channel(bias, filters) is None):
+        return None
+    with np.errstate(all="ignore"):
+        scaled = filters.data * factors.reshape(-1, *[1] * (filters.rank - 1))
+    if not np.isfinite(scaled).all():
+        return None
+    y = b.apply(conv, x, b.constant(scaled))
+    return b.add(y, b.mul(bias, scale)) if bias else y
+
+
+@rule(convolved + const("bias") + const("shift"), exclusive=True)
+def merge_biases(b: Builder, y: Value, filters: Value, bias: Value, shift: Value) -> Value | None:
+    if _per_channel(bias, filters) is None or _per_channel(shift, filters) is None:
+        return None
+    return b.add(y, b.add(bias, shift))
+
+
+def _per_channel(constant: Value, filters: Value) -> Array | None:
+    """A finite constant as a vector, if it varies only along the convolution's channels."""
+    data = constant.data
+    assert data is not None
+    shape = (1,) * (filters.rank - data.ndim) + data.shape
+    fits = len(shape) == filters.rank and data.size == shape[1] in (1, filters.shape[0])
+    # In a narrower type, the rounding after the convolution is part of what the model computes.
+    return data.reshape(-1) if fits and data.dtype == F32 and np.isfinite(data).all() else None
+
+
+RULES = (scale_into_filters, merge_biases)

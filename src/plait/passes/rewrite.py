@@ -1,0 +1,109 @@
+"""The one rewrite engine.
+
+A sweep rebuilds the graph from its inputs onwards, offering each rebuilt node to the rules.
+Rebuilding through a `Builder` merges common subexpressions, and leaves dead code behind. The old
+nodes stay intact, so a value with other readers is never harmed: at worst it is computed twice,
+which `exclusive` rules prevent.
+"""
+
+from __future__ import annotations
+
+import inspect
+import logging
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from plait.ir import Graph, Value, describe
+from plait.ir.source import merge
+from plait.ops import Builder
+from plait.passes.patterns import Match, Pattern
+
+logger = logging.getLogger(__name__)
+
+Replace = Callable[..., Value | None]
+
+
+@dataclass(frozen=True)
+class Rule:
+    pattern: Pattern
+    replace: Replace
+    parameters: tuple[str, ...]
+    exclusive: bool
+
+
+def rule(pattern: Pattern, *, exclusive: bool = False) -> Callable[[Replace], Rule]:
+    """Make a rule from a function that gives the replacement, or None to decline.
+
+    The function takes a builder and then, by name, whatever it needs of the pattern's bindings
+    and `root`, the matched value. A name in an alternative that did not match is None. A
+    replacement of another type than `root` is declined too, so rules need not reason about
+    broadcasts that change the shape. An `exclusive` rule fires only if nothing outside the match
+    reads its inner nodes.
+    """
+
+    def decorate(replace: Replace) -> Rule:
+        parameters = tuple(inspect.signature(replace).parameters)[1:]
+        return Rule(pattern.named("root"), replace, parameters, exclusive)
+
+    return decorate
+
+
+def rewrite(graph: Graph, rules: Sequence[Rule]) -> Graph:
+    """Apply `rules` until none fires."""
+    while True:
+        sweep = _Sweep(graph, rules)
+        result = sweep.run()
+        if not sweep.fired and len(result.nodes) == len(graph.nodes):
+            return result
+        graph = result
+
+
+class _Sweep:
+    def __init__(self, graph: Graph, rules: Sequence[Rule]) -> None:
+        self.graph = graph
+        self.rules = rules
+        self.builder = Builder(graph.checks)
+        self.rebuilt = {value: value for value in graph.inputs}
+        self.uses: Counter[Value] = Counter()
+        self.fired = False
+
+    def run(self) -> Graph:
+        old_uses = self.graph.use_counts()
+        for old in self.graph.nodes:
+            self.builder.sources = old.sources
+            inputs = [self._lookup(value) for value in old.inputs]
+            node = self.builder.node(old.op, inputs, (value.type for value in old.outputs))
+            for before, after in zip(old.outputs, node.outputs, strict=True):
+                self.rebuilt[before] = after = self._improve(after)
+                self.uses[after] += old_uses[before]
+        return self.builder.graph(self.graph.inputs, map(self._lookup, self.graph.outputs))
+
+    def _lookup(self, value: Value) -> Value:
+        return self.rebuilt[value] if value.data is None else self.builder.constant(value.data)
+
+    def _improve(self, value: Value) -> Value:
+        for candidate in self.rules:
+            for match in candidate.pattern.matches(value, Match()):
+                if candidate.exclusive and not self._is_exclusive(match):
+                    continue
+                if replacement := self._try(candidate, match, value):
+                    self.fired = True
+                    return replacement
+        return value
+
+    def _is_exclusive(self, match: Match) -> bool:
+        reads = Counter(value for node in set(match.nodes) for value in node.inputs)
+        return all(self.uses[v] <= reads[v] for node in match.nodes[1:] for v in node.outputs)
+
+    def _try(self, candidate: Rule, match: Match, root: Value) -> Value | None:
+        b = self.builder
+        b.sources = merge(*(node.sources for node in reversed(match.nodes)))
+        checks = len(b.checks)
+        result = candidate.replace(b, *(match.bound.get(name) for name in candidate.parameters))
+        if result is None or result is root or result.type != root.type:
+            while len(b.checks) > checks:
+                b.checks.popitem()
+            return None
+        logger.debug("%s rewrote %s", candidate.replace.__name__, describe(b.sources))
+        return result

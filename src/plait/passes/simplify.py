@@ -1,0 +1,132 @@
+"""Rules that fold constants and remove needless work. None changes a bit of any result."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from plait import ops
+from plait.ir import Op, Shape, Value, dims
+from plait.ops import Builder
+from plait.passes.patterns import const, op, var
+from plait.passes.rewrite import rule
+
+# A folded constant may outgrow its inputs only up to this many elements.
+FOLD_LIMIT = 1 << 18
+
+x = var("x")
+
+
+@rule(op(Op))
+def fold_constants(b: Builder, root: Value) -> Value | None:
+    assert root.node
+    inputs = root.node.inputs
+    sizes = [value.data.size for value in inputs if value.data is not None]
+    if isinstance(root.op, ops.Composite) and len(sizes) == len(inputs):
+        return root.op.decompose(b, *inputs)
+    return b.fold(root.node.op, inputs, root.type, max(FOLD_LIMIT, sum(sizes)))
+
+
+@rule(op(ops.Expand, x) | op(ops.Concat, x) | op(ops.Pad, x, var("fill")) | op(ops.Cast, x))
+def drop_idle_op(b: Builder, x: Value) -> Value:
+    # These do nothing when they keep the type, and otherwise the engine declines.
+    return x
+
+
+@rule(op(ops.Slice, x, name="cut"))
+def drop_whole_slice(b: Builder, x: Value, cut: ops.Slice) -> Value | None:
+    return x if cut.start == 0 and cut.step == 1 else None
+
+
+@rule(x * 1 | x / 1 | op(ops.And, x, True) | op(ops.Or, x, False))
+def drop_neutral_operand(b: Builder, x: Value) -> Value:
+    return x
+
+
+@rule(op(ops.Cast, op(ops.Cast, x).named("middle")))
+def skip_widening_cast(b: Builder, root: Value, x: Value, middle: Value) -> Value | None:
+    # NumPy calls int64 to float64 safe, though it rounds: hence the test of the kinds.
+    lossless = x.dtype.kind in ("b", middle.dtype.kind) and np.can_cast(x.dtype, middle.dtype)
+    return b.cast(x, root.dtype) if lossless else None
+
+
+@rule(op(ops.Pow, x, 2))
+def square(b: Builder, x: Value) -> Value:
+    return b.mul(x, x)
+
+
+@rule(op(ops.Reshape, op(ops.Reshape, x) | x))
+def merge_reshapes(b: Builder, root: Value, x: Value) -> Value:
+    return b.reshape(x, root.shape)
+
+
+@rule(op(ops.Transpose, op(ops.Transpose, x, name="inner"), name="outer"))
+def merge_transposes(b: Builder, x: Value, inner: ops.Transpose, outer: ops.Transpose) -> Value:
+    return b.transpose(x, (inner.order[axis] for axis in outer.order))
+
+
+@rule(op(ops.Reshape, op(ops.Transpose, op(ops.Reshape, x).named("merged"), name="swap")))
+def transpose_unmerged(
+    b: Builder, root: Value, x: Value, merged: Value, swap: ops.Transpose
+) -> Value | None:
+    """PyTorch merges a key's batch and head axes, transposes it, and splits them again."""
+    groups = _merged_axes(x.shape, merged.shape)
+    if groups is None:
+        return None
+    return b.reshape(b.transpose(x, (axis for i in swap.order for axis in groups[i])), root.shape)
+
+
+def _merged_axes(fine: Shape, coarse: Shape) -> list[range] | None:
+    """For each axis of `coarse`, the run of axes of `fine` that it merges."""
+    groups, start = [], 0
+    for size in coarse:
+        ends = range(start + 1, len(fine) + 1)
+        end = next((end for end in ends if dims.product(fine[start:end]) == size), None)
+        if end is None:
+            return None
+        groups.append(range(start, end))
+        start = end
+    return groups if start == len(fine) else None
+
+
+@rule(op(ops.Gather, x, const("index"), name="gather"))
+def gather_as_slice(
+    b: Builder, root: Value, x: Value, index: Value, gather: ops.Gather
+) -> Value | None:
+    """Taking one known position needs no copy."""
+    if index.scalar is None:
+        return None
+    position, size = int(index.scalar), x.shape[gather.axis]
+    complaint = f"index {position} is out of range for an axis of size {{1}}"
+    b.need.at_most(position + 1 if position >= 0 else -position, size, complaint)
+    start = position if position >= 0 else size + position
+    return b.reshape(b.apply(ops.Slice(gather.axis, start, 1), x), root.shape)
+
+
+@rule(op(ops.Conv, op(ops.Pad, x, 0, name="pad"), var("filters"), name="conv"))
+def pad_into_conv(
+    b: Builder, x: Value, filters: Value, pad: ops.Pad, conv: ops.Conv
+) -> Value | None:
+    if pad.before[:2] + pad.after[:2] != (0, 0, 0, 0):
+        return None
+    window = tuple(
+        replace(sweep, before=sweep.before + before, after=sweep.after + after)
+        for sweep, before, after in zip(conv.window, pad.before[2:], pad.after[2:], strict=True)
+    )
+    return b.apply(replace(conv, window=window), x, filters)
+
+
+RULES = (
+    fold_constants,
+    drop_idle_op,
+    drop_whole_slice,
+    drop_neutral_operand,
+    skip_widening_cast,
+    square,
+    merge_reshapes,
+    merge_transposes,
+    transpose_unmerged,
+    gather_as_slice,
+    pad_into_conv,
+)

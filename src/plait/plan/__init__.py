@@ -1,0 +1,1 @@
+"""Decisions about where work runs and where its memory lies."""

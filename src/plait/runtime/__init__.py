@@ -1,0 +1,1 @@
+"""What happens at each call, and at each new input signature."""

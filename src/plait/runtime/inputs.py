@@ -1,0 +1,100 @@
+"""Turns what a caller passes into arrays that fit the model, or says why it does not fit."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from plait.errors import InputError
+from plait.ir import Array, Check, DType, Sizes, TensorType, dims
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """An input or output. A size that varies is given by name, or as a formula of such names."""
+
+    name: str
+    dtype: DType
+    shape: tuple[int | str, ...]
+
+
+def spec_of(name: str, type_: TensorType) -> TensorSpec:
+    shape = (n if isinstance(n, int) else dims.symbol_name(n) or str(n) for n in type_.shape)
+    return TensorSpec(name, type_.dtype, tuple(shape))
+
+
+def as_input(spec: TensorSpec, given: Any) -> Array:
+    """A contiguous array of the input's type: `given` itself, where it is one."""
+    array = given if type(given) is np.ndarray else _as_array(spec, given)
+    if array.dtype != spec.dtype:
+        array = _converted(spec, array)
+    flags = array.flags
+    return array if flags.c_contiguous and flags.aligned else np.array(array, order="C")
+
+
+def _as_array(spec: TensorSpec, given: Any) -> Array:
+    try:
+        if hasattr(given, "__dlpack__") and not isinstance(given, np.ndarray | np.generic):
+            return np.from_dlpack(given)
+        return np.asarray(given)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise InputError(f"input {spec.name!r} cannot be read as an array: {error}") from None
+
+
+def _converted(spec: TensorSpec, array: Array) -> Array:
+    """Floats may round to a narrower float. Any other change of a value is refused."""
+    source, target = array.dtype, spec.dtype
+    prefix = f"input {spec.name!r}: expected {target}, found"
+    if source.kind == "O" and array.size and all(type(item) is int for item in array.flat):
+        raise InputError(f"{prefix} {max(array.flat, key=abs)}, which does not fit")
+    # An empty list has no type of its own, though NumPy calls it float64.
+    if source.kind not in "biuf" or (source.kind == "f" != target.kind and array.size):
+        raise InputError(f"{prefix} {source}")
+    with np.errstate(all="ignore"):
+        result = array.astype(target, order="C")
+        if source.kind == "f":
+            changed = np.isinf(result) & np.isfinite(array)
+        elif target.kind == "f":
+            changed = (result.astype(source) != array) | np.isinf(result)
+        else:
+            changed = result != array
+    if changed.any():
+        raise InputError(f"{prefix} the {source} value {array[changed][0]}, which does not fit")
+    return result
+
+
+def bind_sizes(
+    specs: Sequence[TensorSpec], shapes: Sequence[tuple[int, ...]], checks: Sequence[Check]
+) -> Sizes:
+    """The values that these input shapes give to the model's named dimensions."""
+    values: dict[str, int] = {}
+    owners: dict[str, str] = {}
+    for spec, shape in zip(specs, shapes, strict=True):
+        expected = f"input {spec.name!r}: expected the shape {format_shape(spec.shape)}"
+        found = format_shape(shape)
+        if len(shape) != len(spec.shape):
+            raise InputError(f"{expected} of rank {len(spec.shape)}, found {found}")
+        for axis, (wanted, size) in enumerate(zip(spec.shape, shape, strict=True)):
+            if isinstance(wanted, int):
+                if size != wanted:
+                    raise InputError(f"{expected}, found {found}: axis {axis} must be {wanted}")
+                continue
+            owner = owners.setdefault(wanted, spec.name)
+            if values.setdefault(wanted, size) != size:
+                raise InputError(
+                    f"{expected}, found {found}: {wanted} is {values[wanted]} in input {owner!r}"
+                )
+    sizes = Sizes(values)
+    for check in checks:
+        if failure := check.failure(sizes):
+            names = sorted(dims.symbols(check.excess))
+            culprits = ", ".join(f"{n} = {values[n]} (input {owners[n]!r})" for n in names)
+            raise InputError(f"the model cannot take {culprits}: {failure}")
+    return sizes
+
+
+def format_shape(shape: Sequence[int | str]) -> str:
+    return f"[{', '.join(map(str, shape))}]"
