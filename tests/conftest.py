@@ -1,0 +1,27 @@
+"""Settings and fixtures for the whole suite."""
+
+import os
+
+# These libraries read their settings when they are imported.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+# Every run tries the same examples, and a busy machine fails none of them.
+settings.register_profile(
+    "plait",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("plait")
+pytest.register_assert_rewrite("tests.models")
+
+
+@pytest.fixture(params=["reference", "cpu"])
+def backend(request):
+    return request.param
