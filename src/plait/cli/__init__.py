@@ -1,0 +1,27 @@
+"""The `plait` command."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import typer
+
+from plait.cli.bench import bench
+from plait.cli.messages import plain_errors
+from plait.cli.run import run
+
+app = typer.Typer(
+    help="Run trained neural networks.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    # Help and usage errors quote brackets, which are not markup.
+    rich_markup_mode=None,
+)
+app.command()(run)
+app.command()(bench)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    with plain_errors():
+        app(arguments, prog_name="plait")

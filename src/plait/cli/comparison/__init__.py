@@ -1,0 +1,1 @@
+"""Compares Plait with other engines, for `plait bench` and the benchmarks."""

@@ -1,0 +1,25 @@
+"""How far one engine's results are from another's."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from plait.ir import Array
+
+
+def relative_error(found: Array, expected: Array) -> float:
+    """The relative L2 distance. It is infinite unless shapes, NaNs and infinities all match."""
+    if found.shape != expected.shape:
+        return math.inf
+    found, expected = found.astype(np.float64), expected.astype(np.float64)
+    finite = np.isfinite(expected) & np.isfinite(found)
+    if not np.array_equal(found[~finite], expected[~finite], equal_nan=True):
+        return math.inf
+    # Not `linalg.norm`, which would wake BLAS threads just before the timing.
+    distance = math.sqrt(np.square(found[finite] - expected[finite]).sum())
+    size = math.sqrt(np.square(expected[finite]).sum())
+    if not size:
+        return math.inf if distance else 0.0
+    return distance / size

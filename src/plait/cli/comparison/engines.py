@@ -1,0 +1,137 @@
+"""Each engine at its best settings for one model and one set of inputs, in f32."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from plait.errors import BackendError, InputError
+from plait.ir import Array
+from plait.model import load
+
+PLAIT = "plait"
+# Each is the name of a module, of its distribution, and of the extra that installs it.
+PEERS = ("onnxruntime", "openvino")
+# Seconds for which each of an engine's candidate settings is tried.
+TRIAL = 0.15
+
+
+@dataclass(frozen=True)
+class Job:
+    """`sizes` holds the values that the feeds give to the model's named dimensions."""
+
+    path: Path
+    feeds: Mapping[str, Array]
+    sizes: Mapping[str, int]
+    threads: int
+    backends: tuple[str, ...] = ("cpu",)
+    strict: bool = False
+
+
+@dataclass(frozen=True)
+class Engine:
+    """`call` is what gets timed. `outputs` also puts the results in a common form."""
+
+    call: Callable[[], object]
+    outputs: Callable[[], dict[str, Array]]
+
+
+def installed_peers() -> tuple[str, ...]:
+    return tuple(name for name in PEERS if importlib.util.find_spec(name))
+
+
+def check_peers(names: tuple[str, ...]) -> None:
+    for name in names:
+        if name not in PEERS:
+            raise InputError(f"there is no engine {name!r}: choose from {', '.join(PEERS)}")
+    if missing := [name for name in names if name not in installed_peers()]:
+        raise BackendError(
+            f"cannot compare without {' and '.join(missing)}: "
+            f"run `pip install 'plait[{','.join(missing)}]'`"
+        )
+
+
+def start(name: str, job: Job) -> Engine:
+    # The libraries read these as they are imported.
+    os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENVINO_TELEMETRY_OPTOUT="1")
+    return {PLAIT: _plait, "onnxruntime": _onnxruntime, "openvino": _openvino}[name](job)
+
+
+def median_time(call: Callable[[], object], duration: float) -> float:
+    """The median seconds of as many calls as start within the duration, and at least one."""
+    times: list[float] = []
+    deadline = time.perf_counter() + duration
+    while (started := time.perf_counter()) < deadline or not times:
+        call()
+        times.append(time.perf_counter() - started)
+    return statistics.median(times)
+
+
+def _plait(job: Job) -> Engine:
+    model = load(job.path, backends=job.backends, strict=job.strict, threads=job.threads)
+    model.warmup(job.feeds)
+    call = partial(model.run, job.feeds)
+    return Engine(call, call)
+
+
+def _onnxruntime(job: Job) -> Engine:
+    """Fixed dimensions let it fold shapes, but can hide patterns from its fusions: try both."""
+    free = _onnxruntime_session(job, {})
+    if not job.sizes:
+        return free
+    candidates = [free, _onnxruntime_session(job, job.sizes)]
+    trials: list[list[float]] = [[], []]
+    for _ in range(3):
+        for engine, times in zip(candidates, trials, strict=True):
+            time.sleep(TRIAL)  # The other session's threads are still spinning.
+            times.append(median_time(engine.call, TRIAL))
+    return candidates[0] if min(trials[0]) < min(trials[1]) else candidates[1]
+
+
+def _onnxruntime_session(job: Job, sizes: Mapping[str, int]) -> Engine:
+    import onnxruntime as ort
+
+    options = ort.SessionOptions()
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_ALL
+    options.intra_op_num_threads = job.threads
+    options.log_severity_level = 3
+    for name, size in sizes.items():
+        options.add_free_dimension_override_by_name(name, size)
+    session = ort.InferenceSession(str(job.path), options, providers=["CPUExecutionProvider"])
+    names = [output.name for output in session.get_outputs()]
+    call = partial(session.run, names, dict(job.feeds))
+    return Engine(call, lambda: dict(zip(names, call(), strict=True)))
+
+
+def _openvino(job: Job) -> Engine:
+    import openvino as ov
+
+    core = ov.Core()
+    model = core.read_model(job.path)
+    # It drops the inputs that nothing reads.
+    read = {name for port in model.inputs for name in port.get_names()}
+    feeds = {name: array for name, array in job.feeds.items() if name in read}
+    model.reshape({name: ov.PartialShape(list(array.shape)) for name, array in feeds.items()})
+    settings = {
+        # Left alone, it computes in bf16 where the CPU can.
+        "INFERENCE_PRECISION_HINT": "f32",
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_NUM_THREADS": job.threads,
+    }
+    compiled = core.compile_model(model, "CPU", settings)
+    # It keeps to one thread a core unless told, which may be fewer than the others get.
+    if compiled.get_property("INFERENCE_NUM_THREADS") < job.threads:
+        compiled = core.compile_model(model, "CPU", settings | {"ENABLE_HYPER_THREADING": True})
+    request = compiled.create_infer_request()
+    call = partial(request.infer, feeds, share_inputs=True, share_outputs=True)
+
+    def outputs() -> dict[str, Array]:
+        return {name: array for port, array in call().items() for name in port.get_names()}
+
+    return Engine(call, outputs)

@@ -1,0 +1,110 @@
+"""Chooses shapes and makes up inputs that a model can take, and that resemble real ones."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from plait import ops
+from plait.errors import InputError
+from plait.ir import Array, Graph
+from plait.runtime.inputs import TensorSpec, bind_sizes, format_shape, spec_of
+
+Shapes = dict[str, tuple[int, ...]]
+
+# Sizes for dimensions that nobody named, by the kind and rank of the input: tokens and images.
+_USUAL = {("i", 2): (1, 128), ("b", 2): (1, 128), ("f", 4): (1, 3, 224, 224)}
+
+
+def input_specs(graph: Graph) -> list[TensorSpec]:
+    return [spec_of(value.name, value.type) for value in graph.inputs]
+
+
+def named_sizes(graph: Graph, feeds: Mapping[str, Array]) -> dict[str, int]:
+    """The values of the named dimensions, or an error if the model cannot take these shapes."""
+    specs = input_specs(graph)
+    return dict(bind_sizes(specs, [feeds[spec.name].shape for spec in specs], graph.checks).values)
+
+
+def parse_shapes(arguments: Sequence[str]) -> Shapes:
+    shapes: Shapes = {}
+    for argument in arguments:
+        name, _, listing = argument.rpartition("=")
+        sizes = [size.strip() for size in listing.split(",")] if listing else []
+        if not name or not all(size.isdecimal() for size in sizes):
+            raise InputError(f"expected a shape like --shape input_ids=1,128, found {argument!r}")
+        if name in shapes:
+            raise InputError(f"--shape names input {name!r} twice")
+        shapes[name] = tuple(map(int, sizes))
+    return shapes
+
+
+def complete_shapes(specs: Sequence[TensorSpec], given: Shapes) -> Shapes:
+    names = [spec.name for spec in specs]
+    if unknown := [name for name in given if name not in names]:
+        raise InputError(f"there is no input {unknown[0]!r}; the model takes {names}")
+    named = [spec for spec in specs if spec.name in given]
+    sizes = dict(bind_sizes(named, [given[spec.name] for spec in named], ()).values)
+
+    def size(spec: TensorSpec, axis: int) -> int:
+        declared = spec.shape[axis]
+        if isinstance(declared, int):
+            return declared
+        if declared not in sizes:
+            # Inputs of one form, such as ids and their mask, agree even where no name says so.
+            alike = (given[other.name] for other in named if _form(other) == _form(spec))
+            usual = next(alike, None) or _USUAL.get((spec.dtype.kind, len(spec.shape)), (1,))
+            if axis >= len(usual):
+                raise InputError(
+                    f"input {spec.name!r} has the shape {format_shape(spec.shape)}: "
+                    f"give its sizes with --shape {spec.name}=..."
+                )
+            sizes[declared] = usual[axis]
+        return sizes[declared]
+
+    return {s.name: tuple(size(s, axis) for axis in range(len(s.shape))) for s in specs}
+
+
+def _form(spec: TensorSpec) -> list[int | None]:
+    return [size if isinstance(size, int) else None for size in spec.shape]
+
+
+def generate_feeds(graph: Graph, given: Shapes) -> dict[str, Array]:
+    specs = input_specs(graph)
+    shapes, tables = complete_shapes(specs, given), _table_sizes(graph)
+    random = np.random.default_rng(0)
+
+    def values(spec: TensorSpec) -> Array:
+        name, shape = spec.name.lower(), shapes[spec.name]
+        if "mask" in name or spec.dtype.kind == "b":
+            return np.ones(shape)
+        if spec.dtype.kind == "f":
+            return random.standard_normal(shape)
+        if "position" in name and shape:
+            return np.broadcast_to(np.arange(shape[-1]), shape)
+        if "type" in name or "segment" in name:
+            return np.zeros(shape)
+        if spec.name in tables or spec.dtype.itemsize == 1:
+            limit = min(tables.get(spec.name, 256), np.iinfo(spec.dtype).max + 1)
+            return random.integers(max(limit, 1), size=shape)
+        # A count, a size or a divisor: one suits them all.
+        return np.ones(shape)
+
+    try:
+        return {spec.name: np.array(values(spec), spec.dtype, order="C") for spec in specs}
+    except (MemoryError, ValueError) as error:
+        raise InputError(f"cannot make inputs of the shapes {shapes}: {error}") from None
+
+
+def _table_sizes(graph: Graph) -> dict[str, int]:
+    """For each input that indexes tables, such as embeddings, the size of the smallest."""
+    sizes: dict[str, int] = {}
+    for node in graph.nodes:
+        if isinstance(node.op, ops.Gather):
+            table, indices = node.inputs
+            while indices.node and isinstance(indices.op, ops.Movement | ops.Cast):
+                indices = indices.node.inputs[0]
+            if indices in graph.inputs and isinstance(size := table.shape[node.op.axis], int):
+                sizes[indices.name] = min(size, sizes.get(indices.name, size))
+    return sizes

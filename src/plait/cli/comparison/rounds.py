@@ -1,0 +1,81 @@
+"""Times engines in short alternating rounds, so that a machine's drift falls on all alike."""
+
+from __future__ import annotations
+
+import math
+import statistics
+import time
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+from plait.cli.comparison.agreement import relative_error
+from plait.cli.comparison.engines import PLAIT, Job, check_peers
+from plait.cli.comparison.worker import Worker
+from plait.cli.messages import progress
+from plait.errors import BackendError
+from plait.ir import Array
+
+ROUNDS = 12
+# Seconds: of one engine's turn, and of the pause in which its threads stop spinning.
+TURN, PAUSE = 0.25, 0.15
+# Well above what the order of f32 sums explains, and below what bf16 or a wrong kernel gives.
+TOLERANCE = 1e-3
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """For each engine, its seconds in every round, and its error against the reference."""
+
+    reference: str
+    errors: Mapping[str, float]
+    times: Mapping[str, list[float]]
+
+    def milliseconds(self, engine: str) -> float:
+        return 1000 * statistics.median(self.times[engine])
+
+    def speedup(self, peer: str) -> float:
+        """How many times faster Plait is: the median of the rounds' ratios."""
+        rounds = zip(self.times[peer], self.times[PLAIT], strict=True)
+        return statistics.median(theirs / ours for theirs, ours in rounds)
+
+    @property
+    def fastest_peer(self) -> str:
+        return min((name for name in self.times if name != PLAIT), key=self.speedup)
+
+
+def compare(job: Job, peers: tuple[str, ...]) -> Comparison:
+    """Check every engine's outputs against those of the first peer, and only then time them."""
+    check_peers(peers)
+    with ExitStack() as stack:
+        workers = [stack.enter_context(Worker(name)) for name in (PLAIT, *peers)]
+        outputs = {worker.name: worker.load(job) for worker in workers}
+        errors = {name: _checked_error(outputs, name, peers[0]) for name in outputs}
+
+        times: dict[str, list[float]] = {name: [] for name in outputs}
+        with progress(ROUNDS, "rounds") as advance:
+            for index in range(ROUNDS):
+                first = index % len(workers)
+                for worker in workers[first:] + workers[:first]:
+                    time.sleep(PAUSE)
+                    times[worker.name].append(worker.time(TURN))
+                advance(1)
+    return Comparison(peers[0], errors, times)
+
+
+def _checked_error(
+    outputs: Mapping[str, Mapping[str, Array]], engine: str, reference: str
+) -> float:
+    found, expected = outputs[engine], outputs[reference]
+    worst = 0.0
+    for name in outputs[PLAIT]:
+        both = name in found and name in expected
+        error = relative_error(found[name], expected[name]) if both else math.inf
+        if error > TOLERANCE:
+            raise BackendError(
+                f"{engine} and {reference} disagree on output {name!r}: the relative L2 error is "
+                f"{error:.1e}, above {TOLERANCE:.0e}, so nothing was timed. If generated inputs "
+                "do not suit the model, give real ones with --inputs"
+            )
+        worst = max(worst, error)
+    return worst

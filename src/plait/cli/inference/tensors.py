@@ -1,0 +1,56 @@
+"""Runs a model on tensors, in one call: nothing proves that their rows are independent."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from plait.cli.inference.batches import MASK
+from plait.cli.inference.pooling import Finish, find_token_axes
+from plait.cli.inference.table import Column, Ragged, Table
+from plait.cli.messages import progress
+from plait.errors import InputError
+from plait.ir import Array
+from plait.model import Model
+from plait.runtime.inputs import format_shape
+
+
+def infer_tensors(model: Model, feeds: Mapping[str, Array], finish: Finish, trim: bool) -> Table:
+    """With `trim`, outputs that run over tokens lose the positions that the mask hides."""
+    mask = feeds[MASK] != 0 if MASK in feeds else None
+    token_axes = _token_axes(model, finish)
+    treatments = finish.treatments(model.outputs, token_axes)
+    with progress(1, "batch"):
+        outputs = model.run(feeds)
+
+    columns: dict[str, Column] = {}
+    identifiers: dict[str, Column] = {}
+    for name, output in outputs.items():
+        treatment = treatments[name]
+        kept = np.ones(output.shape[:2], bool) if mask is None else mask
+        fits = all((len(output), output.shape[axis]) == kept.shape for axis in token_axes[name])
+        if treatment.pool and not fits:
+            raise InputError(
+                f"cannot pool output {name!r} of shape {format_shape(output.shape)} "
+                f"under an {MASK} of shape {format_shape(kept.shape)}"
+            )
+        columns[name] = result = treatment.apply(output, kept)
+        if trim and mask is not None and treatment.token_axes and fits and len(result):
+            columns[name] = Ragged(treatment.without_padding(result, kept))
+            identifiers["tokens"] = kept.sum(axis=1)
+
+    first_axes = {output.shape[:1] for output in outputs.values()}
+    if len(first_axes) > 1 or () in first_axes:
+        return Table(None, {}, columns)
+    ((rows,),) = first_axes
+    return Table(rows, {"row": np.arange(rows), **identifiers}, columns)
+
+
+def _token_axes(model: Model, finish: Finish) -> dict[str, tuple[int, ...]]:
+    mask = next((s.shape for s in model.inputs if s.name == MASK and len(s.shape) == 2), None)
+    if mask is None:
+        # Only the request to pool says that there are tokens, such as an image's patches.
+        return {s.name: (1,) if finish.pool and len(s.shape) == 3 else () for s in model.outputs}
+    fixed = mask[1] if isinstance(mask[1], int) else None
+    return {spec.name: find_token_axes(spec, fixed) for spec in model.outputs}

@@ -1,0 +1,64 @@
+"""What the command says on stderr. Names and text are the user's, so nothing is read as markup."""
+
+from __future__ import annotations
+
+import sys
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from plait.errors import PlaitError
+
+# Seconds between two lines of progress in a log, where a bar cannot be redrawn.
+LOG_INTERVAL = 10.0
+
+
+def say(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    """Show warnings and Plait's errors without source lines, and exit with 1 after an error."""
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
+        try:
+            yield
+        except PlaitError as error:
+            say(f"error: {error}")
+            sys.exit(1)
+
+
+@contextmanager
+def progress(total: int, unit: str) -> Iterator[Callable[[int], None]]:
+    """Gives a function to call with the number of units that were just finished."""
+    if not sys.stderr.isatty():
+        yield _logged(total, unit)
+        return
+
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+
+    columns = (BarColumn(), MofNCompleteColumn(), unit, TimeRemainingColumn())
+    console = Console(stderr=True)
+    with Progress(*columns, console=console, transient=True, refresh_per_second=2) as bar:
+        task = bar.add_task(unit, total=total)
+        yield lambda count: bar.advance(task, count)
+
+
+def _logged(total: int, unit: str) -> Callable[[int], None]:
+    done, due = 0, time.monotonic() + LOG_INTERVAL
+
+    def advance(count: int) -> None:
+        nonlocal done, due
+        done += count
+        if time.monotonic() >= due:
+            say(f"{done:,}/{total:,} {unit}")
+            due = time.monotonic() + LOG_INTERVAL
+
+    return advance
