@@ -37,7 +37,8 @@ def load(
     from plait.formats import hub
     from plait.formats.onnx import import_model
 
-    options = Options(_names(backends), strict, allowed_threads() if threads is None else threads)
+    threads = allowed_threads() if threads is None else threads
+    options = Options(_names(backends, "backends"), strict, threads)
     if isinstance(source, str) and hub.is_address(source):
         source = hub.fetch_model(source)
     return Model(compile_module(import_model(source), options))
@@ -65,7 +66,7 @@ class Model:
         self, feeds: Mapping[str, Any], *, outputs: Iterable[str] | None = None
     ) -> dict[str, Array]:
         """Run the model, and return all its outputs in its own order, or `outputs` in theirs."""
-        wanted = None if outputs is None else _names(outputs)
+        wanted = None if outputs is None else _names(outputs, "outputs")
         for name in wanted or ():
             if name not in self._output_names:
                 raise InputError(f"there is no output {name!r}; the model has {self._output_names}")
@@ -110,5 +111,9 @@ class Model:
         return program.run([as_input(spec, feeds[spec.name]) for spec in self._inputs])
 
 
-def _names(given: Iterable[str]) -> tuple[str, ...]:
-    return (given,) if isinstance(given, str) else tuple(given)
+def _names(given: Iterable[str], option: str) -> tuple[str, ...]:
+    several = isinstance(given, Iterable) and not isinstance(given, str)
+    names = tuple(given) if several else (given,)
+    if not all(isinstance(name, str) for name in names):
+        raise InputError(f"{option} must be a name or a list of names, found {given!r}")
+    return tuple(map(str, names))

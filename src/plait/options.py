@@ -23,10 +23,14 @@ class Options:
     def __post_init__(self) -> None:
         if not self.backends:
             raise InputError("backends is empty: name at least one, such as ['cpu']")
-        if not isinstance(self.threads, Integral) or not 1 <= self.threads <= MAX_THREADS:
+        if not isinstance(self.strict, bool):
+            raise InputError(f"strict must be True or False, found {self.strict!r}")
+        whole = isinstance(self.threads, Integral) and not isinstance(self.threads, bool)
+        if not whole or not 1 <= self.threads <= MAX_THREADS:
             raise InputError(
                 f"threads must be a whole number from 1 to {MAX_THREADS}, found {self.threads!r}"
             )
+        object.__setattr__(self, "threads", int(self.threads))  # NumPy's integers would wrap.
 
 
 def allowed_threads() -> int:
@@ -39,21 +43,21 @@ def cgroup_quotas(root: Path = Path("/")) -> Iterator[int]:
     """The CPU quota, in whole cores, of this process's cgroup and of each one above it."""
     mount = root / "sys/fs/cgroup"
     for line in _read(root / "proc/self/cgroup").splitlines():
-        _, controllers, name = line.split(":", 2)
+        controllers, _, name = line.partition(":")[2].partition(":")
         group = Path(name.lstrip("/"))
         for level in (group, *group.parents):
             if controllers:
                 folder = mount / controllers / level
-                limit = _read(folder / "cpu.cfs_quota_us") + _read(folder / "cpu.cfs_period_us")
+                limit = " ".join(_read(folder / f"cpu.cfs_{p}_us") for p in ("quota", "period"))
             else:
                 limit = _read(mount / level / "cpu.max")
             match limit.split():
-                case [quota, period] if quota.isdigit():
-                    yield math.ceil(int(quota) / int(period))
+                case [quota, period] if quota.isdigit() and period.isdigit() and int(period):
+                    yield max(math.ceil(int(quota) / int(period)), 1)
 
 
 def _read(path: Path) -> str:
     try:
-        return path.read_text()
+        return os.fsdecode(path.read_bytes())
     except OSError:
         return ""

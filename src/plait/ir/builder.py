@@ -29,7 +29,8 @@ class GraphBuilder:
         return Needs(self.sources, self.checks.setdefault)
 
     def constant(self, data: ArrayLike, dtype: DTypeLike | None = None) -> Value:
-        array = np.asarray(data, dtype)
+        with np.errstate(over="ignore"):  # A limit such as 3e38 is infinity in float16.
+            array = np.asarray(data, dtype)
         key = (array.dtype, array.shape, array.tobytes()) if array.size <= SMALL else id(array)
         if key not in self._constants:
             self._constants[key] = Value(TensorType(array.dtype, array.shape), data=array)

@@ -7,9 +7,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any, Self, TypeVar, cast
 
+from plait.errors import UnsupportedError
 from plait.ir.checks import Needs
 from plait.ir.dims import Poly, Sizes
-from plait.ir.types import TensorType
+from plait.ir.source import describe
+from plait.ir.types import MAX_FOOTPRINT, MAX_RANK, TensorType
 
 T = TypeVar("T")
 
@@ -26,7 +28,11 @@ class Op(ABC):
 
     def result_types(self, need: Needs, *inputs: TensorType) -> tuple[TensorType, ...]:
         inferred = self.infer(need, *inputs)
-        return inferred if isinstance(inferred, tuple) else (inferred,)
+        types = inferred if isinstance(inferred, tuple) else (inferred,)
+        for type_ in types:
+            if type_.rank > MAX_RANK or type_.footprint > MAX_FOOTPRINT:
+                raise UnsupportedError(f"{describe(need.sources)}: {type_} is too large a tensor")
+        return types
 
     def specialise(self, sizes: Sizes) -> Self:
         """This op with numbers in place of the symbolic dimensions among its attributes."""

@@ -6,6 +6,7 @@ import os
 from dataclasses import fields
 from pathlib import Path
 
+from plait.errors import InputError
 from plait.ir.graph import Graph, Value
 from plait.ir.op import Op
 
@@ -29,7 +30,7 @@ def show(graph: Graph) -> str:
 
 def show_op(op: Op) -> str:
     values = ((field, getattr(op, field.name)) for field in fields(op))
-    attributes = ", ".join(f"{f.name}={value}" for f, value in values if value is not f.default)
+    attributes = ", ".join(f"{f.name}={value}" for f, value in values if value != f.default)
     return f"{op.name}<{attributes}>" if attributes else op.name
 
 
@@ -44,5 +45,8 @@ def dumping() -> bool:
 def dump(name: str, text: str) -> None:
     """Write `text` into the folder that `PLAIT_DUMP` names, numbered in order of arrival."""
     folder = Path(os.environ["PLAIT_DUMP"])
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / f"{len(os.listdir(folder)):03}-{name}").write_text(text + "\n", encoding="utf-8")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / f"{len(os.listdir(folder)):03}-{name}").write_text(text + "\n", encoding="utf-8")
+    except OSError as error:
+        raise InputError(f"PLAIT_DUMP: cannot write to {str(folder)!r}: {error.strerror}") from None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -19,6 +20,10 @@ I64: DType = np.dtype(np.int64)
 F32: DType = np.dtype(np.float32)
 F64: DType = np.dtype(np.float64)
 
+# Beyond these, NumPy refuses an array and arithmetic on addresses may overflow.
+MAX_RANK = 32
+MAX_FOOTPRINT = 2**56
+
 
 @dataclass(frozen=True)
 class TensorType:
@@ -32,6 +37,12 @@ class TensorType:
     @property
     def size(self) -> Dim:
         return dims.product(self.shape)
+
+    @property
+    def footprint(self) -> int:
+        """The bytes that its strides span, counting an empty or symbolic axis as one."""
+        fixed = (max(size, 1) for size in self.shape if isinstance(size, int))
+        return self.dtype.itemsize * math.prod(fixed)
 
     def with_shape(self, shape: Shape) -> TensorType:
         return TensorType(self.dtype, shape)

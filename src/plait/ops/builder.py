@@ -32,6 +32,13 @@ def contents(value: Value) -> Array | None:
     return data.astype(object) if small and data is not None else None
 
 
+def _wraps(elements: Array, dtype: DType) -> bool:
+    if dtype.kind == "b":
+        return False
+    limits = np.iinfo(dtype)
+    return any(not limits.min <= n <= limits.max for n in elements.flat if isinstance(n, int))
+
+
 class Builder(GraphBuilder):
     def apply(self, op: Op, *inputs: Value) -> Value:
         (result,) = op.result_types(self.need, *(value.type for value in inputs))
@@ -51,7 +58,9 @@ class Builder(GraphBuilder):
             tracked = op.track(*known) if len(known) == len(inputs) and size <= SMALL else None
         except IndexOutOfRange as error:
             raise ModelError(f"{describe(self.sources)}: {error}") from None
-        return None if tracked is None else self.extents(tracked, result.dtype)
+        if tracked is None or _wraps(tracked, result.dtype):
+            return None
+        return self.extents(tracked, result.dtype)
 
     def extents(self, elements: Array | Sequence[Dim] | Dim, dtype: DType = I64) -> Value:
         """A tensor of dimensions."""

@@ -19,6 +19,12 @@ class Extents(Primitive):
     dtype: DType = I64
 
     def infer(self, need: Needs) -> TensorType:
+        limits = np.iinfo(self.dtype)
+        for element in self.elements:
+            # Arithmetic on dimensions is exact, so it must not be used where integers would wrap.
+            if self.dtype != I64 or dims.symbol_name(element) is None:
+                need.at_most(element, limits.max, "a computed size of {} is more than {}")
+                need.at_most(limits.min, element, "expected a size of at least {}, found {}")
         return TensorType(self.dtype, self.shape)
 
     def evaluate(self) -> Array:

@@ -72,7 +72,9 @@ class Conv(Windowed):
         need.kind("f", x, filters)
         space = self.output_space(need, x)
         sizes = [sweep.size for sweep in self.window]
-        need.that(list(filters.shape[2:]) == sizes, f"{filters} are not filters of size {sizes}")
+        need.that(filters.rank == x.rank, f"{filters} are not filters of size {sizes}")
+        for size, found in zip(sizes, filters.shape[2:], strict=True):
+            need.equal(size, found, "expected filters of size {}, found {}")
         need.that(self.groups > 0, f"expected at least one group, found {self.groups}")
         outputs, inputs = filters.shape[:2]
         need.zero(outputs % self.groups, "{} filters do not make {} groups", outputs, self.groups)

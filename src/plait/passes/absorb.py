@@ -18,11 +18,15 @@ def scale_into_filters(
     b: Builder, x: Value, conv: ops.Conv, filters: Value, bias: Value | None, scale: Value
 ) -> Value | None:
     factors = _per_channel(scale, filters)
-    if factors is None or (bias and _per_channel(bias, filters) is None):
+    offsets = _per_channel(bias, filters) if bias else np.zeros(1, F32)
+    if factors is None or offsets is None:
         return None
     with np.errstate(all="ignore"):
         scaled = filters.data * factors.reshape(-1, *[1] * (filters.rank - 1))
-    if not np.isfinite(scaled).all():
+        scaled_bias = offsets * factors
+    # Dead channels are common in trained models, but a scale must not underflow all of them.
+    vanishes = np.abs(scaled).max(initial=0) < np.finfo(F32).tiny
+    if vanishes or not (np.isfinite(scaled).all() and np.isfinite(scaled_bias).all()):
         return None
     y = b.apply(conv, x, b.constant(scaled))
     return b.add(y, b.mul(bias, scale)) if bias else y
@@ -30,9 +34,12 @@ def scale_into_filters(
 
 @rule(convolved + const("bias") + const("shift"), exclusive=True)
 def merge_biases(b: Builder, y: Value, filters: Value, bias: Value, shift: Value) -> Value | None:
-    if _per_channel(bias, filters) is None or _per_channel(shift, filters) is None:
+    first, second = _per_channel(bias, filters), _per_channel(shift, filters)
+    if first is None or second is None:
         return None
-    return b.add(y, b.add(bias, shift))
+    with np.errstate(over="ignore"):
+        overflows = not np.isfinite(first + second).all()
+    return None if overflows else b.add(y, b.add(bias, shift))
 
 
 def _per_channel(constant: Value, filters: Value) -> Array | None:

@@ -18,13 +18,24 @@ from plait.passes.rewrite import rule
 x = var("x")
 
 
-def _halved_product(step: Pattern) -> Pattern:
-    """x * (1 + step) / 2, however it is bracketed."""
-    gate = step + 1
-    return (x * gate) * 0.5 | (x * gate) / 2 | (x * 0.5) * gate | x * (gate * 0.5 | gate / 2)
+def _halved_product(gate: Pattern) -> Pattern:
+    """x * gate / 2, however it is bracketed."""
+
+    def half(of: Pattern) -> Pattern:
+        return of * 0.5 | of / 2
+
+    return half(x * gate) | half(x) * gate | x * half(gate)
 
 
-@rule(_halved_product(op(ops.Erf, x / math.sqrt(2) | x * math.sqrt(0.5))), exclusive=True)
+def _erf(of: Pattern) -> Pattern:
+    return op(ops.Erf, of / math.sqrt(2) | of * math.sqrt(0.5))
+
+
+# TensorFlow and JAX write 1 + erf(z) as erfc(-z), which ONNX lacks.
+_erfc = op(ops.Sub, 1, _erf(op(ops.Neg, x)))
+
+
+@rule(_halved_product(_erf(x) + 1 | _erfc), exclusive=True)
 def gelu(b: Builder, x: Value) -> Value | None:
     return b.apply(ops.Gelu(), x) if x.dtype == F32 else None
 
@@ -34,17 +45,21 @@ _root = math.sqrt(2 / math.pi)
 _tanh_argument = _cubic * _root | x * _root * (x * 0.044715 * x + 1)
 
 
-@rule(_halved_product(op(ops.Tanh, _tanh_argument)), exclusive=True)
+@rule(_halved_product(op(ops.Tanh, _tanh_argument) + 1), exclusive=True)
 def tanh_gelu(b: Builder, x: Value) -> Value | None:
     return b.apply(ops.Gelu(tanh=True), x) if x.dtype == F32 else None
 
 
-def _deviation(of: Pattern) -> Pattern:
-    return op(ops.Sqrt, op(ops.ReduceMean, of * of, name="mean") + scalar("epsilon"))
+def _variance(of: Pattern) -> Pattern:
+    return op(ops.ReduceMean, of * of, name="mean") + scalar("epsilon")
+
+
+def _inverse_deviation(of: Pattern) -> Pattern:
+    return 1 / op(ops.Sqrt, _variance(of)) | op(ops.Pow, _variance(of), -0.5)
 
 
 def _normalised(of: Pattern) -> Pattern:
-    return of / _deviation(of) | of * (1 / _deviation(of))
+    return of / op(ops.Sqrt, _variance(of)) | of * _inverse_deviation(of)
 
 
 _mean = op(ops.ReduceMean, x, name="mean")
@@ -68,16 +83,28 @@ def rms_norm(b: Builder, x: Value, mean: ops.ReduceMean, epsilon: Value) -> Valu
     return _norm(b, x, mean, epsilon, centred=False)
 
 
-_gain = (1 / _deviation(x - _mean)) * var("scale")
+def _distributed(gain: Pattern) -> Pattern:
+    lowered = op(ops.Neg, _mean) * gain
+    return x * gain + (var("shift") - _mean * gain | lowered + var("shift") | lowered)
 
 
-@rule(x * _gain + (var("shift") - _mean * _gain), exclusive=True)
+# A scale of one has been dropped by now.
+_inverse = _inverse_deviation(x - _mean)
+
+
+@rule(_distributed(_inverse * var("scale")) | _distributed(_inverse), exclusive=True)
 def distributed_layer_norm(
-    b: Builder, x: Value, mean: ops.ReduceMean, epsilon: Value, scale: Value, shift: Value
+    b: Builder,
+    x: Value,
+    mean: ops.ReduceMean,
+    epsilon: Value,
+    scale: Value | None,
+    shift: Value | None,
 ) -> Value | None:
     """TensorFlow multiplies the scale into both terms before it subtracts the mean."""
-    normalised = _norm(b, x, mean, epsilon, centred=True)
-    return normalised and b.add(b.mul(normalised, scale), shift)
+    y = _norm(b, x, mean, epsilon, centred=True)
+    y = b.mul(y, scale) if y and scale else y
+    return b.add(y, shift) if y and shift else y
 
 
 _product = op(ops.MatMul, var("q"), var("keys")).named("product")

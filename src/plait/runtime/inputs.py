@@ -36,7 +36,12 @@ def as_input(spec: TensorSpec, given: Any) -> Array:
 
 
 def _as_array(spec: TensorSpec, given: Any) -> Array:
+    if isinstance(given, np.ma.MaskedArray) and given.mask.any():
+        raise InputError(f"input {spec.name!r} has masked elements: give them values with filled()")
     try:
+        # PyTorch may put off a negation, and then exports the numbers without it.
+        if hasattr(given, "resolve_neg"):
+            given = given.resolve_neg()
         if hasattr(given, "__dlpack__") and not isinstance(given, np.ndarray | np.generic):
             return np.from_dlpack(given)
         return np.asarray(given)
@@ -58,7 +63,9 @@ def _converted(spec: TensorSpec, array: Array) -> Array:
         if source.kind == "f":
             changed = np.isinf(result) & np.isfinite(array)
         elif target.kind == "f":
-            changed = (result.astype(source) != array) | np.isinf(result)
+            # Rounding may leave the integers' range, from where the way back is unspecified.
+            limit = np.float64(2 ** (8 * source.itemsize - (source.kind == "i")))
+            changed = (result.astype(source) != array) | np.isinf(result) | (result >= limit)
         else:
             changed = result != array
     if changed.any():

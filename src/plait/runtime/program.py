@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any
 
-import numpy as np
-
 from plait.backends.protocol import Bound, Executable
 from plait.errors import BackendError, InputError
-from plait.ir import Array, Check, Module, Value
+from plait.ir import Array, Check, Module, Sources, TensorType, Value, describe
+from plait.ir.types import MAX_FOOTPRINT
 from plait.plan.partition import Cluster
 from plait.runtime.inputs import TensorSpec, bind_sizes, spec_of
 
@@ -61,7 +60,9 @@ class Program:
             (slots[value], value.node is None or value in graph.outputs[:position])
             for position, value in enumerate(graph.outputs)
         ]
-        self._bind = lru_cache(SIGNATURES)(partial(_bind, self.inputs, graph.checks, self._stages))
+        types = {value.type: node.sources for node in graph.nodes for value in node.outputs}
+        bind = partial(_bind, self.inputs, graph.checks, types, self._stages)
+        self._bind = lru_cache(SIGNATURES)(bind)
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         slots: list[Any] = [*inputs, *self._initial]
@@ -72,16 +73,23 @@ class Program:
                     slots[slot] = result
                 for slot in stage.frees:
                     slots[slot] = None
+            return [slots[slot].copy() if copy else slots[slot] for slot, copy in self._results]
         except MemoryError as error:
             raise BackendError(f"out of memory: {error}") from None
-        return [np.array(slots[slot]) if copy else slots[slot] for slot, copy in self._results]
 
 
 def _bind(
-    specs: Sequence[TensorSpec], checks: Sequence[Check], stages: Sequence[Stage], shapes: Signature
+    specs: Sequence[TensorSpec],
+    checks: Sequence[Check],
+    types: Mapping[TensorType, Sources],
+    stages: Sequence[Stage],
+    shapes: Signature,
 ) -> list[tuple[Stage, Bound]]:
     sizes = bind_sizes(specs, shapes, checks)
     try:
+        for type_, sources in types.items():
+            if (bound := type_.with_shape(sizes.shape(type_.shape))).footprint > MAX_FOOTPRINT:
+                raise InputError(f"{describe(sources)}: {bound} is too large a tensor")
         return [(stage, stage.executable.bind(sizes)) for stage in stages]
     except ZeroDivisionError:
         raise InputError(f"with {dict(sizes.values)}, the model divides a size by zero") from None

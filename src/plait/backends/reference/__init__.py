@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from plait.backends.protocol import Bound, bad_input
-from plait.ir import Array, Graph, Node, Sizes, Value
+from plait.ir import Array, Graph, Node, Op, Sizes, Value
 from plait.ops import IndexOutOfRange, Primitive
 from plait.passes.decompose import decompose
 
@@ -32,9 +32,9 @@ class Interpreter:
     graph: Graph
 
     def bind(self, sizes: Sizes) -> Bound:
-        return partial(self._run, sizes)
+        return partial(self._run, sizes, [node.op.specialise(sizes) for node in self.graph.nodes])
 
-    def _run(self, sizes: Sizes, inputs: Sequence[Array]) -> list[Array]:
+    def _run(self, sizes: Sizes, ops: Sequence[Op], inputs: Sequence[Array]) -> list[Array]:
         arrays = dict(zip(self.graph.inputs, inputs, strict=True))
         reads_left = self.graph.use_counts()
 
@@ -44,8 +44,7 @@ class Interpreter:
             reads_left[value] -= 1
             return arrays[value] if reads_left[value] else arrays.pop(value)
 
-        for node in self.graph.nodes:
-            op = node.op.specialise(sizes)
+        for node, op in zip(self.graph.nodes, ops, strict=True):
             assert isinstance(op, Primitive)
             try:
                 result = arrays[node.output] = op.run(node.output.type, *map(take, node.inputs))

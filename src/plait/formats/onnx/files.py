@@ -24,6 +24,8 @@ def read_model(path: Path) -> onnx.ModelProto:
         content = path.read_bytes()
     except OSError as error:
         raise ModelError(f"cannot read the model {str(path)!r}: {error.strerror}") from None
+    except ValueError as error:
+        raise ModelError(f"{str(path)!r} is not the name of a file: {error}") from None
     return parse_model(content, repr(str(path)))
 
 
@@ -60,15 +62,20 @@ def read_tensor(tensor: onnx.TensorProto, folder: Path | None) -> Array:
         if min(tensor.dims, default=0) < 0:
             raise ValueError(f"its shape is {list(tensor.dims)}")
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
-            return _read_external(tensor, dtype, folder)
-        return onnx.numpy_helper.to_array(tensor)
+            data = _read_external(tensor, dtype, folder)
+        else:
+            data = onnx.numpy_helper.to_array(tensor)
     except ValueError as error:
         raise ModelError(f"tensor {tensor.name!r} is damaged: {error}") from None
+    # Any byte but zero is true in a file. Generated code relies on it being one.
+    return np.asarray(data.view(np.uint8) != 0) if dtype.kind == "b" else data
 
 
 def external_location(tensor: onnx.TensorProto) -> str:
     """The relative path of a tensor's external data."""
     location = next((e.value for e in tensor.external_data if e.key == "location"), "")
+    if not isinstance(location, str):
+        raise ModelError(f"tensor {tensor.name!r} is damaged: {location!r} is not text")
     # The name is judged, not its target: in a hub cache every file is a link out of its folder.
     if not location or Path(location).anchor or ".." in Path(location).parts:
         raise ModelError(

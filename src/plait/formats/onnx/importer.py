@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +12,13 @@ import onnx
 from plait.errors import ModelError, PlaitError, UnsupportedError
 from plait.formats.onnx import files
 from plait.formats.onnx.operators import find_lowering
-from plait.formats.onnx.structure import ordered_nodes, source_of
+from plait.formats.onnx.structure import check_names, ordered_nodes, source_of
 from plait.ir import Dim, Module, TensorType, Value, describe, dims
 from plait.ops import Builder
 
 OLDEST_OPSET = 7
 _STANDARD_DOMAINS = ("", "ai.onnx")
+_PLAIN_TENSOR = onnx.helper.make_tensor("", onnx.TensorProto.FLOAT, [], [0])
 
 
 def import_model(source: str | os.PathLike[str] | bytes | onnx.ModelProto) -> Module:
@@ -40,24 +42,33 @@ class _Importer:
         self.initializers = {tensor.name: tensor for tensor in model.graph.initializer}
         versions = (o.version for o in model.opset_import if o.domain in _STANDARD_DOMAINS)
         self.opset = max(versions, default=0)
-        self.context = onnx.checker.C.CheckerContext()
-        self.context.ir_version = onnx.IR_VERSION
-        self.context.opset_imports = dict.fromkeys(_STANDARD_DOMAINS, self.opset)
 
     def run(self) -> Module:
+        check_names(self.graph)
         self._refuse_unknown_operators()
         # Old files list their weights among the inputs too.
         inputs = [_input(info) for info in self.graph.input if info.name not in self.initializers]
         self.values.update((value.name, value) for value in inputs)
         if len(self.values) != len(inputs):
             raise ModelError(f"two inputs share a name: {[value.name for value in inputs]}")
-        for node in ordered_nodes(self.graph):
+        live, dead = ordered_nodes(self.graph)
+        for node in live:
             self._import_node(node)
         declared = {info.name: info for info in self.graph.output}
         if not declared:
             raise ModelError("the model has no outputs")
         outputs = [self._output(info) for info in declared.values()]
-        return Module(self.builder.graph(inputs, outputs), tuple(declared))
+        module = Module(self.builder.graph(inputs, outputs), tuple(declared))
+        self._check_dead(dead)
+        return module
+
+    def _check_dead(self, nodes: list[onnx.NodeProto]) -> None:
+        """A node that no output depends on must be well-formed, but need not be supported."""
+        self.builder = Builder()
+        for node in nodes:
+            if all(name in self.values or name in self.initializers for name in node.input if name):
+                with suppress(UnsupportedError):
+                    self._import_node(node)
 
     def _refuse_unknown_operators(self) -> None:
         if self.graph.sparse_initializer:
@@ -103,13 +114,18 @@ class _Importer:
 
     def _check_against_schema(self, node: onnx.NodeProto) -> None:
         """Check the number of inputs and outputs, and the names and types of the attributes."""
-        # The checker would look for a constant's external data in the working directory.
-        external = onnx.TensorProto.EXTERNAL
-        if not any(attribute.t.data_location == external for attribute in node.attribute):
-            plain = onnx.NodeProto()
-            plain.CopyFrom(node)
-            plain.domain = ""
-            onnx.checker.check_node(plain, self.context)
+        plain = onnx.NodeProto()
+        plain.CopyFrom(node)
+        plain.domain = ""
+        for attribute in plain.attribute:
+            if attribute.ref_attr_name:
+                raise ModelError(f"its attribute {attribute.name!r} is a reference, not a value")
+            # The checker would look for a tensor's external data in the working directory.
+            if attribute.HasField("t"):
+                attribute.t.CopyFrom(_PLAIN_TENSOR)
+        context = onnx.checker.C.CheckerContext()
+        context.ir_version, context.opset_imports = onnx.IR_VERSION, {"": self.opset}
+        onnx.checker.check_node(plain, context)
 
     def _attribute(self, attribute: onnx.AttributeProto) -> Any:
         value = onnx.helper.get_attribute_value(attribute)

@@ -15,8 +15,21 @@ def source_of(node: onnx.NodeProto) -> Source:
     return Source(node.name or next(iter(node.output), ""), node.op_type)
 
 
-def ordered_nodes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
-    """The nodes that the outputs depend on, each after those that it reads."""
+def check_names(graph: onnx.GraphProto) -> None:
+    """Protobuf hands over a string that is not UTF-8 as bytes, where it could have refused it."""
+    names: list[object] = [tensor.name for tensor in graph.initializer]
+    for info in (*graph.input, *graph.output):
+        names += [info.name, *(size.dim_param for size in info.type.tensor_type.shape.dim)]
+    for node in graph.node:
+        names += [node.name, node.op_type, node.domain, *node.input, *node.output]
+        names += [attribute.name for attribute in node.attribute]
+    for name in names:
+        if not isinstance(name, str):
+            raise ModelError(f"the model is damaged: the name {name!r} is not text")
+
+
+def ordered_nodes(graph: onnx.GraphProto) -> tuple[list[onnx.NodeProto], list[onnx.NodeProto]]:
+    """The nodes that the outputs depend on, and the rest. Each is after those that it reads."""
     nodes = list(graph.node)
     given = {"", *(value.name for value in graph.input), *(t.name for t in graph.initializer)}
     producer: dict[str, int] = {}
@@ -45,4 +58,4 @@ def ordered_nodes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
     for index in reversed(order):
         if index in live:
             live.update(reads[index])
-    return [nodes[index] for index in order if index in live]
+    return [nodes[i] for i in order if i in live], [nodes[i] for i in order if i not in live]

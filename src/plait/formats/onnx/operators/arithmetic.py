@@ -9,7 +9,7 @@ import numpy as np
 from plait import ops
 from plait.formats.onnx.files import element_type
 from plait.formats.onnx.operators.registry import Ints, axes_of, lowers
-from plait.ir import F64, Op, Value
+from plait.ir import F64, DType, Op, Value
 from plait.ops import Builder
 
 _BYTE = np.dtype(np.uint8)
@@ -49,9 +49,18 @@ def xor(b: Builder, x: Value, y: Value) -> Value:
 
 @lowers("Pow")
 def power(b: Builder, x: Value, exponent: Value) -> Value:
-    if x.dtype.kind == "f":
+    b.need.kind("iuf", x.type)
+    if x.dtype.kind == "f" and _is_exact_in(exponent, x.dtype):
         return b.apply(ops.Pow(), x, b.cast(exponent, x.dtype))
     return b.cast(b.apply(ops.Pow(), b.cast(x, F64), b.cast(exponent, F64)), x.dtype)
+
+
+def _is_exact_in(value: Value, dtype: DType) -> bool:
+    """Rounding an exponent could change its parity, and so the sign of a power."""
+    if value.data is None or value.dtype == dtype:
+        return np.can_cast(value.dtype, dtype)
+    with np.errstate(over="ignore"):
+        return bool((value.data.astype(dtype) == value.data.astype(F64)).all())
 
 
 @lowers("Reciprocal")
@@ -85,6 +94,14 @@ def leaky_relu(b: Builder, x: Value, *, alpha: float = 0.01) -> Value:
 
 
 @lowers("Clip")
+def float_clip(
+    b: Builder, x: Value, *, min: float | None = None, max: float | None = None
+) -> Value:
+    b.need.kind("f", x.type)
+    return clip(b, x, min, max)
+
+
+@lowers("Clip", since=11)
 def clip(
     b: Builder, x: Value, min: Value | float | None = None, max: Value | float | None = None
 ) -> Value:

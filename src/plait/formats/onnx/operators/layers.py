@@ -32,12 +32,12 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Value:
-    b.need.that(x.rank == y.rank == 2, f"expected two matrices, found {x.type} and {y.type}")
+    b.need.that(x.rank > 0 and y.rank == 2, f"cannot multiply {x.type} by {y.type}")
     if x.dtype.kind != "f" and (alpha, beta) != (1, 1):
         raise UnsupportedError("alpha and beta must be 1 for integers")
-    x = b.transpose_matrices(x) if transA else x
+    x = b.transpose_matrices(x) if transA and x.rank > 1 else x
     y = b.transpose_matrices(y) if transB else y
-    result = b.mul(b.apply(ops.MatMul(), x, y), alpha)
+    result = b.mul(matmul(b, x, y), alpha)
     return b.add(result, b.mul(bias, beta)) if bias and beta else result
 
 
@@ -124,6 +124,13 @@ def batch_normalization(
 
 
 @lowers("Dropout")
+def float_mask_dropout(b: Builder, x: Value, *, ratio: float = 0.5) -> tuple[Value, Value]:
+    """Before opset 10, the mask has the type of the data."""
+    _, mask = dropout(b, x)
+    return x, b.cast(mask, x.dtype)
+
+
+@lowers("Dropout", since=10)
 def dropout(
     b: Builder,
     x: Value,

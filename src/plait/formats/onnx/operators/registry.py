@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
-from plait.errors import UnsupportedError
+from plait.errors import ModelError, UnsupportedError
 from plait.ir import Dim, Poly, Value, dims
 from plait.ops import Builder, contents
 
@@ -25,6 +25,7 @@ class Lowering:
     since: int
     function: Callable[..., Value | Sequence[Value]]
     parameters: frozenset[str]
+    variadic: bool
 
     def __call__(
         self,
@@ -35,6 +36,8 @@ class Lowering:
     ) -> Sequence[Value]:
         if unknown := sorted(attributes.keys() - self.parameters):
             raise UnsupportedError(f"the attribute {unknown[0]!r} is not supported")
+        if None in inputs and self.variadic:
+            raise ModelError(f"its input {inputs.index(None)} has no name")
         if "output_count" in self.parameters:
             attributes = {**attributes, "output_count": output_count}
         results = self.function(b, *inputs, **attributes)
@@ -46,8 +49,10 @@ _LOWERINGS: dict[str, list[Lowering]] = {}
 
 def lowers(name: str, since: int = 1) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
-        parameters = frozenset(inspect.signature(function).parameters)
-        _LOWERINGS.setdefault(name, []).append(Lowering(since, function, parameters))
+        parameters = inspect.signature(function).parameters
+        variadic = any(each.kind is each.VAR_POSITIONAL for each in parameters.values())
+        lowering = Lowering(since, function, frozenset(parameters), variadic)
+        _LOWERINGS.setdefault(name, []).append(lowering)
         return function
 
     return register

@@ -11,7 +11,7 @@ import numpy as np
 from plait import ops
 from plait.errors import UnsupportedError
 from plait.formats.onnx.operators.registry import Ints, axes_of, integers, lowers, sizes
-from plait.ir import F32, I64, Array, Dim, Value, dims
+from plait.ir import F32, I64, Array, Dim, Poly, Value, dims
 from plait.ops import Builder
 
 # Exporters write "to the end" as the largest 32-bit or 64-bit integer, or nearly so.
@@ -161,7 +161,8 @@ def split(
     extent = x.shape[axis]
     if split:
         counts = sizes(b, split, "sizes")
-    elif num_outputs:
+    elif num_outputs is not None:
+        b.need.equal(num_outputs, output_count, "num_outputs is {}, but it has {} outputs")
         each = dims.ceil_div(extent, num_outputs)
         counts = [each] * (output_count - 1) + [extent - each * (output_count - 1)]
     else:
@@ -228,6 +229,8 @@ def pad(
     b.need.that(len(amounts) == 2 * len(chosen), f"{len(amounts)} pads for {len(chosen)} axes")
     sides = [dict(zip(chosen, amounts[start:], strict=False)) for start in (0, len(chosen))]
     before, after = (tuple(dims.maximum(s.get(i, 0), 0) for i in range(x.rank)) for s in sides)
+    if isinstance(value, float):
+        b.need.kind("f", x.type)
     fill = b.reshape(value, ()) if isinstance(value, Value) else b.constant(value or 0, x.dtype)
     x = b.apply(ops.Pad(before, after), x, fill)
     for axis in chosen:  # Negative amounts crop.
@@ -244,4 +247,6 @@ def gather(b: Builder, x: Value, indices: Value, *, axis: int = 0) -> Value:
 
 @lowers("GatherND")
 def gather_nd(b: Builder, x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
+    if indices.rank and isinstance(indices.shape[-1], Poly):
+        raise UnsupportedError(f"the last size of its indices must be fixed, found {indices.type}")
     return b.apply(ops.GatherND(batch_dims), x, indices)
