@@ -1,0 +1,400 @@
+"""The one table of op cases, which runs on every backend.
+
+A case is a model in the notation of `tests.models`, and its tensors: weights have names in upper
+case, and inputs in lower case. ONNX Runtime gives the expected results, unless the case has a
+NumPy function for them: where ONNX Runtime lacks a kernel, or leaves the result open.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from tests.models import model, noise, run_onnxruntime
+
+# How the size of each axis of each input is declared.
+DECLARATIONS = {
+    "static": lambda name, axis, size: str(size),
+    "shared": lambda name, axis, size: f"n{size}",
+    "symbolic": lambda name, axis, size: f"{name}_{axis}",
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    text: str
+    tensors: dict[str, np.ndarray]
+    opset: int
+    expect: Callable | None
+    falls_back: bool  # Whether the CPU backend may leave some of it to the reference backend.
+    fixed: str  # An input whose last size the operator needs to know at load.
+
+    @property
+    def feeds(self):
+        return {name: array for name, array in self.tensors.items() if name.islower()}
+
+    def model(self, declaration="static"):
+        def declare(name, array):
+            sizes = [DECLARATIONS[declaration](name, *axis) for axis in enumerate(array.shape)]
+            if name == self.fixed:
+                sizes[-1] = str(array.shape[-1])
+            return f"{array.dtype}[{','.join(sizes)}]"
+
+        inputs = {name: declare(name, array) for name, array in self.feeds.items()}
+        return model(self.text, self.opset, **self.tensors | inputs)
+
+    def expected(self):
+        if self.expect is None:
+            return run_onnxruntime(self.model(), self.feeds)
+        with np.errstate(all="ignore"):
+            results = self.expect(*self.tensors.values())
+        return results if isinstance(results, tuple) else [results]
+
+    def __str__(self):
+        types = (f"{array.dtype}{list(array.shape)}" for array in self.tensors.values())
+        return " ".join([self.text, *types, f"opset{self.opset}"]).replace(" ", "")
+
+
+CASES: list[Case] = []
+
+
+def case(text, *, opset=21, expect=None, falls_back=False, fixed="", **tensors):
+    """Add a case. A tuple stands for float32 noise of that shape."""
+    arrays = {
+        name: noise(*given, seed=seed) if isinstance(given, tuple) else np.asarray(given)
+        for seed, (name, given) in enumerate(tensors.items())
+    }
+    CASES.append(Case(text, arrays, opset, expect, falls_back, fixed))
+
+
+def f32(*values):
+    return np.array(values, np.float32)
+
+
+def extremes(dtype):
+    info = np.iinfo(dtype)
+    return np.array([info.min, info.min + 1, 0, 1, 7, info.max - 1, info.max], dtype)
+
+
+SPECIAL = f32(np.nan, np.inf, -np.inf, 0, -0.0, 1, -1, 0.5, -2.5, 20, -20, 100, -100, 1e30, -1e30)
+INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
+OTHER_FLOATS = ("float16", "float64")
+TYPES = ("bool", *INTEGERS, "float32", *OTHER_FLOATS)
+END = 2**63 - 1
+
+# Element-wise operators of one input.
+for name in (
+    *("Neg", "Abs", "Floor", "Ceil", "Sqrt", "Exp", "Log", "Sin", "Cos", "Tanh", "Erf", "Sigmoid"),
+    *("Reciprocal", "IsNaN", "Identity", "LeakyRelu", "Relu", "HardSigmoid", "HardSwish", "Gelu"),
+):
+    slow = name in ("Log", "Sin", "Cos")
+    case(f"y = {name}(x * 3.0)", x=(3, 37), falls_back=slow)
+    case(f"y = {name}(x)", x=SPECIAL[:-2] if slow else SPECIAL, falls_back=slow)
+case("y = Gelu(x * 3.0, approximate='tanh')", x=(3, 37))
+case("y = Gelu(x, approximate='tanh')", x=SPECIAL)
+case("y = LeakyRelu(x, alpha=-1.5)", x=(19,))
+case("y = HardSigmoid(x, alpha=0.7, beta=0.1)", x=(19,))
+case("y = Tanh(Exp(x))", x=())
+case("y = Tanh(Exp(x))", x=(2, 0, 3))
+case("y = Not(x)", x=noise(3, 37, dtype="bool"))
+for dtype in OTHER_FLOATS:
+    case("y = Sigmoid(Sqrt(Abs(x)) + Tanh(x))", x=noise(19, dtype=dtype), falls_back=True)
+    case("y = Softmax(x @ x)", x=noise(4, 4, dtype=dtype), falls_back=True)
+for dtype in ("int8", "int32", "int64"):
+    expect = lambda x: (-x, abs(x), np.maximum(x, 0))  # noqa: E731
+    case("y = Neg(x); y1 = Abs(x); y2 = Relu(x)", x=extremes(dtype), expect=expect)
+case("y = Abs(x)", x=extremes("uint8"))
+case("y = Clip(x, -0.5, 1.0); y1 = Clip(x, None, 0.2); y2 = Clip(x, 0.1); y3 = Clip(x)", x=(37,))
+case("y = Clip(x, low, high)", x=(37,), low=np.float32(1), high=np.float32(-1))
+case("y = Clip(x, 0.0, 6.0)", x=SPECIAL)
+case("y = Clip(x, -2, 3)", x=noise(37, dtype="int64"))
+case("y = Clip(x, min=-0.5, max=0.25)", x=(37,), opset=9)
+case("y = Clip(x, min=0.0, max=3e38)", x=noise(9, dtype="float16"), opset=9, falls_back=True)
+case("y, y1 = Dropout(x, 0.5, False, seed=1)", x=(2, 3))
+case("y = Dropout(x, ratio=0.5)", x=(2, 3), opset=10)
+case("y, y1 = Dropout(x)", x=(2, 3), opset=7, expect=lambda x: (x, np.ones_like(x)))
+
+# Casts.
+for source in TYPES:
+    targets = [target.upper() for target in ("bool", *INTEGERS, "float")]
+    text = "; ".join(f"y{i} = Cast(x, to={target})" for i, target in enumerate(targets))
+    x = extremes(source) if source in INTEGERS else f32(0, 0.9, 1, 2.5, 127).astype(source)
+    case(text, x=x, falls_back=source in OTHER_FLOATS)
+case("y = Cast(x, to=INT32); y1 = Cast(x, to=INT64)", x=f32(-2.9, -0.5, 0.5, 2.9, 2**30))
+case("y = Cast(x, to=BOOL)", x=SPECIAL)
+case("y = Cast(x, to=FLOAT16, saturate=1); y1 = Cast(x, to=DOUBLE)", x=SPECIAL, falls_back=True)
+case("y = CastLike(x, like)", x=noise(5, dtype="int64"), like=(2,))
+
+# Element-wise operators of several inputs.
+for a, b in [
+    *(((3, 37), (3, 37)), ((3, 37), (37,)), ((3, 1), (1, 37)), ((), (5,)), ((), ())),
+    *(((2, 1, 5, 1), (3, 1, 17)), ((1,), (1,)), ((1, 1), (4, 33)), ((33, 4), (33, 1))),
+    *(((0, 3), (1, 3)), ((2, 1), (0,)), ((2, 3, 1, 2, 1, 3), (1, 2, 2, 3, 1))),
+]:
+    case("y = a - b; y1 = b / (Abs(a) + 1.0); y2 = Where(Less(a, b), a, b * 2.0)", a=a, b=b)
+    case("y = a * B + B", a=a, B=b)
+BINARY = {
+    "Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Min": np.minimum,
+    "Max": np.maximum, "Equal": np.equal, "Less": np.less, "Greater": np.greater,
+    "LessOrEqual": np.less_equal, "GreaterOrEqual": np.greater_equal,
+}
+for dtype in (*INTEGERS, "float32", *OTHER_FLOATS):
+    with np.errstate(over="ignore"):
+        x = extremes(dtype) if dtype in INTEGERS else SPECIAL.astype(dtype)
+    case(
+        "; ".join(f"y{name} = {name}(a, b)" for name in BINARY),
+        a=x[:, None],
+        b=x,
+        expect=lambda a, b: tuple(function(a, b) for function in BINARY.values()),
+        falls_back=dtype in OTHER_FLOATS,
+    )
+case("y = a / b", a=SPECIAL[:, None], b=SPECIAL)
+for dtype in ("int32", "int64"):
+    case("y = a / b", a=noise(19, 1, dtype=dtype), b=np.array([-4, -1, 1, 3], dtype))
+    # Both of these trap as machine instructions.
+    x = extremes(dtype)
+    case("y = a / b", a=x, b=np.array([[0], [-1]], dtype), expect=lambda a, b: a * b)
+case("y = a / b", a=extremes("uint32")[:, None], b=extremes("uint32")[3:])
+case(
+    "y = And(a, b); y1 = Or(a, b); y2 = Xor(a, b); y3 = Equal(a, b)",
+    a=noise(3, 1, 19, dtype="bool"),
+    b=noise(2, 19, dtype="bool"),
+)
+case("y = Sum(a, b, c); y1 = Min(a, b, c); y2 = Max(a, b, c); y3 = Sum(a)", a=(3, 5), b=(5,), c=())
+for dtype in ("bool", "uint8", "int16", "int64", "float32"):
+    a, b = noise(19, dtype=dtype), noise(2, 1, 1, dtype=dtype)
+    case("y = Where(c, a, b)", c=noise(3, 19, dtype="bool"), a=a, b=b, expect=np.where)
+case("y = Pow(x, 2.0); y1 = Pow(x, 2)", x=SPECIAL)
+case("y = Pow(x, 3.0); y1 = Pow(x, 0.5); y2 = Pow(x, -1.0)", x=(19,), falls_back=True)
+case("y = Pow(a, b)", a=SPECIAL[:, None], b=SPECIAL, falls_back=True)
+case("y = Pow(a, b)", a=noise(9, 1, dtype="int64"), b=np.arange(5), falls_back=True)
+case("y = Pow(a, b)", a=f32(-1, 1), b=np.array([[2**24 + 1]]), falls_back=True)
+case(
+    "y = Pow(a, b)",
+    a=np.float16([-1, 1]),
+    b=np.array([2049]),
+    falls_back=True,
+    expect=lambda a, b: a,
+)
+
+# Reductions, softmax and norms.
+REDUCTIONS = {"ReduceSum": np.sum, "ReduceMean": np.mean, "ReduceMax": np.max, "ReduceMin": np.min}
+for name, function in REDUCTIONS.items():
+    for axes in ([-1], [0], [1], [2, 0], [1, 2]):
+        case(f"y = {name}(x, {axes}); y1 = {name}(x, {axes}, keepdims=0)", x=(3, 5, 37))
+    case(f"y = {name}(x); y1 = {name}(x, [], keepdims=0)", x=(3, 1, 5))
+    case(f"y = {name}(x, [], noop_with_empty_axes=1)", x=(3, 5))
+    case(f"y = {name}(x)", x=())
+    case(f"y = {name}(x, axes=[-2], keepdims=0)", x=(3, 5, 2), opset=11)
+    case(f"y = {name}(x, [1])", x=(0, 5))
+    case(f"y = {name}(x, [1])", x=noise(3, 37, dtype="int32"), falls_back=name == "ReduceMean")
+    x = noise(5, 37)
+    x[0, 3], x[1, 36], x[2, 0], x[3] = np.nan, np.nan, np.inf, -np.inf
+    case(f"y = {name}(x, [1], keepdims=0)", x=x, expect=lambda x, f=function: f(x, 1))
+case("y = ReduceSum(x, [1]); y1 = ReduceMax(x, [1]); y2 = ReduceMin(x, [1])", x=(2, 0))
+case("y = ReduceMean(x, [1])", x=(1, 0), expect=lambda x: f32([np.nan]))
+case("y = ReduceMax(x, [1]); y1 = ReduceMin(x, [0])", x=noise(5, 2, dtype="bool"))
+case("y = ReduceSum(x)", x=np.array([2**60, 1, 2]), expect=lambda x: x.sum(keepdims=True))
+case("y = GlobalAveragePool(x); y1 = GlobalMaxPool(x)", x=(2, 19, 5, 3))
+case("y = GlobalAveragePool(x); y1 = GlobalMaxPool(x)", x=(2, 3, 37))
+for axis in (0, 1, -1):
+    case(f"y = Softmax(x * 30.0, axis={axis})", x=(3, 5, 37))
+    case(f"y = Softmax(x, axis={axis})", x=(3, 5, 7), opset=11)
+    scale = (3, 5, 37)[axis:]
+    case(f"y = LayerNormalization(x, S, B, axis={axis})", x=(3, 5, 37), S=scale, B=scale)
+    case(f"y = RMSNormalization(x, S, axis={axis}, epsilon=0.1)", x=(3, 5, 37), S=scale, opset=23)
+for shape in [(0, 5), (3, 0), (3, 1)]:
+    case("y = Softmax(x)", x=shape)
+case(
+    "y = Softmax(x)",
+    x=f32([0, -np.inf], [-np.inf, -np.inf], [np.nan, 0], [np.inf, 0], [-3e38, -3e38]),
+    expect=lambda x: f32([1, 0], [np.nan] * 2, [np.nan] * 2, [np.nan] * 2, [0.5, 0.5]),
+)
+case("y, y1, y2 = LayerNormalization(x, s, epsilon=0.1, stash_type=1)", x=(3, 37), s=(37,))
+case("y = LayerNormalization(x, S)", x=(0, 5), S=(5,))
+# A variance computed as a difference of two means would cancel to nothing here.
+case("y = LayerNormalization(x, [1.0, 1.0])", x=f32([8191, 8193]), expect=lambda x: f32([-1, 1]))
+case(
+    "y = LayerNormalization(x, S)",
+    x=noise(3, 8, dtype="float16") * 300,
+    S=noise(8, dtype="float16"),
+    falls_back=True,
+)
+STATISTICS = {"S": (6,), "B": (6,), "M": (6,), "V": abs(noise(6)) + 0.5}
+for shape in [(3, 6), (2, 6, 5), (2, 6, 5, 3), (0, 6, 2, 2)]:
+    case("y = BatchNormalization(x, S, B, M, V, epsilon=0.1, momentum=0.5)", x=shape, **STATISTICS)
+case("y = BatchNormalization(x, s, s, s, s * s, spatial=1)", x=(2, 3, 4), s=(3,), opset=7)
+
+# Matrix products.
+for a, b in [
+    *(((7, 19), (19, 67)), ((1, 1), (1, 1)), ((2, 3, 5), (5, 17)), ((3, 5), (2, 5, 17))),
+    *(((2, 1, 3, 5), (3, 5, 4)), ((1, 3, 5), (4, 5, 2)), ((5,), (5,)), ((5,), (2, 5, 3))),
+    *(((2, 3, 5), (5,)), ((0, 5), (5, 3)), ((3, 5), (5, 0)), ((0, 2, 5), (1, 5, 3))),
+]:
+    case("y = a @ b", a=a, b=b)
+    case("y = Relu(a @ B + 0.5)", a=a, B=b)
+case("y = a @ b + 1.0", a=(3, 0), b=(0, 4), expect=lambda a, b: a @ b + 1)
+case("y = A @ b", A=(7, 5), b=(2, 5, 3))
+case("y = a @ B + c", a=(1, 5), B=(5, 1), c=(3, 4))
+case("y = a @ B", a=f32([np.inf, 1], [np.nan, 0], [1, 2]), B=f32([0, 1], [1, -1]))
+case("y = a @ Expand(B, [9, 17])", a=(3, 9), B=(17,))
+case("y = a @ b", a=noise(3, 5, dtype="int32"), b=noise(5, 2, dtype="int32"), falls_back=True)
+for bias in [(), (4,), (3, 1), (3, 4)]:
+    case("y = Gemm(a, B, c, alpha=0.5, beta=-2.0, transB=1)", a=(3, 19), B=(4, 19), c=bias)
+case("y = Gemm(a, b, transA=1); y1 = Gemm(b, Transpose(a), transA=1, transB=1)", a=(5, 3), b=(5, 4))
+for a in [(5,), (2, 5, 3)]:
+    expect = lambda a, b: (a.mT if a.ndim > 1 else a) @ b  # noqa: E731
+    case("y = Gemm(a, B, transA=1)", a=a, B=(5, 4), expect=expect)
+case("y = Gemm(a, b, [nan], beta=0.0)", a=(3, 5), b=(5, 4))
+
+# Attention, whose masks broadcast against the scores in either direction.
+SCORES = "s = q @ Transpose(k, perm=[0, 2, 1]) * 0.25; "
+for q, k, v, mask in [
+    ((2, 7, 8), (2, 19, 8), (2, 19, 5), (2, 1, 19)),
+    ((2, 7, 8), (1, 19, 8), (1, 19, 5), (7, 19)),
+    ((1, 7, 8), (1, 19, 8), (3, 19, 5), (3, 7, 1)),
+    ((2, 1, 8), (2, 19, 8), (2, 19, 5), (7, 19)),
+    ((2, 7, 8), (2, 1, 8), (2, 19, 5), (7, 19)),
+    ((0, 7, 8), (0, 19, 8), (0, 19, 5), (19,)),
+]:
+    case(SCORES + "y = Softmax(s + m) @ v", q=q, k=k, v=v, m=mask)
+QKV = {"q": (2, 3, 8), "k": (2, 3, 8), "v": (2, 3, 5)}
+KEEP = np.array([[1, 1, 0], [0, 0, 0], [0, 1, 1]], bool)
+CLEANED = "w = Softmax(s + Where(m, 0.0, -inf)); y = Where(IsNaN(w), 0.0, w) @ v"
+case(SCORES + "y = Softmax(s) @ v", **QKV)
+case(SCORES + "y = Softmax(s + Where(m, 0.0, -3.4028235e38)) @ v", **QKV, m=KEEP)
+case(SCORES + "y = Softmax(Where(m, s, -inf)) @ v", **QKV, m=KEEP)
+case(SCORES + "y = Softmax(Where(m, -1e9, s) + b) @ v", **QKV, m=KEEP, b=(3,))
+case(SCORES + CLEANED, **QKV, m=KEEP)
+
+# Convolution and pooling.
+WINDOWS = [
+    "strides=[1, 1]",
+    "pads=[1, 1, 1, 1]",
+    "pads=[0, 1, 2, 0], strides=[2, 3]",
+    "pads=[2, 1, 0, 1], dilations=[2, 3]",
+    "auto_pad='VALID', strides=[2, 2]",
+    "auto_pad='SAME_UPPER', strides=[2, 2]",
+    "auto_pad='SAME_LOWER', strides=[2, 2]",
+]
+for window in WINDOWS:
+    case(f"y = Conv(x, W, B, {window})", x=(2, 3, 8, 9), W=(19, 3, 3, 2), B=(19,))
+    case(f"y = Conv(x, W, group=19, {window})", x=(2, 19, 8, 9), W=(19, 1, 3, 2))
+    for extra in ("", ", ceil_mode=1"):
+        pool = f"(x, kernel_shape=[3, 2], {window}{extra}"
+        text = f"y = MaxPool{pool}); y1 = AveragePool{pool})"
+        case(f"{text}; y2 = AveragePool{pool}, count_include_pad=1)", x=(2, 5, 8, 9))
+case("y = Conv(x, W, group=2)", x=(1, 6, 5, 5), W=(4, 3, 3, 3))
+case("y = Conv(x, W, group=3)", x=(1, 3, 5, 5), W=(6, 1, 3, 3))
+case(
+    "y = Conv(x, W); y1 = Conv(x, W, strides=[2, 2], pads=[1, 0, 0, 3])",
+    x=(2, 19, 5, 3),
+    W=(7, 19, 1, 1),
+)
+case("y = Conv(x, w, b, kernel_shape=[3, 3])", x=(1, 2, 5, 5), w=(4, 2, 3, 3), b=(4,))
+case("y = Conv(x, W, pads=[2, 1], strides=[2])", x=(2, 3, 11), W=(4, 3, 3))
+case("y = Conv(x, W, pads=[1, 0, 1, 0, 1, 1])", x=(1, 2, 4, 3, 5), W=(3, 2, 2, 3, 2))
+case("y = Conv(x, W, pads=[2, 2, 2, 2])", x=(1, 2, 1, 1), W=(3, 2, 5, 5))
+case("y = MaxPool(Conv(x, W), kernel_shape=[2, 2])", x=(0, 2, 5, 5), W=(3, 2, 3, 3))
+case("y = Conv(Pad(x, [0, 0, 1, 0, 0, 0, 2, 1]), W)", x=(1, 2, 5, 5), W=(3, 2, 3, 3))
+case(
+    "y = Relu(BatchNormalization(Conv(x, W, B), S, B, M, V)) + x",
+    x=(2, 6, 3, 3),
+    W=(6, 6, 1, 1),
+    **STATISTICS,
+)
+case("y = MaxPool(x, kernel_shape=[2], strides=[2], pads=[1, 1], ceil_mode=1)", x=(1, 2, 5))
+case("y = AveragePool(x, kernel_shape=[3], strides=[3], pads=[1, 1], ceil_mode=1)", x=(1, 2, 2))
+case(
+    "y = MaxPool(x, kernel_shape=[2, 2, 2]); y1 = AveragePool(x, kernel_shape=[2, 1, 2])",
+    x=(1, 2, 3, 4, 5),
+    falls_back=True,
+)
+case(
+    "y = MaxPool(x, kernel_shape=[2, 2], pads=[1, 1, 1, 1], storage_order=0)",
+    x=noise(1, 2, 4, 5, dtype="int8"),
+    falls_back=True,
+)
+case(
+    "y = MaxPool(x, kernel_shape=[2], strides=[2])",
+    x=f32([[np.nan, 1, 1, np.nan, -np.inf, -np.inf]]),
+    expect=lambda x: f32([[np.nan, np.nan, -np.inf]]),
+)
+
+# Moving elements.
+for dtype in TYPES:
+    case(
+        "t = Transpose(Concat(x, Slice(x, [-1], [0], [1], [-2]), axis=1)); "
+        "y = Expand(Gather(t, i), [2, 1, 1])",
+        x=noise(3, 19, dtype=dtype),
+        i=np.array([3, -1, 20]),
+    )
+for order in ([0, 1, 2, 3], [0, 2, 1, 3], [0, 2, 3, 1], [3, 2, 1, 0]):
+    case(f"y = Transpose(x, perm={order})", x=(2, 17, 3, 19))
+for target in ([-1], [0, -1], [4, 0, 2], [1, 2, 3, 4, 1]):
+    case(f"y = Reshape(x, {target})", x=(2, 3, 4))
+case("y = Reshape(x, [])", x=(1, 1))
+case("y = Reshape(x, [3, 0], allowzero=1); y1 = Reshape(x, [-1, 2])", x=(0, 4))
+case(
+    "y = Flatten(x); y1 = Flatten(x, axis=0); y2 = Flatten(x, axis=3); y3 = Flatten(x, axis=-1)",
+    x=(2, 3, 4),
+)
+case("y = Squeeze(x, [-1, 0]); y1 = Unsqueeze(x, [-1, 0, 2])", x=(1, 3, 1, 1))
+case("y = Squeeze(x, axes=[1]); y1 = Unsqueeze(x, axes=[3])", x=(2, 1, 3), opset=11)
+case("y = Squeeze(Unsqueeze(x, [1]))", x=(2, 3))
+for shape, target in [((3, 1), [2, 1, 19]), ((3, 4), [1]), ((), [2, 2]), ((1, 3), [0, 1])]:
+    case(f"y = Expand(x, {target})", x=shape)
+case("y = Expand(x, Shape(like))", x=(1, 3, 1), like=(2, 1, 5))
+case("y = Concat(a, b, a, axis=-1); y1 = Concat(a, axis=0)", a=(2, 19), b=(2, 0))
+case("y = Concat(Relu(a), B, axis=0)", a=(2, 19), B=(3, 19))
+case("y, y1, y2 = Split(x, [2, 0, 5], axis=-1)", x=(3, 7))
+case("y, y1, y2 = Split(x, num_outputs=3)", x=(7, 2))
+case("y, y1 = Split(x, axis=1)", x=(3, 6), opset=13)
+case("y, y1 = Split(x, split=[1, 2])", x=(3, 6), opset=11)
+for start, end, step in [
+    *((1, 4, 1), (-3, END, 1), (0, -1, 2), (-100, 100, 3), (4, 2, 1), (100, 200, 1)),
+    *((-1, -END - 1, -1), (100, 1, -2), (2, 4, -1), (1, 2**31 - 1, 1), (1, 5, END)),
+]:
+    case(f"y = Slice(x, [{start}], [{end}], [1], [{step}])", x=(2, 7, 3))
+case(f"y = Slice(x, [-1], [{-END}], [0], [-1])", x=(0, 3))
+case("y = Slice(x, [1, -2], [3, 100])", x=(4, 5, 2))
+case("y = Slice(x, starts=[1, 0], ends=[3, -1], axes=[2, 0])", x=(3, 2, 5), opset=9)
+case("y = Slice(X, [0], Shape(like))", X=(9, 2), like=(4,))
+case("y = Slice(x, Neg(Shape(like)), [100])", x=(9,), like=(4,))
+case("y = Pad(x, [1, 0, 2, 19]); y1 = Pad(x, [-1, 2, 1, -3], -inf)", x=(3, 5))
+case("y = Pad(x, [1, 2], fill, [-1], mode='constant')", x=noise(3, 5, dtype="int64"), fill=7)
+case("y = Pad(x, pads=[0, 1, 1, 0], value=1.5)", x=(3, 5), opset=10)
+case("y = Pad(x, [1, 0, 1, 0], 2.0)", x=(0, 3))
+for axis in (0, 1, -1):
+    case(f"y = Gather(x, i, axis={axis})", x=(3, 4, 19), i=np.array([[0, -3], [2, 2]], np.int32))
+    case(f"y = Gather(x, -1, axis={axis}); y1 = Gather(x, [1], axis={axis})", x=(3, 4, 19))
+case("y = Gather(X, i)", X=(5, 19), i=4)
+case("y = Gather(X, i)", X=(5, 19), i=np.zeros((2, 0), np.int64))
+case("y = GatherND(x, i)", x=(3, 4, 5), i=[[[0, -1]], [[2, 1]]], fixed="i")
+case("y = GatherND(x, i)", x=noise(3, 4, dtype="bool"), i=[2, -4], fixed="i")
+case("y = GatherND(x, i, batch_dims=1)", x=(2, 4, 5), i=[[[3], [0]], [[-1], [1]]], fixed="i")
+case("y = GatherND(x, i)", x=(3, 4), i=np.zeros((0, 1), np.int64), fixed="i")
+
+# Constants, and arithmetic on shapes.
+case("y = Constant(value_int=3); y1 = Constant(value_ints=[1, 2]); y2 = Constant(value_float=0.5)")
+case("y = Constant(value_floats=[0.5, 2.0]); y1 = Constant(value=array([[1, 2]], 'uint8'))")
+case(
+    "y = Shape(x); y1 = Shape(x, start=-2); y2 = Shape(x, start=1, end=-9); y3 = Size(x)",
+    x=(2, 3, 4),
+)
+case("y = Shape(x); y1 = Size(x)", x=())
+for shape in [(2, 3), (0, 3)]:
+    case("y = ConstantOfShape(Shape(x)); y1 = ConstantOfShape(Shape(x), value=array([7]))", x=shape)
+case("y = ConstantOfShape([])")
+case("n = Size(x); y = Range(0, n, 1); y1 = Range(n, -2, -3); y2 = Range(n, 2, 1)", x=(19,))
+case("y = Range(array(1, 'int32'), Cast(Size(x), to=INT32), array(2, 'int32'))", x=(8,))
+case("y = Range(0.5, 3.0, 0.75); y1 = Range(1.0, -1.0, -0.5)")
+case(
+    "s = Shape(x); y = (s - 5) / 2; y1 = Max(s * s, [9]); y2 = Less(s, 3); y3 = Abs(1 - s)",
+    x=(2, 7),
+)
+case("y = x / Sqrt(Cast(Shape(x, start=-1), to=FLOAT))", x=(2, 7))
+case("y = Reshape(x, Concat(Shape(x, end=1) * 2, [-1], axis=0))", x=(3, 4, 5))
+case("s = Concat(Shape(x), [-1], axis=0); y = Expand(x, Where(Equal(s, -1), 1, s))", x=(3,))
+case("y = Pad(Shape(x), [1, 1], 5); y1 = Gather([4, 5, 6, 7], Shape(x))", x=(2, 3))
+case(f"y = Cast(Concat(Shape(x), [{END}], axis=0), to=INT32)", x=(2, 3))
