@@ -25,7 +25,11 @@ def read_lines(path: Path, encoding: str) -> dict[int, str]:
         raise InputError(f"{label} is not {encoding.upper()}{_place(error)}: {_REMEDY}") from None
     # UTF-16 without a byte-order mark is often valid UTF-8, with every other character a NUL.
     if "\0" in text:
-        raise InputError(f"{label} holds NUL characters, so is not {encoding.upper()}: {_REMEDY}")
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise InputError(
+            f"{label} has a NUL character on line {line}: remove it, "
+            f"or if the file is not {encoding.upper()}, {_REMEDY}"
+        )
     # Not `splitlines`, which also splits at form feeds and Unicode separators.
     lines = text.removeprefix("\ufeff").split("\n")
     numbered = {number: line for number, line in enumerate(lines, 1) if line.strip()}

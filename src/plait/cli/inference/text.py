@@ -67,7 +67,8 @@ def _tokenized(
     if max_length and fixed and max_length > fixed:
         raise InputError(f"--max-length is {max_length}, but the model takes only {fixed} tokens")
     limit = max_length or min(filter(None, (tokenizer.configured_limit(), fixed)), default=None)
-    tokens = tokenizer.encode(list(lines.values()), limit)
+    # Some tokenizers make tokens of trailing spaces, which nobody sees in an editor.
+    tokens = tokenizer.encode([line.rstrip() for line in lines.values()], limit)
     for number, line in zip(lines, tokens, strict=True):
         if not len(line):
             raise InputError(f"line {number} gives no tokens: {lines[number]!r}")
