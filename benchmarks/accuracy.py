@@ -1,0 +1,76 @@
+"""Checks the CPU backend against ONNX Runtime on real models, and fails if they disagree."""
+
+from __future__ import annotations
+
+import sys
+from functools import partial
+from itertools import groupby
+from operator import attrgetter
+
+import plait
+from benchmarks import inputs, zoo
+from benchmarks.cases import THREADS, Case, chosen
+from plait.cli.comparison import engines
+from plait.cli.comparison.agreement import relative_error
+from plait.cli.messages import plain_errors
+
+TOLERANCE = 1e-4
+
+
+def _text_cases(model: str, title: str, *shapes: tuple[int, int]) -> list[Case]:
+    return [
+        *(Case(model, f"{title}, {b}×{n}", partial(inputs.text, b, n)) for b, n in shapes),
+        Case(model, f"{title}, 4×37, padded", partial(inputs.text, 4, 37, [37, 20, 3, 36])),
+        Case(model, f"{title}, 3×50, a row masked", partial(inputs.text, 3, 50, [50, 0, 17])),
+        Case(model, f"{title}, 1×9, all masked", partial(inputs.text, 1, 9, [0])),
+    ]
+
+
+def _image_cases(model: str, title: str) -> list[Case]:
+    return [Case(model, f"{title}, {batch}", partial(inputs.images, batch)) for batch in (1, 3)]
+
+
+CASES = [
+    *_text_cases("minilm", "MiniLM-L6", (1, 16), (32, 128), (7, 3), (1, 512)),
+    *_text_cases("bert", "BERT-base", (1, 128), (5, 23)),
+    *_image_cases("vit", "ViT-B/16"),
+    *_image_cases("resnet50", "ResNet-50"),
+    *_image_cases("mobilenetv2", "MobileNetV2"),
+]
+
+
+def worst_error(model: plait.Model, case: Case) -> float:
+    """Over outputs and rows: in a whole batch, the right rows would dilute a wrong one."""
+    feeds = case.feeds()
+    job = engines.Job(zoo.model_path(case.model), feeds, sizes={}, threads=THREADS)
+    expected = engines.start("onnxruntime", job).outputs()
+    return max(
+        relative_error(ours, theirs)
+        for name, output in model.run(feeds).items()
+        for ours, theirs in zip(output, expected[name], strict=True)
+    )
+
+
+def main() -> None:
+    cases = chosen(CASES, __doc__)
+    engines.check_peers(("onnxruntime",))
+    paths = {case.model: zoo.model_path(case.model) for case in cases}
+
+    print("| Model, batch × length | Relative L2 error of the worst row |\n|---|--:|", flush=True)
+    failed = []
+    for name, group in groupby(cases, attrgetter("model")):
+        # One load for all shapes, as a user would have it.
+        with plait.load(paths[name], backends=["cpu"], strict=True, threads=THREADS) as model:
+            for case in group:
+                error = worst_error(model, case)
+                print(f"| {case.label} | {error:.1e} |", flush=True)
+                if error > TOLERANCE:
+                    failed.append(case.label)
+    print(f"\n{inputs.DESCRIPTION}")
+    if failed:
+        sys.exit(f"error: above {TOLERANCE:.0e}: {'; '.join(failed)}")
+
+
+if __name__ == "__main__":
+    with plain_errors():
+        main()
