@@ -1,0 +1,124 @@
+import json
+import math
+import sys
+
+import numpy as np
+import onnx
+import pytest
+
+from plait import BackendError, InputError
+from plait.cli.comparison import rounds
+from plait.cli.comparison.agreement import relative_error
+from plait.cli.comparison.feeds import generate_feeds
+from plait.cli.comparison.worker import Worker
+from plait.formats.onnx import import_model
+from tests.models import model, noise
+
+
+@pytest.fixture(autouse=True)
+def quick(plait, monkeypatch):
+    for name, value in {"ROUNDS": 3, "TURN": 0.002, "PAUSE": 0}.items():
+        monkeypatch.setattr(rounds, name, value)
+    inputs = dict.fromkeys(("ids", "unused"), "int64[batch, n]")
+    source = model("y = Gather(E, ids) @ W", E=noise(11, 32), W=noise(32, 8), **inputs)
+    onnx.save(onnx.shape_inference.infer_shapes(source), "model.onnx")
+
+
+def test_all_engines_agree_in_f32_and_are_timed(plait):
+    report = json.loads(plait("bench model.onnx --shape ids=2,5 --threads 1 --json").out)
+    assert report["shapes"] == {"ids": [2, 5], "unused": [2, 5]}
+    assert list(report["engines"]) == ["plait", "onnxruntime", "openvino"]
+    for engine in report["engines"].values():
+        assert engine["error"] < 1e-5
+        assert len(engine["rounds_ms"]) == 3
+
+
+def test_real_inputs_and_the_text_report(plait):
+    np.savez("in.npz", ids=[[1, 2, 3]], unused=[[0, 0, 0]])
+    report = plait("bench model.onnx --inputs in.npz --against onnxruntime").out
+    assert "ids [1, 3]" in report
+    assert "openvino" not in report
+
+
+def test_a_wrong_result_has_no_speed(plait, monkeypatch):
+    load = Worker.load
+
+    def load_wrongly(worker, job):
+        return {"y": load(worker, job)["y"] * (1.01 if worker.name == "plait" else 1)}
+
+    monkeypatch.setattr(Worker, "load", load_wrongly)
+    monkeypatch.delattr(Worker, "time")
+    message = plait.error("bench model.onnx --against onnxruntime")
+    assert "plait and onnxruntime disagree on output 'y'" in message
+
+
+def test_a_crash_is_an_error_and_not_a_hang():
+    with Worker("onnxruntime") as worker:
+        worker._process.kill()
+        with pytest.raises(BackendError, match="onnxruntime crashed"):
+            worker.time(1)
+
+
+def test_a_missing_extra_names_its_remedy(plait, monkeypatch):
+    monkeypatch.setitem(sys.modules, "openvino", None)
+    assert "pip install 'plait[openvino]'" in plait.error("bench model.onnx --against openvino")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--against tensorrt", "no engine 'tensorrt'"),
+        ("--shape ids=1x4", "expected a shape like"),
+        ("--shape x=1,4", "no input 'x'"),
+        ("--shape ids=4", "of rank 2"),
+        ("--shape ids=1,4 --shape unused=2,4", "batch is 1 in input 'ids'"),
+        ("--shape ids=1,4 --inputs in.npz", "cannot be used with --shape"),
+        ("--backends quantum", "no backend 'quantum'"),
+    ],
+)
+def test_refusals(plait, flags, message):
+    assert message in plait.error(f"bench model.onnx {flags}")
+
+
+def test_generated_inputs_are_valid():
+    names = ("tokens", "attention_mask", "token_type_ids", "position_ids")
+    source = model(
+        "y = Gather(E, Reshape(tokens, [-1]))",
+        E=noise(7, 2),
+        pixels="float32[batch, c, h, w]",
+        **dict.fromkeys(names, "int32[-1, -1]"),
+    )
+    feeds = generate_feeds(import_model(source).graph, {"tokens": (2, 100)})
+    assert feeds["pixels"].shape == (1, 3, 224, 224)
+    assert {(feeds[name].shape, feeds[name].dtype.name) for name in names} == {((2, 100), "int32")}
+    values = [set(feeds[name].flat) for name in names]
+    assert values == [set(range(7)), {1}, {0}, set(range(100))]
+
+
+def test_a_size_with_no_usual_value_is_asked_for():
+    graph = import_model(model("y = Neg(x)", x="float32[batch, samples]")).graph
+    with pytest.raises(InputError, match="--shape x="):
+        generate_feeds(graph, {})
+
+
+def test_the_figure_is_the_median_of_the_rounds_ratios():
+    times = {"plait": [1, 10, 100], "a": [2, 90, 200], "b": [5, 50, 500]}
+    result = rounds.Comparison("a", {}, times)
+    assert (result.speedup("a"), result.speedup("b"), result.fastest_peer) == (2, 5, "a")
+
+
+@pytest.mark.parametrize(
+    ("found", "expected", "error"),
+    [
+        ([3, 5], [3, 4], 0.2),
+        ([0], [0], 0),
+        ([], [], 0),
+        ([math.nan, math.inf, 1], [math.nan, math.inf, 1], 0),
+        ([1], [0], math.inf),
+        ([math.nan], [1], math.inf),
+        ([-math.inf], [math.inf], math.inf),
+        ([1], [1, 1], math.inf),
+    ],
+)
+def test_relative_error(found, expected, error):
+    assert relative_error(np.array(found), np.array(expected)) == error
