@@ -1,0 +1,33 @@
+"""The CPU backend: vector code, generated through LLVM from kernels written in a Python DSL."""
+
+from __future__ import annotations
+
+from plait.backends.cpu import support
+from plait.backends.cpu.executable import CpuExecutable
+from plait.backends.cpu.fuse import fuse
+from plait.backends.cpu.shapes import Schedule, fix_shapes
+from plait.backends.cpu.target import chosen_target
+from plait.ir import Graph, Node, show
+from plait.ir.printer import dump, dumping
+from plait.passes import simplified
+from plait.passes.decompose import decompose
+
+
+class CpuBackend:
+    name = "cpu"
+
+    def __init__(self, threads: int) -> None:
+        self.threads = threads
+        self.target = chosen_target()
+
+    def supports(self, node: Node) -> bool | str:
+        return support.supports(node)
+
+    def prepare(self, cluster: Graph) -> Schedule:
+        fused = fuse(decompose(cluster, keep=support.runs_whole))
+        if dumping():
+            dump("fused.txt", show(fused))
+        return fix_shapes(fused, self.target)
+
+    def compile(self, prepared: Schedule) -> CpuExecutable:
+        return CpuExecutable(prepared, self.threads)

@@ -1,0 +1,148 @@
+"""Strided memory, as generated code sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from plait.backends.cpu.dsl.emitter import TraceError, type_suffix, type_text
+from plait.backends.cpu.dsl.expr import Expr, Index, Operand
+from plait.backends.cpu.dsl.function import Function
+from plait.ir import BOOL, I64, DType, Shape
+
+# How many lanes of a vector are wanted: None for all. No memory is touched for the others.
+Count: TypeAlias = "Index | None"
+
+_BYTE = np.dtype(np.uint8)
+
+
+class View:
+    """Elements at `strides`, counted in elements. Vectors run along the last axis."""
+
+    def __init__(
+        self, f: Function, pointer: str, dtype: DType, shape: Shape, strides: Shape
+    ) -> None:
+        self.f = f
+        self.dtype = dtype
+        self.shape = shape
+        self.strides = strides
+        self._pointer = Expr(f, pointer, I64)  # Only for its name, and the check of its scope.
+        self._stored = _BYTE if dtype == BOOL else dtype
+
+    @classmethod
+    def words(cls, address: Expr) -> View:
+        """The 64-bit words from `address` on."""
+        return cls(
+            address.f, address.f.emitter.define(f"inttoptr {address} to ptr"), I64, (0,), (1,)
+        )
+
+    @property
+    def address(self) -> Expr:
+        return self._pointer.derive(f"ptrtoint ptr {self._pointer.name} to i64")
+
+    def offset(self, elements: Index) -> View:
+        return self._moved([elements], 0)
+
+    def at(self, *index: Index) -> View:
+        """What remains when the leading axes are fixed."""
+        return self._moved(self._steps(index), len(index))
+
+    def starting(self, *index: Index) -> View:
+        """The same axes, with the origin moved along the leading ones."""
+        return self._moved(self._steps(index), 0)
+
+    def with_layout(self, shape: Shape, strides: Shape) -> View:
+        return View(self.f, self._pointer.name, self.dtype, shape, strides)
+
+    def _steps(self, index: Sequence[Index]) -> list[Index]:
+        pairs = zip(index, self.strides[: len(index)], strict=True)
+        return [i * stride for i, stride in pairs if stride != 0]
+
+    def _moved(self, steps: Sequence[Index], dropped: int) -> View:
+        pointer, element = self._pointer.name, type_text(self._stored)
+        # The constant part goes last, where it becomes an instruction's displacement.
+        fixed = sum(step for step in steps if isinstance(step, int))
+        for step in [step for step in steps if not isinstance(step, int)] + [fixed] * (fixed != 0):
+            offset = self.f.lift(step)
+            pointer = self.f.emitter.define(f"getelementptr {element}, ptr {pointer}, {offset}")
+        return View(self.f, pointer, self.dtype, self.shape[dropped:], self.strides[dropped:])
+
+    def _element(self, index: Index | tuple[Index, ...]) -> str:
+        index = index if isinstance(index, tuple) else (index,)
+        if len(index) != len(self.shape):
+            raise TraceError(f"{len(index)} indices into a view of {len(self.shape)} axes")
+        return self.at(*index)._pointer.name
+
+    def _loaded(self, instruction: str, lanes: int) -> Expr:
+        return Expr(self.f, self.f.emitter.define(instruction), self._stored, lanes).astype(
+            self.dtype
+        )
+
+    def __getitem__(self, index: Index | tuple[Index, ...]) -> Expr:
+        return self._loaded(f"load {type_text(self._stored)}, ptr {self._element(index)}", 1)
+
+    def __setitem__(self, index: Index | tuple[Index, ...], value: Operand) -> None:
+        stored = self.f.lift(value, self.dtype).astype(self._stored)
+        self.f.emitter.do(f"store {stored}, ptr {self._element(index)}")
+
+    def vector(self, *index: Index, count: Count = None) -> Expr:
+        """A vector from `index` on. Lanes past `count` hold zeros or repeats."""
+        f, stride = self.f, self.strides[-1]
+        if stride == 0:
+            return self[index].spread(f.lanes)
+        if isinstance(stride, int):
+            return self._load(self._element(index), count, stride == 1)
+        result = f.variable(f.lift(0, self.dtype).spread(f.lanes))
+        for adjacent in f.branch(f.lift(stride) == 1):
+            result.value = self._load(self._element(index), count, adjacent)
+        return result.value
+
+    def store(self, *index: Index, value: Expr, count: Count = None) -> None:
+        f, alignment = self.f, self._stored.itemsize
+        stored = f.lift(value, self.dtype).astype(self._stored).spread(f.lanes)
+        pointer, adjacent = self._element(index), self.strides[-1] == 1 or self.shape[-1] == 1
+        if adjacent and self._is_whole(count):
+            f.emitter.do(f"store {stored}, ptr {pointer}, align {alignment}")
+            return
+        name, kind, where = self._masked_access(pointer, adjacent, "store", "scatter")
+        mask = self._mask(count)
+        f.emitter.declare("void", name, [stored.type, kind, mask.type])
+        f.emitter.do(f"call void @{name}({stored}, {kind} align {alignment} {where}, {mask})")
+
+    def _load(self, pointer: str, count: Count, adjacent: bool) -> Expr:
+        lanes, alignment = self.f.lanes, self._stored.itemsize
+        vector = type_text(self._stored, lanes)
+        if adjacent and self._is_whole(count):
+            return self._loaded(f"load {vector}, ptr {pointer}, align {alignment}", lanes)
+        name, kind, where = self._masked_access(pointer, adjacent, "load", "gather")
+        mask = self._mask(count)
+        self.f.emitter.declare(vector, name, [kind, mask.type, vector])
+        arguments = f"{kind} align {alignment} {where}, {mask}, {vector} zeroinitializer"
+        return self._loaded(f"call {vector} @{name}({arguments})", lanes)
+
+    def _masked_access(
+        self, pointer: str, adjacent: bool, plain: str, scattered: str
+    ) -> tuple[str, str, str]:
+        """The intrinsic's name, and the type and name of its pointer or pointers."""
+        f, suffix = self.f, type_suffix(self._stored, self.f.lanes)
+        if adjacent:
+            return f"llvm.masked.{plain}.{suffix}.p0", "ptr", pointer
+        offsets = f.lane_numbers(I64) * self.strides[-1]
+        each = f.emitter.define(
+            f"getelementptr {type_text(self._stored)}, ptr {pointer}, {offsets}"
+        )
+        return f"llvm.masked.{scattered}.{suffix}.v{f.lanes}p0", f"<{f.lanes} x ptr>", each
+
+    def _is_whole(self, count: Count) -> bool:
+        return count is None or (isinstance(count, int) and count >= self.f.lanes)
+
+    def _mask(self, count: Count) -> Expr:
+        return self.f.first_lanes(self.f.lanes if count is None else count)
+
+    def prefetch(self, *, near: bool = False, write: bool = False) -> None:
+        """Bring the first element's line into L2, or L1 if `near`. Any address is harmless."""
+        self.f.emitter.declare("void", "llvm.prefetch.p0", ["ptr", "i32", "i32", "i32"])
+        arguments = f"ptr {self._pointer.name}, i32 {write:d}, i32 {3 if near else 2}, i32 1"
+        self.f.emitter.do(f"call void @llvm.prefetch.p0({arguments})")

@@ -1,0 +1,74 @@
+"""From LLVM IR to machine code in this process."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from collections.abc import Iterable
+from functools import cache
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from plait.backends.cpu.target import Target, host_architecture
+from plait.ir.printer import dump, dumping
+
+# All modules share LLVM's global context, and llvmlite locks only one call at a time.
+_lock = threading.RLock()
+_library_numbers = itertools.count()
+
+
+class Library:
+    """Loaded machine code, which is unloaded when this object goes."""
+
+    def __init__(self, source: str, names: Iterable[str], target: Target) -> None:
+        with _lock:
+            if dumping():
+                dump("kernels.s", assembly(source, target))
+            code = _machine(target).emit_object(_optimised(source, target))
+            # The process supplies what LLVM calls on older CPUs, such as `floorf`.
+            builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+            for name in names:
+                builder.export_symbol(name)
+            self._tracker = builder.link(_linker(), f"plait{next(_library_numbers)}")
+
+    def address(self, name: str) -> int:
+        return int(self._tracker[name])
+
+
+def assembly(source: str, target: Target) -> str:
+    """The code for any target, whether or not this CPU can run it."""
+    with _lock:
+        return str(_machine(target).emit_assembly(_optimised(source, target)))
+
+
+def _optimised(source: str, target: Target) -> Any:
+    machine = _machine(target)
+    module = llvm.parse_assembly(source)
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()
+    # Kernels are vectorised and unrolled as they are written, so only clean-up is left.
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_loop_rotate_pass()
+    passes.add_simplify_cfg_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(2)))
+    return module
+
+
+@cache
+def _machine(target: Target) -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    native = target.architecture == host_architecture()
+    triple = llvm.get_process_triple() if native else f"{target.architecture}-unknown-linux-gnu"
+    return llvm.Target.from_triple(triple).create_target_machine(
+        cpu=target.cpu, opt=2, reloc="pic", codemodel="small"
+    )
+
+
+@cache
+def _linker() -> Any:
+    return llvm.create_lljit_compiler()

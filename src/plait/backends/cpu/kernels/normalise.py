@@ -1,0 +1,76 @@
+"""Softmax and layer norm: a few passes over each row while it is in the first-level cache."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from plait.backends.cpu.dsl import Count, Expr, Index, Kernel, View
+from plait.backends.cpu.formula import Formula
+from plait.backends.cpu.kernels.approximations import decay
+from plait.backends.cpu.kernels.elementwise import Epilogue
+from plait.ir import F32, dims
+
+
+def exponentiate(k: Kernel, row: View, logits: Callable[[Index, Count], Expr]) -> Expr:
+    """Fill `row` with exp(logit - the largest logit), and give their sum: NaN if any is."""
+
+    def larger(a: Expr, b: Expr) -> Expr:
+        # This may drop a NaN, which reaches the sum all the same.
+        return k.select(a > b, a, b)
+
+    (length,) = row.shape
+    largest = k.variable(k.splat(-math.inf))
+    for i, count in k.vectors(length):
+        vector = logits(i, count)
+        row.store(i, value=vector, count=count)
+        largest.value = larger(k.padded(vector, count, -math.inf), largest.value)
+    peak, total = k.splat(k.across(largest.value, larger)), k.variable(k.splat(0))
+    for i, count in k.vectors(length):
+        vector = decay(k, row.vector(i, count=count) - peak)
+        row.store(i, value=vector, count=count)
+        total.value += k.padded(vector, count, 0)
+    return k.across(total.value, Expr.__add__)
+
+
+def softmax(k: Kernel, out: View, x: View) -> None:
+    """Along the last axis."""
+
+    def normalise(row: View, logits: View) -> None:
+        scale = 1 / exponentiate(k, row, lambda i, count: logits.vector(i, count=count))
+        for i, count in k.vectors(row.shape[0]):
+            row.store(i, value=row.vector(i, count=count) * scale, count=count)
+
+    for index in k.work(*out.shape[:-1], cycles=60 + out.shape[-1]):
+        normalise(out.at(*index), x.at(*index))
+
+
+def layer_norm(
+    k: Kernel,
+    out: View,
+    x: View,
+    *operands: View,
+    formula: Formula,
+    row_rank: int,
+    epsilon: float,
+    centred: bool,
+) -> None:
+    """Over the last `row_rank` axes. The variance has a pass of its own, so that nothing cancels."""
+    shape = out.shape[-row_rank:]
+    size = dims.product(shape)
+
+    def mean(row: View, centre: Expr | None, squared: bool) -> Expr:
+        total = k.variable(k.splat(0))
+        for position, count in k.sweep(shape):
+            vector = row.vector(*position, count=count)
+            vector = k.padded(vector if centre is None else vector - centre, count, 0)
+            total.value = k.fma(vector, vector, total.value) if squared else total.value + vector
+        return k.across(total.value, Expr.__add__) / k.lift(size).astype(F32)
+
+    for index in k.work(*out.shape[:-row_rank], cycles=80 + size):
+        row, finish = x.at(*index), Epilogue(formula, out, operands).at(*index)
+        centre = k.splat(mean(row, None, squared=False) if centred else 0)
+        scale = k.splat(1 / (mean(row, centre, squared=True) + epsilon).sqrt())
+        for position, count in k.sweep(shape):
+            normalised = (row.vector(*position, count=count) - centre) * scale
+            finish(*position, value=normalised, count=count)

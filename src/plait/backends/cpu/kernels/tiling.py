@@ -1,0 +1,62 @@
+"""How a product is cut up for the registers, the caches and the threads."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from plait.backends.cpu.target import Target
+from plait.ir import Dim, dims
+
+# What a tile this many vectors wide costs per multiply-add. Narrow ones load more.
+_PRICE = {1: 1.3, 2: 1.04, 3: 1.02, 4: 1.0}
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A register tile: `rows` rows of `vectors` vectors."""
+
+    rows: int
+    vectors: int
+
+    def heights(self, total: Dim) -> list[int]:
+        """The heights of the tiles that cover `total` rows. Each is a copy of the inner loop."""
+        rest = total % self.rows
+        if isinstance(rest, int):
+            return [
+                height
+                for height in (self.rows, rest)
+                if height and dims.at_most(height, total) is not False
+            ]
+        return [self.rows, *(height for height in (4, 2, 1) if height < self.rows)]
+
+
+def tallest(target: Target, vectors: int, limit: int = 12) -> Tiling:
+    """Beside the tile, the registers hold one row of B and one element of A."""
+    return Tiling(min((target.registers - vectors - 1) // vectors // 2 * 2, limit), vectors)
+
+
+def choose_tiling(target: Target, columns: Dim, row_limit: int = 12) -> Tiling:
+    needed = -(-dims.typical(columns) // target.lanes)
+    widths = range(target.registers // 8, 0, -1)
+    vectors = min(widths, key=lambda width: -(-needed // width) * width * _PRICE[width])
+    return tallest(target, vectors, row_limit)
+
+
+def slab_length(length: int, bytes_each: int, l2: int) -> int:
+    """How much of the depth to take at once, so that two pieces of a panel and some of A fit."""
+    slabs = -(-length * bytes_each // (l2 // 4))
+    return max(-(-length // max(slabs, 1)), 1)
+
+
+def block_height(
+    rows: int, row_bytes: int, columns: int, panels: int, tile: int, threads: int, l2: int
+) -> int:
+    """How many rows of A one item takes. `panels` counts over the whole batch."""
+    blocks = -(-rows * row_bytes // (l2 * 2 // 5))
+    if rows > columns or panels < 2 * threads:
+        # Threads divide the rows, and each reads all of the smaller matrix.
+        if row_bytes * columns <= l2 // 4:
+            blocks = max(blocks, rows // (8 * tile))
+        blocks = max(blocks, -(-8 * threads // max(panels, 1)))
+        blocks = -(-blocks // threads) * threads
+    return max(-(-rows // (max(blocks, 1) * tile)), 1) * tile

@@ -1,0 +1,94 @@
+"""Depthwise convolution and pooling: windows over images whose channels are adjacent."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+
+from plait import ops
+from plait.backends.cpu.dsl import Expr, Index, Kernel, View
+from plait.backends.cpu.formula import Formula
+from plait.backends.cpu.kernels.elementwise import Epilogue
+from plait.ir import F32, Dim, dims
+from plait.ops import Sweep
+
+
+def sliding_window(
+    k: Kernel, out: View, x: View, *rest: View, formula: Formula, op: ops.Windowed
+) -> None:
+    """Images are [batch, y, x, channel]. A convolution's first operand is [y, x, channel].
+
+    Padding is skipped, not multiplied, so the filters must be finite.
+    """
+    filters, operands = (rest[0], rest[1:]) if isinstance(op, ops.Conv) else (None, rest)
+    down, across = op.window
+    batch, out_height, out_width, channels = out.shape
+    _, height, width, _ = x.shape
+    identity = -math.inf if isinstance(op, ops.MaxPool) else 0
+    combine = k.maximum if isinstance(op, ops.MaxPool) else Expr.__add__
+    cycles = out_width * dims.ceil_div(channels, k.lanes) * (4 + down.size * across.size)
+
+    for image, y in k.work(batch, out_height, cycles=cycles):
+        top = k.lift(y) * down.stride - down.before
+        rows = _taps_inside(k, down, top, height)
+        finish = Epilogue(formula, out, operands).at(image, y)
+        for first, run in k.runs(0, out_width, _run_lengths(out_width, across)):
+            left = k.lift(first) * across.stride - across.before
+            for channel, count in k.vectors(channels):
+                acc = k.tile(run, 1, identity)
+                for tap_y in k.range(*rows):
+                    line = x.at(image, top + tap_y * down.dilation).starting(left, channel)
+                    taps = range(across.size if filters else 0)
+                    weights = [
+                        filters.vector(tap_y, t, channel, count=count) for t in taps if filters
+                    ]
+                    for column, readers, at_edge in _columns(across, run):
+                        inside = (left + column >= 0) & (left + column < width) if at_edge else True
+                        pixel = k.variable(k.splat(identity))
+                        for present in k.branch(inside):
+                            if present:
+                                pixel.value = line.vector(column, 0, count=count)
+                        for i, tap in readers:
+                            so_far = acc[i, 0]
+                            if filters:
+                                acc[i, 0] = k.fma(pixel.value, weights[tap], so_far)
+                            else:
+                                acc[i, 0] = combine(pixel.value, so_far)
+                for i in range(run):
+                    result = acc[i, 0]
+                    if isinstance(op, ops.AveragePool):
+                        begin, end = _taps_inside(k, across, left + i * across.stride, width)
+                        result /= ((end - begin) * (rows[1] - rows[0])).astype(F32)
+                    finish.starting(first, channel)(i, 0, value=result, count=count)
+
+
+def _taps_inside(k: Kernel, sweep: Sweep, start: Expr, extent: Dim) -> tuple[Expr, Expr]:
+    """The range of taps that fall inside the image when the window begins at `start`."""
+
+    def taps_before(position: Index) -> Expr:
+        taps = (k.maximum(position - start, 0) + sweep.dilation - 1) // sweep.dilation
+        return k.minimum(taps, sweep.size)
+
+    return taps_before(0), taps_before(extent)
+
+
+def _run_lengths(width: Dim, sweep: Sweep) -> list[int]:
+    """How many neighbouring results to compute at once, which lets them share their loads."""
+    longest = max(min(8, 64 // sweep.size), 1)
+    if not isinstance(width, int):
+        return sorted({longest, 1}, reverse=True)
+    length = -(-width // -(-width // longest))
+    return [length, width % length] if width % length else [length]
+
+
+def _columns(sweep: Sweep, run: int) -> Iterator[tuple[int, list[tuple[int, int]], bool]]:
+    """Each column under a run of windows, who reads it with which tap, and if it may be padding."""
+    readers = defaultdict(list)
+    for i in range(run):
+        for tap in range(sweep.size):
+            readers[i * sweep.stride + tap * sweep.dilation].append((i, tap))
+    last = max(readers)
+    for column in sorted(readers):
+        inside = dims.at_most(sweep.before, column) and dims.at_most(sweep.after, last - column)
+        yield column, readers[column], not inside

@@ -1,0 +1,93 @@
+"""The process's one pool of native threads.
+
+Threads and locks come from CPython's portable thread API, which works without the GIL. The
+workers run generated code only, and Python does not know of them.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import sys
+import threading
+from ctypes import c_int, c_int64, c_ulong, c_void_p
+
+import numpy as np
+
+from plait.backends.cpu import dispatch
+from plait.backends.cpu.dispatch import WORD, Pool, State, Worker
+from plait.backends.cpu.dsl import module_text
+from plait.backends.cpu.jit import Library
+from plait.backends.cpu.memory import address_of, allocate
+from plait.backends.cpu.target import host_targets
+from plait.errors import BackendError
+from plait.options import MAX_THREADS
+
+_api = ctypes.pythonapi
+_new_lock = ctypes.PYFUNCTYPE(c_void_p)(("PyThread_allocate_lock", _api))
+_acquire = ctypes.PYFUNCTYPE(c_int, c_void_p, c_int)(("PyThread_acquire_lock", _api))
+_start_thread = ctypes.PYFUNCTYPE(c_ulong, c_void_p, c_void_p)(("PyThread_start_new_thread", _api))
+
+
+class ThreadPool:
+    def __init__(self) -> None:
+        target = host_targets()[-1]
+        functions = dispatch.functions(target)
+        self._library = Library(module_text(functions), functions, target)
+        self._words = allocate((Pool.WORKERS + MAX_THREADS * Worker.SIZE) * WORD).view(np.int64)
+        self._address = address_of(self._words)
+        self._words[Pool.ACQUIRE] = _function_address(_api.PyThread_acquire_lock)
+        self._words[Pool.RELEASE] = _function_address(_api.PyThread_release_lock)
+        self._words[Pool.YIELD] = _function_address(_yield_function())
+        self._words[Pool.TAKE_PART] = self._library.address("take_part")
+        # A CFUNCTYPE releases the GIL for the length of the call.
+        self._run = ctypes.CFUNCTYPE(c_int64, c_void_p, c_void_p)(self._library.address("run"))
+        self._forget_workers()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._forget_workers)
+        # Workers may be inside the code while the interpreter exits, so it is never unloaded.
+        _api.Py_IncRef(ctypes.py_object(self))
+
+    def run(self, frame: int, lanes: int) -> int:
+        """Run the plan of the frame at this address, and return its status."""
+        if lanes > self._workers + 1:
+            self._grow(lanes - 1)
+        status: int = self._run(self._address, frame)
+        return status
+
+    def _forget_workers(self) -> None:
+        self._growing = threading.Lock()
+        self._workers = self._words[Pool.WORKER_COUNT] = 0
+
+    def _grow(self, workers: int) -> None:
+        with self._growing:
+            while self._workers < workers:
+                record = self._words[Pool.WORKERS + self._workers * Worker.SIZE :]
+                lock = _new_lock()
+                _acquire(lock, 1)
+                record[[Worker.STATE, Worker.LOCK, Worker.POOL]] = State.IDLE, lock, self._address
+                thread = _start_thread(self._library.address("serve"), address_of(record))
+                if thread == c_ulong(-1).value:
+                    raise BackendError(f"cannot start {workers} threads: pass a lower `threads`")
+                self._workers = self._words[Pool.WORKER_COUNT] = self._workers + 1
+
+
+_starting = threading.Lock()
+_pool: ThreadPool | None = None
+
+
+def shared_pool() -> ThreadPool:
+    global _pool
+    with _starting:
+        _pool = _pool or ThreadPool()
+        return _pool
+
+
+def _yield_function() -> object:
+    if sys.platform == "win32":
+        return ctypes.windll.kernel32.SwitchToThread
+    return ctypes.CDLL(None).sched_yield
+
+
+def _function_address(function: object) -> int | None:
+    return ctypes.cast(function, c_void_p).value  # type: ignore[arg-type]

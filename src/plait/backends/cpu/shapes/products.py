@@ -1,0 +1,151 @@
+"""Shapes for matrix products, convolutions and pools."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from plait import ops
+from plait.backends.cpu.formula import Formula
+from plait.backends.cpu.kernels.product import product
+from plait.backends.cpu.kernels.tiling import choose_tiling
+from plait.backends.cpu.kernels.window import sliding_window
+from plait.backends.cpu.shapes.schedule import Schedule
+from plait.backends.cpu.shapes.tensor import Tensor, coalesce
+from plait.ir import F32, Shape, dims
+
+# With fewer channels than this, as in a photograph, a convolution reads planes where they lie.
+_FEW_CHANNELS = 8
+
+
+@dataclass(frozen=True)
+class Result:
+    """Where a kernel's results go, and through what. The operands have the shape of `out`."""
+
+    out: Tensor
+    operands: Sequence[Tensor]
+    formula: Formula
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [self.out, *self.operands]
+
+
+def channels_last(rank: int) -> list[int]:
+    return [0, *range(2, rank), 1]
+
+
+def matmul(s: Schedule, result: Result, a: Tensor, b: Tensor) -> None:
+    *batch, rows, _ = result.out.shape
+    depth = b.shape[-2]
+    a = a.resized(-1, depth).broadcast((*batch, rows, depth))
+    if all(size == 1 for size in b.shape[:-2]):
+        # One matrix serves the whole batch, which is then just more rows.
+        _product(s, result.formula, result.tensors, a, b.strided(b.axes[-2:]), batch_rank=0)
+    else:
+        b = b.broadcast((1,) * (a.rank - b.rank) + b.shape)
+        _product(s, result.formula, result.tensors, a, b, batch_rank=len(batch))
+
+
+def is_depthwise(op: ops.Conv, filters: Shape, data: np.ndarray | None) -> bool:
+    fits = filters[:2] == (op.groups, 1) and op.groups > 1 and len(op.window) <= 2
+    return fits and data is not None and bool(np.isfinite(data).all())
+
+
+def margins(op: ops.Conv) -> tuple[Shape, Shape]:
+    return (0, 0, *(w.before for w in op.window)), (0, 0, *(w.after for w in op.window))
+
+
+def readable_by_conv(s: Schedule, op: ops.Conv, x: Tensor) -> Tensor:
+    """x with its padding, in a layout that the product reads well."""
+    planar = not x.is_adjacent(1) and dims.typical(x.shape[1]) < _FEW_CHANNELS
+    before, after = margins(op)
+    if all(amount == 0 for amount in before + after):
+        return x if planar else s.with_innermost(x, 1)
+    order = x.order if planar else channels_last(x.rank)
+    whole, inside = s.framed(x.shape, before, after, s.constant(np.zeros((), F32)), order)
+    s.copy(inside, x)
+    return whole
+
+
+def conv(s: Schedule, result: Result, op: ops.Conv, padded: Tensor, filters: Tensor) -> None:
+    """A product for each group, whose A is a view of the input with overlapping windows."""
+    rank, groups = padded.rank, op.groups
+    batch, channels, *space = result.out.shape
+    pixel_steps, tap_steps = [], []
+    for sweep, size, stride in zip(op.window, space, padded.strides[2:], strict=True):
+        pixel_steps.append((size, stride * sweep.stride))
+        tap_steps.append((sweep.size, stride * sweep.dilation))
+    group, channel = padded.split(1, groups, filters.shape[1]).axes[1:3]
+    # The depth runs in the order of the input's memory, and the filters are packed to match.
+    depth = padded.strided([channel, *tap_steps])
+    a = padded.strided(
+        [group, (batch, padded.strides[0]), *pixel_steps, *depth.transposed(depth.order).axes]
+    )
+    b = filters.split(0, groups, channels // groups).transposed(
+        [0, *(2 + i for i in depth.order), 1]
+    )
+    by_group = [1, 0, *range(3, rank + 1), 2]
+    tensors = [x.split(1, groups, channels // groups).transposed(by_group) for x in result.tensors]
+    _product(s, result.formula, tensors, a, b, batch_rank=1)
+
+
+def window(s: Schedule, result: Result, op: ops.Windowed, x: Tensor, *filters: Tensor) -> None:
+    """Depthwise convolution or pooling."""
+    x = s.with_innermost(x.resized(1, result.out.shape[1]), 1)
+    out, *images = (t.transposed(channels_last(x.rank)) for t in (result.out, x, *result.operands))
+    weights = [s.copied(w.transposed([1, *range(2, w.rank), 0])) for w in filters]
+    if len(op.window) == 1:
+        op = replace(op, window=(ops.Sweep(1), *op.window))
+        out, *images = (t.split(0, t.shape[0], 1) for t in (out, *images))
+    else:
+        weights = [w.strided(w.axes[1:]) for w in weights]
+    first, *operands = images
+    s.add(
+        sliding_window,
+        out,
+        first,
+        *weights,
+        *operands,
+        pointwise_from=2 + len(weights),
+        formula=result.formula,
+        op=op,
+    )
+
+
+def _product(
+    s: Schedule, formula: Formula, tensors: Sequence[Tensor], a: Tensor, b: Tensor, batch_rank: int
+) -> None:
+    """`tensors` are [*batch, *rows, n], `a` is [*batch, *rows, *depth], `b` [*batch, *depth, n]."""
+    depth_start = tensors[0].rank - 1
+    (a,) = coalesce([a], depth_start, a.rank)
+    out, a, *operands = coalesce([tensors[0], a, *tensors[1:]], batch_rank, depth_start)
+    # Rows that are not a fixed distance apart each take a general register.
+    evenly_spaced = out.rank == batch_rank + 2 and isinstance(a.strides[batch_rank], int)
+    tiling = choose_tiling(s.target, out.shape[-1], 12 if evenly_spaced else 8)
+    panels = _packed(s, b, batch_rank, tiling.vectors * s.target.lanes)
+    panels = panels.broadcast(out.shape[:batch_rank] + panels.shape[batch_rank:])
+    s.add(product, out, a, panels, *operands, pointwise_from=3, formula=formula, tiling=tiling)
+
+
+def _packed(s: Schedule, b: Tensor, batch_rank: int, width: int) -> Tensor:
+    """[*batch, panel, depth, width]. For weights this happens now, and otherwise at each call."""
+    batch, depth, columns = b.shape[:batch_rank], b.shape[batch_rank:-1], b.shape[-1]
+    whole, count = columns // width, dims.ceil_div(columns, width)
+    shape = (*batch, count, dims.product(depth), width)
+    packed = s.new(F32, shape) if b.array() is None else s.new_constant(F32, shape)
+    # Seen as [*batch, *depth, panel, width], which is how b splits.
+    spread = packed.split(-2, *depth)
+    last = spread.rank - 1
+    spread = spread.transposed([*range(batch_rank), *range(batch_rank + 1, last), batch_rank, last])
+    s.copy(spread.sliced(-2, 0, whole), b.split(-1, whole, width))
+    rest = columns - whole * width
+    partial = spread.sliced(-2, whole, count - whole)
+    s.copy(partial, s.constant(np.zeros((), F32)))
+    s.copy(
+        partial.sliced(-1, 0, rest),
+        b.sliced(-1, whole * width, rest).split(-1, count - whole, rest),
+    )
+    return packed
