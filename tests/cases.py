@@ -134,9 +134,16 @@ for a, b in [
     case("y = a - b; y1 = b / (Abs(a) + 1.0); y2 = Where(Less(a, b), a, b * 2.0)", a=a, b=b)
     case("y = a * B + B", a=a, B=b)
 BINARY = {
-    "Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Min": np.minimum,
-    "Max": np.maximum, "Equal": np.equal, "Less": np.less, "Greater": np.greater,
-    "LessOrEqual": np.less_equal, "GreaterOrEqual": np.greater_equal,
+    "Add": np.add,
+    "Sub": np.subtract,
+    "Mul": np.multiply,
+    "Min": np.minimum,
+    "Max": np.maximum,
+    "Equal": np.equal,
+    "Less": np.less,
+    "Greater": np.greater,
+    "LessOrEqual": np.less_equal,
+    "GreaterOrEqual": np.greater_equal,
 }
 for dtype in (*INTEGERS, "float32", *OTHER_FLOATS):
     with np.errstate(over="ignore"):

@@ -28,7 +28,7 @@ def _variadic(op: Op, b: Builder, *inputs: Value) -> Value:
 
 
 for _op in (
-    *(ops.Add(), ops.Sub(), ops.Mul(), ops.Div(), ops.Neg(), ops.Abs(), ops.Floor(), ops.Ceil()),
+    *(ops.Add(), ops.Sub(), ops.Mul(), ops.Neg(), ops.Abs(), ops.Floor(), ops.Ceil()),
     *(ops.Sqrt(), ops.Exp(), ops.Log(), ops.Sin(), ops.Cos(), ops.Tanh(), ops.Erf(), ops.Sigmoid()),
     *(ops.Not(), ops.And(), ops.Or(), ops.Equal(), ops.Less(), ops.IsNaN(), ops.Where()),
 ):
@@ -45,6 +45,15 @@ lowers("Sum")(partial(_variadic, ops.Add()))
 def xor(b: Builder, x: Value, y: Value) -> Value:
     b.need.kind("b", x.type, y.type)
     return b.apply(ops.Not(), b.apply(ops.Equal(), x, y))
+
+
+@lowers("Div")
+def divide(b: Builder, x: Value, y: Value) -> Value:
+    if isinstance(y.op, ops.Extents):
+        # The algebra cancels n * m / m to n, which holds only if m is not zero.
+        for size in y.op.elements:
+            b.need.at_most(1, size * size, "a size is divided by zero")
+    return b.div(x, y)
 
 
 @lowers("Pow")
