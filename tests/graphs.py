@@ -93,7 +93,9 @@ def graphs(draw, exact=False):
         x = b.apply(ops.Pad((0, pick(0, 1), 1), (0, 0, 0)), x, b.constant(pick(0, 1), F32))
         channels = x.shape[1] if isinstance(x.shape[1], int) else 1
         y = keep(b.apply(ops.Conv((ops.Sweep(2),)), x, b.constant(noise(3, channels, 2))))
-        return b.add(b.mul(b.add(y, operand()), operand()), operand())
+        for step in (b.add, b.mul, b.add):
+            y = step(y, pick(b.constant(noise(3, 1)), -2, operand()))
+        return y
 
     def casts(x):
         for _ in range(2):
