@@ -10,6 +10,8 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 import pytest
 from hypothesis import HealthCheck, settings
 
+from plait.backends.cpu.target import host_targets
+
 # Every run tries the same examples, and a busy machine fails none of them.
 settings.register_profile(
     "plait",
@@ -22,6 +24,9 @@ settings.load_profile("plait")
 pytest.register_assert_rewrite("tests.models")
 
 
-@pytest.fixture(params=["reference", "cpu"])
-def backend(request):
-    return request.param
+@pytest.fixture(params=["reference", *(f"cpu-{target.name}" for target in host_targets())])
+def backend(request, monkeypatch):
+    """The reference backend, and the CPU backend on each instruction set that this CPU runs."""
+    name, _, target = request.param.partition("-")
+    monkeypatch.setenv("PLAIT_CPU_TARGET", target)
+    return name

@@ -9,7 +9,6 @@ from plait.backends.cpu.shapes import Schedule, fix_shapes
 from plait.backends.cpu.target import chosen_target
 from plait.ir import Graph, Node, show
 from plait.ir.printer import dump, dumping
-from plait.passes import simplified
 from plait.passes.decompose import decompose
 
 

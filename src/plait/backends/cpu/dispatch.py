@@ -79,7 +79,7 @@ def functions(target: Target) -> dict[str, Code]:
     codes = {}
     for body, arity in ((run, 2), (take_part, 3), (serve, 1)):
         f = Function(target, arity)
-        body(f, *f.parameters)  # type: ignore[operator]
+        body(f, *f.parameters)
         codes[body.__name__] = f.finish()
     return codes
 

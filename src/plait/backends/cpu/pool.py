@@ -11,6 +11,7 @@ import os
 import sys
 import threading
 from ctypes import c_int, c_int64, c_ulong, c_void_p
+from typing import Any
 
 import numpy as np
 
@@ -83,11 +84,11 @@ def shared_pool() -> ThreadPool:
         return _pool
 
 
-def _yield_function() -> object:
+def _yield_function() -> Any:
     if sys.platform == "win32":
         return ctypes.windll.kernel32.SwitchToThread
     return ctypes.CDLL(None).sched_yield
 
 
-def _function_address(function: object) -> int | None:
-    return ctypes.cast(function, c_void_p).value  # type: ignore[arg-type]
+def _function_address(function: Any) -> int:
+    return ctypes.cast(function, c_void_p).value or 0

@@ -95,5 +95,5 @@ def number_text(number: float, dtype: DType) -> str:
     if dtype.kind == "f":
         return "0x" + struct.pack(">d", np.asarray(number, dtype).item()).hex()
     if number != int(number):
-        raise TraceError(f"{number} is not a {dtype}")
+        raise TraceError(f"{number} does not fit {dtype}")
     return str(int(number))

@@ -55,7 +55,7 @@ def layer_norm(
     epsilon: float,
     centred: bool,
 ) -> None:
-    """Over the last `row_rank` axes. The variance has a pass of its own, so that nothing cancels."""
+    """Over the last `row_rank` axes. The variance has its own pass, so nothing cancels."""
     shape = out.shape[-row_rank:]
     size = dims.product(shape)
 

@@ -92,8 +92,8 @@ class _Fixer:
         match node.op:
             case ops.Reshape():
                 return s.reshaped(inputs[0], value.shape)
-            case ops.Transpose(order):
-                return inputs[0].transposed(order)
+            case ops.Transpose() as transpose:
+                return inputs[0].transposed(transpose.order)
             case ops.Expand():
                 return inputs[0].broadcast(value.shape)
             case ops.Slice(axis, start, count, step):

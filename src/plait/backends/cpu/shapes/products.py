@@ -125,7 +125,8 @@ def _product(
     # Rows that are not a fixed distance apart each take a general register.
     evenly_spaced = out.rank == batch_rank + 2 and isinstance(a.strides[batch_rank], int)
     tiling = choose_tiling(s.target, out.shape[-1], 12 if evenly_spaced else 8)
-    panels = _packed(s, b, batch_rank, tiling.vectors * s.target.lanes)
+    key = b, batch_rank, tiling.vectors * s.target.lanes
+    panels = s.packed[key] = s.packed.get(key) or _packed(s, *key)
     panels = panels.broadcast(out.shape[:batch_rank] + panels.shape[batch_rank:])
     s.add(product, out, a, panels, *operands, pointwise_from=3, formula=formula, tiling=tiling)
 

@@ -47,6 +47,7 @@ class Schedule:
     outputs: list[Tensor] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
     weights: Weights = field(default_factory=Weights)
+    packed: dict[Hashable, Tensor] = field(default_factory=dict)  # Layers may share weights.
     sources: Sources = ()  # What the steps added from now on are attributed to.
 
     def new(self, dtype: DType, shape: Shape, order: Sequence[int] = ()) -> Tensor:

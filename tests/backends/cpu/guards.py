@@ -1,0 +1,95 @@
+"""Runs the CPU backend with every tensor against a page that may not be touched.
+
+A stray read or write then kills the process. Fresh memory is filled with NaN, so reading what was
+never written spoils the result.
+"""
+
+import ctypes
+import mmap
+from contextlib import contextmanager
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+
+import plait
+from plait.backends.cpu import executable
+from plait.backends.cpu.memory import Weights
+from tests.models import model, noise
+
+_mprotect = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int)(
+    ("mprotect", ctypes.CDLL(None))
+)
+PAGE = mmap.PAGESIZE
+
+
+def fenced(shape, dtype, at_end):
+    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    room = -(-size // PAGE) * PAGE
+    memory = np.frombuffer(mmap.mmap(-1, room + 2 * PAGE), np.uint8)
+    memory[:] = 0xFF
+    for fence in (0, PAGE + room):
+        assert _mprotect(memory.ctypes.data + fence, PAGE, 0) == 0
+    start = PAGE + (room - size if at_end else 0)
+    return memory[start : start + size].view(dtype).reshape(shape)
+
+
+@contextmanager
+def _fenced_allocations(at_end):
+    numpy = SimpleNamespace(**vars(np))
+    numpy.empty = lambda shape, dtype: fenced(shape, dtype, at_end)
+    with (
+        mock.patch.object(executable, "np", numpy),
+        mock.patch.object(executable, "allocate", lambda size: fenced(size, np.uint8, at_end)),
+    ):
+        yield
+
+
+def load_guarded(source, threads=3):
+    with mock.patch.object(Weights, "allocate", lambda _, size: fenced(size, np.uint8, True)):
+        return plait.load(source, strict=True, threads=threads)
+
+
+def run_guarded(loaded, feeds, at_end):
+    placed = {name: fenced(x.shape, x.dtype, at_end) for name, x in feeds.items()}
+    for name, x in feeds.items():
+        placed[name][...] = x
+    with _fenced_allocations(at_end):
+        results = loaded.run(placed)
+    for name, x in feeds.items():
+        np.testing.assert_array_equal(placed[name], x, err_msg="an input was written to")
+    return results
+
+
+def assert_close(found, expected):
+    """Sums may be taken in another order, so floats are judged against the largest of them."""
+    assert (found.dtype, found.shape) == (expected.dtype, expected.shape)
+    if found.dtype.kind == "f":
+        scale = np.abs(expected[np.isfinite(expected)]).max(initial=1e-30)
+        np.testing.assert_allclose(found, expected, rtol=0, atol=1e-5 * scale)
+    else:
+        np.testing.assert_array_equal(found, expected)
+
+
+def check(text, sizes=({},), feeds=None, **tensors):
+    """Compile once, and compare with the reference backend for each binding of the symbols."""
+    source = model(text, **tensors)
+    compiled, oracle = load_guarded(source), plait.load(source, backends=["reference"])
+    for binding in sizes:
+        inputs = {
+            spec.name: noise(*(binding.get(n, n) for n in spec.shape), dtype=spec.dtype, seed=i)
+            for i, spec in enumerate(compiled.inputs)
+        }
+        inputs.update(feeds(inputs) if feeds else {})
+        expected = oracle.run(inputs)
+        for at_end in (True, False):
+            for name, found in run_guarded(compiled, inputs, at_end).items():
+                assert_close(found, expected[name])
+
+
+def grid(**choices):
+    """Every binding of symbols to their choices."""
+    bindings = [{}]
+    for name, values in choices.items():
+        bindings = [{**binding, name: value} for binding in bindings for value in values]
+    return bindings
