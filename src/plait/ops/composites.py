@@ -9,7 +9,7 @@ from typing import Any
 
 from plait.ir import Graph, Needs, Op, TensorType, Value
 from plait.ops.builder import Builder
-from plait.ops.elementwise import Erf, IsNaN, Neg, Tanh
+from plait.ops.elementwise import Erf, IsNaN, Neg
 from plait.ops.matmul import MatMul
 from plait.ops.reduce import ReduceMax, ReduceMean, ReduceSum
 
@@ -51,9 +51,9 @@ class Gelu(Activation):
     def decompose(self, b: Builder, x: Value) -> Value:
         if self.tanh:
             cubic = b.add(x, b.mul(b.mul(b.mul(x, x), x), 0.044715))
-            step = b.apply(Tanh(), b.mul(cubic, math.sqrt(2 / math.pi)))
-        else:
-            step = b.apply(Erf(), b.mul(x, math.sqrt(0.5)))
+            # (1 + tanh z) / 2 is 1 / (1 + exp(-2z)), in which nothing cancels.
+            return b.div(x, b.add(1, b.exp(b.mul(cubic, -2 * math.sqrt(2 / math.pi)))))
+        step = b.apply(Erf(), b.mul(x, math.sqrt(0.5)))
         return b.mul(b.mul(x, 0.5), b.add(step, 1))
 
 

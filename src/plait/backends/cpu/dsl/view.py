@@ -28,6 +28,7 @@ class View:
         self.dtype = dtype
         self.shape = shape
         self.strides = strides
+        self.extents: tuple[Index, ...] = shape  # Less than the shape, in a `part`.
         self._pointer = Expr(f, pointer, I64)  # Only for its name, and the check of its scope.
         self._stored = _BYTE if dtype == BOOL else dtype
 
@@ -53,8 +54,11 @@ class View:
         """The same axes, with the origin moved along the leading ones."""
         return self._moved(self._steps(index), 0)
 
-    def with_layout(self, shape: Shape, strides: Shape) -> View:
-        return View(self.f, self._pointer.name, self.dtype, shape, strides)
+    def part(self, start: Index, stop: Index) -> View:
+        """A range of the first axis."""
+        part = self.starting(start)
+        part.extents = (stop - start, *self.extents[1:])
+        return part
 
     def _steps(self, index: Sequence[Index]) -> list[Index]:
         pairs = zip(index, self.strides[: len(index)], strict=True)
@@ -141,8 +145,8 @@ class View:
     def _mask(self, count: Count) -> Expr:
         return self.f.first_lanes(self.f.lanes if count is None else count)
 
-    def prefetch(self, *, near: bool = False, write: bool = False) -> None:
-        """Bring the first element's line into L2, or L1 if `near`. Any address is harmless."""
+    def prefetch(self) -> None:
+        """Bring the first element's line into L2. Any address is harmless."""
         self.f.emitter.declare("void", "llvm.prefetch.p0", ["ptr", "i32", "i32", "i32"])
-        arguments = f"ptr {self._pointer.name}, i32 {write:d}, i32 {3 if near else 2}, i32 1"
+        arguments = f"ptr {self._pointer.name}, i32 0, i32 2, i32 1"
         self.f.emitter.do(f"call void @llvm.prefetch.p0({arguments})")

@@ -47,7 +47,7 @@ def attention(
             for row, height in k.runs(0, rows, (scoring.rows, 4, 1)):
                 acc = k.tile(height, vectors)
                 block = queries.starting(row)
-                multiply(k, acc, [block.at(i) for i in range(height)], panel, (key_size,))
+                multiply(k, acc, [block.at(i) for i in range(height)], panel)
                 acc.store(scores.starting(row, vector * lanes))
 
     def logits(row: View, mask_rows: list[View], i: Index, count: Count) -> Expr:
@@ -59,7 +59,7 @@ def attention(
 
     def weigh(rows: Index, block_masks: list[View]) -> None:
         for i in k.range(rows):
-            row = scores.at(i).with_layout((key_count,), (1,))
+            row = scores.at(i).part(0, key_count)
             total = exponentiate(k, row, partial(logits, row, [m.at(i) for m in block_masks]))
             # The largest weight is 1, so the sum is less only when there are no keys.
             scales[i] = 1 / k.maximum(total, 1)
@@ -74,8 +74,8 @@ def attention(
             for row, height in k.runs(0, rows, (mixing.rows, 4, 1)):
                 acc = k.tile(height, mixing.vectors)
                 block = scores.starting(row)
-                lines = [block.at(i) for i in range(height)]
-                multiply(k, acc, lines, value_panels.at(panel), (key_count,))
+                lines = [block.at(i).part(0, key_count) for i in range(height)]
+                multiply(k, acc, lines, value_panels.at(panel))
                 for i, j in acc.cells():
                     column = panel * value_width + j * lanes
                     count = None if value_size % value_width == 0 else value_size - column

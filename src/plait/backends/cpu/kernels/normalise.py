@@ -19,7 +19,7 @@ def exponentiate(k: Kernel, row: View, logits: Callable[[Index, Count], Expr]) -
         # This may drop a NaN, which reaches the sum all the same.
         return k.select(a > b, a, b)
 
-    (length,) = row.shape
+    (length,) = row.extents
     largest = k.variable(k.splat(-math.inf))
     for i, count in k.vectors(length):
         vector = logits(i, count)

@@ -7,8 +7,9 @@ That makes a convolution a product too: its rows are pixels, and its depth is th
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
-from plait.backends.cpu.dsl import LINE, Expr, Index, Kernel, Tile, View
+from plait.backends.cpu.dsl import LINE, Count, Expr, Index, Kernel, Tile, View
 from plait.backends.cpu.formula import Formula
 from plait.backends.cpu.kernels.elementwise import Epilogue, instruction_count
 from plait.backends.cpu.kernels.tiling import Tiling, block_height, slab_length
@@ -23,110 +24,121 @@ def multiply(
     acc: Tile,
     rows: Sequence[View],
     panel: View,
-    depth: tuple[Index, ...],
-    ahead: Callable[[], None] | None = None,
+    each_step: Callable[[], None] | None = None,
 ) -> None:
-    """acc[i] += rows[i] @ panel, where `panel` has one row for each position in `depth`."""
-    cursor = k.variable(0)
-    *outer, inner = depth
-    unroll = inner if isinstance(inner, int) and 0 < inner <= 3 else 1
-    for index in k.indices(tuple(outer)):
-        for start in k.range(0, inner, unroll):
-            for p in range(unroll):
-                line = panel.at(cursor.value)
-                weights = [line.vector(j * k.lanes) for j in range(acc.vectors)]
-                if ahead:
-                    ahead()
+    """acc[i] += rows[i] @ panel, where `panel` has a line for each element of a row."""
+    *outer, inner = rows[0].extents
+    unrolled = inner if isinstance(inner, int) and inner in (2, 3) else 1
+    line = k.variable(0)
+    for index in k.indices(outer):
+        for start in k.range(0, inner, unrolled):
+            for p in range(unrolled):
+                weights = [panel.vector(line.value, j * k.lanes) for j in range(acc.vectors)]
                 for i, row in enumerate(rows):
                     x = k.splat(row.at(*index).starting(start)[p])
                     for j, weight in enumerate(weights):
                         acc[i, j] = k.fma(x, weight, acc[i, j])
-                cursor.value += 1
+                line.value += 1
+                if each_step:
+                    each_step()
 
 
 def product(
-    k: Kernel,
-    out: View,
-    a: View,
-    panels: View,
-    *operands: View,
-    formula: Formula,
-    tiling: Tiling,
+    k: Kernel, out: View, a: View, panels: View, *operands: View, formula: Formula, tiling: Tiling
 ) -> None:
     """out = formula(a @ b, *operands), with b cut into panels as wide as the tile.
 
     out and operands: [*batch, *rows, columns]
     a:                [*batch, *rows, *depth]
     panels:           [*batch, panel, depth, column], padded with zeros
+
+    An item is one block of rows by one panel. A deep panel is taken in slabs, along the outermost
+    axis of the depth, with the block's sums kept in scratch between them.
     """
-    *batch, panel_count, depth_size, width = panels.shape
+    *batch, panel_count, depth, width = panels.shape
     *row_shape, columns = out.shape[len(batch) :]
     outer_depth, *inner_depth = a.shape[len(out.shape) - 1 :]
-    row_count, inner_size = dims.product(row_shape), dims.product(inner_depth)
-    l2, size = k.target.l2_bytes, F32.itemsize
+    row_count, layer = dims.product(row_shape), dims.product(inner_depth)
+    l2 = k.target.l2_bytes
 
-    slab = dims.call(slab_length, outer_depth, inner_size * width * size, l2)
+    slab = dims.call(slab_length, outer_depth, layer * width, l2)
     slabs = dims.maximum(dims.ceil_div(outer_depth, slab), 1)
-    # Windows overlap, so a pixel brings in less than its depth.
-    row_bytes = size * dims.minimum(
-        slab * inner_size, dims.maximum(a.strides[len(out.shape) - 2], 1) if inner_depth else slab
-    )
+    # Where rows overlap, as a convolution's do, each brings in only as much as lies between them.
+    row_size = dims.minimum(slab * layer, a.strides[len(out.shape) - 2]) if inner_depth else slab
     all_panels = dims.product(batch) * panel_count
     height = dims.call(
-        block_height, row_count, row_bytes, columns, all_panels, tiling.rows, k.threads, l2
+        block_height, row_count, row_size, columns, all_panels, tiling.rows, k.threads, l2
     )
     sums = k.scratch(tiling.rows if slabs == 1 else height, width)
-    inline = instruction_count(formula) <= _INLINE_EPILOGUE
-    cycles = height * tiling.vectors * (depth_size + 4 + instruction_count(formula)) // 2
 
-    def finish_row(finish: Epilogue, vectors: Sequence[Expr], left: Index | None) -> None:
-        for j, vector in enumerate(vectors):
-            finish(j * k.lanes, value=vector, count=None if left is None else left - j * k.lanes)
-
-    grid = *batch, dims.ceil_div(row_count, height), panel_count
-    for *item, block, panel in k.work(*grid, cycles=cycles):
+    cycles = height * tiling.vectors * (depth + 4 + instruction_count(formula)) // 2
+    for *matrix, block, panel in k.work(
+        *batch, dims.ceil_div(row_count, height), panel_count, cycles=cycles
+    ):
         first, end = k.block(block, height, row_count)
         column = panel * width
-        finish = Epilogue(formula, out, operands).at(*item).starting(*[0] * len(row_shape), column)
-        left = None if columns % width == 0 else columns - column
+        finish = (
+            Epilogue(formula, out, operands).at(*matrix).starting(*[0] * len(row_shape), column)
+        )
+        writer = _Writer(k, finish, tiling, None if columns % width == 0 else columns - column)
         for number in k.range(slabs):
             start, stop = k.block(number, slab, outer_depth)
-            weights = panels.at(*item, panel).starting(start * inner_size)
-            ahead = _Prefetcher(k, weights, (stop - start) * inner_size, end - first, tiling)
+            weights = panels.at(*matrix, panel).starting(start * layer)
+            ahead = _prefetcher(k, weights.starting((stop - start) * layer), end - first, tiling)
             for row, rows in k.runs(first, end, tiling.heights(row_count)):
-                spot = sums.starting(0 if slabs == 1 else row - first)
-                acc = k.tile(rows, tiling.vectors)
-                if slabs != 1:
-                    with k.when(k.lift(number) > 0):
-                        acc.load(spot)
-                places = [k.unravel(row + i, tuple(row_shape)) for i in range(rows)]
-                lines = [a.at(*item, *place).starting(start) for place in places]
-                multiply(k, acc, lines, weights, (stop - start, *inner_depth), ahead)
-                for last in k.branch(slabs == 1 or k.lift(number) == slabs - 1):
-                    if not last:
-                        acc.store(spot)
-                    elif inline and rows == tiling.rows and (left is None or isinstance(left, int)):
-                        for i, place in enumerate(places):
-                            finish_row(finish.at(*place), acc.row(i), left)
+                acc, kept = (
+                    k.tile(rows, tiling.vectors),
+                    sums.starting(0 if slabs == 1 else row - first),
+                )
+                for resumed in k.branch(slabs != 1 and k.lift(number) > 0):
+                    if resumed:
+                        acc.load(kept)
+                places = [k.unravel(row + i, row_shape) for i in range(rows)]
+                lines = [a.at(*matrix, *place).part(start, stop) for place in places]
+                multiply(k, acc, lines, weights, ahead)
+                for complete in k.branch(slabs == 1 or k.lift(number) == slabs - 1):
+                    if complete:
+                        writer.write(acc, row, places, kept)
                     else:
-                        acc.store(spot)
-                        for i in k.range(rows):
-                            vectors = [spot.vector(i, j * k.lanes) for j in range(tiling.vectors)]
-                            finish_row(
-                                finish.at(*k.unravel(row + i, tuple(row_shape))), vectors, left
-                            )
+                        acc.store(kept)
 
 
-class _Prefetcher:
+@dataclass(frozen=True)
+class _Writer:
+    """Sends finished tiles of one panel through the epilogue."""
+
+    k: Kernel
+    finish: Epilogue
+    tiling: Tiling
+    columns_left: Count
+
+    def write(self, acc: Tile, row: Index, places: Sequence[Sequence[Index]], spare: View) -> None:
+        """Straight from the registers in the common case. A loop keeps the others' code small."""
+        k, short = self.k, instruction_count(self.finish.formula) <= _INLINE_EPILOGUE
+        if short and acc.rows == self.tiling.rows and isinstance(self.columns_left, int | None):
+            for i, place in enumerate(places):
+                self._write_row(place, acc.row(i))
+            return
+        acc.store(spare)
+        for r in k.range(acc.rows):
+            vectors = [spare.vector(r, j * k.lanes) for j in range(acc.vectors)]
+            self._write_row(k.unravel(row + r, self.finish.out.shape[:-1]), vectors)
+
+    def _write_row(self, place: Sequence[Index], vectors: Sequence[Expr]) -> None:
+        finish, left = self.finish.at(*place), self.columns_left
+        for j, vector in enumerate(vectors):
+            column = j * self.k.lanes
+            finish(column, value=vector, count=None if left is None else left - column)
+
+
+def _prefetcher(k: Kernel, upcoming: View, rows: Index, tiling: Tiling) -> Callable[[], None]:
     """Fetches the next piece of the weights into L2, evenly over the tiles that use this one."""
+    tiles = (k.lift(rows) + tiling.rows - 1) // tiling.rows
+    pace = k.minimum((tiles + tiling.vectors * k.lanes - 1) // tiles, LINE // F32.itemsize)
+    position = k.variable(0)
 
-    def __init__(self, k: Kernel, piece: View, depth: Index, rows: Index, tiling: Tiling) -> None:
-        width = piece.strides[0]
-        self._next = piece.starting(depth)
-        tiles = (k.lift(rows) + tiling.rows - 1) // tiling.rows
-        self._pace = k.minimum((tiles + width - 1) // tiles, LINE // F32.itemsize)
-        self._position = k.variable(0)
+    def advance() -> None:
+        upcoming.offset(position.value).prefetch()
+        position.value += pace
 
-    def __call__(self) -> None:
-        self._next.offset(self._position.value).prefetch()
-        self._position.value += self._pace
+    return advance

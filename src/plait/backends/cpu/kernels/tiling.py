@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from plait.backends.cpu.target import Target
 from plait.ir import Dim, dims
 
+_FLOAT = 4
 # What a tile this many vectors wide costs per multiply-add. Narrow ones load more.
 _PRICE = {1: 1.3, 2: 1.04, 3: 1.02, 4: 1.0}
 
@@ -42,16 +43,17 @@ def choose_tiling(target: Target, columns: Dim, row_limit: int = 12) -> Tiling:
     return tallest(target, vectors, row_limit)
 
 
-def slab_length(length: int, bytes_each: int, l2: int) -> int:
+def slab_length(length: int, floats_each: int, l2: int) -> int:
     """How much of the depth to take at once, so that two pieces of a panel and some of A fit."""
-    slabs = -(-length * bytes_each // (l2 // 4))
+    slabs = -(-length * floats_each * _FLOAT // (l2 // 4))
     return max(-(-length // max(slabs, 1)), 1)
 
 
 def block_height(
-    rows: int, row_bytes: int, columns: int, panels: int, tile: int, threads: int, l2: int
+    rows: int, row_size: int, columns: int, panels: int, tile: int, threads: int, l2: int
 ) -> int:
     """How many rows of A one item takes. `panels` counts over the whole batch."""
+    row_bytes = max(row_size, 1) * _FLOAT
     blocks = -(-rows * row_bytes // (l2 * 2 // 5))
     if rows > columns or panels < 2 * threads:
         # Threads divide the rows, and each reads all of the smaller matrix.

@@ -1,0 +1,38 @@
+PYTHON ?= python3
+DEV := .venv/bin
+DEMO := .venv-demo/bin
+
+export ORT_DISABLE_TELEMETRY := 1
+export OPENVINO_TELEMETRY_OPTOUT := 1
+export HF_HUB_DISABLE_TELEMETRY := 1
+
+.PHONY: demo test lint bench accuracy
+
+demo: $(DEMO)/.installed
+	$(DEMO)/plait run hf://Xenova/all-MiniLM-L6-v2 examples/sentences.txt --pool mean \
+		-o embeddings.parquet --overwrite
+
+test: lint
+	$(DEV)/pytest -q -n auto
+
+lint: $(DEV)/.installed
+	$(DEV)/ruff check
+	$(DEV)/ruff format --check
+	$(DEV)/mypy
+	$(DEV)/lint-imports
+
+bench: $(DEV)/.installed
+	$(DEV)/python -m benchmarks.table
+
+accuracy: $(DEV)/.installed
+	$(DEV)/python -m benchmarks.accuracy
+
+$(DEV)/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(DEV)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+$(DEMO)/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv-demo
+	$(DEMO)/pip install --quiet --editable .
+	touch $@
