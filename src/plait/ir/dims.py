@@ -7,6 +7,7 @@ symbols (never negative) and calls such as floor division. `==` compares the can
 
 from __future__ import annotations
 
+import hashlib
 import math
 import operator
 from collections import Counter
@@ -24,6 +25,7 @@ class Atom:
     name: str = field(default="", compare=False)
     function: Callable[..., int] | None = field(default=None, compare=False)
     args: tuple[Dim, ...] = field(default=(), compare=False)
+    symbols: frozenset[str] = field(default=frozenset(), compare=False)
 
 
 Monomial: TypeAlias = tuple[Atom, ...]
@@ -98,7 +100,7 @@ Shape: TypeAlias = tuple[Dim, ...]
 
 def symbol(name: str) -> Poly:
     # Quoting keeps a dimension that a file names "n + 1" apart from the sum.
-    return _poly(Atom(name if name.isidentifier() else repr(name), name))
+    return _poly(Atom(name if name.isidentifier() else repr(name), name, symbols=frozenset([name])))
 
 
 def symbol_name(dim: Dim) -> str | None:
@@ -108,17 +110,22 @@ def symbol_name(dim: Dim) -> str | None:
 
 
 def symbols(dim: Dim) -> set[str]:
-    atoms = {atom for monomial, _ in _terms(dim) for atom in monomial}
-    inner = (symbols(arg) for atom in atoms for arg in atom.args)
-    return {atom.name for atom in atoms if atom.function is None}.union(*inner)
+    return {name for monomial, _ in _terms(dim) for atom in monomial for name in atom.symbols}
 
 
 def call(function: Callable[..., int], *args: Dim) -> Dim:
     """A pure module-level `function` of dimensions, applied as soon as they are all known."""
     if all(isinstance(arg, int) for arg in args):
         return function(*args)
-    text = f"{function.__name__.lstrip('_')}({', '.join(map(str, args))})"
-    return _poly(Atom(text, function=function, args=args))
+    listed = ", ".join(map(str, args))
+    if len(listed) > 120:
+        # A layer may mention its input's size several times, so full texts grow exponentially.
+        listed = "..." + hashlib.blake2b(listed.encode(), digest_size=12).hexdigest()
+    text, names = (
+        f"{function.__name__.lstrip('_')}({listed})",
+        frozenset().union(*map(symbols, args)),
+    )
+    return _poly(Atom(text, function=function, args=args, symbols=names))
 
 
 def known(shape: Iterable[Dim]) -> tuple[int, ...]:
@@ -190,9 +197,16 @@ class Sizes:
         return atom.function(*map(self, atom.args)) if atom.function else self.values[atom.name]
 
 
+@lru_cache(maxsize=4096)
 def typical(dim: Dim) -> int:
-    """A plausible value, for choices that affect speed alone."""
-    return Sizes(dict.fromkeys(symbols(dim), 128))(dim)
+    """A plausible magnitude, for choices that affect speed alone. A symbolic one is never zero."""
+    if isinstance(dim, int):
+        return abs(dim)
+
+    def of_atom(atom: Atom) -> int:
+        return max(atom.function(*map(typical, atom.args)), 1) if atom.function else 128
+
+    return max(abs(sum(c * math.prod(map(of_atom, m)) for m, c in dim.terms)), 1)
 
 
 def _broadcast(*sizes: int) -> int:
@@ -226,8 +240,12 @@ def _set_call(function: Callable[..., int], *args: Dim) -> Dim:
     """Call a function for which order, nesting and repetition of the arguments do not matter."""
     flat: set[Dim] = set()
     for arg in args:
-        atom = _sole_atom(arg)
-        flat.update(atom.args if atom and atom.function is function else [arg])
+        # max(max(a, b) + c, d) is max(a + c, b + c, d): repeated crops stay one term deep.
+        shift = dict(_terms(arg)).get((), 0) if function in (min, max) else 0
+        atom = _sole_atom(arg - shift)
+        flat.update((a + shift for a in atom.args) if atom and atom.function is function else [arg])
+    if function in (min, max) and (numbers := {n for n in flat if isinstance(n, int)}):
+        flat = flat - numbers | {function(numbers)}
     return call(function, *sorted(flat, key=str))
 
 

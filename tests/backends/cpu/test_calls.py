@@ -126,3 +126,16 @@ def test_closing_frees_the_code_at_once(monkeypatch):
         assert [library() for library in libraries] == [None]
     finally:
         gc.enable()
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs fork")
+def test_a_fork_while_another_thread_compiles():
+    run_script("""
+import os
+loader = threading.Thread(target=lambda: [plait.load(SOURCE) for _ in range(6)])
+loader.start()
+while loader.is_alive():
+    if os.fork() == 0:
+        os._exit(plait.load(SOURCE)(noise(5, 96)).shape != (5, 96))
+    assert os.wait()[1] == 0
+""")

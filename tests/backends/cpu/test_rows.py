@@ -127,3 +127,16 @@ def test_an_index_out_of_range_is_an_error_and_the_model_lives_on(index):
     with pytest.raises(plait.InputError, match=f"'y'.*index {index} is out of range.* 5"):
         run_guarded(loaded, {"i": indices}, at_end=True)
     np.testing.assert_array_equal(loaded([-5, 4]), table[[0, 4]])
+
+
+@pytest.mark.parametrize("length", ["n", 1_000_000])
+def test_long_rows_do_not_drift(length):
+    x = np.full((1, 1_000_000), 0.7, np.float32)
+    x[0, ::97] += 1
+    text = "y1 = LayerNormalization(x, [1.0]); y2 = Softmax(x)"
+    check(text, grid(n=[0]), lambda _: {"x": x}, x=f"float32[1, {length}]")
+
+
+def test_a_size_that_divides_by_a_small_quotient():
+    text = "y = Softmax(Reshape(x, Concat([0], Shape(x, start=1) / [256], [-1], axis=0)))"
+    check(text, grid(a=[2], b=[512]), x="float32[a, b]")

@@ -12,6 +12,8 @@ from plait.ir.source import merge
 
 # The ops whose kernels take an epilogue.
 _ANCHORS = (ops.MatMul, ops.Windowed, ops.LayerNorm)
+# LLVM's time grows faster than a loop's length, and by here memory has long ceased to matter.
+_LONGEST = 256
 
 
 @dataclass(eq=False)
@@ -19,6 +21,9 @@ class _Group:
     root: Node
     anchor: Node | None = None
     members: list[Node] = field(default_factory=list)  # The element-wise ones, last first.
+
+    def has_room(self, elementwise: bool) -> bool:
+        return len(self.members) < _LONGEST if elementwise else self.anchor is None
 
 
 def fuse(graph: Graph) -> Graph:
@@ -47,7 +52,7 @@ def _group(graph: Graph) -> dict[Node, _Group]:
         if elementwise or isinstance(node.op, _ANCHORS):
             group, *others = readers[node.output]
             joins = group and not others and group.root.output.shape == node.output.shape
-            if not group or not joins or (group.anchor and not elementwise):
+            if not group or not joins or not group.has_room(elementwise):
                 group = _Group(node)
             if elementwise:
                 group.members.append(node)

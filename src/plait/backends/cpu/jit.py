@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import itertools
+import os
 import threading
+import weakref
 from collections.abc import Iterable
 from functools import cache
 from typing import Any
@@ -14,7 +16,12 @@ from plait.backends.cpu.target import Target, host_architecture
 from plait.ir.printer import dump, dumping
 
 # All modules share LLVM's global context, and llvmlite locks only one call at a time.
-_lock = threading.RLock()
+lock = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    # A fork waits until no other thread is inside LLVM, whose state the child could not mend.
+    os.register_at_fork(
+        before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
+    )
 _library_numbers = itertools.count()
 
 
@@ -22,7 +29,7 @@ class Library:
     """Loaded machine code, which is unloaded when this object goes."""
 
     def __init__(self, source: str, names: Iterable[str], target: Target) -> None:
-        with _lock:
+        with lock:
             if dumping():
                 dump("kernels.s", assembly(source, target))
             code = _machine(target).emit_object(_optimised(source, target))
@@ -31,14 +38,20 @@ class Library:
             for name in names:
                 builder.export_symbol(name)
             self._tracker = builder.link(_linker(), f"plait{next(_library_numbers)}")
+        weakref.finalize(self, _unload, self._tracker).atexit = False
 
     def address(self, name: str) -> int:
         return int(self._tracker[name])
 
 
+def _unload(tracker: Any) -> None:
+    with lock:
+        tracker.close()
+
+
 def assembly(source: str, target: Target) -> str:
     """The code for any target, whether or not this CPU can run it."""
-    with _lock:
+    with lock:
         return str(_machine(target).emit_assembly(_optimised(source, target)))
 
 

@@ -15,10 +15,9 @@ from typing import Any
 
 import numpy as np
 
-from plait.backends.cpu import dispatch
+from plait.backends.cpu import dispatch, jit
 from plait.backends.cpu.dispatch import WORD, Pool, State, Worker
 from plait.backends.cpu.dsl import module_text
-from plait.backends.cpu.jit import Library
 from plait.backends.cpu.memory import address_of, allocate
 from plait.backends.cpu.target import host_targets
 from plait.errors import BackendError
@@ -34,7 +33,7 @@ class ThreadPool:
     def __init__(self) -> None:
         target = host_targets()[-1]
         functions = dispatch.functions(target)
-        self._library = Library(module_text(functions), functions, target)
+        self._library = jit.Library(module_text(functions), functions, target)
         self._words = allocate((Pool.WORKERS + MAX_THREADS * Worker.SIZE) * WORD).view(np.int64)
         self._address = address_of(self._words)
         self._words[Pool.ACQUIRE] = _function_address(_api.PyThread_acquire_lock)
@@ -73,13 +72,12 @@ class ThreadPool:
                 self._workers = self._words[Pool.WORKER_COUNT] = self._workers + 1
 
 
-_starting = threading.Lock()
 _pool: ThreadPool | None = None
 
 
 def shared_pool() -> ThreadPool:
     global _pool
-    with _starting:
+    with jit.lock:
         _pool = _pool or ThreadPool()
         return _pool
 

@@ -60,7 +60,9 @@ def attention(
     def weigh(rows: Index, block_masks: list[View]) -> None:
         for i in k.range(rows):
             row = scores.at(i).part(0, key_count)
-            total = exponentiate(k, row, partial(logits, row, [m.at(i) for m in block_masks]))
+            # The product that follows sums over the keys in float32, so this sum may as well.
+            masked = partial(logits, row, [mask.at(i) for mask in block_masks])
+            total = exponentiate(k, row, masked, plain_sum=True)
             # The largest weight is 1, so the sum is less only when there are no keys.
             scales[i] = 1 / k.maximum(total, 1)
             if op.zero_nan:

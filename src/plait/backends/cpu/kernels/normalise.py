@@ -9,10 +9,27 @@ from plait.backends.cpu.dsl import Count, Expr, Index, Kernel, View
 from plait.backends.cpu.formula import Formula
 from plait.backends.cpu.kernels.approximations import decay
 from plait.backends.cpu.kernels.elementwise import Epilogue
-from plait.ir import F32, dims
+from plait.ir import F32, F64, dims
 
 
-def exponentiate(k: Kernel, row: View, logits: Callable[[Index, Count], Expr]) -> Expr:
+class _Sum:
+    """The sum of a row's vectors: in float64, unless the row is known to be too short to drift."""
+
+    def __init__(self, k: Kernel, length: Index, plain: bool = False) -> None:
+        short = plain or (isinstance(length, int) and length <= 256 * k.lanes)
+        self._k, self._total = k, k.variable(k.splat(0, F32 if short else F64))
+
+    def add(self, vector: Expr) -> None:
+        so_far = self._total.value
+        self._total.value = so_far + vector.astype(so_far.dtype)
+
+    def result(self) -> Expr:
+        return self._k.across(self._total.value, Expr.__add__).astype(F32)
+
+
+def exponentiate(
+    k: Kernel, row: View, logits: Callable[[Index, Count], Expr], plain_sum: bool = False
+) -> Expr:
     """Fill `row` with exp(logit - the largest logit), and give their sum: NaN if any is."""
 
     def larger(a: Expr, b: Expr) -> Expr:
@@ -25,12 +42,12 @@ def exponentiate(k: Kernel, row: View, logits: Callable[[Index, Count], Expr]) -
         vector = logits(i, count)
         row.store(i, value=vector, count=count)
         largest.value = larger(k.padded(vector, count, -math.inf), largest.value)
-    peak, total = k.splat(k.across(largest.value, larger)), k.variable(k.splat(0))
+    peak, total = k.splat(k.across(largest.value, larger)), _Sum(k, length, plain_sum)
     for i, count in k.vectors(length):
         vector = decay(k, row.vector(i, count=count) - peak)
         row.store(i, value=vector, count=count)
-        total.value += k.padded(vector, count, 0)
-    return k.across(total.value, Expr.__add__)
+        total.add(k.padded(vector, count, 0))
+    return total.result()
 
 
 def softmax(k: Kernel, out: View, x: View) -> None:
@@ -60,12 +77,12 @@ def layer_norm(
     size = dims.product(shape)
 
     def mean(row: View, centre: Expr | None, squared: bool) -> Expr:
-        total = k.variable(k.splat(0))
+        total = _Sum(k, size)
         for position, count in k.sweep(shape):
             vector = row.vector(*position, count=count)
             vector = k.padded(vector if centre is None else vector - centre, count, 0)
-            total.value = k.fma(vector, vector, total.value) if squared else total.value + vector
-        return k.across(total.value, Expr.__add__) / k.lift(size).astype(F32)
+            total.add(vector * vector if squared else vector)
+        return total.result() / k.lift(size).astype(F32)
 
     for index in k.work(*out.shape[:-row_rank], cycles=80 + size):
         row, finish = x.at(*index), Epilogue(formula, out, operands).at(*index)

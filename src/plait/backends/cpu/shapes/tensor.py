@@ -55,7 +55,7 @@ class Tensor:
     @property
     def order(self) -> list[int]:
         """The axes from the outermost in memory to the innermost. Broadcast ones come first."""
-        steps = [abs(dims.typical(stride)) or np.inf for stride in self.strides]
+        steps = [dims.typical(stride) or np.inf for stride in self.strides]
         return sorted(range(self.rank), key=lambda axis: -steps[axis])
 
     @property

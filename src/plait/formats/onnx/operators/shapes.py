@@ -199,6 +199,8 @@ def slice_(
         if count is None:
             step = 1 if step > 0 else -1
             count = dims.minimum(_step_count(start, end, step), 1)
+        elif step == 1 and dims.at_most(0, first) and dims.at_most(limit, -1):
+            count = dims.maximum(extent + limit - first, 0)  # The same, in a form that stays flat.
         x = b.apply(ops.Slice(axis, start, count, step), x)
     return x
 

@@ -43,21 +43,16 @@ def _window(
 
 def _auto_padded(sweep: Sweep, extent: Dim, auto_pad: str) -> Sweep:
     reach = (dims.ceil_div(extent, sweep.stride) - 1) * sweep.stride + sweep.span
-    total = 0 if auto_pad == "VALID" else dims.maximum(reach - extent, 0)
+    total = 0 if auto_pad == "VALID" else reach - extent
+    if sweep.span < sweep.stride:  # Only then can the last window end inside the input.
+        total = dims.maximum(total, 0)
     before = (total + (auto_pad == "SAME_LOWER")) // 2
     return replace(sweep, before=before, after=total - before)
 
 
-def _rounded_up(window: tuple[Sweep, ...], x: Value) -> tuple[Sweep, ...]:
+def _rounded_up(window: tuple[Sweep, ...]) -> tuple[Sweep, ...]:
     """`ceil_mode` as more padding. The last position must still start before the padding does."""
-
-    def extend(sweep: Sweep, extent: Dim) -> Sweep:
-        end = sweep.before + extent
-        steps = dims.ceil_div(end + sweep.after - sweep.span, sweep.stride)
-        last_start = dims.minimum(steps, (end - 1) // sweep.stride) * sweep.stride
-        return replace(sweep, after=dims.maximum(last_start + sweep.span - end, 0))
-
-    return tuple(map(extend, window, x.shape[2:]))
+    return tuple(replace(s, after=dims.minimum(s.after + s.stride - 1, s.span - 1)) for s in window)
 
 
 @lowers("Conv")
@@ -96,7 +91,7 @@ def max_pool(
     storage_order: int = 0,
 ) -> Value:
     window = _window(b, x, kernel_shape, strides, dilations, pads, auto_pad)
-    return b.apply(ops.MaxPool(_rounded_up(window, x) if ceil_mode else window), x)
+    return b.apply(ops.MaxPool(_rounded_up(window) if ceil_mode else window), x)
 
 
 @lowers("AveragePool")
@@ -113,7 +108,7 @@ def average_pool(
     count_include_pad: int = 0,
 ) -> Value:
     declared = _window(b, x, kernel_shape, strides, dilations, pads, auto_pad)
-    window = _rounded_up(declared, x) if ceil_mode else declared
+    window = _rounded_up(declared) if ceil_mode else declared
     if count_include_pad:
         # The declared padding counts as data. What `ceil_mode` adds to it does not.
         counted = [dims.minimum(d.after, w.after) for d, w in zip(declared, window, strict=True)]
