@@ -6,7 +6,7 @@ from pathlib import Path
 
 import onnx
 
-from plait.formats.onnx.importer import OLDEST_OPSET
+from plait.formats.onnx.catalogue import OLDEST_OPSET
 from plait.formats.onnx.operators import find_lowering, operator_names
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "operators.md"

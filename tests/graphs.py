@@ -6,9 +6,8 @@ import numpy as np
 from hypothesis import strategies as st
 
 from plait import ModelError, ops
-from plait.backends.reference import ReferenceBackend
+from plait.compiler import Compiler
 from plait.ir import F32, Module, Sizes, TensorType, Value, dims
-from plait.plan.partition import partition, place
 from plait.runtime.program import Program
 from tests.models import noise
 
@@ -18,10 +17,10 @@ SIZES = (1, 3)
 
 def run(graph, inputs, backends=None):
     """The results of a graph that no pass has touched."""
-    clusters = partition(graph, place(graph, backends or [ReferenceBackend()]))
-    compiled = [(c, c.backend.compile(c.backend.prepare(c.graph))) for c in clusters]
+    routine = Compiler(backends or []).routine(graph)
+    feeds = {value.name: array for value, array in zip(graph.inputs, inputs, strict=True)}
     names = tuple(f"y{i}" for i in range(len(graph.outputs)))
-    return Program(Module(graph, names), compiled).run(inputs)
+    return Program(Module(graph, names), routine, ()).run(feeds)
 
 
 def inputs_for(graph, size=3):

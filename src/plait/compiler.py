@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,28 +11,80 @@ from plait import passes
 from plait.backends.protocol import Backend
 from plait.backends.reference import ReferenceBackend
 from plait.errors import BackendError, UnsupportedError
-from plait.ir import Graph, Module, Node, describe, show, verify
+from plait.ir import Graph, Module, describe, show, verify
 from plait.ir.printer import dump, dumping
+from plait.ops.host import Opaque
 from plait.options import Options
-from plait.plan.partition import Placement, partition, place
+from plait.plan.checks import schedule_checks
+from plait.plan.partition import partition, place
+from plait.runtime.host import host_action
+from plait.runtime.machine import Instruction, Routine, checking, segment
 from plait.runtime.program import Program
 
 
 def compile_module(module: Module, options: Options) -> Program:
-    backends = [_start(name, options) for name in dict.fromkeys(options.backends)]
+    compiler = Compiler(
+        [_start(name, options) for name in dict.fromkeys(options.backends)], options.strict
+    )
+    graph = compiler.optimise(module.graph)
+    # Those that the inputs alone decide are reported in terms of the inputs.
+    first = schedule_checks(graph)[None]
+    routine = compiler.routine(
+        replace(graph, checks=tuple(c for c in graph.checks if c not in first))
+    )
+    return Program(replace(module, graph=graph), routine, first)
 
-    graph = _checked("imported", module.graph)
-    graph = _checked("simplified", passes.simplified(graph))
-    graph = _checked("composites", passes.with_composites(graph))
-    graph = _checked("norms-absorbed", passes.with_norms_absorbed(graph))
 
-    placements = place(graph, [*backends, ReferenceBackend()])
-    _report_fallbacks(placements, options)
-    compiled = [
-        (cluster, cluster.backend.compile(cluster.backend.prepare(cluster.graph)))
-        for cluster in partition(graph, placements)
-    ]
-    return Program(replace(module, graph=graph), compiled)
+class Compiler:
+    def __init__(self, backends: Sequence[Backend[Any]], strict: bool = False) -> None:
+        self._named = {backend.name for backend in backends}
+        self._backends = [*backends, ReferenceBackend()]
+        self._strict = strict
+
+    def optimise(self, graph: Graph) -> Graph:
+        graph = _checked("imported", graph)
+        graph = _checked("simplified", passes.simplified(graph))
+        graph = _checked("composites", passes.with_composites(graph))
+        graph = _checked("norms-absorbed", passes.with_norms_absorbed(graph))
+        self._report_fallbacks(graph)
+        return graph
+
+    def routine(self, graph: Graph) -> Routine:
+        checks = schedule_checks(graph)
+        code = [Instruction(checking(checks[None]))] if checks[None] else []
+        for cluster in partition(graph, place(graph, self._backends)):
+            if backend := cluster.backend:
+                executable = backend.compile(backend.prepare(cluster.graph))
+                code.append(
+                    Instruction(segment(cluster.graph, executable), cluster.reads, cluster.writes)
+                )
+                continue
+            for node in cluster.nodes:
+                action = host_action(node, self.routine, self._deferred)
+                code.append(Instruction(action, node.inputs, node.outputs))
+                if checks[node]:
+                    code.append(Instruction(checking(checks[node])))
+        return Routine(graph, code)
+
+    def _deferred(self, graph: Graph) -> Routine:
+        return self.routine(self.optimise(graph))
+
+    def _report_fallbacks(self, graph: Graph) -> None:
+        listing = "" if "reference" in self._named else "".join(self._fallbacks(graph))
+        if listing and self._strict:
+            raise UnsupportedError(f"strict is set, and no backend that was named runs:{listing}")
+        if listing:
+            warnings.warn(f"these nodes run on the slow reference backend:{listing}", stacklevel=5)
+
+    def _fallbacks(self, graph: Graph) -> Iterator[str]:
+        for node, placement in place(graph, self._backends).items():
+            if isinstance(node.op, Opaque):
+                yield f"\n  {describe(node.sources)}: {node.op.reason}"
+            elif placement.backend is None:
+                for region in node.op.regions:
+                    yield from self._fallbacks(region)
+            elif placement.backend.name not in self._named:
+                yield f"\n  {describe(node.sources)}: {'; '.join(placement.refusals)}"
 
 
 def _start(name: str, options: Options) -> Backend[Any]:
@@ -50,15 +102,3 @@ def _checked(stage: str, graph: Graph) -> Graph:
         dump(f"{stage}.txt", show(graph))
     verify(graph)
     return graph
-
-
-def _report_fallbacks(placements: Mapping[Node, Placement], options: Options) -> None:
-    listing = "".join(
-        f"\n  {describe(node.sources)}: {'; '.join(placement.refusals)}"
-        for node, placement in placements.items()
-        if placement.backend.name not in options.backends
-    )
-    if listing and options.strict:
-        raise UnsupportedError(f"strict is set, and no backend that was named runs:{listing}")
-    if listing:
-        warnings.warn(f"these nodes run on the slow reference backend:{listing}", stacklevel=4)

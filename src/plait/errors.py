@@ -17,5 +17,9 @@ class UnsupportedError(PlaitError):
     """The model is valid, but uses something that Plait or the chosen backends lack."""
 
 
+class DeadlineError(PlaitError, TimeoutError):
+    """A call was stopped before it had finished."""
+
+
 class BackendError(PlaitError):
     """A backend could not start, compile or run."""

@@ -6,11 +6,11 @@ from plait.ir.graph import Graph, Module, Node, Value
 from plait.ir.op import Op
 from plait.ir.printer import show
 from plait.ir.source import Source, Sources, describe
-from plait.ir.types import BOOL, F32, F64, I32, I64, Array, DType, TensorType
+from plait.ir.types import BOOL, BOX, F32, F64, I32, I64, Array, Declared, DType, TensorType
 from plait.ir.verify import verify
 
 __all__ = [
-    "BOOL", "F32", "F64", "I32", "I64", "Array", "Check", "DType", "Dim", "Graph", "Module",
-    "Needs", "Node", "Op", "Poly", "Shape", "Sizes", "Source", "Sources", "TensorType", "Value",
-    "describe", "show", "verify",
+    "BOOL", "BOX", "F32", "F64", "I32", "I64", "Array", "Check", "DType", "Declared", "Dim",
+    "Graph", "Module", "Needs", "Node", "Op", "Poly", "Shape", "Sizes", "Source", "Sources",
+    "TensorType", "Value", "describe", "show", "verify",
 ]  # fmt: skip

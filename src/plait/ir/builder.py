@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Sequence
+from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -18,9 +19,16 @@ SMALL = 64
 
 
 class GraphBuilder:
-    def __init__(self, checks: Iterable[Check] = ()) -> None:
-        self.sources: Sources = ()  # What the nodes made from now on are attributed to.
+    """One with a `parent` builds a region, and captures the outer values that it is given."""
+
+    def __init__(self, checks: Iterable[Check] = (), parent: Self | None = None) -> None:
+        self.parent = parent
+        # What the nodes made from now on are attributed to.
+        self.sources: Sources = parent.sources if parent else ()
         self.checks = dict.fromkeys(checks)
+        self.definitions: list[Value] = []
+        self.captures: dict[Value, Value] = {}
+        self._own: set[Value] = set()
         self._nodes: dict[tuple[Op, tuple[Value, ...]], Node] = {}
         self._constants: dict[Hashable, Value] = {}
 
@@ -38,11 +46,12 @@ class GraphBuilder:
 
     def node(self, op: Op, inputs: Sequence[Value], types: Iterable[TensorType]) -> Node:
         """The node for `op` on `inputs`, whose result types are already known."""
-        key = (op, tuple(inputs))
+        key = (op, tuple(map(self._local, inputs) if self.parent else inputs))
         if existing := self._nodes.get(key):
             existing.sources = merge(existing.sources, self.sources)
         else:
             self._nodes[key] = Node(*key, types, self.sources)
+            self._own.update(self._nodes[key].outputs)
         return self._nodes[key]
 
     def apply(self, op: Op, *inputs: Value) -> Value:
@@ -50,4 +59,19 @@ class GraphBuilder:
         return self.node(op, inputs, types).output
 
     def graph(self, inputs: Iterable[Value], outputs: Iterable[Value]) -> Graph:
-        return Graph(tuple(inputs), tuple(outputs), tuple(self.checks))
+        """A region's captures follow its `inputs`."""
+        results = tuple(map(self._local, outputs))
+        parameters = (*inputs, *self.captures.values())
+        return Graph(parameters, results, tuple(self.checks), tuple(self.definitions))
+
+    def parameter(self, type_: TensorType) -> Value:
+        self._own.add(value := Value(type_))
+        return value
+
+    def is_outer(self, value: Value) -> bool:
+        return self.parent is not None and value.data is None and value not in self._own
+
+    def _local(self, value: Value) -> Value:
+        if self.is_outer(value) and value not in self.captures:
+            self.captures[value] = self.parameter(value.type)
+        return self.captures.get(value, value)

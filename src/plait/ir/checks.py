@@ -15,6 +15,10 @@ from plait.ir.types import TensorType
 _KINDS = {"b": "boolean", "i": "signed integer", "u": "unsigned integer", "f": "floating-point"}
 
 
+class ShapeError(ModelError):
+    """Sizes that cannot fit. In a branch, that is an error only if the branch is taken."""
+
+
 @dataclass(frozen=True)
 class Check:
     """A condition on the symbols, which holds when `excess` is zero.
@@ -53,7 +57,7 @@ class Needs:
         if verdict is None:
             self.defer(Check(excess, complaint, shown, self.sources))
         elif not verdict:
-            self.that(False, complaint.format(*shown))
+            raise ShapeError(f"{describe(self.sources)}: {complaint.format(*shown)}")
 
     def equal(self, a: Dim, b: Dim, complaint: str) -> Dim:
         """Require two sizes to agree, and return the better known."""
@@ -85,5 +89,5 @@ class Needs:
 
     def axis(self, axis: int, rank: int) -> int:
         """Require an axis to exist, and return it counted from the front."""
-        self.that(-rank <= axis < rank, f"axis {axis} is out of range for rank {rank}")
+        self.zero(int(not -rank <= axis < rank), "axis {} is out of range for rank {}", axis, rank)
         return axis % rank

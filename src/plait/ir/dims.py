@@ -1,13 +1,14 @@
 """Symbolic dimensions: canonical integer polynomials over sizes that are known only at a call.
 
 A dimension is a plain `int` whenever it can be. Otherwise it is a `Poly`, whose atoms are
-symbols (never negative) and calls such as floor division. `==` compares the canonical forms;
+symbols and calls such as floor division. `==` compares the canonical forms;
 `equal` and `at_most` compare the values, and answer `None` where the symbols decide.
 """
 
 from __future__ import annotations
 
 import hashlib
+import itertools
 import math
 import operator
 from collections import Counter
@@ -26,6 +27,7 @@ class Atom:
     function: Callable[..., int] | None = field(default=None, compare=False)
     args: tuple[Dim, ...] = field(default=(), compare=False)
     symbols: frozenset[str] = field(default=frozenset(), compare=False)
+    signed: bool = field(default=False, compare=False)
 
 
 Monomial: TypeAlias = tuple[Atom, ...]
@@ -101,6 +103,15 @@ Shape: TypeAlias = tuple[Dim, ...]
 def symbol(name: str) -> Poly:
     # Quoting keeps a dimension that a file names "n + 1" apart from the sum.
     return _poly(Atom(name if name.isidentifier() else repr(name), name, symbols=frozenset([name])))
+
+
+_fresh_numbers = itertools.count(1)
+
+
+def fresh(*, signed: bool = False) -> Poly:
+    """A new symbol, for a number that a call finds on its way. A size is never `signed`."""
+    name = f"#{next(_fresh_numbers)}"
+    return _poly(Atom(name, name, symbols=frozenset([name]), signed=signed))
 
 
 def symbol_name(dim: Dim) -> str | None:
@@ -319,7 +330,7 @@ def _interval(dim: Dim) -> tuple[float, float]:
 @lru_cache(maxsize=4096)
 def _atom_interval(atom: Atom) -> tuple[float, float]:
     if atom.function is None:
-        return 0, math.inf
+        return -math.inf if atom.signed else 0, math.inf
     lows, highs = zip(*map(_interval, atom.args), strict=True)
     if atom.function in (min, max):
         return atom.function(lows), atom.function(highs)

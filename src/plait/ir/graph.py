@@ -7,15 +7,16 @@ gone as soon as nothing points at it, and a pass makes a new graph without harmi
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 
+from plait.ir import dims
 from plait.ir.checks import Check
 from plait.ir.dims import Shape
 from plait.ir.op import Op
 from plait.ir.source import Sources
-from plait.ir.types import Array, DType, TensorType
+from plait.ir.types import Array, Declared, DType, TensorType
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -72,12 +73,17 @@ class Graph:
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
     checks: tuple[Check, ...] = ()
+    # A result of each node that gives symbols their values, in order. Whatever uses a symbol
+    # depends on that node without pointing at it, so these are kept, and come first.
+    definitions: tuple[Value, ...] = ()
 
     @cached_property
     def nodes(self) -> tuple[Node, ...]:
         """The live nodes, each after those that it reads."""
         order: dict[Node, None] = {}
-        stack = [(value.node, False) for value in reversed(self.outputs) if value.node]
+        stack = [
+            (value.node, False) for value in reversed(self.definitions + self.outputs) if value.node
+        ]
         while stack:
             node, ready = stack.pop()
             if ready:
@@ -86,6 +92,15 @@ class Graph:
                 stack.append((node, True))
                 stack.extend((value.node, False) for value in reversed(node.inputs) if value.node)
         return tuple(order)
+
+    @property
+    def symbols(self) -> set[str]:
+        values = [*self.inputs, *(value for node in self.nodes for value in node.outputs)]
+        sizes = {size for value in values for size in value.shape}
+        sizes.update(dim for check in self.checks for dim in (check.excess, *check.shown))
+        return set().union(
+            *map(dims.symbols, sizes), *(op.symbols for op in {node.op for node in self.nodes})
+        )
 
     def use_counts(self) -> Counter[Value]:
         """How often each value is read. Being an output counts."""
@@ -98,3 +113,4 @@ class Module:
 
     graph: Graph
     output_names: tuple[str, ...]
+    declared: Mapping[str, Declared] = field(default_factory=dict)

@@ -5,13 +5,17 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, fields, is_dataclass, replace
-from typing import Any, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 
 from plait.errors import UnsupportedError
+from plait.ir import dims
 from plait.ir.checks import Needs
 from plait.ir.dims import Poly, Sizes
 from plait.ir.source import describe
 from plait.ir.types import MAX_FOOTPRINT, MAX_RANK, TensorType
+
+if TYPE_CHECKING:
+    from plait.ir.graph import Graph
 
 T = TypeVar("T")
 
@@ -40,8 +44,24 @@ class Op(ABC):
 
     @property
     def is_static(self) -> bool:
-        """Whether no attribute holds a symbolic dimension."""
-        return _substitute(self, lambda dim: 0) == self
+        return not self.symbols
+
+    @property
+    def symbols(self) -> set[str]:
+        """The symbols among its attributes."""
+        found: set[str] = set()
+
+        def note(dim: Poly) -> int:
+            found.update(dims.symbols(dim))
+            return 0
+
+        _substitute(self, note)
+        return found
+
+    @property
+    def regions(self) -> tuple[Graph, ...]:
+        """The graphs inside it: a loop's body, or the branches of a choice."""
+        return ()
 
     @property
     def name(self) -> str:

@@ -23,13 +23,15 @@ def show(graph: Graph) -> str:
     def declared(values: tuple[Value, ...]) -> str:
         return ", ".join(f"{names[value]}: {value.type}" for value in values)
 
-    body = (f"{declared(n.outputs)} = {show_op(n.op)}({operands(n.inputs)})" for n in graph.nodes)
-    lines = [f"graph({declared(graph.inputs)}):", *body, f"return {operands(graph.outputs)}"]
-    return "\n  ".join(lines)
+    lines = [f"graph({declared(graph.inputs)}):"]
+    for node in graph.nodes:
+        lines.append(f"{declared(node.outputs)} = {show_op(node.op)}({operands(node.inputs)})")
+        lines += (f"  {line}" for region in node.op.regions for line in show(region).splitlines())
+    return "\n  ".join([*lines, f"return {operands(graph.outputs)}"])
 
 
 def show_op(op: Op) -> str:
-    values = ((field, getattr(op, field.name)) for field in fields(op))
+    values = ((field, getattr(op, field.name)) for field in fields(op) if field.repr)
     attributes = ", ".join(f"{f.name}={value}" for f, value in values if value != f.default)
     return f"{op.name}<{attributes}>" if attributes else op.name
 

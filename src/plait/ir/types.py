@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
@@ -48,4 +48,19 @@ class TensorType:
         return TensorType(self.dtype, shape)
 
     def __str__(self) -> str:
-        return f"{self.dtype}{list(self.shape)}"
+        return "box" if self == BOX else f"{self.dtype}{list(self.shape)}"
+
+
+# The type of what only a call can describe: a sequence, an optional, a map, or a tensor of unknown
+# rank. A box holds a list, None, a dict or an array. Only the host's ops take one.
+BOX = TensorType(np.dtype("V0"), ())
+
+
+@dataclass(frozen=True)
+class Declared:
+    """What a file says of an input or an output. It is all that is known of one that is a box."""
+
+    kind: Literal["tensor", "sequence", "map"] = "tensor"
+    dtype: DType | None = None
+    shape: tuple[int | str, ...] | None = None
+    optional: bool = False

@@ -16,6 +16,8 @@ def verify(graph: Graph) -> None:
         inferred = node.op.result_types(need, *(value.type for value in node.inputs))
         for value, type_ in zip(node.outputs, inferred, strict=True):
             need.that(value.type == type_, f"{node.op.name} gives {type_}, not {value.type}")
+        for region in node.op.regions:
+            verify(region)
         defined.update(node.outputs)
     need = Needs((), defer=lambda check: None)
     for value in graph.outputs:

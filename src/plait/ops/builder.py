@@ -7,15 +7,29 @@ have become a tuple of dimensions by the time that a Reshape asks for its target
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import TypeAlias
+from typing import Self, TypeAlias
 
 import numpy as np
 
 from plait.errors import ModelError
-from plait.ir import I64, Array, Dim, DType, Op, Poly, Sizes, TensorType, Value, describe
+from plait.ir import (
+    I64,
+    Array,
+    Check,
+    Dim,
+    DType,
+    Op,
+    Poly,
+    Sizes,
+    TensorType,
+    Value,
+    describe,
+    dims,
+)
 from plait.ir.builder import SMALL, GraphBuilder
 from plait.ops import elementwise as ew
 from plait.ops.generators import Extents
+from plait.ops.host import HostOp, ReadSizes
 from plait.ops.indexing import IndexOutOfRange
 from plait.ops.movement import Reshape, Transpose
 from plait.ops.primitive import Primitive
@@ -40,6 +54,33 @@ def _wraps(elements: Array, dtype: DType) -> bool:
 
 
 class Builder(GraphBuilder):
+    def __init__(self, checks: Iterable[Check] = (), parent: Self | None = None) -> None:
+        super().__init__(checks, parent)
+        self._read: dict[Value, list[Dim]] = {}
+
+    def host(self, op: HostOp, *inputs: Value) -> tuple[Value, ...]:
+        outputs = self.node(op, inputs, op.results).outputs
+        if op.defines:
+            self.definitions.append(outputs[0])
+        return outputs
+
+    def read_sizes(self, value: Value, *, signed: bool = True) -> list[Dim]:
+        """The elements of an integer tensor of fixed shape, as dimensions.
+
+        Those that depend on data become new symbols. This is the only way in which data decides a
+        size, so a backend always knows its results' shapes before it runs.
+        """
+        known = contents(value) if value.data is None else value.data.astype(object)
+        if known is not None:
+            return list(known.flat)
+        if self.parent and self.is_outer(value):
+            return self.parent.read_sizes(value, signed=signed)
+        if value not in self._read:
+            (count,) = dims.known([value.type.size])
+            symbols = self._read[value] = [dims.fresh(signed=signed) for _ in range(count)]
+            self.host(ReadSizes((value.type,), tuple(map(str, symbols))), value)
+        return list(self._read[value])
+
     def apply(self, op: Op, *inputs: Value) -> Value:
         (result,) = op.result_types(self.need, *(value.type for value in inputs))
         return self.fold(op, inputs, result, SMALL) or self.node(op, inputs, [result]).output

@@ -11,12 +11,13 @@ from __future__ import annotations
 import inspect
 import logging
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from plait.ir import Graph, Value, describe
 from plait.ir.source import merge
 from plait.ops import Builder
+from plait.ops.control import Nested
 from plait.passes.patterns import Match, Pattern
 
 logger = logging.getLogger(__name__)
@@ -42,17 +43,19 @@ def rule(pattern: Pattern, *, exclusive: bool = False) -> Callable[[Replace], Ru
     reads its inner nodes.
     """
 
-    def decorate(replace: Replace) -> Rule:
-        parameters = tuple(inspect.signature(replace).parameters)[1:]
-        return Rule(pattern.named("root"), replace, parameters, exclusive)
+    def decorate(function: Replace) -> Rule:
+        parameters = tuple(inspect.signature(function).parameters)[1:]
+        return Rule(pattern.named("root"), function, parameters, exclusive)
 
     return decorate
 
 
-def rewrite(graph: Graph, rules: Sequence[Rule]) -> Graph:
-    """Apply `rules` until none fires."""
+def rewrite(
+    graph: Graph, rules: Sequence[Rule], given: Mapping[Value, Value] | None = None
+) -> Graph:
+    """Apply `rules` until none fires, in regions too. `given` replaces inputs by constants."""
     while True:
-        sweep = _Sweep(graph, rules)
+        sweep = _Sweep(graph, rules, given or {})
         result = sweep.run()
         if not sweep.fired and len(result.nodes) == len(graph.nodes):
             return result
@@ -60,11 +63,11 @@ def rewrite(graph: Graph, rules: Sequence[Rule]) -> Graph:
 
 
 class _Sweep:
-    def __init__(self, graph: Graph, rules: Sequence[Rule]) -> None:
+    def __init__(self, graph: Graph, rules: Sequence[Rule], given: Mapping[Value, Value]) -> None:
         self.graph = graph
         self.rules = rules
         self.builder = Builder(graph.checks)
-        self.rebuilt = {value: value for value in graph.inputs}
+        self.rebuilt = {value: value for value in graph.inputs} | dict(given)
         self.uses: Counter[Value] = Counter()
         self.fired = False
 
@@ -72,12 +75,30 @@ class _Sweep:
         old_uses = self.graph.use_counts()
         for old in self.graph.nodes:
             self.builder.sources = old.sources
-            inputs = [self._lookup(value) for value in old.inputs]
-            node = self.builder.node(old.op, inputs, (value.type for value in old.outputs))
+            op, inputs = old.op, [self._lookup(value) for value in old.inputs]
+            if isinstance(op, Nested):
+                op, inputs = self._rewrite_regions(op, inputs)
+            node = self.builder.node(op, inputs, (value.type for value in old.outputs))
             for before, after in zip(old.outputs, node.outputs, strict=True):
                 self.rebuilt[before] = after = self._improve(after)
                 self.uses[after] += old_uses[before]
+        self.builder.definitions = [self.rebuilt[value] for value in self.graph.definitions]
         return self.builder.graph(self.graph.inputs, map(self._lookup, self.graph.outputs))
+
+    def _rewrite_regions(self, op: Nested, inputs: list[Value]) -> tuple[Nested, list[Value]]:
+        """Captures that have become constants move inside, and unread ones are dropped."""
+        regions, kept = [], inputs[: op.operand_count]
+        for region, captures in zip(op.regions, op.captures(inputs), strict=True):
+            split = len(region.inputs) - len(captures)
+            outer = dict(zip(region.inputs[split:], captures, strict=True))
+            region = rewrite(
+                region, self.rules, {p: v for p, v in outer.items() if v.data is not None}
+            )
+            uses = region.use_counts()
+            read = [parameter for parameter in outer if uses[parameter]]
+            regions.append(replace(region, inputs=(*region.inputs[:split], *read)))
+            kept += (outer[parameter] for parameter in read)
+        return replace(op, graphs=tuple(regions)), kept
 
     def _lookup(self, value: Value) -> Value:
         return self.rebuilt[value] if value.data is None else self.builder.constant(value.data)

@@ -26,6 +26,7 @@ class Cluster:
     graph: Graph
     reads: tuple[Value, ...]
     writes: tuple[Value, ...]
+    nodes: tuple[Node, ...]
 
 
 def place(graph: Graph, backends: Sequence[Backend[Any]]) -> dict[Node, Placement]:
@@ -75,4 +76,4 @@ def _cut_out(nodes: Sequence[Node], backend: Backend[Any], exported: set[Value])
         copies.update(zip(node.outputs, copy.outputs, strict=True))
     writes = tuple(value for node in nodes for value in node.outputs if value in exported)
     graph = Graph(tuple(copies[v] for v in reads), tuple(copies[v] for v in writes))
-    return Cluster(backend, graph, tuple(reads), writes)
+    return Cluster(backend, graph, tuple(reads), writes, tuple(nodes))

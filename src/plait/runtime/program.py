@@ -1,95 +1,85 @@
-"""A compiled model: its clusters in order, and the slots through which they pass tensors."""
+"""A compiled model: its outermost routine, between the caller's inputs and the caller's results."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any
 
-from plait.backends.protocol import Bound, Executable
+import numpy as np
+
+from plait.backends.protocol import UNWATCHED, Watch
 from plait.errors import BackendError, InputError
-from plait.ir import Array, Check, Module, Sources, TensorType, Value, describe
-from plait.ir.types import MAX_FOOTPRINT
-from plait.plan.partition import Cluster
-from plait.runtime.inputs import TensorSpec, bind_sizes, spec_of
-
-# How many input signatures keep their plans.
-SIGNATURES = 256
-
-Signature = tuple[tuple[int, ...], ...]
-
-
-@dataclass(frozen=True)
-class Stage:
-    executable: Executable
-    reads: tuple[int, ...]
-    writes: tuple[int, ...]
-    frees: tuple[int, ...]
+from plait.ir import BOX, Check, Module
+from plait.ops.host import HostOp
+from plait.runtime.inputs import TensorSpec, as_boxed_input, as_input, bind_sizes, spec_of
+from plait.runtime.machine import SIGNATURES, Routine
 
 
 class Program:
-    """Holds no graph, so weights that a backend has packed are not kept a second time."""
-
-    def __init__(self, module: Module, compiled: Sequence[tuple[Cluster, Executable]]) -> None:
-        graph = module.graph
-        self.inputs = tuple(spec_of(value.name, value.type) for value in graph.inputs)
-        self.outputs = tuple(map(spec_of, module.output_names, (v.type for v in graph.outputs)))
-
-        slots: dict[Value, int] = {}
-        written = [value for cluster, _ in compiled for value in cluster.writes]
-        for value in (*graph.inputs, *written, *graph.outputs):
-            slots.setdefault(value, len(slots))
-        self._initial = [value.data for value in slots][len(graph.inputs) :]
-
-        last_reader = {value: cluster for cluster, _ in compiled for value in cluster.reads}
-        kept = set(graph.outputs)
-        self._stages = [
-            Stage(
-                executable,
-                reads=tuple(slots[v] for v in cluster.reads),
-                writes=tuple(slots[v] for v in cluster.writes),
-                frees=tuple(
-                    slots[v] for v in cluster.reads if last_reader[v] is cluster and v not in kept
-                ),
-            )
-            for cluster, executable in compiled
+    def __init__(self, module: Module, routine: Routine, checks: Sequence[Check]) -> None:
+        """`checks` are those that the inputs' shapes decide. The routine makes the others."""
+        graph, declared = module.graph, module.declared
+        results = zip(module.output_names, graph.outputs, strict=True)
+        self.inputs = tuple(spec_of(v.name, v.type, declared.get(v.name)) for v in graph.inputs)
+        self.outputs = tuple(spec_of(name, v.type, declared.get(name)) for name, v in results)
+        self._routine = routine
+        self._names = {spec.name for spec in self.inputs}
+        self._readers = [
+            (spec, as_boxed_input if value.type == BOX else as_input)
+            for spec, value in zip(self.inputs, graph.inputs, strict=True)
         ]
-        # Results belong to the caller, so an input, a constant or a repeat is copied.
-        self._results = [
-            (slots[value], value.node is None or value in graph.outputs[:position])
-            for position, value in enumerate(graph.outputs)
-        ]
-        types = {value.type: node.sources for node in graph.nodes for value in node.outputs}
-        bind = partial(_bind, self.inputs, graph.checks, types, self._stages)
-        self._bind = lru_cache(SIGNATURES)(bind)
+        self._shaped = [i for i, value in enumerate(graph.inputs) if value.type != BOX]
+        specs = [self.inputs[i] for i in self._shaped]
+        self._sizes = lru_cache(SIGNATURES)(partial(_symbol_values, specs, checks))
+        # Backends give fresh arrays. Anything else may be an input, a constant or a repeat.
+        self._may_share = len(set(graph.outputs)) < len(graph.outputs) or any(
+            value.node is None or isinstance(value.op, HostOp) for value in graph.outputs
+        )
 
-    def run(self, inputs: Sequence[Array]) -> list[Array]:
-        slots: list[Any] = [*inputs, *self._initial]
+    def run(self, feeds: Mapping[str, Any], watch: Watch = UNWATCHED) -> list[Any]:
+        if not isinstance(feeds, Mapping) or feeds.keys() != self._names:
+            self._check_names(feeds)
         try:
-            for stage, call in self._bind(tuple([array.shape for array in inputs])):
-                results = call([slots[slot] for slot in stage.reads])
-                for slot, result in zip(stage.writes, results, strict=True):
-                    slots[slot] = result
-                for slot in stage.frees:
-                    slots[slot] = None
-            return [slots[slot].copy() if copy else slots[slot] for slot, copy in self._results]
+            inputs = [read(spec, feeds.get(spec.name)) for spec, read in self._readers]
+            symbols = self._sizes(*[inputs[i].shape for i in self._shaped]).copy()
+            results = self._routine.run(inputs, symbols, watch)
+            return _owned(results, _identities(inputs)) if self._may_share else results
         except MemoryError as error:
             raise BackendError(f"out of memory: {error}") from None
 
+    def _check_names(self, feeds: Mapping[str, Any]) -> None:
+        names = [spec.name for spec in self.inputs]
+        if not isinstance(feeds, Mapping):
+            raise InputError(f"expected a dict of the inputs {names}, found {type(feeds).__name__}")
+        missing = (
+            spec.name for spec in self.inputs if spec.name not in feeds and not spec.optional
+        )
+        problems = [f"there is no input {name!r}" for name in feeds if name not in names]
+        problems += [f"input {name!r} is missing" for name in missing]
+        if problems:
+            raise InputError(f"{', '.join(problems)}; the model takes {names}")
 
-def _bind(
-    specs: Sequence[TensorSpec],
-    checks: Sequence[Check],
-    types: Mapping[TensorType, Sources],
-    stages: Sequence[Stage],
-    shapes: Signature,
-) -> list[tuple[Stage, Bound]]:
-    sizes = bind_sizes(specs, shapes, checks)
-    try:
-        for type_, sources in types.items():
-            if (bound := type_.with_shape(sizes.shape(type_.shape))).footprint > MAX_FOOTPRINT:
-                raise InputError(f"{describe(sources)}: {bound} is too large a tensor")
-        return [(stage, stage.executable.bind(sizes)) for stage in stages]
-    except ZeroDivisionError:
-        raise InputError(f"with {dict(sizes.values)}, the model divides a size by zero") from None
+
+def _symbol_values(
+    specs: Sequence[TensorSpec], checks: Sequence[Check], *shapes: tuple[int, ...]
+) -> dict[str, int]:
+    return dict(bind_sizes(specs, shapes, checks).values)
+
+
+def _identities(values: Sequence[Any]) -> set[int]:
+    return {id(item) for value in values for item in (value if type(value) is list else [value])}
+
+
+def _owned(values: Sequence[Any], taken: set[int]) -> list[Any]:
+    """The values, with a copy in place of each array that something else can reach."""
+    results = []
+    for value in values:
+        if type(value) is list:
+            value = _owned(value, taken)
+        elif type(value) is np.ndarray:
+            if id(value) in taken or not value.flags.owndata:
+                value = value.copy()
+            taken.add(id(value))
+        results.append(value)
+    return results

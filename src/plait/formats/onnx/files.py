@@ -15,7 +15,7 @@ from plait.ir import Array, DType
 
 _ELEMENT_TYPES: dict[int, DType] = {
     onnx.helper.np_dtype_to_tensor_dtype(np.dtype(code)): np.dtype(code)
-    for code in ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8")
+    for code in ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8", "O")
 }
 
 
@@ -69,6 +69,18 @@ def read_tensor(tensor: onnx.TensorProto, folder: Path | None) -> Array:
         raise ModelError(f"tensor {tensor.name!r} is damaged: {error}") from None
     # Any byte but zero is true in a file. Generated code relies on it being one.
     return np.asarray(data.view(np.uint8) != 0) if dtype.kind == "b" else data
+
+
+def read_sparse(tensor: onnx.SparseTensorProto, folder: Path | None) -> Array:
+    values, indices = read_tensor(tensor.values, folder), read_tensor(tensor.indices, folder)
+    try:
+        dense = np.zeros(tensor.dims, values.dtype)
+        dense.flat[
+            indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), dense.shape)
+        ] = values
+    except (IndexError, TypeError, ValueError, MemoryError) as error:
+        raise ModelError(f"tensor {tensor.values.name!r} is damaged: {error}") from None
+    return dense
 
 
 def external_location(tensor: onnx.TensorProto) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Container, Iterator, Sequence
 from graphlib import CycleError, TopologicalSorter
 
 import onnx
@@ -23,38 +24,63 @@ def check_names(graph: onnx.GraphProto) -> None:
     for node in graph.node:
         names += [node.name, node.op_type, node.domain, *node.input, *node.output]
         names += [attribute.name for attribute in node.attribute]
+        for inner in subgraphs(node):
+            check_names(inner)
     for name in names:
         if not isinstance(name, str):
             raise ModelError(f"the model is damaged: the name {name!r} is not text")
 
 
-def ordered_nodes(graph: onnx.GraphProto) -> tuple[list[onnx.NodeProto], list[onnx.NodeProto]]:
-    """The nodes that the outputs depend on, and the rest. Each is after those that it reads."""
-    nodes = list(graph.node)
-    given = {"", *(value.name for value in graph.input), *(t.name for t in graph.initializer)}
+def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+    return (attribute.g for attribute in node.attribute if attribute.HasField("g"))
+
+
+def names_read(node: onnx.NodeProto) -> list[str]:
+    """A node's inputs, and the outer values that its subgraphs read."""
+    names = [name for name in node.input if name]
+    for graph in subgraphs(node):
+        own = {each.name for each in (*graph.input, *graph.initializer)}
+        own.update(tensor.values.name for tensor in graph.sparse_initializer)
+        own.update(name for inner in graph.node for name in inner.output)
+        read = [name for inner in graph.node for name in names_read(inner)]
+        names += (
+            name for name in (*read, *(info.name for info in graph.output)) if name not in own
+        )
+    return names
+
+
+def ordered_nodes(
+    nodes: Sequence[onnx.NodeProto], outputs: Sequence[str], own: set[str], given: Container[str]
+) -> tuple[list[onnx.NodeProto], list[onnx.NodeProto]]:
+    """The nodes that the outputs depend on, and the rest. Each is after those that it reads.
+
+    The names that are `given` may be read. Those that are the graph's `own` may not be redefined.
+    """
+    nodes = list(nodes)
     producer: dict[str, int] = {}
     for index, node in enumerate(nodes):
         for name in filter(None, node.output):
-            if name in producer or name in given:
+            if name in producer or name in own:
                 raise ModelError(f"node {source_of(node)} defines {name!r} a second time")
             producer[name] = index
 
     reads: dict[int, list[int]] = {}
     for index, node in enumerate(nodes):
-        for name in node.input:
+        names = names_read(node)
+        for name in names:
             if name not in producer and name not in given:
                 raise ModelError(f"node {source_of(node)} reads {name!r}, which nothing defines")
-        reads[index] = [producer[name] for name in node.input if name in producer]
-    for output in graph.output:
-        if not output.name or (output.name not in producer and output.name not in given):
-            raise ModelError(f"nothing defines the model's output {output.name!r}")
+        reads[index] = [producer[name] for name in names if name in producer]
+    for name in outputs:
+        if name not in producer and name not in given:
+            raise ModelError(f"nothing defines the output {name!r}")
 
     try:
         order = list(TopologicalSorter(reads).static_order())
     except CycleError as error:
         cycle = " -> ".join(str(source_of(nodes[index])) for index in error.args[1][:8])
         raise ModelError(f"the graph has a cycle through the nodes {cycle}") from None
-    live = {producer[output.name] for output in graph.output if output.name in producer}
+    live = {producer[name] for name in outputs if name in producer}
     for index in reversed(order):
         if index in live:
             live.update(reads[index])

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from plait import ops
-from plait.errors import UnsupportedError
 from plait.formats.onnx.files import element_type
-from plait.formats.onnx.operators.registry import lowers
+from plait.formats.onnx.operators.registry import NoLowering, lowers
 from plait.formats.onnx.operators.shapes import flatten
 from plait.ir import F32, F64, Value
 from plait.ops import Builder
@@ -34,7 +33,7 @@ def gemm(
 ) -> Value:
     b.need.that(x.rank > 0 and y.rank == 2, f"cannot multiply {x.type} by {y.type}")
     if x.dtype.kind != "f" and (alpha, beta) != (1, 1):
-        raise UnsupportedError("alpha and beta must be 1 for integers")
+        raise NoLowering("alpha and beta must be 1 for integers")
     x = b.transpose_matrices(x) if transA and x.rank > 1 else x
     y = b.transpose_matrices(y) if transB else y
     result = b.mul(matmul(b, x, y), alpha)
@@ -114,7 +113,7 @@ def batch_normalization(
     training_mode: int = 0,
 ) -> Value:
     if training_mode or not spatial:
-        raise UnsupportedError("only spatial batch norm in inference mode is supported")
+        raise NoLowering("only spatial batch norm in inference mode is supported")
     b.need.kind("f", x.type)
     dtype = F64 if x.dtype == F64 else F32
     scale, shift, mean, variance = (along_channels(b, b.cast(v, dtype), x) for v in statistics)
@@ -140,5 +139,5 @@ def dropout(
     seed: int = 0,
 ) -> tuple[Value, Value]:
     if training_mode and training_mode.scalar != 0:
-        raise UnsupportedError("dropout in training mode is not supported")
+        raise NoLowering("dropout in training mode is not supported")
     return x, b.apply(ops.Expand(x.shape), b.constant(True))

@@ -12,12 +12,28 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
-from plait.errors import ModelError, UnsupportedError
-from plait.ir import Dim, Poly, Value, dims
-from plait.ops import Builder, contents
+from plait.errors import ModelError
+from plait.ir import Array, Dim, Value
+from plait.ir.builder import SMALL
+from plait.ops import Builder
+from plait.ops.host import Knowledge
 
 Function = TypeVar("Function", bound=Callable[..., Value | Sequence[Value]])
 Ints: TypeAlias = Value | Sequence[int]
+# A graph attribute. Called with a builder and its inputs, it builds itself and gives its outputs.
+Subgraph: TypeAlias = Callable[..., list[Value]]
+
+
+class NoLowering(Exception):
+    """A valid form that the lowering does not cover. The node is left to `onnx.reference`."""
+
+
+class NotYetKnown(Exception):
+    """The node can be lowered only when a call has shown this much of one of its inputs."""
+
+    def __init__(self, value: Value, need: Knowledge) -> None:
+        self.value = value
+        self.need = need
 
 
 @dataclass(frozen=True)
@@ -25,7 +41,8 @@ class Lowering:
     since: int
     function: Callable[..., Value | Sequence[Value]]
     parameters: frozenset[str]
-    variadic: bool
+    variadic_from: int | None
+    takes_anything: bool  # Boxes and strings as well as numbers.
 
     def __call__(
         self,
@@ -35,9 +52,9 @@ class Lowering:
         output_count: int,
     ) -> Sequence[Value]:
         if unknown := sorted(attributes.keys() - self.parameters):
-            raise UnsupportedError(f"the attribute {unknown[0]!r} is not supported")
-        if None in inputs and self.variadic:
-            raise ModelError(f"its input {inputs.index(None)} has no name")
+            raise NoLowering(f"the attribute {unknown[0]!r} has no lowering")
+        if self.variadic_from is not None and None in inputs[self.variadic_from :]:
+            raise ModelError(f"its input {inputs.index(None, self.variadic_from)} has no name")
         if "output_count" in self.parameters:
             attributes = {**attributes, "output_count": output_count}
         results = self.function(b, *inputs, **attributes)
@@ -47,11 +64,19 @@ class Lowering:
 _LOWERINGS: dict[str, list[Lowering]] = {}
 
 
-def lowers(name: str, since: int = 1) -> Callable[[Function], Function]:
+def lowers(
+    name: str, since: int = 1, *, takes_anything: bool = False
+) -> Callable[[Function], Function]:
+    """Outside the standard domain, `name` starts with the domain and a dot."""
+
     def register(function: Function) -> Function:
         parameters = inspect.signature(function).parameters
-        variadic = any(each.kind is each.VAR_POSITIONAL for each in parameters.values())
-        lowering = Lowering(since, function, frozenset(parameters), variadic)
+        rest = [
+            i - 1 for i, each in enumerate(parameters.values()) if each.kind is each.VAR_POSITIONAL
+        ]
+        lowering = Lowering(
+            since, function, frozenset(parameters), min(rest, default=None), takes_anything
+        )
         _LOWERINGS.setdefault(name, []).append(lowering)
         return function
 
@@ -67,27 +92,33 @@ def operator_names() -> list[str]:
     return sorted(_LOWERINGS)
 
 
-def sizes(b: Builder, given: Ints, role: str) -> list[Dim]:
-    """The integers in an attribute, or in an input that depends on shapes alone."""
+def known(value: Value) -> Array:
+    """The value of one of the node's own inputs. Each new one compiles the model's rest again."""
+    if value.data is None:
+        raise NotYetKnown(value, "value")
+    return value.data
+
+
+def sizes(b: Builder, given: Ints) -> list[Dim]:
+    """The integers in an attribute or an input, as dimensions. New ones compile nothing."""
     if not isinstance(given, Value):
         return list(given)
     b.need.kind("i", given.type)
-    known = contents(given) if given.data is None else given.data.astype(object)
-    if known is None:
-        raise UnsupportedError(f"its {role} must be computed from constants and shapes alone")
-    return list(known.flat)
+    count = given.type.size
+    few = isinstance(count, int) and count <= SMALL
+    return b.read_sizes(given) if few else list(integers(b, given))
 
 
-def integers(b: Builder, given: Ints, role: str) -> tuple[int, ...]:
-    """The integers in an attribute or a constant input."""
-    values = sizes(b, given, role)
-    if any(isinstance(value, Poly) for value in values):
-        raise UnsupportedError(f"its {role} must be constant, found {values}")
-    return dims.known(values)
+def integers(b: Builder, given: Ints) -> tuple[int, ...]:
+    """The integers in an attribute, or in an input whose value must be `known`."""
+    if not isinstance(given, Value):
+        return tuple(given)
+    b.need.kind("i", given.type)
+    return () if given.type.size == 0 else tuple(known(given).ravel().tolist())
 
 
 def axes_of(b: Builder, given: Ints, rank: int) -> tuple[int, ...]:
     """Distinct axes, counted from the front."""
-    axes = tuple(b.need.axis(axis, rank) for axis in integers(b, given, "axes"))
+    axes = tuple(b.need.axis(axis, rank) for axis in integers(b, given))
     b.need.that(len(set(axes)) == len(axes), f"the axes {list(axes)} repeat")
     return axes

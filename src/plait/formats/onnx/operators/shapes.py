@@ -9,16 +9,24 @@ from itertools import accumulate
 import numpy as np
 
 from plait import ops
-from plait.errors import UnsupportedError
-from plait.formats.onnx.operators.registry import Ints, axes_of, integers, lowers, sizes
-from plait.ir import F32, I64, Array, Dim, Poly, Value, dims
-from plait.ops import Builder
+from plait.formats.onnx.operators.registry import (
+    Ints,
+    NoLowering,
+    NotYetKnown,
+    axes_of,
+    integers,
+    known,
+    lowers,
+    sizes,
+)
+from plait.ir import F32, F64, I64, Array, Dim, Poly, Value, dims
+from plait.ops import Builder, contents
 
 # Exporters write "to the end" as the largest 32-bit or 64-bit integer, or nearly so.
 _FAR = 2**31 - 2
 
 
-@lowers("Identity")
+@lowers("Identity", takes_anything=True)
 def identity(b: Builder, x: Value) -> Value:
     return x
 
@@ -32,11 +40,23 @@ def constant(
     value_ints: Sequence[int] | None = None,
     value_float: float | None = None,
     value_floats: Sequence[float] | None = None,
+    value_string: str | None = None,
+    value_strings: Sequence[str] | None = None,
+    sparse_value: Array | None = None,
 ) -> Value:
-    forms = (value, value_int, value_ints, value_float, value_floats)
+    forms = (
+        value,
+        value_int,
+        value_ints,
+        value_float,
+        value_floats,
+        value_string,
+        value_strings,
+        sparse_value,
+    )
     given = [
         b.constant(form, dtype)
-        for form, dtype in zip(forms, (None, I64, I64, F32, F32), strict=True)
+        for form, dtype in zip(forms, (None, I64, I64, F32, F32, object, object, None), strict=True)
         if form is not None
     ]
     b.need.that(len(given) == 1, f"expected one value, found {len(given)}")
@@ -53,22 +73,23 @@ def constant_of_shape(b: Builder, shape: Value, *, value: Array | None = None) -
 @lowers("Range")
 def range_(b: Builder, start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
     b.need.kind("if", start.type, limit.type, delta.type)
-    start, limit, delta = (b.reshape(value, ()) for value in (start, limit, delta))
-    if delta.scalar is None:
-        raise UnsupportedError("its step must be constant")
-    b.need.that(delta.scalar != 0, "its step is zero")
-    count: Dim
-    if start.dtype.kind == "i":
-        (first,), (end,) = sizes(b, start, "start"), sizes(b, limit, "limit")
-        count = _step_count(first, end, int(delta.scalar))
-    elif start.scalar is not None and limit.scalar is not None:
-        steps = (limit.scalar - start.scalar) / delta.scalar
-        b.need.that(math.isfinite(steps), "its length is not finite")
-        count = max(math.ceil(steps), 0)
+    first, end, step = (b.reshape(value, ()) for value in (start, limit, delta))
+    b.need.that(step.scalar != 0, "its step is zero")
+    dtype = start.dtype
+    if dtype.kind == "i":
+        count = _step_count(sizes(b, start)[0], sizes(b, limit)[0], int(known(delta).item()))
     else:
-        raise UnsupportedError("the ends of a range of floats must be constant")
-    positions = b.mul(b.cast(b.apply(ops.Iota(count)), start.dtype), delta)
-    return positions if start.scalar == 0 else b.add(positions, start)
+        # Narrow floats are stepped in float32.
+        first, end, step = (
+            b.cast(v, max(dtype, F32, key=lambda t: t.itemsize)) for v in (first, end, step)
+        )
+        steps = b.apply(ops.Ceil(), b.div(b.cast(b.sub(end, first), F64), b.cast(step, F64)))
+        finite = b.elementwise(ops.Less(), b.apply(ops.Abs(), steps), 2.0**62)
+        (count,) = b.read_sizes(b.cast(b.where(finite, b.maximum(steps, 0), -1), I64))
+        b.need.zero(dims.minimum(count, 0), "its length is not finite")
+        count = dims.maximum(count, 0)
+    positions = b.mul(b.cast(b.apply(ops.Iota(count)), step.dtype), step)
+    return b.cast(positions if first.scalar == 0 else b.add(positions, first), dtype)
 
 
 def _step_count(start: Dim, end: Dim, step: int) -> Dim:
@@ -88,7 +109,16 @@ def size_of(b: Builder, x: Value) -> Value:
 
 @lowers("Reshape")
 def reshape(b: Builder, x: Value, shape: Value, *, allowzero: int = 0) -> Value:
-    target = sizes(b, shape, "shape")
+    target = sizes(b, shape)
+    if contents(shape) is None or any(dims.at_most(0, size) is None for size in target):
+        given = (allowzero, x.rank, *x.shape, *target)
+        return b.reshape(
+            x,
+            (
+                n if isinstance(n, int) and n > 0 else _resolved(b, axis, given)
+                for axis, n in enumerate(target)
+            ),
+        )
     for axis, size in enumerate(() if allowzero else target):
         if size == 0:
             target[axis] = x.shape[b.need.axis(axis, x.rank)]
@@ -104,6 +134,22 @@ def reshape(b: Builder, x: Value, shape: Value, *, allowzero: int = 0) -> Value:
     return b.reshape(x, target)
 
 
+def _resolved(b: Builder, axis: int, given: tuple[Dim, ...]) -> Dim:
+    size = dims.call(_reshaped_size, axis, *given)
+    b.need.zero(dims.minimum(size, 0), f"entry {axis} of the shape does not fit the input")
+    return dims.maximum(size, 0)
+
+
+def _reshaped_size(axis: int, allowzero: int, rank: int, *numbers: int) -> int:
+    """What an entry of a target shape stands for, if any of them may be 0 or -1."""
+    shape, target = numbers[:rank], numbers[rank:]
+    target = tuple(
+        n if n or allowzero else shape[i] if i < rank else -2 for i, n in enumerate(target)
+    )
+    others = math.prod(target[:axis] + target[axis + 1 :])
+    return math.prod(shape) // others if target[axis] == -1 and others > 0 else target[axis]
+
+
 @lowers("Flatten")
 def flatten(b: Builder, x: Value, *, axis: int = 1) -> Value:
     axis = axis if axis == x.rank else b.need.axis(axis, x.rank)
@@ -115,10 +161,8 @@ def squeeze(b: Builder, x: Value, axes: Ints | None = None) -> Value:
     dropped = axes_of(b, axes or (), x.rank)
     if not dropped:
         dropped = tuple(axis for axis, size in enumerate(x.shape) if size == 1)
-        for size in x.shape:
-            if size != 1:
-                complaint = "without axes, a size of {} here would change the result's rank"
-                b.need.zero(dims.maximum(1 - (size - 1) * (size - 1), 0), complaint, size)
+        if any(dims.equal(size, 1) is None for size in x.shape):
+            raise NotYetKnown(x, "ones")
     for axis in dropped:
         b.need.equal(1, x.shape[axis], "can only drop an axis of size {}, found {}")
     return b.reshape(x, (size for axis, size in enumerate(x.shape) if axis not in dropped))
@@ -127,7 +171,7 @@ def squeeze(b: Builder, x: Value, axes: Ints | None = None) -> Value:
 @lowers("Unsqueeze")
 def unsqueeze(b: Builder, x: Value, axes: Ints) -> Value:
     shape = list(x.shape)
-    for axis in sorted(axes_of(b, axes, x.rank + len(sizes(b, axes, "axes")))):
+    for axis in sorted(axes_of(b, axes, x.rank + len(integers(b, axes)))):
         shape.insert(axis, 1)
     return b.reshape(x, shape)
 
@@ -139,7 +183,7 @@ def transpose(b: Builder, x: Value, *, perm: Sequence[int] | None = None) -> Val
 
 @lowers("Expand")
 def expand(b: Builder, x: Value, shape: Value) -> Value:
-    return b.apply(ops.Expand(tuple(sizes(b, shape, "shape"))), x)
+    return b.apply(ops.Expand(tuple(sizes(b, shape))), x)
 
 
 @lowers("Concat")
@@ -160,7 +204,7 @@ def split(
     axis = b.need.axis(axis, x.rank)
     extent = x.shape[axis]
     if split:
-        counts = sizes(b, split, "sizes")
+        counts = sizes(b, split)
     elif num_outputs is not None:
         b.need.equal(num_outputs, output_count, "num_outputs is {}, but it has {} outputs")
         each = dims.ceil_div(extent, num_outputs)
@@ -184,9 +228,9 @@ def slice_(
     axes: Ints | None = None,
     steps: Ints | None = None,
 ) -> Value:
-    firsts, limits = sizes(b, starts, "starts"), sizes(b, ends, "ends")
+    firsts, limits = sizes(b, starts), sizes(b, ends)
     chosen = axes_of(b, axes or range(len(firsts)), x.rank)
-    strides = integers(b, steps or [1] * len(firsts), "steps")
+    strides = integers(b, steps or [1] * len(firsts))
     counts_agree = len(firsts) == len(limits) == len(chosen) == len(strides)
     b.need.that(counts_agree, "its starts, ends, axes and steps differ in number")
     b.need.that(0 not in strides, "a step is zero")
@@ -226,8 +270,8 @@ def pad(
     mode: str = "constant",
 ) -> Value:
     if mode != "constant":
-        raise UnsupportedError(f"the mode {mode!r} is not supported")
-    amounts, chosen = sizes(b, pads, "pads"), axes_of(b, axes or range(x.rank), x.rank)
+        raise NoLowering(f"the mode {mode!r} is not supported")
+    amounts, chosen = sizes(b, pads), axes_of(b, axes or range(x.rank), x.rank)
     b.need.that(len(amounts) == 2 * len(chosen), f"{len(amounts)} pads for {len(chosen)} axes")
     sides = [dict(zip(chosen, amounts[start:], strict=False)) for start in (0, len(chosen))]
     before, after = (tuple(dims.maximum(s.get(i, 0), 0) for i in range(x.rank)) for s in sides)
@@ -250,5 +294,5 @@ def gather(b: Builder, x: Value, indices: Value, *, axis: int = 0) -> Value:
 @lowers("GatherND")
 def gather_nd(b: Builder, x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
     if indices.rank and isinstance(indices.shape[-1], Poly):
-        raise UnsupportedError(f"the last size of its indices must be fixed, found {indices.type}")
+        raise NoLowering(f"the last size of its indices must be fixed, found {indices.type}")
     return b.apply(ops.GatherND(batch_dims), x, indices)

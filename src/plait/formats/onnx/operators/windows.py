@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from plait import ops
-from plait.errors import UnsupportedError
 from plait.formats.onnx.operators.layers import along_channels
-from plait.formats.onnx.operators.registry import lowers
+from plait.formats.onnx.operators.registry import NoLowering, lowers
 from plait.ir import Dim, Poly, Value, dims
 from plait.ops import Builder, Sweep
 
@@ -70,7 +69,7 @@ def conv(
     group: int = 1,
 ) -> Value:
     if not kernel_shape and any(isinstance(size, Poly) for size in filters.shape[2:]):
-        raise UnsupportedError(f"the size of its filters must be fixed, found {filters.type}")
+        raise NoLowering(f"the size of its filters must be fixed, found {filters.type}")
     kernel_shape = kernel_shape or dims.known(filters.shape[2:])
     window = _window(b, x, kernel_shape, strides, dilations, pads, auto_pad)
     y = b.apply(ops.Conv(window, group), x, filters)

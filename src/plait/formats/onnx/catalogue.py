@@ -1,0 +1,172 @@
+"""Finds what an operator means: a lowering, a function body, or `onnx.reference`, in that order."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from copy import deepcopy
+from pathlib import Path
+from typing import TypeAlias
+
+import onnx
+
+from plait.errors import ModelError, UnsupportedError
+from plait.formats.onnx import opaque
+from plait.formats.onnx.operators import find_lowering
+from plait.formats.onnx.operators.registry import Lowering
+from plait.formats.onnx.structure import subgraphs
+from plait.ir import BOX, Value
+
+OLDEST_OPSET = 7
+_PLAIN_TENSOR = onnx.helper.make_tensor("", onnx.TensorProto.FLOAT, [], [0])
+_PLAIN_GRAPH = onnx.helper.make_graph([], "plain", [], [])
+
+Opsets: TypeAlias = Mapping[str, int]
+
+
+def opsets_of(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
+    return {_domain(each.domain): each.version for each in sorted(imports, key=lambda i: i.version)}
+
+
+def _domain(name: str) -> str:
+    return "" if name == "ai.onnx" else name
+
+
+def full_name(node: onnx.NodeProto) -> str:
+    return f"{node.domain}.{node.op_type}" if _domain(node.domain) else node.op_type
+
+
+class Catalogue:
+    def __init__(self, model: onnx.ModelProto, folder: Path | None) -> None:
+        self.folder = folder
+        self._functions = {(f.domain, f.name, f.overload): deepcopy(f) for f in model.functions}
+
+    def local_function(self, node: onnx.NodeProto) -> onnx.FunctionProto | None:
+        return self._functions.get((node.domain, node.op_type, node.overload))
+
+    def lowering(self, node: onnx.NodeProto, opsets: Opsets) -> Lowering | None:
+        if self.local_function(node):
+            return None
+        return find_lowering(full_name(node), opsets.get(_domain(node.domain), 1))
+
+    def refuse_unknown(self, nodes: Iterable[onnx.NodeProto], opsets: Opsets) -> None:
+        """List all the operators that nothing implements, at once."""
+        if unknown := sorted(set(self._unknown(nodes, opsets, (), set()))):
+            raise UnsupportedError(f"unsupported operators: {', '.join(unknown)}")
+
+    def _unknown(
+        self,
+        nodes: Iterable[onnx.NodeProto],
+        opsets: Opsets,
+        callers: tuple[int, ...],
+        seen: set[int],
+    ) -> Iterator[str]:
+        for node in nodes:
+            for graph in subgraphs(node):
+                yield from self._unknown(graph.node, opsets, callers, seen)
+            if function := self.local_function(node):
+                if id(function) in callers:
+                    raise ModelError(f"the function {full_name(node)} calls itself")
+                if id(function) not in seen:
+                    seen.add(id(function))
+                    inner = {**opsets, **opsets_of(function.opset_import)}
+                    yield from self._unknown(function.node, inner, (*callers, id(function)), seen)
+            elif not self._is_known(node, opsets):
+                yield full_name(node)
+
+    def _is_known(self, node: onnx.NodeProto, opsets: Opsets) -> bool:
+        version, newest = opsets.get("", 0), onnx.defs.onnx_opset_version()
+        schema = _schema(node, opsets)
+        # An older file is fine as long as its operators have not changed since.
+        outdated = version < OLDEST_OPSET and (
+            schema is None or schema.since_version != _since(node, OLDEST_OPSET)
+        )
+        if not _domain(node.domain) and (outdated or version > newest):
+            raise UnsupportedError(
+                f"the model uses {node.op_type} of opset {version}; Plait reads {OLDEST_OPSET} to {newest}"
+            )
+        if self.lowering(node, opsets):
+            return True
+        return schema is not None and (_has_body(schema) or opaque.is_implemented(node, opsets))
+
+    def body(
+        self, node: onnx.NodeProto, opsets: Opsets, inputs: Sequence[Value | None]
+    ) -> tuple[onnx.FunctionProto, list[onnx.AttributeProto]] | None:
+        """The function that defines a node, and the defaults of its attributes."""
+        if function := self.local_function(node):
+            return function, list(function.attribute_proto)
+        schema = _schema(node, opsets)
+        if schema is None or not _has_body(schema):
+            return None
+        fixed, dependent = (
+            schema.function_opset_versions,
+            schema.context_dependent_function_opset_versions,
+        )  # type: ignore[attr-defined]
+        versions = sorted(fixed + dependent)
+        version = max((v for v in versions if v <= opsets[schema.domain]), default=versions[0])
+        if version in fixed:
+            content = schema.get_function_with_opset_version(version)  # type: ignore[attr-defined]
+        else:
+            types = [_type_proto(value).SerializeToString() for value in inputs]
+            try:
+                content = schema.get_context_dependent_function_with_opset_version(
+                    version, node.SerializeToString(), types
+                )  # type: ignore[attr-defined]
+            except (RuntimeError, ValueError, onnx.shape_inference.InferenceError) as error:
+                raise ModelError(str(error).splitlines()[0]) from None
+        function = onnx.FunctionProto.FromString(content)
+        defaults = [a.default_value for a in schema.attributes.values() if a.default_value.name]
+        return (function, defaults) if function.node else None
+
+
+def check_against_schema(node: onnx.NodeProto, opsets: Opsets) -> None:
+    """Check the number of inputs and outputs, and the names and types of the attributes."""
+    schema, domain = _schema(node, opsets), _domain(node.domain)
+    for attribute in node.attribute:
+        if attribute.ref_attr_name:
+            raise ModelError(f"its attribute {attribute.name!r} is a reference, not a value")
+    # ONNX Runtime's optimiser writes some operators of its own into the standard domain.
+    foreign = domain or not onnx.defs.has(node.op_type)
+    if schema.deprecated if schema else foreign:
+        return
+    plain = onnx.NodeProto()
+    plain.CopyFrom(node)
+    plain.domain = domain
+    for attribute in plain.attribute:
+        # The checker would look for external data in the working directory, and for outer values.
+        if attribute.HasField("t"):
+            attribute.t.CopyFrom(_PLAIN_TENSOR)
+        if attribute.HasField("g"):
+            attribute.g.CopyFrom(_PLAIN_GRAPH)
+    context = onnx.checker.C.CheckerContext()
+    context.ir_version, context.opset_imports = onnx.IR_VERSION, dict(opsets)
+    try:
+        onnx.checker.check_node(plain, context)
+    except onnx.checker.ValidationError as error:
+        raise ModelError(str(error).splitlines()[0]) from None
+
+
+def _schema(node: onnx.NodeProto, opsets: Opsets) -> onnx.defs.OpSchema | None:
+    domain = _domain(node.domain)
+    version = min(opsets.get(domain, 0), 2**31 - 1)
+    known = version > 0 and onnx.defs.has(node.op_type, version, domain)
+    return onnx.defs.get_schema(node.op_type, version, domain) if known else None
+
+
+def _since(node: onnx.NodeProto, opset: int) -> int | None:
+    schema = _schema(node, {"": opset})
+    return schema.since_version if schema else None
+
+
+def _has_body(schema: onnx.defs.OpSchema) -> bool:
+    return bool(schema.has_function or schema.has_context_dependent_function)  # type: ignore[attr-defined]
+
+
+def _type_proto(value: Value | None) -> onnx.TypeProto:
+    if value is None:
+        return onnx.TypeProto()
+    if value.type == BOX:
+        return onnx.helper.make_sequence_type_proto(onnx.TypeProto())
+    shape = [size if isinstance(size, int) else str(size) for size in value.shape]
+    return onnx.helper.make_tensor_type_proto(
+        onnx.helper.np_dtype_to_tensor_dtype(value.dtype), shape
+    )

@@ -1,0 +1,111 @@
+"""If, Loop and Scan."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import reduce
+
+from plait import ops
+from plait.formats.onnx.operators.registry import NoLowering, Subgraph, lowers
+from plait.ir import BOX, Value
+from plait.ops import Builder
+from plait.ops.control import FOREVER, Iteration, branch, loop
+
+
+@lowers("If", takes_anything=True)
+def if_(
+    b: Builder, condition: Value, *, then_branch: Subgraph, else_branch: Subgraph
+) -> Sequence[Value]:
+    return branch(b, condition, then_branch, else_branch)
+
+
+@lowers("Loop", takes_anything=True)
+def loop_(
+    b: Builder, limit: Value | None = None, go: Value | None = None, *initial: Value, body: Subgraph
+) -> list[Value]:
+    """As in ONNX Runtime and `onnx.reference`, the body can stop a loop that has no `go` input."""
+
+    def iterate(inner: Builder, iteration: Value, *carried: Value) -> Iteration:
+        results = body(inner, iteration, inner.constant(True), *carried)
+        inner.need.that(len(results) > len(carried), "its body gives too few results")
+        return Iteration(results[1 : 1 + len(carried)], results[1 + len(carried) :], results[0])
+
+    finals, stacked = loop(b, limit or FOREVER, initial, iterate, go)
+    return [*finals, *stacked]
+
+
+@lowers("Scan", since=9)
+def scan(
+    b: Builder,
+    *inputs: Value,
+    body: Subgraph,
+    num_scan_inputs: int,
+    scan_input_axes: Sequence[int] = (),
+    scan_input_directions: Sequence[int] = (),
+    scan_output_axes: Sequence[int] = (),
+    scan_output_directions: Sequence[int] = (),
+) -> list[Value]:
+    b.need.that(0 < num_scan_inputs <= len(inputs), f"it cannot scan {num_scan_inputs} inputs")
+    initial, sources = inputs[:-num_scan_inputs], list(inputs[-num_scan_inputs:])
+    for i, x in enumerate(sources):
+        axis = b.need.axis(_at(scan_input_axes, i), x.rank)
+        x = b.transpose(x, [axis, *(other for other in range(x.rank) if other != axis)])
+        sources[i] = _reversed(b, x) if _at(scan_input_directions, i) else x
+    length = reduce(
+        lambda m, n: b.need.equal(m, n, "the scanned inputs have lengths {} and {}"),
+        (x.shape[0] for x in sources),
+    )
+
+    def iterate(inner: Builder, iteration: Value, *state: Value) -> Iteration:
+        results = body(inner, *state, *(inner.apply(ops.Gather(0), x, iteration) for x in sources))
+        return Iteration(results[: len(state)], results[len(state) :])
+
+    finals, stacked = loop(b, length, initial, iterate)
+    outputs = list(finals)
+    for i, y in enumerate(stacked):
+        axis, backwards = _at(scan_output_axes, i), _at(scan_output_directions, i)
+        if y.type == BOX and (axis or backwards):
+            raise NoLowering("the rank of a scanned output is not known")
+        if axis or backwards:
+            order = list(range(1, y.rank))
+            order.insert(b.need.axis(axis, y.rank), 0)
+            y = b.transpose(_reversed(b, y) if backwards else y, order)
+        outputs.append(y)
+    return outputs
+
+
+@lowers("Scan", since=8)
+def batched_scan(
+    b: Builder,
+    lengths: Value | None,
+    *inputs: Value,
+    body: Subgraph,
+    num_scan_inputs: int,
+    directions: Sequence[int] = (),
+) -> Sequence[Value]:
+    """In opset 8 everything has a batch axis, and each row is scanned by itself."""
+    if lengths:
+        raise NoLowering("rows of different lengths have no lowering")
+
+    def row(inner: Builder, i: Value) -> Iteration:
+        rows = (inner.apply(ops.Gather(0), x, i) for x in inputs)
+        return Iteration(
+            (),
+            scan(
+                inner,
+                *rows,
+                body=body,
+                num_scan_inputs=num_scan_inputs,
+                scan_input_directions=directions,
+            ),
+        )
+
+    return loop(b, inputs[0].shape[b.need.axis(0, inputs[0].rank)], (), row)[1]
+
+
+def _at(values: Sequence[int], position: int) -> int:
+    return values[position] if position < len(values) else 0
+
+
+def _reversed(b: Builder, x: Value) -> Value:
+    return b.apply(ops.Slice(0, x.shape[0] - 1, x.shape[0], -1), x)

@@ -1,0 +1,273 @@
+"""Imports the nodes of one graph, subgraph or function body.
+
+A node may need to know more than its inputs' types tell: the value of an axis, or the rank of what
+a box holds. That node and all that depends on it are set aside, and become one `Deferred` op,
+which imports them when a call has shown what they need.
+"""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from copy import deepcopy
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+
+from plait.errors import ModelError, PlaitError, UnsupportedError
+from plait.formats.onnx import files, opaque
+from plait.formats.onnx.catalogue import Catalogue, Opsets, check_against_schema, opsets_of
+from plait.formats.onnx.functions import bound_nodes
+from plait.formats.onnx.operators.registry import NoLowering, NotYetKnown, Subgraph
+from plait.formats.onnx.structure import names_read, ordered_nodes, source_of, subgraphs
+from plait.ir import BOX, Array, Graph, Sources, TensorType, Value, describe, dims
+from plait.ops import Builder, Extents
+from plait.ops.host import Deferred, Knowledge
+
+
+class Scope:
+    def __init__(
+        self,
+        catalogue: Catalogue,
+        opsets: Opsets,
+        b: Builder,
+        values: Mapping[str, Value],
+        caller: Sources = (),
+    ) -> None:
+        self.catalogue = catalogue
+        self.opsets = opsets
+        self.b = b
+        self.values: ChainMap[str, Value] = ChainMap({}, values)  # type: ignore[arg-type]
+        self.caller = caller  # In a function's body, the node that the user knows it by.
+        self.not_tensors: set[Value] = set()  # Boxes that a call has shown to hold something else.
+
+    def import_graph(self, graph: onnx.GraphProto, outputs: Sequence[str]) -> list[Value]:
+        folder = self.catalogue.folder
+        weights = {t.name: files.read_tensor(t, folder) for t in graph.initializer}
+        weights |= {t.values.name: files.read_sparse(t, folder) for t in graph.sparse_initializer}
+        self.values.update((name, self.b.constant(data)) for name, data in weights.items())
+        return self.import_nodes(
+            graph.node, outputs, own={*weights, *(info.name for info in graph.input)}
+        )
+
+    def import_nodes(
+        self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str], own: set[str]
+    ) -> list[Value]:
+        live, dead = ordered_nodes(nodes, outputs, own, self.values)
+        later: list[onnx.NodeProto] = []
+        pending: set[str] = set()
+        needs: dict[Value, Knowledge] = {}
+        for node in live:
+            if pending.isdisjoint(names_read(node)):
+                try:
+                    self._import(node)
+                    continue
+                except NotYetKnown as unknown:
+                    needs[unknown.value] = max(
+                        unknown.need, needs.get(unknown.value, "rank"), key=_DEPTH.index
+                    )
+            later.append(node)
+            pending.update(filter(None, node.output))
+        self._check_dead(dead)
+        if later:
+            self._defer(
+                later,
+                list(dict.fromkeys(name for name in outputs if name in pending)),
+                pending,
+                needs,
+            )
+        return [self.values[name] for name in outputs]
+
+    def _check_dead(self, nodes: Sequence[onnx.NodeProto]) -> None:
+        """A node that no output depends on must be well-formed, but need not be supported."""
+        aside = Scope(self.catalogue, self.opsets, Builder(), self.values, self.caller)
+        for node in nodes:
+            if all(name in aside.values for name in names_read(node)):
+                with suppress(UnsupportedError, NotYetKnown):
+                    aside._import(node)
+
+    def _import(self, node: onnx.NodeProto) -> None:
+        self.b.sources = sources = self.caller or (source_of(node),)
+        try:
+            if not self.catalogue.local_function(node):
+                check_against_schema(node, self.opsets)
+            results = self._lower(
+                node, [self.values[name] if name else None for name in node.input]
+            )
+        except PlaitError as error:
+            if str(error).startswith("node "):
+                raise
+            raise type(error)(f"{describe(sources)}: {error}") from None
+        self.values.update(
+            (name, value) for name, value in zip(node.output, results, strict=False) if name
+        )
+
+    def _lower(self, node: onnx.NodeProto, inputs: list[Value | None]) -> Sequence[Value]:
+        lowering = self.catalogue.lowering(node, self.opsets)
+        # These pass their inputs on to nodes that will judge them.
+        general = (
+            lowering.takes_anything
+            if lowering
+            else self.catalogue.local_function(node) or any(subgraphs(node))
+        )
+        try:
+            if not general:
+                self._require_numbers(node, inputs, needs_types=bool(lowering))
+            if lowering:
+                attributes = {a.name: self._attribute(a) for a in node.attribute}
+                results = lowering(self.b, inputs, attributes, len(node.output))
+                if any(node.output[len(results) :]):
+                    raise NoLowering(f"outputs past the first {len(results)} have no lowering")
+                return results
+            if body := self.catalogue.body(node, self.opsets, inputs):
+                return self._inline(node, inputs, *body)
+            raise NoLowering("it has no lowering")
+        except NoLowering as reason:
+            return opaque.lower(self.b, node, self.opsets, inputs, str(reason))
+
+    def _require_numbers(
+        self, node: onnx.NodeProto, inputs: Sequence[Value | None], needs_types: bool
+    ) -> None:
+        for value in filter(None, inputs):
+            if value.type == BOX and value not in self.not_tensors:
+                raise NotYetKnown(value, "rank")
+            if value.type == BOX and needs_types:
+                raise ModelError("expected a tensor, found a sequence, a map or nothing")
+            if value.dtype.kind in "Oc":
+                raise NoLowering("strings and complex numbers have no lowering")
+
+    def _inline(
+        self,
+        node: onnx.NodeProto,
+        inputs: Sequence[Value | None],
+        function: onnx.FunctionProto,
+        defaults: Sequence[onnx.AttributeProto],
+    ) -> list[Value]:
+        if len(inputs) > len(function.input) or len(node.output) > len(function.output):
+            raise ModelError("it has more inputs or outputs than its function")
+        given = {name: value for name, value in zip(function.input, inputs, strict=False) if value}
+        nodes = bound_nodes(
+            function, [*defaults, *node.attribute], set(function.input) - set(given)
+        )
+        # A subgraph that arrives as an attribute still reads the caller's values.
+        outer = {name: self.values[name] for name in names_read(node) if name not in node.input}
+        opsets = {**self.opsets, **opsets_of(function.opset_import)}
+        scope = Scope(self.catalogue, opsets, self.b, outer | given, self.b.sources)
+        wanted = [inner for inner, name in zip(function.output, node.output, strict=False) if name]
+        results = iter(scope.import_nodes(nodes, wanted, set(given)))
+        return [next(results) if name else Value(BOX) for name in node.output]
+
+    def _attribute(self, attribute: onnx.AttributeProto) -> Any:
+        value = onnx.helper.get_attribute_value(attribute)
+        if isinstance(value, onnx.TensorProto):
+            return files.read_tensor(value, self.catalogue.folder)
+        if isinstance(value, onnx.SparseTensorProto):
+            return files.read_sparse(value, self.catalogue.folder)
+        if isinstance(value, onnx.GraphProto):
+            return self._subgraph(value)
+        if attribute.type == attribute.STRINGS:
+            return [item.decode(errors="replace") for item in value]
+        return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+    def _subgraph(self, graph: onnx.GraphProto) -> Subgraph:
+        weights = {tensor.name for tensor in graph.initializer}
+        names = [info.name for info in graph.input if info.name not in weights]
+
+        def trace(b: Builder, *arguments: Value) -> list[Value]:
+            b.need.that(
+                len(arguments) == len(names),
+                f"its subgraph takes {len(names)} inputs, not {len(arguments)}",
+            )
+            values = self.values.new_child(dict(zip(names, arguments, strict=True)))
+            sources = b.sources
+            try:
+                scope = Scope(self.catalogue, self.opsets, b, values, self.caller)
+                return scope.import_graph(graph, [info.name for info in graph.output])
+            finally:
+                b.sources = sources
+
+        return trace
+
+    def _defer(
+        self,
+        nodes: list[onnx.NodeProto],
+        outputs: list[str],
+        pending: set[str],
+        needs: Mapping[Value, Knowledge],
+    ) -> None:
+        read = {
+            name: self.values[name]
+            for node in nodes
+            for name in names_read(node)
+            if name not in pending
+        }
+        # Constants and dimensions need no passing: they mean the same in any graph.
+        passed = [
+            value
+            for value in dict.fromkeys(read.values())
+            if value in needs or (value.data is None and not isinstance(value.op, Extents))
+        ]
+        wants = tuple(needs.get(value, "rank" if value.type == BOX else None) for value in passed)
+        known = {
+            name: passed.index(value) if value in passed else value.op if value.op else value.data
+            for name, value in read.items()
+        }
+        types = [value.type for value in passed]
+        rest = _Remainder(
+            self.catalogue, self.opsets, self.caller, deepcopy(nodes), outputs, known, types, wants
+        )
+        self.b.sources = self.caller or (source_of(nodes[0]),)
+        op = Deferred((BOX,) * len(outputs), needs=wants, build=rest.build)
+        self.values.update(zip(outputs, self.b.host(op, *passed), strict=True))
+
+
+_DEPTH: list[Knowledge] = ["rank", "ones", "value"]
+
+
+@dataclass(frozen=True)
+class _Remainder:
+    """The nodes that were set aside. It holds no value, which would keep the outer graph alive."""
+
+    catalogue: Catalogue
+    opsets: Opsets
+    caller: Sources
+    nodes: Sequence[onnx.NodeProto]
+    outputs: Sequence[str]
+    known: Mapping[str, Any]  # For each name: an input's position, an `Extents` or an array.
+    types: Sequence[TensorType]
+    needs: Sequence[Knowledge | None]
+
+    def build(self, inputs: Sequence[Any]) -> Graph:
+        b = Builder()
+        parameters = [
+            Value(_learnt_type(*each)) for each in zip(self.types, self.needs, inputs, strict=True)
+        ]
+
+        def value_of(known: int | Extents | Array) -> Value:
+            if isinstance(known, Extents):
+                return b.extents(known.evaluate(), known.dtype)
+            if not isinstance(known, int):
+                return b.constant(known)
+            return (
+                b.constant(inputs[known].copy())
+                if self.needs[known] == "value"
+                else parameters[known]
+            )
+
+        values = {name: value_of(known) for name, known in self.known.items()}
+        scope = Scope(self.catalogue, self.opsets, b, values, self.caller)
+        scope.not_tensors = {value for value in parameters if value.type == BOX}
+        return b.graph(parameters, scope.import_nodes(self.nodes, self.outputs, set()))
+
+
+def _learnt_type(before: TensorType, need: Knowledge | None, found: Any) -> TensorType:
+    if need is None or not isinstance(found, np.ndarray):
+        return before
+    if need == "rank":
+        return TensorType(found.dtype, tuple(dims.fresh() for _ in found.shape))
+    if need == "ones":
+        return TensorType(found.dtype, tuple(n if n < 2 else dims.fresh() + 2 for n in found.shape))
+    return TensorType(found.dtype, found.shape)

@@ -1,0 +1,109 @@
+"""The host's virtual machine: compiled segments, and the branches and loops around them.
+
+A routine is one graph. It passes values through numbered slots, and shares with the routines
+inside it one dictionary of the symbols' values, which grows as data decides sizes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import Any, TypeAlias
+
+from plait.backends.protocol import Bound, Executable, Watch
+from plait.errors import InputError
+from plait.ir import Check, Graph, Sizes, Sources, TensorType, Value, describe, dims
+from plait.ir.types import MAX_FOOTPRINT
+
+# How many sets of sizes keep their plans, in each segment.
+SIGNATURES = 256
+
+Symbols: TypeAlias = dict[str, int]
+Action: TypeAlias = Callable[[list[Any], Symbols, Watch], Sequence[Any]]
+
+
+@dataclass(frozen=True)
+class Instruction:
+    action: Action
+    reads: Sequence[Value] = ()
+    writes: Sequence[Value] = ()
+
+
+class Routine:
+    """Holds no graph, so weights that a backend has packed are not kept a second time."""
+
+    def __init__(self, graph: Graph, instructions: Sequence[Instruction]) -> None:
+        slots: dict[Value, int] = {}
+        touched = (value for each in instructions for value in (*each.reads, *each.writes))
+        for value in (*graph.inputs, *touched, *graph.outputs):
+            slots.setdefault(value, len(slots))
+        self._initial = [_frozen(value) for value in slots][len(graph.inputs) :]
+        self._results = [slots[value] for value in graph.outputs]
+
+        last_reader = {slots[value]: each for each in instructions for value in each.reads}
+        self._code = []
+        for each in instructions:
+            reads, writes = ([slots[v] for v in values] for values in (each.reads, each.writes))
+            frees = {slot for slot in reads if last_reader[slot] is each} - set(self._results)
+            self._code.append((each.action, reads, writes, frees))
+
+    def run(self, inputs: Iterable[Any], symbols: Symbols, watch: Watch) -> list[Any]:
+        """The results may be inputs or constants. A constant is read-only."""
+        slots = [*inputs, *self._initial]
+        for action, reads, writes, frees in self._code:
+            results = action([slots[slot] for slot in reads], symbols, watch)
+            for slot, result in zip(writes, results, strict=True):
+                slots[slot] = result
+            for slot in frees:
+                slots[slot] = None
+        return [slots[slot] for slot in self._results]
+
+
+def segment(graph: Graph, executable: Executable) -> Action:
+    """Runs a compiled cluster, which is bound once for each set of the sizes that it uses."""
+    names = sorted(graph.symbols)
+    types = {value.type: node.sources for node in graph.nodes for value in node.outputs}
+    bind = lru_cache(SIGNATURES)(partial(_bind, executable, names, types))
+
+    def run(inputs: list[Any], symbols: Symbols, watch: Watch) -> Sequence[Any]:
+        return bind(*[symbols[name] for name in names])(inputs, watch)
+
+    return run
+
+
+def checking(checks: Sequence[Check]) -> Action:
+    names = sorted(
+        {name for c in checks for dim in (c.excess, *c.shown) for name in dims.symbols(dim)}
+    )
+
+    @lru_cache(SIGNATURES)
+    def verify(*values: int) -> tuple[()]:
+        sizes = Sizes(dict(zip(names, values, strict=True)))
+        for check in checks:
+            if failure := check.failure(sizes):
+                raise InputError(failure)
+        return ()
+
+    return lambda inputs, symbols, watch: verify(*[symbols[name] for name in names])
+
+
+def _bind(
+    executable: Executable, names: Sequence[str], types: dict[TensorType, Sources], *values: int
+) -> Bound:
+    sizes = Sizes(dict(zip(names, values, strict=True)))
+    try:
+        for type_, sources in types.items():
+            if (bound := type_.with_shape(sizes.shape(type_.shape))).footprint > MAX_FOOTPRINT:
+                raise InputError(f"{describe(sources)}: {bound} is too large a tensor")
+        return executable.bind(sizes)
+    except ZeroDivisionError:
+        raise InputError(f"with {dict(sizes.values)}, the model divides a size by zero") from None
+
+
+def _frozen(value: Value) -> Any:
+    if value.data is None:
+        return None
+    view = value.data.view() if value.data.flags.c_contiguous else value.data.copy()
+    view.flags.writeable = False
+    return view
