@@ -6,10 +6,10 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
+from plait.backends.protocol import UNWATCHED, Watch
 from plait.errors import InputError, PlaitError
-from plait.ir import Array
 from plait.options import Options, allowed_threads
-from plait.runtime.inputs import TensorSpec, as_input
+from plait.runtime.inputs import TensorSpec
 from plait.runtime.program import Program
 
 if TYPE_CHECKING:
@@ -63,14 +63,24 @@ class Model:
         return self._outputs
 
     def run(
-        self, feeds: Mapping[str, Any], *, outputs: Iterable[str] | None = None
-    ) -> dict[str, Array]:
-        """Run the model, and return all its outputs in its own order, or `outputs` in theirs."""
+        self,
+        feeds: Mapping[str, Any],
+        *,
+        outputs: Iterable[str] | None = None,
+        timeout: float | None = None,
+    ) -> dict[str, Any]:
+        """Run the model, and return all its outputs in its own order, or `outputs` in theirs.
+
+        A call that lasts more than `timeout` seconds is stopped with a `DeadlineError`.
+        """
+        if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
+            raise InputError(f"timeout must be a number of seconds, found {timeout!r}")
+        watch = UNWATCHED if timeout is None else Watch(timeout)
         wanted = None if outputs is None else _names(outputs, "outputs")
         for name in wanted or ():
             if name not in self._output_names:
                 raise InputError(f"there is no output {name!r}; the model has {self._output_names}")
-        results = dict(zip(self._output_names, self._run(feeds), strict=True))
+        results = dict(zip(self._output_names, self._run(feeds, watch), strict=True))
         return results if wanted is None else {name: results[name] for name in wanted}
 
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
@@ -97,18 +107,11 @@ class Model:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _run(self, feeds: Mapping[str, Any]) -> list[Array]:
+    def _run(self, feeds: Mapping[str, Any], watch: Watch = UNWATCHED) -> list[Any]:
         program = self._program
         if program is None:
             raise PlaitError("the model is closed")
-        names = self._input_names
-        if not isinstance(feeds, Mapping):
-            raise InputError(f"expected a dict of the inputs {names}, found {type(feeds).__name__}")
-        if len(feeds) != len(names) or not all(name in feeds for name in names):
-            problems = [f"there is no input {name!r}" for name in feeds if name not in names]
-            problems += [f"input {name!r} is missing" for name in names if name not in feeds]
-            raise InputError(f"{', '.join(problems)}; the model takes {names}")
-        return program.run([as_input(spec, feeds[spec.name]) for spec in self._inputs])
+        return program.run(feeds, watch)
 
 
 def _names(given: Iterable[str], option: str) -> tuple[str, ...]:

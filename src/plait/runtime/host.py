@@ -79,7 +79,7 @@ def _call(op: Call, sources: Sources) -> Action:
 def _well_laid(value: Any) -> Any:
     """Arrays as backends expect them."""
     if isinstance(value, np.ndarray | np.generic):
-        return np.require(value, object if value.dtype.kind == "U" else None, "CAE")
+        return np.asarray(value, object if value.dtype.kind == "U" else None, order="C")
     return value
 
 
@@ -145,8 +145,10 @@ class _Specialiser:
     def __call__(self, inputs: list[Any], symbols: Symbols, watch: Watch) -> Sequence[Any]:
         key = tuple(map(_fingerprint, inputs, self._op.needs))
         with self._lock:
-            define, routine = self._versions.pop(key, None) or self._specialise(inputs)
-            self._versions[key] = define, routine
+            if key not in self._versions:
+                self._versions[key] = self._specialise(inputs)
+            self._versions.move_to_end(key)
+            define, routine = self._versions[key]
             if len(self._versions) > SPECIALISATIONS:
                 self._versions.popitem(last=False)
         return routine.run(define(inputs, symbols), symbols, watch)

@@ -2,35 +2,55 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from plait.errors import InputError
-from plait.ir import Array, Check, DType, Sizes, TensorType, dims
+from plait.ir import BOX, Array, Check, Declared, DType, Sizes, TensorType, dims
 
 
 @dataclass(frozen=True)
 class TensorSpec:
-    """An input or output. A size that varies is given by name, or as a formula of such names."""
+    """An input or output. A size that varies is given by name, or as a formula of such names.
+
+    For a sequence, `dtype` and `shape` describe its elements. Each is None if only a call can tell.
+    """
 
     name: str
-    dtype: DType
-    shape: tuple[int | str, ...]
+    dtype: DType | None
+    shape: tuple[int | str, ...] | None
+    kind: Literal["tensor", "sequence", "map"] = "tensor"
+    optional: bool = False
 
 
-def spec_of(name: str, type_: TensorType) -> TensorSpec:
+def spec_of(name: str, type_: TensorType, declared: Declared | None = None) -> TensorSpec:
+    if type_ == BOX:
+        declared = declared or Declared()
+        return TensorSpec(name, declared.dtype, declared.shape, declared.kind, declared.optional)
     shape = (n if isinstance(n, int) else dims.symbol_name(n) or str(n) for n in type_.shape)
     return TensorSpec(name, type_.dtype, tuple(shape))
+
+
+def as_boxed_input(spec: TensorSpec, given: Any) -> Any:
+    if given is None and spec.optional:
+        return None
+    if spec.kind == "tensor":
+        return as_input(spec, given)
+    if not isinstance(given, Mapping if spec.kind == "map" else list | tuple):
+        raise InputError(
+            f"input {spec.name!r}: expected a {spec.kind}, found {type(given).__name__}"
+        )
+    return dict(given) if isinstance(given, Mapping) else [as_input(spec, item) for item in given]
 
 
 def as_input(spec: TensorSpec, given: Any) -> Array:
     """A contiguous array of the input's type: `given` itself, where it is one."""
     array = given if type(given) is np.ndarray else _as_array(spec, given)
-    if array.dtype != spec.dtype:
-        array = _converted(spec, array)
+    if spec.dtype is not None and (array.dtype != spec.dtype or spec.dtype.kind == "O"):
+        array = _converted(spec.name, array, spec.dtype)
     flags = array.flags
     return array if flags.c_contiguous and flags.aligned else np.array(array, order="C")
 
@@ -49,10 +69,14 @@ def _as_array(spec: TensorSpec, given: Any) -> Array:
         raise InputError(f"input {spec.name!r} cannot be read as an array: {error}") from None
 
 
-def _converted(spec: TensorSpec, array: Array) -> Array:
+def _converted(name: str, array: Array, target: DType) -> Array:
     """Floats may round to a narrower float. Any other change of a value is refused."""
-    source, target = array.dtype, spec.dtype
-    prefix = f"input {spec.name!r}: expected {target}, found"
+    source = array.dtype
+    if target.kind == "O":
+        if not all(isinstance(item, str) for item in array.flat):
+            raise InputError(f"input {name!r}: expected strings, found {source}")
+        return array.astype(object)
+    prefix = f"input {name!r}: expected {target}, found"
     if source.kind == "O" and array.size and all(type(item) is int for item in array.flat):
         raise InputError(f"{prefix} {max(array.flat, key=abs)}, which does not fit")
     # An empty list has no type of its own, though NumPy calls it float64.
@@ -80,6 +104,7 @@ def bind_sizes(
     values: dict[str, int] = {}
     owners: dict[str, str] = {}
     for spec, shape in zip(specs, shapes, strict=True):
+        assert spec.shape is not None
         expected = f"input {spec.name!r}: expected the shape {format_shape(spec.shape)}"
         found = format_shape(shape)
         if len(shape) != len(spec.shape):

@@ -20,7 +20,7 @@ class CpuBackend:
         self.target = chosen_target()
 
     def supports(self, node: Node) -> bool | str:
-        return support.supports(node)
+        return support.refusal(node) or True
 
     def prepare(self, cluster: Graph) -> Schedule:
         fused = fuse(decompose(cluster, keep=support.runs_whole))

@@ -15,7 +15,7 @@ from plait.backends.cpu.memory import address_of, allocate
 from plait.backends.cpu.pool import shared_pool
 from plait.backends.cpu.shapes import Routine, Schedule
 from plait.backends.cpu.storage import ABSOLUTE, ARENA, EXTERNAL, Home, Storage
-from plait.backends.protocol import Bound, bad_input
+from plait.backends.protocol import Bound, Watch, bad_input
 from plait.ir import Array, Dim, Sizes, Sources, dims
 from plait.plan.memory import aligned
 
@@ -95,7 +95,7 @@ class CpuExecutable:
         table_address = address_of(table)
         results = [(sizes.shape(shape), dtype) for dtype, shape in self._results]
 
-        def call(inputs: Sequence[Array], _keep: Array = table) -> list[Array]:
+        def call(inputs: Sequence[Array], watch: Watch, _keep: Array = table) -> list[Array]:
             outputs = [np.empty(shape, dtype) for shape, dtype in results]
             frame = self._borrow(arena + arena_size)
             words = frame.words

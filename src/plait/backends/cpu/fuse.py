@@ -7,11 +7,10 @@ from dataclasses import dataclass, field
 
 from plait import ops
 from plait.backends.cpu.formula import Formula, Fused, Literal, Term
+from plait.backends.cpu.shapes import RULES
 from plait.ir import Graph, Node, Value
 from plait.ir.source import merge
 
-# The ops whose kernels take an epilogue.
-_ANCHORS = (ops.MatMul, ops.Windowed, ops.LayerNorm)
 # LLVM's time grows faster than a loop's length, and by here memory has long ceased to matter.
 _LONGEST = 256
 
@@ -38,7 +37,8 @@ def fuse(graph: Graph) -> Graph:
             op, inputs = _as_op(group)
             sources = merge(*(n.sources for n in [group.anchor, *group.members[::-1]] if n))
         arguments = tuple(rebuilt.get(value, value) for value in inputs)
-        rebuilt[node.output] = Node(op, arguments, [node.output.type], sources).output
+        copy = Node(op, arguments, (value.type for value in node.outputs), sources)
+        rebuilt.update(zip(node.outputs, copy.outputs, strict=True))
     return Graph(graph.inputs, tuple(rebuilt.get(v, v) for v in graph.outputs), graph.checks)
 
 
@@ -49,7 +49,7 @@ def _group(graph: Graph) -> dict[Node, _Group]:
     readers: dict[Value, set[_Group | None]] = defaultdict(set, {v: {None} for v in graph.outputs})
     for node in reversed(graph.nodes):
         elementwise = isinstance(node.op, ops.Elementwise)
-        if elementwise or isinstance(node.op, _ANCHORS):
+        if elementwise or RULES[type(node.op)].takes_epilogue:
             group, *others = readers[node.output]
             joins = group and not others and group.root.output.shape == node.output.shape
             if not group or not joins or not group.has_room(elementwise):

@@ -8,9 +8,10 @@ from functools import partial
 
 import numpy as np
 
-from plait.backends.protocol import Bound, bad_input
+from plait.backends.protocol import Bound, Watch, bad_input
 from plait.ir import Array, Graph, Node, Op, Sizes, Value
 from plait.ops import IndexOutOfRange, Primitive
+from plait.ops.host import HostOp
 from plait.passes.decompose import decompose
 
 
@@ -18,7 +19,7 @@ class ReferenceBackend:
     name = "reference"
 
     def supports(self, node: Node) -> bool | str:
-        return True
+        return not isinstance(node.op, HostOp) or "left to the host"
 
     def prepare(self, cluster: Graph) -> Graph:
         return decompose(cluster)
@@ -34,7 +35,9 @@ class Interpreter:
     def bind(self, sizes: Sizes) -> Bound:
         return partial(self._run, sizes, [node.op.specialise(sizes) for node in self.graph.nodes])
 
-    def _run(self, sizes: Sizes, ops: Sequence[Op], inputs: Sequence[Array]) -> list[Array]:
+    def _run(
+        self, sizes: Sizes, ops: Sequence[Op], inputs: Sequence[Array], watch: Watch
+    ) -> list[Array]:
         arrays = dict(zip(self.graph.inputs, inputs, strict=True))
         reads_left = self.graph.use_counts()
 
@@ -45,6 +48,7 @@ class Interpreter:
             return arrays[value] if reads_left[value] else arrays.pop(value)
 
         for node, op in zip(self.graph.nodes, ops, strict=True):
+            watch.check()
             assert isinstance(op, Primitive)
             try:
                 result = arrays[node.output] = op.run(node.output.type, *map(take, node.inputs))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import onnx
 
@@ -82,7 +82,8 @@ class Catalogue:
         )
         if not _domain(node.domain) and (outdated or version > newest):
             raise UnsupportedError(
-                f"the model uses {node.op_type} of opset {version}; Plait reads {OLDEST_OPSET} to {newest}"
+                f"the model uses {node.op_type} of opset {version}; "
+                f"Plait reads {OLDEST_OPSET} to {newest}"
             )
         if self.lowering(node, opsets):
             return True
@@ -100,17 +101,17 @@ class Catalogue:
         fixed, dependent = (
             schema.function_opset_versions,
             schema.context_dependent_function_opset_versions,
-        )  # type: ignore[attr-defined]
+        )
         versions = sorted(fixed + dependent)
         version = max((v for v in versions if v <= opsets[schema.domain]), default=versions[0])
         if version in fixed:
-            content = schema.get_function_with_opset_version(version)  # type: ignore[attr-defined]
+            content = schema.get_function_with_opset_version(version)
         else:
             types = [_type_proto(value).SerializeToString() for value in inputs]
             try:
                 content = schema.get_context_dependent_function_with_opset_version(
                     version, node.SerializeToString(), types
-                )  # type: ignore[attr-defined]
+                )
             except (RuntimeError, ValueError, onnx.shape_inference.InferenceError) as error:
                 raise ModelError(str(error).splitlines()[0]) from None
         function = onnx.FunctionProto.FromString(content)
@@ -145,7 +146,7 @@ def check_against_schema(node: onnx.NodeProto, opsets: Opsets) -> None:
         raise ModelError(str(error).splitlines()[0]) from None
 
 
-def _schema(node: onnx.NodeProto, opsets: Opsets) -> onnx.defs.OpSchema | None:
+def _schema(node: onnx.NodeProto, opsets: Opsets) -> Any:
     domain = _domain(node.domain)
     version = min(opsets.get(domain, 0), 2**31 - 1)
     known = version > 0 and onnx.defs.has(node.op_type, version, domain)
@@ -157,8 +158,8 @@ def _since(node: onnx.NodeProto, opset: int) -> int | None:
     return schema.since_version if schema else None
 
 
-def _has_body(schema: onnx.defs.OpSchema) -> bool:
-    return bool(schema.has_function or schema.has_context_dependent_function)  # type: ignore[attr-defined]
+def _has_body(schema: Any) -> bool:
+    return bool(schema.has_function or schema.has_context_dependent_function)
 
 
 def _type_proto(value: Value | None) -> onnx.TypeProto:

@@ -1,7 +1,15 @@
 """The shape fixer: turns a fused graph into kernel steps on strided tensors."""
 
+from importlib import import_module
+from pkgutil import iter_modules
+
 from plait.backends.cpu.shapes.fixer import fix_shapes
+from plait.backends.cpu.shapes.rules import RULES
 from plait.backends.cpu.shapes.schedule import Routine, Schedule, Step
 from plait.backends.cpu.shapes.tensor import Buffer, Tensor
 
-__all__ = ["Buffer", "Routine", "Schedule", "Step", "Tensor", "fix_shapes"]
+__all__ = ["RULES", "Buffer", "Routine", "Schedule", "Step", "Tensor", "fix_shapes"]
+
+# Each family's module enters its rules in the table as it is imported.
+for _module in iter_modules(__path__):
+    import_module(f"{__name__}.{_module.name}")

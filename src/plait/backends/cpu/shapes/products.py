@@ -3,41 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from plait import ops
-from plait.backends.cpu.formula import Formula
+from plait.backends.cpu.formula import Formula, Fused
 from plait.backends.cpu.kernels.product import product
 from plait.backends.cpu.kernels.tiling import choose_tiling
 from plait.backends.cpu.kernels.window import sliding_window
+from plait.backends.cpu.shapes.rules import Result, Site, float32_only, shapes_for
 from plait.backends.cpu.shapes.schedule import Schedule
 from plait.backends.cpu.shapes.tensor import Tensor, coalesce
-from plait.ir import F32, Shape, dims
+from plait.ir import F32, Node, Shape, dims
 
 # With fewer channels than this, as in a photograph, a convolution reads planes where they lie.
 _FEW_CHANNELS = 8
-
-
-@dataclass(frozen=True)
-class Result:
-    """Where a kernel's results go, and through what. The operands have the shape of `out`."""
-
-    out: Tensor
-    operands: Sequence[Tensor]
-    formula: Formula
-
-    @property
-    def tensors(self) -> list[Tensor]:
-        return [self.out, *self.operands]
 
 
 def channels_last(rank: int) -> list[int]:
     return [0, *range(2, rank), 1]
 
 
-def matmul(s: Schedule, result: Result, a: Tensor, b: Tensor) -> None:
+@shapes_for(ops.MatMul, refusal=float32_only, takes_epilogue=True)
+def matmul(site: Site, op: ops.MatMul, a: Tensor, b: Tensor) -> Tensor:
+    s, result = site.s, site.result()
     *batch, rows, _ = result.out.shape
     depth = b.shape[-2]
     a = a.resized(-1, depth).broadcast((*batch, rows, depth))
@@ -47,11 +37,26 @@ def matmul(s: Schedule, result: Result, a: Tensor, b: Tensor) -> None:
     else:
         b = b.broadcast((1,) * (a.rank - b.rank) + b.shape)
         _product(s, result.formula, result.tensors, a, b, batch_rank=len(batch))
+    return result.out
 
 
-def is_depthwise(op: ops.Conv, filters: Shape, data: np.ndarray | None) -> bool:
-    fits = filters[:2] == (op.groups, 1) and op.groups > 1 and len(op.window) <= 2
-    return fits and data is not None and bool(np.isfinite(data).all())
+def product_conv(node: Node) -> ops.Conv | None:
+    """The node's convolution, if the product kernel runs it: unless it is plainly depthwise."""
+    op = node.op.anchor if isinstance(node.op, Fused) else None
+    if not isinstance(op, ops.Conv):
+        return None
+    filters = node.inputs[1]
+    fits = filters.shape[:2] == (op.groups, 1) and op.groups > 1 and len(op.window) <= 2
+    return None if fits and filters.data is not None and np.isfinite(filters.data).all() else op
+
+
+@shapes_for(ops.Conv, refusal=float32_only, takes_epilogue=True)
+def convolution(site: Site, op: ops.Conv, x: Tensor, filters: Tensor) -> Tensor:
+    if not product_conv(site.node):
+        return window(site, op, x, filters)
+    padded = site.fixer.padded.get(site.node.inputs[0]) or readable_by_conv(site.s, op, x)
+    conv(site.s, result := site.result(channels_last(x.rank)), op, padded, filters)
+    return result.out
 
 
 def margins(op: ops.Conv) -> tuple[Shape, Shape]:
@@ -92,8 +97,15 @@ def conv(s: Schedule, result: Result, op: ops.Conv, padded: Tensor, filters: Ten
     _product(s, result.formula, tensors, a, b, batch_rank=1)
 
 
-def window(s: Schedule, result: Result, op: ops.Windowed, x: Tensor, *filters: Tensor) -> None:
+def _refuse_pool(node: Node) -> str | None:
+    axes = node.output.rank - 2
+    return f"no kernel for {node.op.name} over {axes} axes" if axes > 2 else float32_only(node)
+
+
+@shapes_for(ops.MaxPool, ops.AveragePool, refusal=_refuse_pool, takes_epilogue=True)
+def window(site: Site, op: ops.Windowed, x: Tensor, *filters: Tensor) -> Tensor:
     """Depthwise convolution or pooling."""
+    s, result = site.s, site.result(channels_last(x.rank))
     x = s.with_innermost(x.resized(1, result.out.shape[1]), 1)
     out, *images = (t.transposed(channels_last(x.rank)) for t in (result.out, x, *result.operands))
     weights = [s.copied(w.transposed([1, *range(2, w.rank), 0])) for w in filters]
@@ -113,6 +125,7 @@ def window(s: Schedule, result: Result, op: ops.Windowed, x: Tensor, *filters: T
         formula=result.formula,
         op=op,
     )
+    return result.out
 
 
 def _product(

@@ -1,14 +1,12 @@
 """One small function per ONNX operator, in one file per family."""
 
-from plait.formats.onnx.operators import arithmetic, control, layers, shapes, windows
+from importlib import import_module
+from pkgutil import iter_modules
+
 from plait.formats.onnx.operators.registry import find_lowering, operator_names
 
-__all__ = [
-    "arithmetic",
-    "control",
-    "find_lowering",
-    "layers",
-    "operator_names",
-    "shapes",
-    "windows",
-]
+__all__ = ["find_lowering", "operator_names"]
+
+# Each family's module enters its lowerings in the table as it is imported.
+for _module in iter_modules(__path__):
+    import_module(f"{__name__}.{_module.name}")

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from functools import reduce
 
 from plait import ops
+from plait.formats.onnx.operators import containers
 from plait.formats.onnx.operators.registry import NoLowering, Subgraph, lowers
 from plait.ir import BOX, Value
 from plait.ops import Builder
@@ -32,6 +33,22 @@ def loop_(
 
     finals, stacked = loop(b, limit or FOREVER, initial, iterate, go)
     return [*finals, *stacked]
+
+
+@lowers("SequenceMap", takes_anything=True)
+def sequence_map(
+    b: Builder, sequence: Value, *others: Value, body: Subgraph, output_count: int
+) -> Sequence[Value]:
+    def iterate(inner: Builder, i: Value, *results: Value) -> Iteration:
+        items = body(inner, *(containers.item_or_whole(inner, x, i) for x in (sequence, *others)))
+        inner.need.that(len(items) == output_count, f"its body gives {len(items)} results")
+        return Iteration(
+            [containers.insert(inner, *pair) for pair in zip(results, items, strict=True)]
+        )
+
+    return loop(
+        b, containers.length(b, sequence), [containers.construct(b)] * output_count, iterate
+    )[0]
 
 
 @lowers("Scan", since=9)
