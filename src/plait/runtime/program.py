@@ -78,7 +78,7 @@ def _owned(values: Sequence[Any], taken: set[int]) -> list[Any]:
         if type(value) is list:
             value = _owned(value, taken)
         elif type(value) is np.ndarray:
-            if id(value) in taken or not value.flags.owndata:
+            if id(value) in taken or not (value.flags.owndata and value.flags.writeable):
                 value = value.copy()
             taken.add(id(value))
         results.append(value)
