@@ -113,31 +113,30 @@ class Scope:
             if lowering
             else self.catalogue.local_function(node) or any(subgraphs(node))
         )
+        numeric = general or self._are_numbers(inputs, must_be_tensors=bool(lowering))
         try:
-            if not general:
-                self._require_numbers(node, inputs, needs_types=bool(lowering))
+            if not numeric:
+                raise NoLowering("strings and complex numbers have no lowering")
             if lowering:
                 attributes = {a.name: self._attribute(a) for a in node.attribute}
                 results = lowering(self.b, inputs, attributes, len(node.output))
                 if any(node.output[len(results) :]):
                     raise NoLowering(f"outputs past the first {len(results)} have no lowering")
                 return results
-            if body := self.catalogue.body(node, self.opsets, inputs):
-                return self._inline(node, inputs, *body)
-            raise NoLowering("it has no lowering")
-        except NoLowering as reason:
-            return opaque.lower(self.b, node, self.opsets, inputs, str(reason))
+            reason = "it has no lowering"
+        except NoLowering as declined:
+            reason = str(declined)
+        if numeric and (body := self.catalogue.body(node, self.opsets, inputs)):
+            return self._inline(node, inputs, *body)
+        return opaque.lower(self.b, node, self.opsets, inputs, reason)
 
-    def _require_numbers(
-        self, node: onnx.NodeProto, inputs: Sequence[Value | None], needs_types: bool
-    ) -> None:
+    def _are_numbers(self, inputs: Sequence[Value | None], must_be_tensors: bool) -> bool:
         for value in filter(None, inputs):
             if value.type == BOX and value not in self.not_tensors:
                 raise NotYetKnown(value, "rank")
-            if value.type == BOX and needs_types:
+            if value.type == BOX and must_be_tensors:
                 raise ModelError("expected a tensor, found a sequence, a map or nothing")
-            if value.dtype.kind in "Oc":
-                raise NoLowering("strings and complex numbers have no lowering")
+        return not any(value.dtype.kind in "Oc" for value in filter(None, inputs))
 
     def _inline(
         self,

@@ -141,5 +141,6 @@ def innermost(order: Sequence[int], *axes: int) -> list[int]:
 
 
 def _as_bits(tensor: Tensor) -> Tensor:
-    """float16 is only ever moved, which integers of its size can do on any CPU."""
-    return replace(tensor, dtype=np.dtype(np.uint16)) if tensor.dtype == np.float16 else tensor
+    """A type that the DSL lacks is moved as unsigned integers of its size."""
+    native = tensor.dtype.isbuiltin == 1 and tensor.dtype.char in "?bhilqBHILQfd"
+    return tensor if native else replace(tensor, dtype=np.dtype(f"u{tensor.dtype.itemsize}"))
