@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from tests.cases.arithmetic import STATISTICS
 from tests.cases.table import case, f32
 from tests.models import noise
 

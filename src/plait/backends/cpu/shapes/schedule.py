@@ -16,6 +16,10 @@ from plait.backends.cpu.shapes.tensor import Buffer, Tensor, coalesce
 from plait.backends.cpu.target import Target
 from plait.ir import Array, DType, Shape, Sources, dims
 
+_NATIVE = {"bool", "float32", "float64"} | {
+    f"{u}int{n}" for u in ("", "u") for n in (8, 16, 32, 64)
+}
+
 
 @dataclass(frozen=True)
 class Routine:
@@ -142,5 +146,5 @@ def innermost(order: Sequence[int], *axes: int) -> list[int]:
 
 def _as_bits(tensor: Tensor) -> Tensor:
     """A type that the DSL lacks is moved as unsigned integers of its size."""
-    native = tensor.dtype.isbuiltin == 1 and tensor.dtype.char in "?bhilqBHILQfd"
+    native = tensor.dtype.name in _NATIVE
     return tensor if native else replace(tensor, dtype=np.dtype(f"u{tensor.dtype.itemsize}"))
