@@ -15,11 +15,14 @@ import numpy as np
 from plait.ir import BOOL, BOX, I64, Array, Dim, Graph, TensorType, Value, dims
 from plait.ir.checks import ShapeError
 from plait.ops.builder import Builder
+from plait.ops.elementwise import And, Less
 from plait.ops.host import Call, HostOp
+from plait.ops.movement import Slice
 
 T = TypeVar("T")
 
 FOREVER = 2**63 - 1
+_CHUNK_BYTES, _CHUNK_ROWS = 1 << 20, 4096
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -112,14 +115,18 @@ def loop(
     initial: Sequence[Value],
     body: Callable[..., Iteration],
     go: Value | None = None,
+    rows: int | None = None,
+    chunk: bool = True,
 ) -> tuple[Sequence[Value], Sequence[Value]]:
     """The carried values at the end, and the stacked ones.
 
     `body` takes a builder, the iteration's number and the carried values. It is called again, with
-    wider types, for as long as it gives back a type that it was not given.
+    wider types, for as long as it gives back a type that it was not given. With `rows`, the loop stops
+    there at the latest, and what is stacked has that many rows, of which the last may be undefined.
     """
     limit = _scalar(b, limit, "i") if isinstance(limit, Value) else b.extents(limit)
     go = _scalar(b, go, "b") if go else b.constant(True)
+    limit = b.cast(limit, I64) if rows is None else b.minimum(limit, rows)
     types = [value.type for value in initial]
     varying: set[Dim] = set()
     while True:
@@ -138,8 +145,17 @@ def loop(
     go_on = _scalar(inner, step.go, "b") if step.go else b.constant(True)
     graph = inner.graph(parameters, [go_on, *step.carried, *step.scanned])
     inside = set(_names(varying)).union(*(_defined_by(value) for value in graph.definitions))
-    if step.scanned and go.scalar and go_on.scalar:
+    stable = not inside and all(value.type != BOX for value in graph.outputs)
+    length: Dim
+    if rows is not None:
+        length = rows
+    elif step.scanned and go.scalar and go_on.scalar:
         length = dims.maximum(b.read_sizes(limit)[0], 0)
+    elif step.scanned and stable and chunk:
+        row_bytes = sum(dims.typical(x.type.size) * x.dtype.itemsize for x in step.scanned)
+        return _in_chunks(
+            b, limit, initial, body, go, min(max(_CHUNK_BYTES // (row_bytes + 1), 1), _CHUNK_ROWS)
+        )
     else:
         length = dims.fresh()
         varying.add(length)
@@ -152,8 +168,42 @@ def loop(
     results = (*types, *(stacked(value.type) for value in step.scanned))
     defines = _names(size for type_ in results for size in type_.shape if size in varying)
     op = Loop(results, defines, graphs=(graph,), carried=len(types))
-    outputs = b.host(op, b.cast(limit, I64), go, *initial, *inner.captures)
+    outputs = b.host(op, limit, go, *initial, *inner.captures)
     return outputs[: len(types)], outputs[len(types) :]
+
+
+def _in_chunks(
+    b: Builder,
+    limit: Value,
+    initial: Sequence[Value],
+    body: Callable[..., Iteration],
+    go: Value,
+    rows: int,
+) -> tuple[Sequence[Value], Sequence[Value]]:
+    """A loop that stacks an unknown number of rows, as a loop around one with fixed shapes.
+
+    A backend can run the inner loop whole, which leaves the host one trip for each chunk.
+    """
+
+    def one_trip(inner: Builder, _: Value, done: Value, going: Value, *carried: Value) -> Iteration:
+        step = body(inner, done, *carried)
+        going = _scalar(inner, step.go, "b") if step.go else going
+        return Iteration([inner.add(done, 1), going, *step.carried], step.scanned, going)
+
+    def one_chunk(outer: Builder, _: Value, done: Value, *carried: Value) -> Iteration:
+        state = [done, outer.constant(True), *carried]
+        (done, going, *rest), stacked = loop(
+            outer, outer.sub(limit, done), state, one_trip, rows=rows
+        )
+        return Iteration(
+            [done, *rest], stacked, outer.apply(And(), going, outer.apply(Less(), done, limit))
+        )
+
+    go = b.apply(And(), go, b.elementwise(Less(), 0, limit))
+    (done, *finals), chunks = loop(b, FOREVER, [b.extents(0), *initial], one_chunk, go, chunk=False)
+    (count,) = b.read_sizes(done, signed=False)
+    flat = (b.reshape(x, (x.shape[0] * rows, *x.shape[2:])) for x in chunks)
+    return finals, [b.apply(Slice(0, 0, count), x) for x in flat]
 
 
 def _scalar(b: Builder, value: Value, kind: str) -> Value:

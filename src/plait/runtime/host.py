@@ -110,7 +110,9 @@ def _loop(op: Loop, body: Routine, sources: Sources) -> Action:
             )
         if len(shapes := {np.shape(row) for row in rows}) > 1:
             raise InputError(f"{describe(sources)}: cannot stack the shapes {sorted(shapes)[:4]}")
-        return np.stack(rows)
+        length = type_.shape[0] if type_ != BOX else 0
+        spare = length - len(rows) if isinstance(length, int) else 0
+        return np.stack(rows + rows[-1:] * spare)
 
     def run(inputs: list[Any], symbols: Symbols, watch: Watch) -> Sequence[Any]:
         limit, go = inputs[:2]

@@ -1,9 +1,12 @@
-"""The native side of the thread pool: code that runs a whole plan without returning to Python.
+"""The native side of a call: code that runs a whole plan, branches and loops included.
 
-A caller offers its frame to idle workers, and starts on the steps at once. Each step's items are
-divided into one lane per thread. A thread drains its own lane, which keeps it on the rows that it
-wrote in the step before, and then steals from the others. A step ends when its items are done,
-not when all threads have arrived, so a worker that is late, or busy elsewhere, stalls nobody.
+The calling thread walks the steps. For a span of steps that are worth sharing it offers its frame
+to idle workers, and starts at once. Each step's items are divided into one lane per thread. A
+thread drains its own lane, which keeps it on the rows that it wrote in the step before, and then
+steals from the others. A step ends when its items are done, not when all threads have arrived, so
+a worker that is late, or busy elsewhere, stalls nobody.
+
+When its budget of work is spent, the walk pauses, so that Python can notice Ctrl-C or a deadline.
 """
 
 from __future__ import annotations
@@ -11,7 +14,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from enum import IntEnum
 
-from plait.backends.cpu.dsl import Atomic, Code, Expr, Function, Index, View
+from plait.backends.cpu.dsl import Atomic, Code, Expr, Function, Index, Outcome, View
 from plait.backends.cpu.target import Target
 
 WORD = 8
@@ -37,20 +40,32 @@ class Plan(IntEnum):
 class Step(IntEnum):
     KERNEL = 0
     ARGUMENTS = 1  # Where in the plan they start, in words.
-    ITEMS = 2
-    GRAIN = 3  # The items in one claim. Zero keeps the whole step on the calling thread.
-    SIZE = 4
+    FIRST_ITEM = 2
+    ITEMS = 3
+    GRAIN = 4  # The items in one claim. Zero keeps the whole step on the calling thread.
+    CYCLES = 5  # An estimate. The first step of a span has the whole span's.
+    SPAN = 6  # If not zero, this many steps from here on are shared. None of them jumps.
+    TARGET = 7  # The step that follows if the kernel jumps.
+    SIZE = 8
 
 
 class Frame(IntEnum):
     """The header of one call's memory. Its counters, scratch and arena follow."""
 
     PLAN = 0
-    STATUS = 1  # Zero, or one more than the step that failed. Anything else also stops the call.
-    FAULT = 2  # Two words.
+    POSITION = 1  # The next step, or the first of the span that is being shared.
+    BUDGET = 2  # In cycles.
+    FAILED = 3  # Zero, or one more than the step that failed.
+    FAULT = 4  # Two words.
     JOINED = 8
     LEFT = 9
     BASES = 16  # The addresses that operands are relative to.
+
+
+class Status(IntEnum):
+    FINISHED = 0
+    FAILED = 1
+    PAUSED = 2
 
 
 class Pool(IntEnum):
@@ -77,99 +92,158 @@ class State(IntEnum):
 
 def functions(target: Target) -> dict[str, Code]:
     codes = {}
-    for body, arity in ((run, 2), (take_part, 3), (serve, 1)):
+    for body, arity in ((run, 2), (take_part, 3), (serve, 1), (trap, 0)):
         f = Function(target, arity)
         body(f, *f.parameters)
         codes[body.__name__] = f.finish()
     return codes
 
 
-def run(f: Function, pool_address: Expr, frame_address: Expr) -> None:
-    """Run a frame's plan, and return its status once no worker refers to the frame."""
-    pool, frame = View.words(pool_address), View.words(frame_address)
-    plan = View.words(frame[Frame.PLAN])
-    lanes, counters = plan[Plan.LANES], frame.offset(plan[Plan.COUNTERS])
-    for word in f.range((lanes + 1) * plan[Plan.COUNTER_ROW]):
-        counters[word] = 0
-    frame[Frame.STATUS] = frame[Frame.JOINED] = frame[Frame.LEFT] = 0
+class _Call:
+    """One thread's view of a call."""
+
+    def __init__(self, f: Function, pool: Expr, frame: Expr, lane: Index) -> None:
+        self.f = f
+        self.pool, self.frame = View.words(pool), View.words(frame)
+        self.plan = plan = View.words(self.frame[Frame.PLAN])
+        self.lanes, self.row = plan[Plan.LANES], plan[Plan.COUNTER_ROW]
+        self.counters = self.frame.offset(plan[Plan.COUNTERS])
+        self.scratch = frame + plan[Plan.SCRATCH] + lane * plan[Plan.SCRATCH_PER_LANE]
+        self.failed = Atomic(self.frame, Frame.FAILED)
+
+    def step(self, number: Index) -> View:
+        return self.plan.offset(number * Step.SIZE + Plan.STEPS)
+
+    def execute(self, number: Index, begin: Index, end: Index) -> Expr:
+        """Run some of a step's items. On a fault, note it and leave."""
+        f, step = self.f, self.step(number)
+        arguments, bases = self.plan.offset(step[Step.ARGUMENTS]), self.frame.offset(Frame.BASES)
+        first = step[Step.FIRST_ITEM]
+        outcome = f.call(
+            step[Step.KERNEL],
+            arguments.address,
+            bases.address,
+            first + begin,
+            first + end,
+            self.scratch,
+        )
+        with f.when(outcome == Outcome.FAULT):
+            with f.when(self.failed.replace(0, number + 1)):
+                for word in range(2):
+                    self.frame[Frame.FAULT + word] = View.words(self.scratch)[word]
+            f.leave(Status.FAILED)
+        return outcome
+
+    def leave_if_failed(self) -> None:
+        with self.f.when(self.failed.read() != 0):
+            self.f.leave(Status.FAILED)
+
+    def wait_while(self, condition: Callable[[], Expr]) -> None:
+        f, spins = self.f, self.f.variable(0)
+        for _ in f.as_long_as(condition):
+            f.spin_hint()
+            spins.value += 1
+            with f.when(spins.value > PATIENT_SPINS):
+                f.call(self.pool[Pool.YIELD])
+
+
+def run(f: Function, pool: Expr, frame: Expr) -> None:
+    """Walk a plan from the frame's position. No worker refers to the frame once this returns."""
+    call = _Call(f, pool, frame, 0)
+    call.frame[Frame.FAILED] = 0
+    position, budget = f.variable(call.frame[Frame.POSITION]), f.variable(call.frame[Frame.BUDGET])
+    step_count = call.plan[Plan.STEP_COUNT]
+    for _ in f.as_long_as(lambda: position.value < step_count):
+        number = call.frame[Frame.POSITION] = position.value
+        with f.when(budget.value <= 0):
+            f.leave(Status.PAUSED)
+        step = call.step(number)
+        budget.value -= step[Step.CYCLES]
+        for shared in f.branch(step[Step.SPAN] > 0):
+            if shared:
+                _share(f, call, step[Step.SPAN])
+                position.value = number + step[Step.SPAN]
+            else:
+                jumps = call.execute(number, 0, step[Step.ITEMS]) == Outcome.JUMP
+                # A branch, not a select: the next step need not wait for this one's result.
+                for jumped in f.branch(jumps):
+                    position.value = step[Step.TARGET] if jumped else number + 1
+    f.leave(Status.FINISHED)
+
+
+def _share(f: Function, call: _Call, span: Expr) -> None:
+    pool, frame, offer = call.pool, call.frame, call.frame.address
+    for row in f.range(call.lanes + 1):
+        for word in f.range(span):
+            call.counters[row * call.row + word] = 0
+    frame[Frame.JOINED] = frame[Frame.LEFT] = 0
 
     offers, asked = f.variable(0), f.variable(0)
     worker_count = Atomic(pool, Pool.WORKER_COUNT).read()
-    for _ in f.as_long_as(lambda: (offers.value < lanes - 1) & (asked.value < worker_count)):
+    for _ in f.as_long_as(lambda: (offers.value < call.lanes - 1) & (asked.value < worker_count)):
         worker = pool.offset(asked.value * Worker.SIZE + Pool.WORKERS)
         state = Atomic(worker, Worker.STATE)
-        for was_idle in f.branch(state.replace(State.IDLE, frame_address)):
+        for was_idle in f.branch(state.replace(State.IDLE, offer)):
             if was_idle:
                 offers.value += 1
                 continue
-            with f.when(state.replace(State.ASLEEP, frame_address)):
+            with f.when(state.replace(State.ASLEEP, offer)):
                 f.call(pool[Pool.RELEASE], worker[Worker.LOCK])
                 offers.value += 1
         asked.value += 1
 
-    f.call(pool[Pool.TAKE_PART], pool_address, frame_address, 0)
+    f.call(pool[Pool.TAKE_PART], pool.address, offer, 0)
 
     for number in f.range(asked.value):
         state = Atomic(pool, number * Worker.SIZE + Pool.WORKERS + Worker.STATE)
-        with f.when(state.replace(frame_address, State.IDLE)):
+        with f.when(state.replace(offer, State.IDLE)):
             offers.value -= 1
-    _wait_while(f, pool, lambda: Atomic(frame, Frame.LEFT).read() < offers.value)
-    f.leave(frame[Frame.STATUS])
+    call.wait_while(lambda: Atomic(frame, Frame.LEFT).read() < offers.value)
+    call.leave_if_failed()
 
 
-def take_part(f: Function, pool_address: Expr, frame_address: Expr, lane: Expr) -> None:
-    """Go through the steps, doing whatever is left of each."""
-    pool, frame = View.words(pool_address), View.words(frame_address)
-    plan, status = View.words(frame[Frame.PLAN]), Atomic(frame, Frame.STATUS)
-    lanes, counters, row = (
-        plan[Plan.LANES],
-        frame.offset(plan[Plan.COUNTERS]),
-        plan[Plan.COUNTER_ROW],
-    )
-    scratch = frame_address + plan[Plan.SCRATCH] + lane * plan[Plan.SCRATCH_PER_LANE]
+def take_part(f: Function, pool: Expr, frame: Expr, lane: Expr) -> None:
+    """Go through the steps of the shared span, doing whatever is left of each."""
+    call = _Call(f, pool, frame, lane)
+    start, lanes = call.frame[Frame.POSITION], call.lanes
 
-    def execute(number: Index, step: View, begin: Index, end: Index) -> None:
-        arguments, bases = plan.offset(step[Step.ARGUMENTS]), frame.offset(Frame.BASES)
-        with f.when(
-            f.call(step[Step.KERNEL], arguments.address, bases.address, begin, end, scratch) != 0
-        ):
-            with f.when(status.replace(0, number + 1)):
-                for word in range(2):
-                    frame[Frame.FAULT + word] = View.words(scratch)[word]
-            f.leave()
-
-    def drain(number: Index, step: View, owner: Expr) -> Expr:
+    def drain(index: Index, owner: Expr) -> Expr:
+        step = call.step(start + index)
         items, grain = step[Step.ITEMS], step[Step.GRAIN]
         first, end = owner * items // lanes, (owner + 1) * items // lanes
-        claimed, finished = Atomic(counters, (owner + 1) * row + number), f.variable(0)
+        claimed, finished = Atomic(call.counters, (owner + 1) * call.row + index), f.variable(0)
         for _ in f.as_long_as(lambda: first + claimed.read() < end):
             begin = first + claimed.add(grain)
             with f.when(begin < end):
                 stop = f.minimum(begin + grain, end)
-                execute(number, step, begin, stop)
+                call.execute(start + index, begin, stop)
                 finished.value += stop - begin
         return finished.value
 
-    def do_step(number: Index) -> None:
-        step = plan.offset(number * Step.SIZE + Plan.STEPS)
-        items, done = step[Step.ITEMS], Atomic(counters, number)
+    def do_step(index: Index) -> None:
+        step = call.step(start + index)
+        items, done = step[Step.ITEMS], Atomic(call.counters, index)
         for shared in f.branch(step[Step.GRAIN] > 0):
             if not shared:
                 with f.when(lane == 0):
-                    execute(number, step, 0, items)
+                    call.execute(start + index, 0, items)
                     done.write(items)
                 continue
             for turn in f.range(lanes):
                 with f.when(done.read() < items):
-                    finished = drain(number, step, (lane + turn) % lanes)
+                    finished = drain(index, (lane + turn) % lanes)
                     with f.when(finished > 0):
                         done.add(finished)
-        _wait_while(f, pool, lambda: (done.read() < items) & (status.read() == 0))
+        call.wait_while(lambda: (done.read() < items) & (call.failed.read() == 0))
 
-    for number in f.range(plan[Plan.STEP_COUNT]):
-        with f.when(status.read() != 0):
-            f.leave()
-        do_step(number)
+    for index in f.range(call.step(start)[Step.SPAN]):
+        call.leave_if_failed()
+        do_step(index)
+
+
+def trap(f: Function) -> None:
+    """The kernel that stands in for a branch that cannot take the call's sizes."""
+    f.leave(Outcome.FAULT)
 
 
 def serve(f: Function, worker_address: Expr) -> None:
@@ -197,12 +271,3 @@ def serve(f: Function, worker_address: Expr) -> None:
                 with f.when(state.replace(State.IDLE, State.ASLEEP)):
                     f.call(pool[Pool.ACQUIRE], worker[Worker.LOCK], 1)
                 spins.value = 0
-
-
-def _wait_while(f: Function, pool: View, condition: Callable[[], Expr]) -> None:
-    spins = f.variable(0)
-    for _ in f.as_long_as(condition):
-        f.spin_hint()
-        spins.value += 1
-        with f.when(spins.value > PATIENT_SPINS):
-            f.call(pool[Pool.YIELD])

@@ -2,50 +2,45 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Sequence
-from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
-from plait.backends.cpu import dispatch
-from plait.backends.cpu.dispatch import WORD, Frame, Plan
-from plait.backends.cpu.dsl import LINE, Code, Traced, module_text
+from plait.backends.cpu.dispatch import Frame, Status
+from plait.backends.cpu.dsl import Code, module_text
 from plait.backends.cpu.jit import Library
 from plait.backends.cpu.memory import address_of, allocate
+from plait.backends.cpu.plan import BoundPlan, Launch, PlanWriter
 from plait.backends.cpu.pool import shared_pool
-from plait.backends.cpu.shapes import Routine, Schedule
-from plait.backends.cpu.storage import ABSOLUTE, ARENA, EXTERNAL, Home, Storage
-from plait.backends.protocol import Bound, Watch, bad_input
-from plait.ir import Array, Dim, Sizes, Sources, dims
+from plait.backends.cpu.shapes import Schedule
+from plait.backends.cpu.storage import ABSOLUTE, ARENA, EXTERNAL, Storage
+from plait.backends.protocol import Bound, Watch
+from plait.ir import Array, DType, Sizes, dims
 from plait.plan.memory import aligned
 
-# Sharing a step costs about a microsecond, and each claim of items a little.
-_SHARED_STEP_CYCLES = 10_000
-_CLAIM_CYCLES = 4_000
-_CLAIMS_PER_LANE = 16
+# How much work each thread does before native code pauses, in estimated cycles. A pause takes the
+# GIL, so there is none where nothing could stop the call: only the main thread handles signals.
+_WATCHED_BUDGET = 10_000_000
+_MAIN_THREAD_BUDGET = 200_000_000
+_UNLIMITED = 2**63 - 1
 
-
-@dataclass(frozen=True)
-class _Launch:
-    """A step, without the buffers: some hold weights that have been packed since."""
-
-    address: int
-    kernel: Traced
-    result_size: Dim
-    operands: tuple[tuple[Home, Dim], ...]  # With byte offsets.
-    sources: Sources
+# As plain integers, which index faster.
+_PLAN, _POSITION, _BUDGET = int(Frame.PLAN), int(Frame.POSITION), int(Frame.BUDGET)
+_ARENA, _EXTERNAL = Frame.BASES + ARENA, Frame.BASES + EXTERNAL
 
 
 class CpuExecutable:
     def __init__(self, schedule: Schedule, threads: int) -> None:
         self._threads = threads
         self._pool = shared_pool()
-        self._storage = storage = Storage(schedule)
+        self._jumps, self._regions = schedule.jumps, schedule.regions
         self._results = [(out.dtype, out.shape) for out in schedule.outputs]
         self._idle_frames: list[_Frame] = []
 
         routines = dict.fromkeys(step.routine for step in schedule.steps)
-        traced: dict[Routine, Traced] = {r: r.trace(schedule.target, threads) for r in routines}
+        traced = {routine: routine.trace(schedule.target, threads) for routine in routines}
         names: dict[Code, str] = {}
         for routine, kernel in traced.items():
             names.setdefault(kernel.code, f"{routine.kernel.__name__}{len(names)}")
@@ -54,70 +49,80 @@ class CpuExecutable:
             Library(module_text(functions), functions, schedule.target) if names else None
         )
 
+        self._storage = Storage(schedule)
         self._launches = [
-            _Launch(
+            Launch(
                 self._library.address(names[traced[step.routine].code]),
                 traced[step.routine],
                 dims.product(step.operands[0].shape),
                 tuple(
-                    (storage.homes[x.buffer], x.offset * x.dtype.itemsize) for x in step.operands
+                    zip(homes, (x.offset * x.dtype.itemsize for x in step.operands), strict=True)
                 ),
                 step.sources,
             )
-            for step in schedule.steps
+            for step, homes in zip(schedule.steps, self._storage.homes, strict=True)
             if self._library
         ]
-        del storage.homes
 
     def bind(self, sizes: Sizes) -> Bound:
-        launches = [launch for launch in self._launches if sizes(launch.result_size)]
-        offsets, arena_size = self._storage.place(sizes)
-        steps: list[int] = []
-        arguments: list[int] = []
-        first_argument = Plan.STEPS + len(launches) * dispatch.Step.SIZE
-        for launch in launches:
-            kernel, items = launch.kernel, sizes(launch.kernel.items)
-            grain = self._grain(items, sizes(kernel.item_cycles))
-            steps += launch.address, first_argument + len(arguments), items, grain
-            for home, offset in launch.operands:
-                start = offsets[home.place] if home.base == ARENA else home.place
-                arguments += home.base, start + sizes(offset)
-            arguments += sizes.shape(kernel.dims)
-
-        lanes = self._threads if any(steps[dispatch.Step.GRAIN :: dispatch.Step.SIZE]) else 1
-        counters = aligned((Frame.BASES + self._storage.base_count) * WORD)
-        counter_row = aligned(len(launches) * WORD) + LINE
-        scratch = counters + (lanes + 1) * counter_row
-        per_lane = max((sizes(launch.kernel.scratch_bytes) for launch in launches), default=0)
-        arena = scratch + lanes * per_lane
-        header = len(launches), lanes, counters // WORD, counter_row // WORD, scratch, per_lane
-        table = np.array([*header, *steps, *arguments], np.int64)
-        table_address = address_of(table)
+        unfit = self._unfit_regions(sizes)
+        skipped = {number for steps in unfit for number in steps}
+        offsets, arena_size = self._storage.place(sizes, list(unfit))
+        writer, positions = PlanWriter(sizes, offsets, self._threads), []
+        traps = {steps.start: failure for steps, failure in unfit.items()}
+        for number, launch in enumerate(self._launches):
+            positions.append(writer.position)
+            if number in traps:
+                writer.trap(self._pool.trap, traps[number])
+            elif number not in skipped:
+                writer.launch(launch)
+        positions.append(writer.position)
+        jumps = {positions[a]: positions[b] for a, b in self._jumps.items() if a not in skipped}
+        plan = writer.finish(jumps, self._storage.base_count)
         results = [(sizes.shape(shape), dtype) for dtype, shape in self._results]
+        return partial(self._call, plan, address_of(plan.table), plan.arena + arena_size, results)
 
-        def call(inputs: Sequence[Array], watch: Watch, _keep: Array = table) -> list[Array]:
-            outputs = [np.empty(shape, dtype) for shape, dtype in results]
-            frame = self._borrow(arena + arena_size)
-            words = frame.words
-            words[Frame.PLAN] = table_address
-            words[Frame.BASES + ARENA] = frame.address + arena
-            for base, array in enumerate((*inputs, *outputs), Frame.BASES + EXTERNAL):
-                words[base] = address_of(array)
-            status = self._pool.run(frame.address, lanes)
-            details = status and words[Frame.FAULT : Frame.FAULT + 2].tolist()
+    def _unfit_regions(self, sizes: Sizes) -> dict[range, str]:
+        """The branches and bodies that these sizes do not fit: an error only if one is entered."""
+        unfit: dict[range, str] = {}
+        for region in reversed(self._regions):
+            if not any(region.steps.start in outer for outer in unfit):
+                failures = (check.failure(sizes) for check in region.checks)
+                if failure := next(filter(None, failures), None):
+                    unfit[region.steps] = failure
+        return unfit
+
+    def _call(
+        self,
+        plan: BoundPlan,
+        table: int,
+        frame_size: int,
+        results: Sequence[tuple[tuple[int, ...], DType]],
+        inputs: Sequence[Array],
+        watch: Watch,
+    ) -> list[Array]:
+        outputs = [np.empty(shape, dtype) for shape, dtype in results]
+        frame = self._borrow(frame_size)
+        words = frame.words
+        words[_PLAN], words[_POSITION], words[_ARENA] = table, 0, frame.address + plan.arena
+        for base, array in enumerate((*inputs, *outputs), _EXTERNAL):
+            words[base] = address_of(array)
+        if watch.is_armed:
+            watch.check()
+            words[_BUDGET] = _WATCHED_BUDGET * plan.lanes
+        elif threading.current_thread() is threading.main_thread():
+            words[_BUDGET] = _MAIN_THREAD_BUDGET * plan.lanes
+        else:
+            words[_BUDGET] = _UNLIMITED
+        try:
+            while status := self._pool.run(frame.address, plan.lanes):
+                if status == Status.FAILED:
+                    fault = plan.faults[words[Frame.FAILED] - 1]
+                    raise fault(*words[Frame.FAULT : Frame.FAULT + 2])
+                watch.check()
+        finally:
             self._idle_frames.append(frame)
-            if details:
-                failed = launches[status - 1]
-                assert failed.kernel.fault
-                raise bad_input(failed.sources, failed.kernel.fault(*details))
-            return outputs
-
-        return call
-
-    def _grain(self, items: int, item_cycles: int) -> int:
-        if self._threads == 1 or items == 1 or items * item_cycles < _SHARED_STEP_CYCLES:
-            return 0
-        return max(_CLAIM_CYCLES // item_cycles, items // (self._threads * _CLAIMS_PER_LANE), 1)
+        return outputs
 
     def _borrow(self, size: int) -> _Frame:
         """Each call has a frame to itself. All signatures share them, and they only grow."""

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from plait import ops
 from plait.backends.cpu.formula import Formula, Fused, Literal, Term
 from plait.backends.cpu.shapes import RULES
 from plait.ir import Graph, Node, Value
 from plait.ir.source import merge
+from plait.ops.control import Nested
 
 # LLVM's time grows faster than a loop's length, and by here memory has long ceased to matter.
 _LONGEST = 256
@@ -33,6 +34,8 @@ def fuse(graph: Graph) -> Graph:
         if group and group.root is not node:
             continue
         op, inputs, sources = node.op, list(node.inputs), node.sources
+        if isinstance(op, Nested):
+            op = replace(op, graphs=tuple(map(fuse, op.regions)))
         if group:
             op, inputs = _as_op(group)
             sources = merge(*(n.sources for n in [group.anchor, *group.members[::-1]] if n))

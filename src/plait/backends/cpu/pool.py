@@ -40,6 +40,7 @@ class ThreadPool:
         self._words[Pool.RELEASE] = _function_address(_api.PyThread_release_lock)
         self._words[Pool.YIELD] = _function_address(_yield_function())
         self._words[Pool.TAKE_PART] = self._library.address("take_part")
+        self.trap = self._library.address("trap")
         # A CFUNCTYPE releases the GIL for the length of the call.
         self._run = ctypes.CFUNCTYPE(c_int64, c_void_p, c_void_p)(self._library.address("run"))
         self._forget_workers()

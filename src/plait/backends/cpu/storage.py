@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from plait.backends.cpu.memory import address_of
@@ -25,26 +26,29 @@ class Storage:
         self.base_count = EXTERNAL + len(external)
         self._constants: list[Array] = []
         self._slot_sizes: list[Dim] = []
-        self.homes = {buffer: Home(EXTERNAL + i) for i, buffer in enumerate(external)}
+        self._slots: list[Lifetime] = []
 
-        last_use = {x.buffer: i for i, step in enumerate(schedule.steps) for x in step.operands}
-        lifetimes: list[Lifetime] = []
+        homes = {buffer: Home(EXTERNAL + i) for i, buffer in enumerate(external)}
+        lifetimes = _lifetimes(schedule)
         for number, step in enumerate(schedule.steps):
             for buffer in (operand.buffer for operand in reversed(step.operands)):
-                if buffer in self.homes:
+                if buffer in homes:
                     continue
                 if buffer.data is not None:
-                    self.homes[buffer] = Home(ABSOLUTE, self._keep(buffer.data, schedule))
-                elif buffer is step.operands[0].buffer and (
-                    spent := self._spent(step, number, last_use)
-                ):
-                    home = self.homes[buffer] = self.homes[spent]
-                    lifetimes[home.place] = lifetimes[home.place]._replace(last=last_use[buffer])
+                    homes[buffer] = Home(ABSOLUTE, self._keep(buffer.data, schedule))
+                    continue
+                spent = (x for x in _overwritable(step, buffer) if lifetimes[x].last == number)
+                if home := next((homes[x] for x in spent if homes[x].base == ARENA), None):
+                    slot = self._slots[home.place]
+                    self._slots[home.place] = Lifetime(slot.first, lifetimes[buffer].last)
                 else:
-                    self.homes[buffer] = Home(ARENA, len(lifetimes))
-                    lifetimes.append(Lifetime(number, last_use[buffer]))
+                    home = Home(ARENA, len(self._slots))
+                    self._slots.append(lifetimes[buffer])
                     self._slot_sizes.append(buffer.size)
-        self._planner = ArenaPlanner(lifetimes)
+                homes[buffer] = home
+        # For each step, the home of each operand.
+        self.homes = [[homes[x.buffer] for x in step.operands] for step in schedule.steps]
+        self._planner = ArenaPlanner(self._slots)
 
     def _keep(self, data: Array, schedule: Schedule) -> int:
         if address_of(data) % ALIGNMENT:
@@ -53,22 +57,41 @@ class Storage:
         self._constants.append(data)
         return address_of(data)
 
-    def _spent(self, step: Step, number: int, last_use: dict[Buffer, int]) -> Buffer | None:
-        """An operand's buffer that the result may overwrite, element by element."""
-        out = step.operands[0]
-        if step.pointwise_from is None or not out.fills_buffer:
-            return None
-        aligned = [
-            position >= step.pointwise_from and (x.layout, x.offset) == (out.layout, 0)
-            for position, x in enumerate(step.operands)
+    def place(self, sizes: Sizes, skipped: Sequence[range] = ()) -> tuple[list[int], int]:
+        """The offset of each slot, and the size of the arena, if the `skipped` steps never run."""
+        needed = [
+            0
+            if skipped and any(first in steps and last in steps for steps in skipped)
+            else sizes(size)
+            for size, (first, last) in zip(self._slot_sizes, self._slots, strict=True)
         ]
-        blocked = {x.buffer for x, safe in zip(step.operands, aligned, strict=True) if not safe}
-        for buffer in (x.buffer for x in step.operands if x.buffer not in blocked):
-            fits = self.homes[buffer].base == ARENA and buffer.size == out.buffer.size
-            if fits and last_use[buffer] == number:
-                return buffer
-        return None
+        return self._planner.place(needed)
 
-    def place(self, sizes: Sizes) -> tuple[list[int], int]:
-        """The offset of each slot, and the size of the arena."""
-        return self._planner.place([sizes(size) for size in self._slot_sizes])
+
+def _lifetimes(schedule: Schedule) -> dict[Buffer, Lifetime]:
+    lifetimes: dict[Buffer, Lifetime] = {}
+    for number, step in enumerate(schedule.steps):
+        for buffer in (operand.buffer for operand in step.operands):
+            lifetimes[buffer] = Lifetime(lifetimes.get(buffer, (number,))[0], number)
+    # What enters or leaves a loop's body lasts through all of it, and past its last step.
+    for body in (region.steps for region in schedule.regions if region.repeats):
+        for buffer in {x.buffer for number in body for x in schedule.steps[number].operands}:
+            first, last = lifetimes[buffer]
+            if first not in body or last not in body:
+                lifetimes[buffer] = Lifetime(min(first, body.start), max(last, body.stop))
+    return lifetimes
+
+
+def _overwritable(step: Step, result: Buffer) -> list[Buffer]:
+    """The operands' buffers that `result` could overwrite, element by element."""
+    out = step.operands[0]
+    if out.buffer is not result or step.pointwise_from is None or not out.fills_buffer:
+        return []
+    blocked = {
+        x.buffer
+        for position, x in enumerate(step.operands)
+        if position < step.pointwise_from or (x.layout, x.offset) != (out.layout, 0)
+    }
+    return [
+        x.buffer for x in step.operands if x.buffer not in blocked and x.buffer.size == result.size
+    ]

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import NamedTuple
 
 from plait.backends.cpu.dsl.emitter import Code, TraceError
@@ -18,6 +19,14 @@ from plait.backends.cpu.target import Target
 from plait.ir import F32, I64, Dim, DType, Poly, Shape, dims
 
 LINE = 64
+
+
+class Outcome(IntEnum):
+    """What a kernel returns."""
+
+    DONE = 0
+    FAULT = 1
+    JUMP = 2
 
 
 class Layout(NamedTuple):
@@ -31,8 +40,8 @@ class Traced:
     """A kernel's code, and what a caller must supply.
 
     It is called with (arguments, bases, begin, end, scratch). The arguments are an index into
-    `bases` and a byte offset for each operand, then the values of `dims`. It returns nonzero on
-    a fault, having left the two arguments for `fault` at the start of `scratch`.
+    `bases` and a byte offset for each operand, then the values of `dims`. It returns an `Outcome`.
+    On a fault, it leaves the two arguments for `fault` at the start of `scratch`.
     """
 
     code: Code
@@ -125,7 +134,11 @@ class Kernel(Function):
         self._fault = fault
         details = View.words(self._scratch)
         details[0], details[1] = a, b
-        self.leave(1)
+        self.leave(Outcome.FAULT)
+
+    def jump(self) -> None:
+        """Go on at the step's target, and not at the next step."""
+        self.leave(Outcome.JUMP)
 
     def splat(self, value: Operand, dtype: DType = F32) -> Expr:
         return (value if isinstance(value, Expr) else self.lift(value, dtype)).spread(self.lanes)

@@ -14,7 +14,7 @@ from plait.backends.cpu.kernels.movement import transpose
 from plait.backends.cpu.memory import Weights
 from plait.backends.cpu.shapes.tensor import Buffer, Tensor, coalesce
 from plait.backends.cpu.target import Target
-from plait.ir import Array, DType, Shape, Sources, dims
+from plait.ir import Array, Check, DType, Shape, Sources, dims
 
 _NATIVE = {"bool", "float32", "float64"} | {
     f"{u}int{n}" for u in ("", "u") for n in (8, 16, 32, 64)
@@ -44,12 +44,23 @@ class Step:
     sources: Sources
 
 
+@dataclass(frozen=True)
+class Region:
+    """The steps of a branch or of a loop's body, and what they need of the sizes if they run."""
+
+    steps: range
+    checks: tuple[Check, ...]
+    repeats: bool
+
+
 @dataclass
 class Schedule:
     target: Target
     inputs: list[Buffer] = field(default_factory=list)
     outputs: list[Tensor] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
+    jumps: dict[int, int] = field(default_factory=dict)  # From a step to its target.
+    regions: list[Region] = field(default_factory=list)  # Each is after those inside it.
     weights: Weights = field(default_factory=Weights)
     packed: dict[Hashable, Tensor] = field(default_factory=dict)  # Layers may share weights.
     sources: Sources = ()  # What the steps added from now on are attributed to.
