@@ -30,6 +30,10 @@ class Sweep:
     def positions(self, extent: Dim) -> Dim:
         return (self.before + extent + self.after - self.span) // self.stride + 1
 
+    def reach(self, positions: Dim) -> Dim:
+        """How much the window covers in so many positions."""
+        return (positions - 1) * self.stride + self.span
+
     def __repr__(self) -> str:
         return f"{self.size}/{self.stride}d{self.dilation}+({self.before}, {self.after})"
 
@@ -41,14 +45,17 @@ class Windowed(Primitive):
     def output_space(self, need: Needs, x: TensorType) -> Shape:
         rank = len(self.window) + 2
         need.that(x.rank == rank, f"expected an input of rank {rank}, found {x}")
-        for sweep, extent in zip(self.window, x.shape[2:], strict=True):
-            positive = min(sweep.size, sweep.stride, sweep.dilation) > 0
-            need.that(positive, "a window's size, stride and dilation must be positive")
-            for amount in (sweep.before, sweep.after):
-                need.at_most(0, amount, "expected padding of at least {}, found {}")
-            padded = sweep.before + extent + sweep.after
-            need.at_most(sweep.span, padded, "a window of {} does not fit into {}")
-        return tuple(s.positions(n) for s, n in zip(self.window, x.shape[2:], strict=True))
+        positive = all(min(s.size, s.stride, s.dilation) > 0 for s in self.window)
+        need.that(positive, "a window's size, stride and dilation must be positive")
+        sweeps = zip(self.window, x.shape[2:], strict=True)
+        return tuple(self.output_extent(need, sweep, extent) for sweep, extent in sweeps)
+
+    def output_extent(self, need: Needs, sweep: Sweep, extent: Dim) -> Dim:
+        for amount in (sweep.before, sweep.after):
+            need.at_most(0, amount, "expected padding of at least {}, found {}")
+        padded = sweep.before + extent + sweep.after
+        need.at_most(sweep.span, padded, "a window of {} does not fit into {}")
+        return sweep.positions(extent)
 
     def taps(self, x: Array, fill: float) -> Iterator[tuple[tuple[int, ...], Array]]:
         """Each position within the window, and what it sees from each position of the window."""
@@ -63,8 +70,8 @@ class Windowed(Primitive):
 
 
 @dataclass(frozen=True)
-class Conv(Windowed):
-    """Cross-correlation with filters [outputs, channels / groups, *window], padded with zeros."""
+class Filtering(Windowed):
+    """A linear op whose second input is its filters, [outputs, channels / groups, *window]."""
 
     groups: int = 1
 
@@ -81,6 +88,10 @@ class Conv(Windowed):
         need.equal(inputs * self.groups, x.shape[1], "expected {} channels, found {}")
         return x.with_shape((x.shape[0], outputs, *space))
 
+
+class Conv(Filtering):
+    """Cross-correlation, padded with zeros."""
+
     def evaluate(self, x: Array, filters: Array) -> Any:
         outputs, inputs = filters.shape[:2]
         grouped = filters.reshape(self.groups, outputs // self.groups, *filters.shape[1:])
@@ -91,6 +102,37 @@ class Conv(Windowed):
             columns = seen.reshape(len(x), self.groups, inputs, np.prod(space))
             total = total + by_tap[tap] @ columns
         return total.reshape(len(x), outputs, *space)
+
+
+class ConvTranspose(Filtering):
+    """Each element adds its multiple of the filters to a window of the result.
+
+    The windows' padding is cut off the result. Where it is negative, zeros are added.
+    """
+
+    def output_extent(self, need: Needs, sweep: Sweep, extent: Dim) -> Dim:
+        size = sweep.reach(extent) - sweep.before - sweep.after
+        need.at_most(1, extent, "expected a size of at least {}, found {}")
+        need.at_most(0, size, "expected a result of size at least {}, found {}")
+        return size
+
+    def evaluate(self, x: Array, filters: Array) -> Any:
+        outputs, inputs = filters.shape[:2]
+        grouped = filters.reshape(self.groups, outputs // self.groups, *filters.shape[1:])
+        space, dtype = x.shape[2:], np.promote_types(x.dtype, np.float32)
+        columns = x.astype(dtype).reshape(len(x), self.groups, inputs, np.prod(space))
+        sweeps = list(zip(self.window, space, strict=True))
+        total = np.zeros((len(x), outputs, *dims.known(s.reach(n) for s, n in sweeps)), dtype)
+        for tap in np.ndindex(*filters.shape[2:]):
+            picks = (
+                slice(i * s.dilation, i * s.dilation + (n - 1) * s.stride + 1, s.stride)
+                for i, (s, n) in zip(tap, sweeps, strict=True)
+            )
+            total[..., *picks] += (grouped[..., *tap] @ columns).reshape(len(x), outputs, *space)
+        cuts = np.array([(0, 0), (0, 0), *((s.before, s.after) for s in self.window)])
+        total = np.pad(total, np.maximum(-cuts, 0))
+        kept = zip(np.maximum(cuts, 0), total.shape, strict=True)
+        return total[tuple(slice(before, n - after) for (before, after), n in kept)]
 
 
 class Pool(Windowed):

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import numpy as np
 
-from plait import ops
 from plait.ir import F32, Array, Value
 from plait.ops import Builder
+from plait.ops.window import Filtering
 from plait.passes.patterns import const, op, var
 from plait.passes.rewrite import rule
 
-convolved = op(ops.Conv, var("x"), const("filters"), name="conv").named("y")
+convolved = op(Filtering, var("x"), const("filters"), name="conv").named("y")
 
 
 @rule((convolved | convolved + const("bias")) * const("scale"), exclusive=True)
 def scale_into_filters(
-    b: Builder, x: Value, conv: ops.Conv, filters: Value, bias: Value | None, scale: Value
+    b: Builder, x: Value, conv: Filtering, filters: Value, bias: Value | None, scale: Value
 ) -> Value | None:
     factors = _per_channel(scale, filters)
     offsets = _per_channel(bias, filters) if bias else np.zeros(1, F32)

@@ -17,28 +17,28 @@ from plait.ops import Sweep
 def sliding_window(
     k: Kernel, out: View, x: View, *rest: View, formula: Formula, op: ops.Windowed
 ) -> None:
-    """Images are [batch, y, x, channel]. A convolution's first operand is [y, x, channel].
+    """Images are [*batch, y, x, channel]. A convolution's first operand is [y, x, channel].
 
     Padding is skipped, not multiplied, so the filters must be finite.
     """
     filters, operands = (rest[0], rest[1:]) if isinstance(op, ops.Conv) else (None, rest)
     down, across = op.window
-    batch, out_height, out_width, channels = out.shape
-    _, height, width, _ = x.shape
+    *batch, out_height, out_width, channels = out.shape
+    *_, height, width, _ = x.shape
     identity = -math.inf if isinstance(op, ops.MaxPool) else 0
     combine = k.maximum if isinstance(op, ops.MaxPool) else Expr.__add__
     cycles = out_width * dims.ceil_div(channels, k.lanes) * (4 + down.size * across.size)
 
-    for image, y in k.work(batch, out_height, cycles=cycles):
+    for *image, y in k.work(*batch, out_height, cycles=cycles):
         top = k.lift(y) * down.stride - down.before
         rows = _taps_inside(k, down, top, height)
-        finish = Epilogue(formula, out, operands).at(image, y)
+        finish = Epilogue(formula, out, operands).at(*image, y)
         for first, run in k.runs(0, out_width, _run_lengths(out_width, across)):
             left = k.lift(first) * across.stride - across.before
             for channel, count in k.vectors(channels):
                 acc = k.tile(run, 1, identity)
                 for tap_y in k.range(*rows):
-                    line = x.at(image, top + tap_y * down.dilation).starting(left, channel)
+                    line = x.at(*image, top + tap_y * down.dilation).starting(left, channel)
                     taps = range(across.size if filters else 0)
                     weights = [
                         filters.vector(tap_y, t, channel, count=count) for t in taps if filters

@@ -13,7 +13,7 @@ from plait.backends.cpu.kernels.product import product
 from plait.backends.cpu.kernels.tiling import choose_tiling
 from plait.backends.cpu.kernels.window import sliding_window
 from plait.backends.cpu.shapes.rules import Result, Site, float32_only, shapes_for
-from plait.backends.cpu.shapes.schedule import Schedule
+from plait.backends.cpu.shapes.schedule import Schedule, innermost
 from plait.backends.cpu.shapes.tensor import Tensor, coalesce
 from plait.ir import F32, Node, Shape, dims
 
@@ -52,10 +52,11 @@ def product_conv(node: Node) -> ops.Conv | None:
 
 @shapes_for(ops.Conv, refusal=float32_only, takes_epilogue=True)
 def convolution(site: Site, op: ops.Conv, x: Tensor, filters: Tensor) -> Tensor:
-    if not product_conv(site.node):
-        return window(site, op, x, filters)
-    padded = site.fixer.padded.get(site.node.inputs[0]) or readable_by_conv(site.s, op, x)
-    conv(site.s, result := site.result(channels_last(x.rank)), op, padded, filters)
+    if product_conv(site.node):
+        padded = site.fixer.padded.get(site.node.inputs[0]) or readable_by_conv(site.s, op, x)
+        conv(site.s, result := site.result(channels_last(x.rank)), op, padded, filters)
+    else:
+        slide(site.s, result := site.result(channels_last(x.rank)), op, x, filters)
     return result.out
 
 
@@ -97,35 +98,40 @@ def conv(s: Schedule, result: Result, op: ops.Conv, padded: Tensor, filters: Ten
     _product(s, result.formula, tensors, a, b, batch_rank=1)
 
 
-def _refuse_pool(node: Node) -> str | None:
-    axes = node.output.rank - 2
-    return f"no kernel for {node.op.name} over {axes} axes" if axes > 2 else float32_only(node)
-
-
-@shapes_for(ops.MaxPool, ops.AveragePool, refusal=_refuse_pool, takes_epilogue=True)
-def window(site: Site, op: ops.Windowed, x: Tensor, *filters: Tensor) -> Tensor:
-    """Depthwise convolution or pooling."""
+@shapes_for(ops.MaxPool, ops.AveragePool, refusal=float32_only, takes_epilogue=True)
+def pool(site: Site, op: ops.Pool, x: Tensor) -> Tensor:
+    """Pools are separable, so axes before the last two take a pass each."""
     s, result = site.s, site.result(channels_last(x.rank))
+    for axis, sweep in enumerate(op.window[:-2], start=2):
+        shape = (*x.shape[:axis], result.out.shape[axis], *x.shape[axis + 1 :])
+        pooled = s.new(F32, shape, channels_last(x.rank))
+        order = innermost(range(x.rank), axis)
+        part = Result(pooled.transposed(order), (), Formula())
+        slide(s, part, replace(op, window=(sweep,)), x.transposed(order))
+        x = pooled
+    slide(s, result, replace(op, window=op.window[-2:]), x)
+    return result.out
+
+
+def slide(s: Schedule, result: Result, op: ops.Windowed, x: Tensor, *filters: Tensor) -> None:
+    """Depthwise convolution or pooling, over the last axis or the last two."""
     x = s.with_innermost(x.resized(1, result.out.shape[1]), 1)
-    out, *images = (t.transposed(channels_last(x.rank)) for t in (result.out, x, *result.operands))
+    images = [t.transposed(channels_last(x.rank)) for t in (result.out, x, *result.operands)]
     weights = [s.copied(w.transposed([1, *range(2, w.rank), 0])) for w in filters]
     if len(op.window) == 1:
         op = replace(op, window=(ops.Sweep(1), *op.window))
-        out, *images = (t.split(0, t.shape[0], 1) for t in (out, *images))
+        images = [t.split(-2, 1, t.shape[-2]) for t in images]
     else:
         weights = [w.strided(w.axes[1:]) for w in weights]
-    first, *operands = images
     s.add(
         sliding_window,
-        out,
-        first,
+        *images[:2],
         *weights,
-        *operands,
+        *images[2:],
         pointwise_from=2 + len(weights),
         formula=result.formula,
         op=op,
     )
-    return result.out
 
 
 def _product(

@@ -10,11 +10,19 @@ from plait.formats.onnx.operators.layers import along_channels
 from plait.formats.onnx.operators.registry import NoLowering, lowers
 from plait.ir import Dim, Poly, Value, dims
 from plait.ops import Builder, Sweep
+from plait.ops.window import ConvTranspose
 
 Attribute = Sequence[int] | None
+_AUTO_PADS = ("", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 
 
-def _window(
+def filter_shape(filters: Value, kernel_shape: Attribute) -> Sequence[int]:
+    if not kernel_shape and any(isinstance(size, Poly) for size in filters.shape[2:]):
+        raise NoLowering(f"the size of its filters must be fixed, found {filters.type}")
+    return kernel_shape or dims.known(filters.shape[2:])
+
+
+def window_of(
     b: Builder,
     x: Value,
     kernel_shape: Sequence[int],
@@ -36,12 +44,12 @@ def _window(
     window = tuple(map(Sweep, kernel_shape, strides, dilations, pads[:rank], pads[rank:]))
     if auto_pad in ("NOTSET", ""):
         return window
-    b.need.that(auto_pad in ("VALID", "SAME_UPPER", "SAME_LOWER"), f"unknown auto_pad {auto_pad!r}")
+    b.need.that(auto_pad in _AUTO_PADS, f"unknown auto_pad {auto_pad!r}")
     return tuple(_auto_padded(s, n, auto_pad) for s, n in zip(window, x.shape[2:], strict=True))
 
 
 def _auto_padded(sweep: Sweep, extent: Dim, auto_pad: str) -> Sweep:
-    reach = (dims.ceil_div(extent, sweep.stride) - 1) * sweep.stride + sweep.span
+    reach = sweep.reach(dims.ceil_div(extent, sweep.stride))
     total = 0 if auto_pad == "VALID" else reach - extent
     if sweep.span < sweep.stride:  # Only then can the last window end inside the input.
         total = dims.maximum(total, 0)
@@ -68,12 +76,61 @@ def conv(
     auto_pad: str = "NOTSET",
     group: int = 1,
 ) -> Value:
-    if not kernel_shape and any(isinstance(size, Poly) for size in filters.shape[2:]):
-        raise NoLowering(f"the size of its filters must be fixed, found {filters.type}")
-    kernel_shape = kernel_shape or dims.known(filters.shape[2:])
-    window = _window(b, x, kernel_shape, strides, dilations, pads, auto_pad)
+    window = window_of(
+        b, x, filter_shape(filters, kernel_shape), strides, dilations, pads, auto_pad
+    )
     y = b.apply(ops.Conv(window, group), x, filters)
     return b.add(y, along_channels(b, bias, y)) if bias else y
+
+
+@lowers("ConvTranspose")
+def conv_transpose(
+    b: Builder,
+    x: Value,
+    filters: Value,
+    bias: Value | None = None,
+    *,
+    kernel_shape: Attribute = None,
+    strides: Attribute = None,
+    dilations: Attribute = None,
+    pads: Attribute = None,
+    output_padding: Attribute = None,
+    output_shape: Attribute = None,
+    auto_pad: str = "NOTSET",
+    group: int = 1,
+) -> Value:
+    kernel_shape = filter_shape(filters, kernel_shape)
+    declared = window_of(b, x, kernel_shape, strides, dilations, pads, "NOTSET")
+    b.need.that(auto_pad in _AUTO_PADS, f"unknown auto_pad {auto_pad!r}")
+    rank = len(declared)
+    extras, wanted = output_padding or [0] * rank, (output_shape or [])[-rank:]
+    counts_fit = len(extras) == rank and len(wanted) in (0, rank)
+    b.need.that(counts_fit, f"the output_padding or output_shape does not have {rank} axes")
+    b.need.that(min(*extras, *pads or [0]) >= 0, "the pads and output_padding must not be negative")
+    window = []
+    for i, (sweep, extent) in enumerate(zip(declared, x.shape[2:], strict=True)):
+        before, after = (0, 0) if auto_pad == "VALID" else (sweep.before, sweep.after)
+        if wanted or auto_pad.startswith("SAME"):
+            total = (
+                sweep.reach(extent) + extras[i] - (wanted[i] if wanted else extent * sweep.stride)
+            )
+            # A result that is longer than the windows reach grows at its end.
+            before = (dims.maximum(total, 0) + (auto_pad != "SAME_UPPER")) // 2
+            after = total - before
+        window.append(replace(sweep, before=before, after=after - extras[i]))
+    y = b.apply(ConvTranspose(tuple(window), group), x, _by_output(b, filters, group))
+    return b.add(y, along_channels(b, bias, y)) if bias else y
+
+
+def _by_output(b: Builder, filters: Value, groups: int) -> Value:
+    """[inputs, outputs / groups, *window] as [outputs, inputs / groups, *window]."""
+    b.need.that(filters.rank > 2, f"expected filters with a window, found {filters.type}")
+    b.need.that(groups > 0, f"expected at least one group, found {groups}")
+    inputs, outputs, *window = filters.shape
+    b.need.zero(inputs % groups, "{} channels do not make {} groups", inputs, groups)
+    grouped = b.reshape(filters, (groups, inputs // groups, outputs, *window))
+    swapped = b.transpose(grouped, (0, 2, 1, *range(3, grouped.rank)))
+    return b.reshape(swapped, (groups * outputs, inputs // groups, *window))
 
 
 @lowers("MaxPool")
@@ -89,7 +146,7 @@ def max_pool(
     ceil_mode: int = 0,
     storage_order: int = 0,
 ) -> Value:
-    window = _window(b, x, kernel_shape, strides, dilations, pads, auto_pad)
+    window = window_of(b, x, kernel_shape, strides, dilations, pads, auto_pad)
     return b.apply(ops.MaxPool(_rounded_up(window) if ceil_mode else window), x)
 
 
@@ -106,7 +163,7 @@ def average_pool(
     ceil_mode: int = 0,
     count_include_pad: int = 0,
 ) -> Value:
-    declared = _window(b, x, kernel_shape, strides, dilations, pads, auto_pad)
+    declared = window_of(b, x, kernel_shape, strides, dilations, pads, auto_pad)
     window = _rounded_up(declared) if ceil_mode else declared
     if count_include_pad:
         # The declared padding counts as data. What `ceil_mode` adds to it does not.
