@@ -18,5 +18,6 @@ def test_a_compiled_graph_keeps_its_results(backend, graph):
     program = compile_module(Module(graph, names), Options((backend,), strict=False, threads=2))
     for size in SIZES:
         inputs = inputs_for(graph, size)
-        for found, expected in zip(program.run(inputs), run(graph, inputs), strict=True):
+        feeds = {spec.name: x for spec, x in zip(program.inputs, inputs, strict=True)}
+        for found, expected in zip(program.run(feeds), run(graph, inputs), strict=True):
             np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-4, strict=True)

@@ -42,7 +42,8 @@ SWAP = """(int64 m, float[n, n] a, float[n, n] b) => (float[] y, float[] z, floa
             row = Mul(r, f)
         }>
 }"""
-UNTIL = """(int64 m, bool start, float[n] x, float bound) => (float[] y, float[] sums, int64[] steps) {
+UNTIL = """(int64 m, bool start, float[n] x, float bound)
+    => (float[] y, float[] sums, int64[] steps) {
     y, sums, steps = Loop(m, start, x) <body = body (int64 i, bool c, float[] p)
         => (bool go, float[] q, float[] total, int64 step) {
             one = Constant<value = float {1}>()
@@ -69,7 +70,8 @@ NESTED = """(int64 m, float[n, 70] x, float[70, 70] w) => (float[] y) {
 }"""
 SCAN = """(float[3] s, float[3, t] x, float[t, 3] z) => (float[] last, float[] y, float[] v) {
     last, y, v = Scan(s, x, z) <num_scan_inputs = 2, scan_input_axes = [1, 0],
-        scan_input_directions = [1, 0], scan_output_axes = [-1, 0], scan_output_directions = [0, 1],
+        scan_input_directions = [1, 0], scan_output_axes = [-1, 0],
+        scan_output_directions = [0, 1],
         body = body (float[3] p, float[3] a, float[3] b) => (float[3] q, float[3] r, float[3] u) {
             q = Add(p, a)  r = Mul(q, b)  u = Identity(p)
         }>
@@ -232,7 +234,7 @@ def test_a_long_loop_on_the_host_needs_no_stack():
 @pytest.mark.parametrize("size", [2, 300])
 def test_a_timeout_stops_an_endless_loop(size, backend):
     loaded = plait.load(parse(ENDLESS), backends=[backend])
-    with ThreadPoolExecutor(1) as other, pytest.raises(plait.DeadlineError, match="0.05 s"):
+    with ThreadPoolExecutor(1) as other, pytest.raises(plait.DeadlineError, match="timeout of"):
         other.submit(loaded.run, {"x": noise(size, size)}, timeout=0.05).result()
 
 

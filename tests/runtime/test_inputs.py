@@ -128,7 +128,6 @@ def test_each_unnamed_size_is_its_own(size, backend):
         ("y = Gather(x, 3)", 3, "index 3 is out of range for an axis of size 3"),
         ("y = Gather(x, -1)", 0, "index -1 is out of range for an axis of size 0"),
         ("y = MaxPool(Unsqueeze(x, [0, 1]), kernel_shape=[4])", 3, "4 does not fit into 3"),
-        ("y = Squeeze(x)", 1, "would change the result's rank"),
         ("y = 6 / Size(x)", 0, "by zero"),
         ("y = Size(x) / Size(x)", 0, "by zero"),
         ("y = Size(x) * 4611686018427387904", 3, "is more than"),

@@ -67,7 +67,8 @@ class Loop(Nested):
     """(limit, go, *carried) -> (*carried, *stacked).
 
     While `go` holds, at most `limit` times: (go, *carried, *scanned) = body(iteration, *carried).
-    Each scanned value is stacked along a new first axis.
+    Each scanned value is stacked along a new first axis. If the results' types have more rows than
+    there were trips, the rest are undefined.
     """
 
     own_operands, own_parameters = 2, 1
@@ -80,6 +81,7 @@ class Iteration(NamedTuple):
 
 
 Arm = Callable[[Builder], Sequence[Value]]
+Looped = tuple[Sequence[Value], Sequence[Value]]
 
 
 def branch(b: Builder, condition: Value, then: Arm, otherwise: Arm) -> Sequence[Value]:
@@ -115,61 +117,70 @@ def loop(
     initial: Sequence[Value],
     body: Callable[..., Iteration],
     go: Value | None = None,
-    rows: int | None = None,
-    chunk: bool = True,
-) -> tuple[Sequence[Value], Sequence[Value]]:
+) -> Looped:
     """The carried values at the end, and the stacked ones.
 
-    `body` takes a builder, the iteration's number and the carried values. It is called again, with
-    wider types, for as long as it gives back a type that it was not given. With `rows`, the loop stops
-    there at the latest, and what is stacked has that many rows, of which the last may be undefined.
+    `body` takes a builder, the iteration's number and the carried values. It may be called again,
+    with wider types, so it must do nothing but build.
     """
-    limit = _scalar(b, limit, "i") if isinstance(limit, Value) else b.extents(limit)
+    limit = b.cast(_scalar(b, limit, "i"), I64) if isinstance(limit, Value) else b.extents(limit)
     go = _scalar(b, go, "b") if go else b.constant(True)
-    limit = b.cast(limit, I64) if rows is None else b.minimum(limit, rows)
-    types = [value.type for value in initial]
-    varying: set[Dim] = set()
-    while True:
-        inner = Builder(parent=b)
-        parameters = [inner.parameter(type_) for type_ in (TensorType(I64, ()), *types)]
-        step = body(inner, *parameters)
-        b.need.that(
-            len(step.carried) == len(types),
-            f"it carries {len(types)} values in, {len(step.carried)} out",
-        )
-        widened = [_joined(b, t, v.type, varying) for t, v in zip(types, step.carried, strict=True)]
-        if widened == types:
-            break
-        types = widened
+    traced = _Body(b, initial, body)
+    if traced.scanned and go.scalar and traced.graph.outputs[0].scalar:
+        return traced.run(limit, go, rows=dims.maximum(b.read_sizes(limit)[0], 0))
+    if traced.scanned and traced.is_stable:
+        row_bytes = sum(dims.typical(row.size) * row.dtype.itemsize for row in traced.scanned)
+        rows = min(_CHUNK_BYTES // (row_bytes + 1) + 1, _CHUNK_ROWS)
+        return _in_chunks(b, limit, initial, body, go, rows)
+    return traced.run(limit, go)
 
-    go_on = _scalar(inner, step.go, "b") if step.go else b.constant(True)
-    graph = inner.graph(parameters, [go_on, *step.carried, *step.scanned])
-    inside = set(_names(varying)).union(*(_defined_by(value) for value in graph.definitions))
-    stable = not inside and all(value.type != BOX for value in graph.outputs)
-    length: Dim
-    if rows is not None:
-        length = rows
-    elif step.scanned and go.scalar and go_on.scalar:
-        length = dims.maximum(b.read_sizes(limit)[0], 0)
-    elif step.scanned and stable and chunk:
-        row_bytes = sum(dims.typical(x.type.size) * x.dtype.itemsize for x in step.scanned)
-        return _in_chunks(
-            b, limit, initial, body, go, min(max(_CHUNK_BYTES // (row_bytes + 1), 1), _CHUNK_ROWS)
-        )
-    else:
-        length = dims.fresh()
-        varying.add(length)
 
-    def stacked(element: TensorType) -> TensorType:
-        shape = [dims.fresh() if dims.symbols(size) & inside else size for size in element.shape]
-        varying.update(set(shape) - set(element.shape))
-        return BOX if element == BOX else element.with_shape((length, *shape))
+class _Body:
+    """A loop's body, built with wider and wider types until it gives back those that it takes."""
 
-    results = (*types, *(stacked(value.type) for value in step.scanned))
-    defines = _names(size for type_ in results for size in type_.shape if size in varying)
-    op = Loop(results, defines, graphs=(graph,), carried=len(types))
-    outputs = b.host(op, limit, go, *initial, *inner.captures)
-    return outputs[: len(types)], outputs[len(types) :]
+    def __init__(
+        self, b: Builder, initial: Sequence[Value], body: Callable[..., Iteration]
+    ) -> None:
+        self._b = b
+        self._varying: set[Dim] = set()
+        self._carried = [value.type for value in initial]
+        while True:
+            inner = Builder(parent=b)
+            parameters = [inner.parameter(type_) for type_ in (TensorType(I64, ()), *self._carried)]
+            step = body(inner, *parameters)
+            b.need.that(len(step.carried) == len(initial), "its body gives too few results")
+            pairs = zip(self._carried, step.carried, strict=True)
+            widened = [_joined(b, type_, value.type, self._varying) for type_, value in pairs]
+            if widened == self._carried:
+                break
+            self._carried = widened
+        go = _scalar(inner, step.go, "b") if step.go else b.constant(True)
+        self.graph = inner.graph(parameters, [go, *step.carried, *step.scanned])
+        self.scanned = [value.type for value in step.scanned]
+        self._operands = *initial, *inner.captures
+        # The symbols whose values may differ from one trip to the next.
+        self._inside = set(_names(self._varying)).union(*map(_defined_by, self.graph.definitions))
+        self.is_stable = not self._inside and all(v.type != BOX for v in self.graph.outputs)
+
+    def run(self, limit: Value, go: Value, rows: Dim | None = None) -> Looped:
+        """`rows` is how many are stacked, if that is known. It is never less than `limit`."""
+        invented = set(self._varying)
+
+        def fresh() -> Dim:
+            invented.add(size := dims.fresh())
+            return size
+
+        length = fresh() if rows is None else rows
+
+        def stacked(row: TensorType) -> TensorType:
+            shape = (fresh() if dims.symbols(size) & self._inside else size for size in row.shape)
+            return BOX if row == BOX else row.with_shape((length, *shape))
+
+        results, count = (*self._carried, *map(stacked, self.scanned)), len(self._carried)
+        defines = _names(size for type_ in results for size in type_.shape if size in invented)
+        op = Loop(results, defines, graphs=(self.graph,), carried=count)
+        outputs = self._b.host(op, limit, go, *self._operands)
+        return outputs[:count], outputs[count:]
 
 
 def _in_chunks(
@@ -179,31 +190,30 @@ def _in_chunks(
     body: Callable[..., Iteration],
     go: Value,
     rows: int,
-) -> tuple[Sequence[Value], Sequence[Value]]:
+) -> Looped:
     """A loop that stacks an unknown number of rows, as a loop around one with fixed shapes.
 
     A backend can run the inner loop whole, which leaves the host one trip for each chunk.
     """
+    yes = b.constant(True)
 
     def one_trip(inner: Builder, _: Value, done: Value, going: Value, *carried: Value) -> Iteration:
         step = body(inner, done, *carried)
-        going = _scalar(inner, step.go, "b") if step.go else going
+        going = _scalar(inner, step.go, "b") if step.go else yes
         return Iteration([inner.add(done, 1), going, *step.carried], step.scanned, going)
 
     def one_chunk(outer: Builder, _: Value, done: Value, *carried: Value) -> Iteration:
-        state = [done, outer.constant(True), *carried]
-        (done, going, *rest), stacked = loop(
-            outer, outer.sub(limit, done), state, one_trip, rows=rows
-        )
-        return Iteration(
-            [done, *rest], stacked, outer.apply(And(), going, outer.apply(Less(), done, limit))
-        )
+        trips = outer.minimum(outer.sub(limit, done), rows)
+        state, stacked = _Body(outer, [done, yes, *carried], one_trip).run(trips, yes, rows)
+        done, going, *rest = state
+        more = outer.apply(And(), going, outer.apply(Less(), done, limit))
+        return Iteration([done, *rest], stacked, more)
 
     go = b.apply(And(), go, b.elementwise(Less(), 0, limit))
-    (done, *finals), chunks = loop(b, FOREVER, [b.extents(0), *initial], one_chunk, go, chunk=False)
-    (count,) = b.read_sizes(done, signed=False)
-    flat = (b.reshape(x, (x.shape[0] * rows, *x.shape[2:])) for x in chunks)
-    return finals, [b.apply(Slice(0, 0, count), x) for x in flat]
+    state, chunks = _Body(b, [b.extents(0), *initial], one_chunk).run(b.extents(FOREVER), go)
+    (count,) = b.read_sizes(state[0], signed=False)
+    joined = (b.reshape(x, (x.shape[0] * rows, *x.shape[2:])) for x in chunks)
+    return state[1:], [b.apply(Slice(0, 0, count), x) for x in joined]
 
 
 def _scalar(b: Builder, value: Value, kind: str) -> Value:

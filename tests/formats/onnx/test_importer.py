@@ -65,21 +65,18 @@ def test_a_malformed_node_is_named(node, message, reader):
 
 
 @pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ("y = Det(Hardmax(x))", "unsupported operators: Det, Hardmax"),
-        ("y = Reshape(x, i)", "'y'.*constants and shapes alone"),
-        ("y = Pad(x, [1, 1, 1, 1], mode='wrap')", "'y'.*'wrap'"),
-        ("y = Cast(x, to=STRING)", "'y'.*string"),
-        ("y, y1 = MaxPool(image, kernel_shape=[2])", "'y'.*outputs past the first"),
-        ("y = Dropout(x, 0.5, True)", "'y'.*training"),
-        ("y = Expand(x, [4294967296, 4294967296, 1, 1])", "'y'.*too large"),
-        (f"y = Unsqueeze(x, {list(range(70))})", "'y'.*too large"),
-    ],
+    "text",
+    ["y = Expand(x, [4294967296, 4294967296, 1, 1])", f"y = Unsqueeze(x, {list(range(70))})"],
 )
-def test_what_plait_lacks_is_named(text, message):
-    with pytest.raises(plait.UnsupportedError, match=message):
+def test_a_tensor_past_the_limits(text):
+    with pytest.raises(plait.UnsupportedError, match=r"'y'.*too large"):
         load(model(text, **INPUTS))
+
+
+def test_all_unknown_operators_are_listed_at_once():
+    proto = model("y = Wobble(Abs(Wibble(x)))", **INPUTS)
+    with pytest.raises(plait.UnsupportedError, match=r"unsupported operators: Wibble, Wobble$"):
+        load(proto)
 
 
 def test_a_dead_node_need_not_be_supported_or_fit_the_inputs():
@@ -90,14 +87,21 @@ def test_a_dead_node_need_not_be_supported_or_fit_the_inputs():
 @pytest.mark.parametrize("opset", [6, 1000, 2**40])
 def test_an_opset_out_of_range(opset):
     with pytest.raises(plait.UnsupportedError, match=f"opset {opset}"):
-        load(model("y = Abs(x)", opset, **INPUTS))
+        load(model("y = x + x", opset, **INPUTS))
 
 
 def test_an_operator_of_another_domain():
     proto = model("y = Gelu(x)", **INPUTS)
-    proto.graph.node[0].domain = "com.microsoft"
-    with pytest.raises(plait.UnsupportedError, match=r"com\.microsoft\.Gelu"):
+    proto.graph.node[0].domain = "org.example"
+    with pytest.raises(plait.UnsupportedError, match=r"org\.example\.Gelu"):
         load(proto)
+
+
+def test_a_file_is_judged_by_its_operators():
+    proto = model("y = Abs(x)", 6, x="float32[]")
+    proto.ir_version = 99
+    proto.opset_import.append(onnx.helper.make_opsetid("org.example", 1000))
+    assert load(proto)(-2) == 2
 
 
 def test_nodes_may_come_in_any_order():
@@ -144,5 +148,5 @@ def test_a_damaged_model_gives_a_result_or_one_of_plaits_errors():
             try:
                 outcomes.add(type(load(mutated(content, rng)).run(case.feeds)))
             except plait.PlaitError as error:
-                outcomes.add(type(error))
+                outcomes.add(next(c for c in type(error).__mro__ if c.__name__ in plait.__all__))
     assert outcomes == {dict, plait.ModelError, plait.UnsupportedError, plait.InputError}

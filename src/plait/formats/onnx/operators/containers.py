@@ -166,6 +166,25 @@ def _chunks(total: int, size: int) -> list[int]:
     return [min(size, total - start) for start in range(0, total, size)]
 
 
+@lowers("ai.onnx.ml.ZipMap")
+def zip_map(
+    b: Builder,
+    x: Value,
+    *,
+    classlabels_int64s: Sequence[int] = (),
+    classlabels_strings: Sequence[str] = (),
+) -> Value:
+    """Gives a list of dicts, one for each row."""
+    labels = list(classlabels_int64s or classlabels_strings)
+    b.need.that(x.rank in (1, 2), f"expected a vector or a matrix, found {x.type}")
+    b.need.equal(len(labels), x.shape[-1], "there are {} labels for {} columns")
+
+    def _zip_map(scores: Array) -> list[dict[Any, float]]:
+        return [dict(zip(labels, row, strict=True)) for row in np.atleast_2d(scores).tolist()]
+
+    return _call(b, _zip_map, x)
+
+
 @lowers("Optional", takes_anything=True)
 def optional(b: Builder, content: Value | None = None, *, type: object = None) -> Value:
     def _nothing() -> None:
