@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from plait.ir import Array, Needs, Poly, TensorType
+from plait.ir import Array, Needs, Poly, TensorType, dims
+from plait.ops.elementwise import Add, Max, Min, Mul
 from plait.ops.primitive import Primitive
 
 
@@ -68,3 +70,77 @@ class GatherND(Primitive):
         batch = np.indices(indices.shape[:-1], sparse=True)[: self.batch_axes]
         columns = zip(np.moveaxis(indices, -1, 0), x.shape[self.batch_axes :], strict=False)
         return x[(*batch, *(_checked(np.asarray(column), size) for column, size in columns))]
+
+
+def _element_addresses(shape: tuple[int, ...], indices: Array, axis: int) -> tuple[Array, ...]:
+    addresses = list(np.indices(indices.shape, sparse=True))
+    addresses[axis] = _checked(indices, shape[axis])
+    return tuple(addresses)
+
+
+@dataclass(frozen=True)
+class GatherElements(Primitive):
+    """Each index replaces its own position along an axis. Other axes may be cut short."""
+
+    axis: int
+
+    def infer(self, need: Needs, x: TensorType, indices: TensorType) -> TensorType:
+        need.kind("i", indices)
+        need.axis(self.axis, x.rank)
+        need.that(x.rank == indices.rank, f"the ranks of {x} and its indices {indices} differ")
+        for axis, sizes in enumerate(zip(indices.shape, x.shape, strict=True)):
+            if axis != self.axis:
+                need.at_most(*sizes, f"on axis {axis}, the indices span {{}} and the data {{}}")
+        return x.with_shape(indices.shape)
+
+    def evaluate(self, x: Array, indices: Array) -> Any:
+        return x[_element_addresses(x.shape, indices, self.axis)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scatter(Primitive):
+    """The data, with updates at the places that a gather would read.
+
+    Updates arrive in row-major order. Each replaces what is there, or is combined with it.
+    """
+
+    combine: Add | Mul | Min | Max | None = None
+
+    @property
+    @abstractmethod
+    def gather(self) -> GatherElements | GatherND: ...
+
+    def infer(
+        self, need: Needs, x: TensorType, indices: TensorType, updates: TensorType
+    ) -> TensorType:
+        need.kind("iuf" if self.combine else "biuf", x, updates)
+        places = self.gather.infer(need, x, indices)
+        need.that(places.rank == updates.rank, f"expected updates of {places}, found {updates}")
+        for axis, sizes in enumerate(zip(places.shape, updates.shape, strict=True)):
+            need.equal(*sizes, f"expected {{}} updates along axis {axis}, found {{}}")
+        need.at_most(dims.minimum(updates.size, 1), x.size, "an empty tensor cannot be updated")
+        return x
+
+    def evaluate(self, x: Array, indices: Array, updates: Array) -> Array:
+        places = self.gather.evaluate(np.arange(x.size).reshape(x.shape), indices).ravel()
+        result = x.flatten()
+        if self.combine:
+            cast(np.ufunc, type(self.combine).function).at(result, places, updates.ravel())
+        else:
+            result.put(places, updates)
+        return result.reshape(x.shape)
+
+
+@dataclass(frozen=True)
+class ScatterElements(Scatter):
+    axis: int
+
+    @property
+    def gather(self) -> GatherElements:
+        return GatherElements(self.axis)
+
+
+class ScatterND(Scatter):
+    @property
+    def gather(self) -> GatherND:
+        return GatherND()

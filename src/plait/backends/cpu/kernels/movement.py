@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from plait.backends.cpu.dsl import Index, Kernel, View
 from plait.ir import I64, Shape, dims
-from plait.ops import IndexOutOfRange
 
 # An item covers about this many elements.
 _BLOCK = 2048
@@ -35,24 +34,6 @@ def transpose(k: Kernel, out: View, x: View) -> None:
         for j, count in k.vectors(width):
             source, target = x.at(*index).starting(i, j), out.at(*index).starting(j, i)
             transpose_square(k, target, source, rows, lanes if count is None else count)
-
-
-def gather(k: Kernel, out: View, x: View, indices: View) -> None:
-    """out[o, i, :] = x[o, *indices[o, i, :], :], with each index checked before it is used."""
-    outer, picks, width = out.shape
-    per_item = dims.maximum(_BLOCK // (width + k.lanes), 1)
-    for o, block in k.work(
-        outer, dims.ceil_div(picks, per_item), cycles=per_item * (width + 16) // 2
-    ):
-        for i in k.range(*k.block(block, per_item, picks)):
-            row = x.at(o)
-            for axis, size in enumerate(x.shape[1:-1]):
-                index = indices[o, i, axis].astype(I64)
-                with k.when((index < -size) | (index >= size)):
-                    k.fail(IndexOutOfRange, index, size)
-                row = row.at(k.select(index < 0, index + size, index))
-            for j, count in k.vectors(width):
-                out.store(o, i, j, value=row.vector(j, count=count), count=count)
 
 
 def iota(k: Kernel, out: View) -> None:

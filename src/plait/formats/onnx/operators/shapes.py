@@ -11,7 +11,6 @@ import numpy as np
 from plait import ops
 from plait.formats.onnx.operators.registry import (
     Ints,
-    NoLowering,
     NotYetKnown,
     axes_of,
     integers,
@@ -19,7 +18,7 @@ from plait.formats.onnx.operators.registry import (
     lowers,
     sizes,
 )
-from plait.ir import F32, F64, I64, Array, Dim, Poly, Value, dims
+from plait.ir import F32, F64, I64, Array, Dim, Value, dims
 from plait.ops import Builder, contents
 
 # Exporters write "to the end" as the largest 32-bit or 64-bit integer, or nearly so.
@@ -257,42 +256,3 @@ def _position(b: Builder, index: Dim, extent: Dim, lowest: int, highest: Dim) ->
         return highest if index > 0 else dims.minimum(lowest, highest)
     is_negative = dims.minimum(dims.maximum(-index, 0), 1)
     return dims.minimum(dims.maximum(index + is_negative * extent, lowest), highest)
-
-
-@lowers("Pad")
-def pad(
-    b: Builder,
-    x: Value,
-    pads: Ints,
-    value: Value | float | None = None,
-    axes: Value | None = None,
-    *,
-    mode: str = "constant",
-) -> Value:
-    if mode != "constant":
-        raise NoLowering(f"the mode {mode!r} is not supported")
-    amounts, chosen = sizes(b, pads), axes_of(b, axes or range(x.rank), x.rank)
-    b.need.that(len(amounts) == 2 * len(chosen), f"{len(amounts)} pads for {len(chosen)} axes")
-    sides = [dict(zip(chosen, amounts[start:], strict=False)) for start in (0, len(chosen))]
-    before, after = (tuple(dims.maximum(s.get(i, 0), 0) for i in range(x.rank)) for s in sides)
-    if isinstance(value, float):
-        b.need.kind("f", x.type)
-    fill = b.reshape(value, ()) if isinstance(value, Value) else b.constant(value or 0, x.dtype)
-    x = b.apply(ops.Pad(before, after), x, fill)
-    for axis in chosen:  # Negative amounts crop.
-        front, back = (dims.maximum(-side[axis], 0) for side in sides)
-        b.need.at_most(front + back, x.shape[axis], "cannot crop {} from an axis of size {}")
-        x = b.apply(ops.Slice(axis, front, x.shape[axis] - front - back), x)
-    return x
-
-
-@lowers("Gather")
-def gather(b: Builder, x: Value, indices: Value, *, axis: int = 0) -> Value:
-    return b.apply(ops.Gather(b.need.axis(axis, x.rank)), x, indices)
-
-
-@lowers("GatherND")
-def gather_nd(b: Builder, x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
-    if indices.rank and isinstance(indices.shape[-1], Poly):
-        raise NoLowering(f"the last size of its indices must be fixed, found {indices.type}")
-    return b.apply(ops.GatherND(batch_dims), x, indices)

@@ -1,0 +1,48 @@
+"""Arithmetic on positions, which the lowerings that index or mask tensors share."""
+
+from __future__ import annotations
+
+from plait import ops
+from plait.ir import F32, Dim, Value, dims
+from plait.ops import Builder
+
+
+def positions(b: Builder, count: Dim, axis: int = 0, rank: int = 1) -> Value:
+    """0 to count - 1 along one axis, shaped to broadcast against a tensor of `rank` axes."""
+    return b.reshape(b.apply(ops.Iota(count)), (count if i == axis else 1 for i in range(rank)))
+
+
+def less(b: Builder, x: Value | int, y: Value | int) -> Value:
+    return b.elementwise(ops.Less(), x, y)
+
+
+def floor_divmod(b: Builder, x: Value, divisor: Value) -> tuple[Value, Value]:
+    """Python's `divmod` of integers, for a positive divisor."""
+    quotient = b.div(x, divisor)
+    rest = b.sub(x, b.mul(quotient, divisor))
+    borrow = b.cast(less(b, rest, 0), x.dtype)
+    return b.sub(quotient, borrow), b.add(rest, b.mul(borrow, divisor))
+
+
+def inserted(b: Builder, x: Value, axis: int) -> Value:
+    """With a new axis of size one."""
+    return b.reshape(x, (*x.shape[:axis], 1, *x.shape[axis:]))
+
+
+def flat(b: Builder, x: Value) -> Value:
+    return b.reshape(x, (x.type.size,))
+
+
+def flipped(b: Builder, x: Value, axis: int) -> Value:
+    return b.apply(ops.Slice(axis, dims.maximum(x.shape[axis] - 1, 0), x.shape[axis], -1), x)
+
+
+def sole(b: Builder, x: Value, name: str) -> Value:
+    """An input that holds one number, as a scalar."""
+    b.need.equal(1, x.type.size, f"expected {{}} element in {name}, found {{}}")
+    return b.reshape(x, ())
+
+
+def widened(b: Builder, x: Value) -> Value:
+    """Narrow floats as float32, which holds each of them exactly."""
+    return b.cast(x, F32) if x.dtype.kind not in "biu" and x.dtype.itemsize < 4 else x
