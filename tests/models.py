@@ -2,7 +2,8 @@
 
 The text has Python's syntax, as in `y = Softmax(x @ W * 0.5, axis=1)`. A call is a node, and its
 keywords are attributes. Literals are float32 or int64 constants, and `None` omits an input. The
-names that start with `y` are the outputs. A node is named after its first result.
+names that start with `y` are the outputs. A node is named after its first result. ONNX Runtime's
+own operators are written as in `microsoft.Gelu(x)`.
 """
 
 import ast
@@ -34,6 +35,7 @@ def model(text, opset=21, **tensors):
         return name
 
     def emit(tree, names=None):
+        domain = None
         match tree:
             case ast.Name(name) if name not in LITERALS:
                 return name
@@ -43,6 +45,8 @@ def model(text, opset=21, **tensors):
                 op_type, operands, keywords = INFIX[type(operator)], [left, right], []
             case ast.Call(ast.Name(op_type), operands, keywords) if op_type != "array":
                 pass
+            case ast.Call(ast.Attribute(ast.Name("microsoft"), op_type), operands, keywords):
+                domain = "com.microsoft"
             case _:
                 array = np.asarray(_literal(tree))
                 if array.dtype == np.float64 and not isinstance(tree, ast.Call):
@@ -51,7 +55,8 @@ def model(text, opset=21, **tensors):
         inputs = [emit(operand) for operand in operands]
         names = names or [f"t{next(numbers)}"]
         attributes = {keyword.arg: _attribute(keyword.value) for keyword in keywords}
-        graph.node.append(helper.make_node(op_type, inputs, names, names[0], **attributes))
+        node = helper.make_node(op_type, inputs, names, names[0], domain=domain, **attributes)
+        graph.node.append(node)
         return names[0]
 
     for name, tensor in tensors.items():
@@ -64,7 +69,9 @@ def model(text, opset=21, **tensors):
         names = [name.id for name in getattr(target, "elts", [target])]
         emit(statement.value, names)
         graph.output.extend(onnx.ValueInfoProto(name=name) for name in names if name[0] == "y")
-    return helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", opset)])
+    versions = {node.domain: 1 for node in graph.node} | {"": opset}
+    imports = [helper.make_opsetid(*pair) for pair in sorted(versions.items())]
+    return helper.make_model(graph, ir_version=10, opset_imports=imports)
 
 
 def _literal(tree):

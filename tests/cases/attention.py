@@ -1,0 +1,39 @@
+"""ONNX's own Attention."""
+
+import numpy as np
+
+from tests.cases.table import case
+from tests.models import noise
+
+
+def banded(q, k, v, counts):
+    """Two keys back and one ahead, where the last query lines up with the last real key."""
+    ahead = (
+        np.arange(k.shape[2]) - (np.arange(q.shape[2]) + counts[:, None] - q.shape[2])[..., None]
+    )
+    seen = (ahead >= -2) & (ahead <= 1) & (np.arange(k.shape[2]) < counts[:, None, None])
+    weights = np.exp(q @ k.swapaxes(2, 3) / 2) * seen[:, None]
+    return np.nan_to_num(weights / weights.sum(3, keepdims=True)) @ v
+
+
+case(
+    "y = Attention(q, k, v, m)", opset=23, q=(2, 3, 4, 8), k=(2, 3, 5, 8), v=(2, 3, 5, 6), m=(4, 5)
+)
+case(
+    "y, y_k, y_v = Attention(q, k, v, m, pk, pv, q_num_heads=6, kv_num_heads=2, is_causal=1)",
+    opset=23,
+    **{"q": (2, 3, 24), "k": (2, 3, 8), "v": (2, 3, 10), "m": (2, 6, 3, 7)},
+    **{"pk": (2, 2, 4, 4), "pv": (2, 2, 4, 5)},
+)
+case(
+    "y = Attention(q, k, v, m, softcap=1.5, scale=0.7)",
+    opset=23,
+    **{"q": (1, 4, 3, 5), "k": (1, 1, 6, 5), "v": (1, 1, 6, 5)},
+    m=noise(3, 6, dtype="bool") | (np.arange(6) == 2),
+)
+case(
+    "y = Attention(q, k, v, None, None, None, n, left_window_size=2, right_window_size=1)",
+    opset=25,
+    expect=banded,
+    **{"q": (2, 2, 4, 4), "k": (2, 2, 7, 4), "v": (2, 2, 7, 3), "n": np.array([6, 1])},
+)
