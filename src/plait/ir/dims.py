@@ -41,11 +41,12 @@ class Poly:
     terms: Terms
 
     @cached_property
-    def _hash(self) -> int:
-        return hash(self.terms)
+    def text(self) -> str:
+        """It identifies the polynomial, and compares faster than the terms."""
+        return repr(self)
 
     def __hash__(self) -> int:
-        return self._hash
+        return hash(self.text)
 
     def __add__(self, other: Dim) -> Dim:
         if not isinstance(other, int | Poly):
@@ -192,14 +193,20 @@ class Sizes:
 
     def __init__(self, values: Mapping[str, int]) -> None:
         self.values = values
-        self._known: dict[Poly, int] = {}
+        self._known: dict[str, int] = {}
 
     def __call__(self, dim: Dim) -> int:
         if isinstance(dim, int):
             return dim
-        if dim not in self._known:
-            self._known[dim] = sum(c * math.prod(map(self._atom, m)) for m, c in dim.terms)
-        return self._known[dim]
+        total = self._known.get(dim.text)
+        if total is None:
+            total = 0
+            for monomial, term in dim.terms:
+                for atom in monomial:
+                    term *= self._atom(atom)
+                total += term
+            self._known[dim.text] = total
+        return total
 
     def shape(self, shape: Shape) -> tuple[int, ...]:
         return tuple(map(self, shape))

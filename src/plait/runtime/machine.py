@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 
 from plait.backends.protocol import Bound, Executable, Watch
 from plait.errors import InputError
-from plait.ir import Check, Graph, Sizes, Sources, TensorType, Value, describe, dims
+from plait.ir import Check, Graph, Poly, Sizes, Value, describe, dims
 from plait.ir.types import MAX_FOOTPRINT
 
 # How many sets of sizes keep their plans, in each segment.
@@ -63,8 +63,7 @@ class Routine:
 def segment(graph: Graph, executable: Executable) -> Action:
     """Runs a compiled cluster, which is bound once for each set of the sizes that it uses."""
     names = sorted(graph.symbols)
-    types = {value.type: node.sources for node in graph.nodes for value in node.outputs}
-    bind = lru_cache(SIGNATURES)(partial(_bind, executable, names, types))
+    bind = lru_cache(SIGNATURES)(partial(_bind, executable, names, _SizeLimit(graph)))
 
     def run(inputs: list[Any], symbols: Symbols, watch: Watch) -> Sequence[Any]:
         return bind(*[symbols[name] for name in names])(inputs, watch)
@@ -88,17 +87,33 @@ def checking(checks: Sequence[Check]) -> Action:
     return lambda inputs, symbols, watch: verify(*[symbols[name] for name in names])
 
 
-def _bind(
-    executable: Executable, names: Sequence[str], types: dict[TensorType, Sources], *values: int
-) -> Bound:
-    sizes = Sizes(dict(zip(names, values, strict=True)))
-    try:
-        for type_, sources in types.items():
+class _SizeLimit:
+    """Refuses sizes at which arithmetic on addresses could overflow."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._types = {value.type: node.sources for node in graph.nodes for value in node.outputs}
+        varying = [[n for n in type_.shape if isinstance(n, Poly)] for type_ in self._types]
+        self._sizes = {size for shape in varying for size in shape}
+        self._degree = max(map(len, varying), default=0)
+        self._fixed = max((type_.footprint for type_ in self._types), default=0)
+
+    def check(self, sizes: Sizes) -> None:
+        if self._fixed * max(map(sizes, self._sizes), default=1) ** self._degree <= MAX_FOOTPRINT:
+            return
+        for type_, sources in self._types.items():
             if (bound := type_.with_shape(sizes.shape(type_.shape))).footprint > MAX_FOOTPRINT:
                 raise InputError(f"{describe(sources)}: {bound} is too large a tensor")
+
+
+def _bind(executable: Executable, names: Sequence[str], limit: _SizeLimit, *values: int) -> Bound:
+    sizes = Sizes(dict(zip(names, values, strict=True)))
+    try:
+        limit.check(sizes)
         return executable.bind(sizes)
     except ZeroDivisionError:
         raise InputError(f"with {dict(sizes.values)}, the model divides a size by zero") from None
+    except OverflowError:
+        raise InputError(f"with {dict(sizes.values)}, a tensor is too large") from None
 
 
 def _frozen(value: Value) -> Any:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -12,11 +13,12 @@ from plait.backends.cpu.dispatch import Frame, Status
 from plait.backends.cpu.dsl import Code, module_text
 from plait.backends.cpu.jit import Library
 from plait.backends.cpu.memory import address_of, allocate
-from plait.backends.cpu.plan import BoundPlan, Launch, PlanWriter
+from plait.backends.cpu.plan import BoundPlan, Launch, PlanTemplate
 from plait.backends.cpu.pool import shared_pool
 from plait.backends.cpu.shapes import Schedule
 from plait.backends.cpu.storage import ABSOLUTE, ARENA, EXTERNAL, Storage
-from plait.backends.protocol import Bound, Watch
+from plait.backends.protocol import Bound, Watch, bad_input
+from plait.errors import InputError
 from plait.ir import Array, DType, Sizes, dims
 from plait.plan.memory import aligned
 
@@ -31,11 +33,19 @@ _PLAN, _POSITION, _BUDGET = int(Frame.PLAN), int(Frame.POSITION), int(Frame.BUDG
 _ARENA, _EXTERNAL = Frame.BASES + ARENA, Frame.BASES + EXTERNAL
 
 
+@dataclass(frozen=True)
+class _Binding:
+    plan: BoundPlan
+    table: int  # Its address.
+    frame_size: int
+    results: Sequence[tuple[tuple[int, ...], DType]]
+    unfit: Mapping[range, str]
+
+
 class CpuExecutable:
     def __init__(self, schedule: Schedule, threads: int) -> None:
-        self._threads = threads
         self._pool = shared_pool()
-        self._jumps, self._regions = schedule.jumps, schedule.regions
+        self._regions = schedule.regions
         self._results = [(out.dtype, out.shape) for out in schedule.outputs]
         self._idle_frames: list[_Frame] = []
 
@@ -50,37 +60,31 @@ class CpuExecutable:
         )
 
         self._storage = Storage(schedule)
-        self._launches = [
+        launches = [
             Launch(
                 self._library.address(names[traced[step.routine].code]),
                 traced[step.routine],
                 dims.product(step.operands[0].shape),
                 tuple(
-                    zip(homes, (x.offset * x.dtype.itemsize for x in step.operands), strict=True)
+                    (home, x.offset * x.dtype.itemsize)
+                    for home, x in zip(homes, step.operands, strict=True)
                 ),
-                step.sources,
             )
             for step, homes in zip(schedule.steps, self._storage.homes, strict=True)
             if self._library
         ]
+        self._template = PlanTemplate(launches, schedule.jumps, self._storage.base_count, threads)
+        self._faults = [(step.sources, traced[step.routine].fault) for step in schedule.steps]
 
     def bind(self, sizes: Sizes) -> Bound:
         unfit = self._unfit_regions(sizes)
-        skipped = {number for steps in unfit for number in steps}
         offsets, arena_size = self._storage.place(sizes, list(unfit))
-        writer, positions = PlanWriter(sizes, offsets, self._threads), []
-        traps = {steps.start: failure for steps, failure in unfit.items()}
-        for number, launch in enumerate(self._launches):
-            positions.append(writer.position)
-            if number in traps:
-                writer.trap(self._pool.trap, traps[number])
-            elif number not in skipped:
-                writer.launch(launch)
-        positions.append(writer.position)
-        jumps = {positions[a]: positions[b] for a, b in self._jumps.items() if a not in skipped}
-        plan = writer.finish(jumps, self._storage.base_count)
+        plan = self._template.bind(sizes, offsets, unfit, self._pool.trap)
         results = [(sizes.shape(shape), dtype) for dtype, shape in self._results]
-        return partial(self._call, plan, address_of(plan.table), plan.arena + arena_size, results)
+        return partial(
+            self._call,
+            _Binding(plan, address_of(plan.table), plan.arena + arena_size, results, unfit),
+        )
 
     def _unfit_regions(self, sizes: Sizes) -> dict[range, str]:
         """The branches and bodies that these sizes do not fit: an error only if one is entered."""
@@ -92,19 +96,11 @@ class CpuExecutable:
                     unfit[region.steps] = failure
         return unfit
 
-    def _call(
-        self,
-        plan: BoundPlan,
-        table: int,
-        frame_size: int,
-        results: Sequence[tuple[tuple[int, ...], DType]],
-        inputs: Sequence[Array],
-        watch: Watch,
-    ) -> list[Array]:
-        outputs = [np.empty(shape, dtype) for shape, dtype in results]
-        frame = self._borrow(frame_size)
+    def _call(self, binding: _Binding, inputs: Sequence[Array], watch: Watch) -> list[Array]:
+        outputs = [np.empty(shape, dtype) for shape, dtype in binding.results]
+        plan, frame = binding.plan, self._borrow(binding.frame_size)
         words = frame.words
-        words[_PLAN], words[_POSITION], words[_ARENA] = table, 0, frame.address + plan.arena
+        words[_PLAN], words[_POSITION], words[_ARENA] = binding.table, 0, frame.address + plan.arena
         for base, array in enumerate((*inputs, *outputs), _EXTERNAL):
             words[base] = address_of(array)
         if watch.is_armed:
@@ -117,12 +113,22 @@ class CpuExecutable:
         try:
             while status := self._pool.run(frame.address, plan.lanes):
                 if status == Status.FAILED:
-                    fault = plan.faults[words[Frame.FAILED] - 1]
-                    raise fault(*words[Frame.FAULT : Frame.FAULT + 2])
+                    raise self._error(
+                        binding, words[Frame.FAILED] - 1, *words[Frame.FAULT : Frame.FAULT + 2]
+                    )
                 watch.check()
         finally:
             self._idle_frames.append(frame)
         return outputs
+
+    def _error(self, binding: _Binding, step: int, *details: int) -> InputError:
+        launch = binding.plan.launches[step]
+        for steps, failure in binding.unfit.items():
+            if launch == steps.start:
+                return InputError(failure)
+        sources, fault = self._faults[launch]
+        assert fault
+        return bad_input(sources, fault(*details))
 
     def _borrow(self, size: int) -> _Frame:
         """Each call has a frame to itself. All signatures share them, and they only grow."""

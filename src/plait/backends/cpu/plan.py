@@ -1,19 +1,20 @@
-"""The table that native code walks: a cluster's steps, bound to one set of sizes."""
+"""The table that native code walks: a cluster's steps, bound to one set of sizes.
+
+A decoder meets new sizes at every token, so binding must be quick. Each distinct formula is
+evaluated once, and NumPy spreads the values over the table.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 
 from plait.backends.cpu.dispatch import WORD, Frame, Plan, Step
 from plait.backends.cpu.dsl import LINE, Traced
 from plait.backends.cpu.storage import ARENA, Home
-from plait.backends.protocol import bad_input
-from plait.errors import InputError
-from plait.ir import Array, Dim, Sizes, Sources
+from plait.ir import Array, Dim, Poly, Sizes
 from plait.plan.memory import aligned
 
 # Sharing a step costs about a microsecond, and each claim of items a little.
@@ -23,8 +24,8 @@ _CLAIMS_PER_LANE = 16
 # A call can pause only between spans, so none takes much longer than this for each thread.
 _SPAN_CYCLES = 30_000_000
 _STEP_OVERHEAD_CYCLES = 20
-
-Fault = Callable[[int, int], Exception]
+# Keeps sums of estimates from overflowing. Anything past a budget pauses the call all the same.
+_MOST_CYCLES = 2**40
 
 
 @dataclass(frozen=True)
@@ -35,11 +36,6 @@ class Launch:
     kernel: Traced
     result_size: Dim
     operands: tuple[tuple[Home, Dim], ...]  # With byte offsets.
-    sources: Sources
-
-    def error(self, a: int, b: int) -> Exception:
-        assert self.kernel.fault
-        return bad_input(self.sources, self.kernel.fault(a, b))
 
 
 @dataclass(frozen=True)
@@ -47,83 +43,120 @@ class BoundPlan:
     table: Array
     lanes: int
     arena: int  # Where in the frame it starts.
-    faults: Sequence[Fault]  # For each step.
+    launches: Array  # For each step, the launch that it is, or is a piece of.
 
 
-class PlanWriter:
-    """Takes a schedule's steps in order. Those with nothing to do leave no trace."""
+class _Formulas:
+    """A vector of dimensions, each of which belongs to a launch."""
 
-    def __init__(self, sizes: Sizes, offsets: Sequence[int], threads: int) -> None:
-        self._sizes, self._offsets, self._threads = sizes, offsets, threads
-        self._steps: list[list[int]] = []
-        self._arguments: list[int] = []
-        self._faults: list[Fault] = []
-        self._scratch = LINE
+    def __init__(self, entries: Iterable[tuple[int, Dim]]) -> None:
+        pairs = list(entries)
+        self._polys = list(dict.fromkeys(dim for _, dim in pairs if isinstance(dim, Poly)))
+        numbers = {poly: number for number, poly in enumerate(self._polys)}
+        self._fixed = np.array([0 if isinstance(d, Poly) else d for _, d in pairs], np.int64)
+        self._picks = np.array([numbers[d] if isinstance(d, Poly) else -1 for _, d in pairs], int)
+        self._owners = np.array([owner for owner, _ in pairs], int)
 
-    @property
-    def position(self) -> int:
-        return len(self._steps)
-
-    def launch(self, launch: Launch) -> None:
-        sizes, kernel, start = self._sizes, launch.kernel, len(self._arguments)
-        if not sizes(launch.result_size):
-            return
-        for home, offset in launch.operands:
-            place = self._offsets[home.place] if home.base == ARENA else home.place
-            self._arguments += home.base, place + sizes(offset)
-        self._arguments += map(sizes, kernel.dims)
-        self._scratch = max(self._scratch, sizes(kernel.scratch_bytes))
-        items, cycles, threads = (
-            sizes(kernel.items),
-            max(sizes(kernel.item_cycles), 1),
-            self._threads,
-        )
-        piece = max(_SPAN_CYCLES // cycles, 4) * threads
-        for first in range(0, items, piece):
-            count, grain = min(items - first, piece), 0
-            if threads > 1 and count > 1 and count * cycles >= _SHARED_STEP_CYCLES:
-                grain = max(_CLAIM_CYCLES // cycles, count // (threads * _CLAIMS_PER_LANE), 1)
-            total = min(count * cycles + _STEP_OVERHEAD_CYCLES, 2**62)
-            self._steps.append([launch.address, start, first, count, grain, total, 0, 0])
-            self._faults.append(launch.error)
-
-    def trap(self, address: int, message: str) -> None:
-        self._steps.append([address, 0, 0, 1, 0, 0, 0, 0])
-        self._faults.append(partial(_refusal, message))
-
-    def finish(self, jumps: Mapping[int, int], base_count: int) -> BoundPlan:
-        steps = self._steps
-        for origin, target in jumps.items():
-            steps[origin][Step.TARGET] = target
-        longest = self._mark_spans({*jumps, *jumps.values()})
-        lanes = self._threads if longest else 1
-        counters = aligned((Frame.BASES + base_count) * WORD)
-        counter_row = aligned(longest * WORD) + LINE
-        scratch = counters + (lanes + 1) * counter_row
-        table = [len(steps), lanes, counters // WORD, counter_row // WORD, scratch, self._scratch]
-        first_argument = Plan.STEPS + len(steps) * Step.SIZE
-        for step in steps:
-            step[Step.ARGUMENTS] += first_argument
-            table += step
-        arena = scratch + lanes * self._scratch
-        return BoundPlan(np.array(table + self._arguments, np.int64), lanes, arena, self._faults)
-
-    def _mark_spans(self, boundaries: set[int]) -> int:
-        """Join shared steps, and what lies between them, and give the longest span's length."""
-        start, longest, cycles = None, 0, 0
-        for number, step in enumerate(self._steps):
-            if number in boundaries or cycles > _SPAN_CYCLES * self._threads:
-                start, cycles = None, 0
-            if start is None and not step[Step.GRAIN]:
-                continue
-            start = number if start is None else start
-            cycles += step[Step.CYCLES]
-            if step[Step.GRAIN]:
-                head = self._steps[start]
-                head[Step.SPAN], head[Step.CYCLES] = number - start + 1, cycles
-                longest = max(longest, head[Step.SPAN])
-        return longest
+    def evaluate(self, sizes: Sizes, live: Array) -> Array:
+        values = np.zeros(len(self._polys) + 1, np.int64)
+        for number, poly in enumerate(self._polys):
+            try:
+                values[number] = sizes(poly)
+            except (ZeroDivisionError, OverflowError):
+                # A step that will not run may have sizes that make no sense.
+                if live[self._owners[self._picks == number]].any():
+                    raise
+        result: Array = self._fixed + values[self._picks]
+        return result
 
 
-def _refusal(message: str, *details: int) -> Exception:
-    return InputError(message)
+class PlanTemplate:
+    def __init__(
+        self, launches: Sequence[Launch], jumps: Mapping[int, int], base_count: int, threads: int
+    ) -> None:
+        self._threads = threads
+        self._counters = aligned((Frame.BASES + base_count) * WORD)
+        self._addresses = np.array([launch.address for launch in launches], np.int64)
+        self._targets = np.zeros(len(launches), int)
+        self._targets[list(jumps)] = list(jumps.values())
+        # No span of shared steps includes a jump, or is entered but at its start.
+        edges = np.zeros(len(launches) + 1, int)
+        edges[[*jumps, *jumps.values()]] = 1
+        self._blocks = edges.cumsum()
+
+        def column(read: Callable[[Launch], Dim]) -> _Formulas:
+            return _Formulas(enumerate(map(read, launches)))
+
+        self._result_sizes = column(lambda launch: launch.result_size)
+        self._items = column(lambda launch: launch.kernel.items)
+        self._item_cycles = column(lambda launch: launch.kernel.item_cycles)
+        self._scratch = column(lambda launch: launch.kernel.scratch_bytes)
+
+        words: list[tuple[int, Dim]] = []
+        slots: list[int] = []  # Of the arena, whose offset a word includes. The last one's is zero.
+        starts = []
+        for number, launch in enumerate(launches):
+            starts.append(len(words))
+            for home, offset in launch.operands:
+                in_arena = home.base == ARENA
+                words += (number, home.base), (number, offset if in_arena else offset + home.place)
+                slots += -1, home.place if in_arena else -1
+            words += ((number, dim) for dim in launch.kernel.dims)
+            slots += [-1] * len(launch.kernel.dims)
+        self._arguments = _Formulas(words)
+        self._slots, self._starts = np.array(slots, int), np.array(starts, int)
+
+    def bind(
+        self, sizes: Sizes, offsets: Sequence[int], unfit: Iterable[range], trap: int
+    ) -> BoundPlan:
+        """Steps with nothing to do are left out, and each `unfit` range becomes one `trap`."""
+        threads, live, traps = self._threads, np.ones(len(self._addresses), bool), []
+        for steps in unfit:
+            live[steps.start : steps.stop] = False
+            traps.append(steps.start)
+        live &= self._result_sizes.evaluate(sizes, live) > 0
+        arguments = self._arguments.evaluate(sizes, live) + np.array([*offsets, 0])[self._slots]
+        per_lane = int(self._scratch.evaluate(sizes, live).max(where=live, initial=LINE))
+        items = self._items.evaluate(sizes, live) * live
+        cycles = np.clip(self._item_cycles.evaluate(sizes, live), 1, _MOST_CYCLES)
+        addresses = self._addresses.copy()
+        addresses[traps], items[traps] = trap, 1
+
+        # A long step is cut into pieces.
+        piece = np.maximum(_SPAN_CYCLES // cycles, 4) * threads
+        pieces = -(-items // piece)
+        positions = np.concatenate([[0], pieces.cumsum()])
+        launch = np.repeat(np.arange(len(pieces)), pieces)
+        first = (np.arange(len(launch)) - positions[launch]) * piece[launch]
+        count, cycles = np.minimum(items[launch] - first, piece[launch]), cycles[launch]
+        shared = (threads > 1) & (count > 1) & (count * cycles >= _SHARED_STEP_CYCLES)
+        grain = np.maximum(_CLAIM_CYCLES // cycles, count // (threads * _CLAIMS_PER_LANE))
+
+        table = np.zeros((len(launch), Step.SIZE), np.int64)
+        table[:, Step.KERNEL] = addresses[launch]
+        table[:, Step.ARGUMENTS] = Plan.STEPS + table.size + self._starts[launch]
+        table[:, Step.FIRST_ITEM], table[:, Step.ITEMS] = first, count
+        table[:, Step.GRAIN] = np.maximum(grain, 1) * shared
+        table[:, Step.CYCLES] = np.minimum(count * cycles + _STEP_OVERHEAD_CYCLES, _MOST_CYCLES)
+        table[:, Step.TARGET] = positions[self._targets[launch]]
+        longest = _mark_spans(table, self._blocks[launch], _SPAN_CYCLES * threads)
+
+        lanes, counter_row = threads if longest else 1, aligned(longest * WORD) + LINE
+        scratch = self._counters + (lanes + 1) * counter_row
+        header = len(table), lanes, self._counters // WORD, counter_row // WORD, scratch, per_lane
+        words = np.concatenate([header, table.ravel(), arguments], dtype=np.int64)
+        return BoundPlan(words, lanes, scratch + lanes * per_lane, launch)
+
+
+def _mark_spans(table: Array, blocks: Array, limit: int) -> int:
+    """Join a block's shared steps, with those between them, and give the longest span's length."""
+    (shared,) = table[:, Step.GRAIN].nonzero()
+    if not len(shared):
+        return 0
+    spent = table[:, Step.CYCLES].cumsum()
+    groups = (blocks + spent // limit)[shared]
+    (breaks,) = (groups[1:] != groups[:-1]).nonzero()
+    starts, ends = shared[[0, *(breaks + 1)]], shared[[*breaks, -1]]
+    table[starts, Step.SPAN] = lengths = ends - starts + 1
+    table[starts, Step.CYCLES] += spent[ends] - spent[starts]
+    return int(lengths.max())
