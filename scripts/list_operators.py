@@ -1,78 +1,88 @@
-"""Writes docs/operators.md from the importer's registry."""
+"""Writes docs/operators.md from the importer's registry and ONNX's schemas."""
 
 from __future__ import annotations
 
+import inspect
+import sys
+import textwrap
+from collections import defaultdict
 from pathlib import Path
 
 import onnx
 
-from plait.formats.onnx.catalogue import OLDEST_OPSET
+from plait.formats.onnx import opaque
+from plait.formats.onnx.catalogue import OLDEST_OPSET, full_name
 from plait.formats.onnx.operators import find_lowering, operator_names
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "operators.md"
 
-INTRODUCTION = """\
+TEMPLATE = """\
 # ONNX operators
 
 <!-- Generated: run `python scripts/list_operators.py` after a change to the importer. -->
 
-Plait imports the {count} operators below, in opsets from {oldest} to the newest that the
-installed `onnx` package knows. Any other operator, attribute or element type is an
-`UnsupportedError` at load.
+Plait reads opsets from {oldest} to the newest that the installed `onnx` package knows, with
+model-local functions, sequences, optionals and every element type. An older file loads if its
+operators had not changed by opset {oldest}. The lists are for onnx {version}.
 
-The element types are bool, integers of 8 to 64 bits (signed or not), float16, float32 and float64.
-Every operator runs on the `reference` backend. `plait.load` warns of each node that the backends
-you named leave to it, or refuses the model under `strict=True`.
+Unknown operators are one `UnsupportedError` at load, which lists them all. `plait.load` warns of each
+node that runs on the reference backend or on `onnx.reference`, or refuses it under `strict=True`.
 
-In the table, *from shapes* marks an input that must be computed from constants and the shapes of
-tensors, not from their data.
+## Lowered to the IR
 
-| Operator | Attributes | Limits and notes |
-|---|---|---|
+A rare form that a lowering does not cover goes to the operator's function body or to
+`onnx.reference`. So does any operator on strings or complex numbers.
+
+{lowered}
+
+| Operator | Notes |
+|---|---|
+{notes}
+
+## Expanded from their function bodies
+
+{expanded}
+
+## Run by `onnx.reference`
+
+{opaque}
+
+## Not supported
+
+{missing}
 """
 
-_CONSTANT_AXES = "Constant axes."
-NOTES = {
-    "AveragePool": "As in ONNX Runtime, `count_include_pad` does not count what `ceil_mode` adds.",
-    "BatchNormalization": "Inference mode, with `spatial=1`.",
-    "Cast": "A float that the integer type cannot hold gives an unspecified number.",
-    "ConstantOfShape": "Shape from shapes.",
-    "Conv": "Filters of a fixed size.",
-    "Div": "Integer data divided by zero gives zero. A size divided by zero is an error.",
-    "Dropout": "Inference mode.",
-    "Expand": "Shape from shapes.",
-    "Gather": "An index out of range is an error.",
-    "GatherND": "An index out of range is an error. The last size of the indices is fixed.",
-    "Gemm": "On integers, `alpha` and `beta` are 1.",
-    "MaxPool": "No `Indices` output. A NaN in the window gives NaN.",
-    "Pad": "The mode `constant`. Pads from shapes; constant axes.",
-    "Pow": "Powers of integers are computed in float64.",
-    "Range": "A constant step. Integer ends from shapes; constant ends for floats.",
-    "Reshape": "Shape from shapes.",
-    "Slice": "Starts and ends from shapes; constant axes and steps.",
-    "Split": "Sizes from shapes.",
-    "Squeeze": "Constant axes. Without axes, a symbolic size must not turn out to be 1.",
-    **dict.fromkeys(("ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum"), _CONSTANT_AXES),
-    "Unsqueeze": _CONSTANT_AXES,
-}
 
-
-def attributes(name: str) -> list[str]:
-    """The attributes that ONNX defines and the importer takes, in any opset."""
-    found: set[str] = set()
-    for opset in range(OLDEST_OPSET, onnx.defs.onnx_opset_version() + 1):
-        if onnx.defs.has(name, opset) and (lowering := find_lowering(name, opset)):
-            found |= lowering.parameters & onnx.defs.get_schema(name, opset).attributes.keys()
-    return sorted(found)
+def note(name: str) -> str:
+    """The first paragraph of the docstring of an operator's newest lowering."""
+    function = find_lowering(name, sys.maxsize).function
+    text = inspect.getdoc(function) if inspect.isfunction(function) else None
+    return " ".join((text or "").split("\n\n")[0].split()).replace("|", "\\|")
 
 
 def render() -> str:
-    def row(name: str) -> str:
-        listed = ", ".join(f"`{attribute}`" for attribute in attributes(name))
-        return f"| {name} | {listed} | {NOTES.get(name, '')} |\n"
+    lowered = operator_names()
+    others = defaultdict(set)
+    for schema in onnx.defs.get_all_schemas():
+        node = onnx.helper.make_node(schema.name, [], ["y"], domain=schema.domain)
+        if (name := full_name(node)) in lowered:
+            continue
+        if schema.has_function or schema.has_context_dependent_function:
+            others["expanded"].add(name)
+        else:
+            known = opaque.is_implemented(node, {"": 1, schema.domain: schema.since_version})
+            others["opaque" if known else "missing"].add(name)
 
-    names = operator_names()
-    return INTRODUCTION.format(count=len(names), oldest=OLDEST_OPSET) + "".join(map(row, names))
+    def listed(names: set[str] | list[str]) -> str:
+        return textwrap.fill(", ".join(sorted(names)), 100)
+
+    return TEMPLATE.format(
+        oldest=OLDEST_OPSET,
+        version=".".join(onnx.__version__.split(".")[:2]),
+        lowered=listed(lowered),
+        notes="\n".join(f"| {name} | {note(name)} |" for name in lowered if note(name)),
+        **{kind: listed(others[kind]) for kind in ("expanded", "opaque", "missing")},
+    )
 
 
 if __name__ == "__main__":
