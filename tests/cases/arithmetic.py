@@ -10,9 +10,8 @@ for name in (
     *("Neg", "Abs", "Floor", "Ceil", "Sqrt", "Exp", "Log", "Sin", "Cos", "Tanh", "Erf", "Sigmoid"),
     *("Reciprocal", "IsNaN", "Identity", "LeakyRelu", "Relu", "HardSigmoid", "HardSwish", "Gelu"),
 ):
-    slow = name in ("Log", "Sin", "Cos")
-    case(f"y = {name}(x * 3.0)", x=(3, 37), falls_back=slow)
-    case(f"y = {name}(x)", x=SPECIAL[:-2] if slow else SPECIAL, falls_back=slow)
+    case(f"y = {name}(x * 3.0)", x=(3, 37))
+    case(f"y = {name}(x)", x=SPECIAL)
 case("y = Gelu(x * 3.0, approximate='tanh')", x=(3, 37))
 case("y = Gelu(x, approximate='tanh')", x=SPECIAL)
 case("y = LeakyRelu(x, alpha=-1.5)", x=(19,))
@@ -21,8 +20,8 @@ case("y = Tanh(Exp(x))", x=())
 case("y = Tanh(Exp(x))", x=(2, 0, 3))
 case("y = Not(x)", x=noise(3, 37, dtype="bool"))
 for dtype in OTHER_FLOATS:
-    case("y = Sigmoid(Sqrt(Abs(x)) + Tanh(x))", x=noise(19, dtype=dtype), falls_back=True)
-    case("y = Softmax(x @ x)", x=noise(4, 4, dtype=dtype), falls_back=True)
+    case("y = Sigmoid(Sqrt(Abs(x)) + Tanh(x))", x=noise(19, dtype=dtype))
+    case("y = Softmax(x @ x)", x=noise(4, 4, dtype=dtype), falls_back=dtype == "float64")
 for dtype in ("int8", "int32", "int64"):
     expect = lambda x: (-x, abs(x), np.maximum(x, 0))  # noqa: E731
     case("y = Neg(x); y1 = Abs(x); y2 = Relu(x)", x=extremes(dtype), expect=expect)
@@ -32,20 +31,40 @@ case("y = Clip(x, low, high)", x=(37,), low=np.float32(1), high=np.float32(-1))
 case("y = Clip(x, 0.0, 6.0)", x=SPECIAL)
 case("y = Clip(x, -2, 3)", x=noise(37, dtype="int64"))
 case("y = Clip(x, min=-0.5, max=0.25)", x=(37,), opset=9)
-case("y = Clip(x, min=0.0, max=3e38)", x=noise(9, dtype="float16"), opset=9, falls_back=True)
+case("y = Clip(x, min=0.0, max=3e38)", x=noise(9, dtype="float16"), opset=9)
 case("y, y1 = Dropout(x, 0.5, False, seed=1)", x=(2, 3))
 case("y = Dropout(x, ratio=0.5)", x=(2, 3), opset=10)
 case("y, y1 = Dropout(x)", x=(2, 3), opset=7, expect=lambda x: (x, np.ones_like(x)))
+for dtype in ("float32", "float64"):
+    x = np.append(SPECIAL, noise(19)).astype(dtype)
+    for names in ("Tan Asin Acos Atan Expm1 Log1p", "Sinh Cosh Asinh Acosh Atanh Round Log Sin"):
+        case(
+            "; ".join(f"y{name} = {name}(x)" for name in names.split()),
+            x=x,
+            opset=29,
+            expect=lambda x, names=names: tuple(getattr(np, n)(x) for n in names.lower().split()),
+        )
+case("y = IsInf(x); y1 = IsInf(x, detect_negative=0); y2 = IsInf(x, detect_positive=0)", x=SPECIAL)
+case(
+    "y = Elu(x, alpha=2.0); y1 = Selu(x); y2 = Celu(x, alpha=0.5); y3 = Softplus(x); y4 = Mish(x)",
+    x=np.append(SPECIAL[3:], noise(19)),
+)
 
 # Casts.
+case(
+    "y = BitCast(x, to=INT32); y1 = BitCast(Less(x, 0.0), to=INT8)",
+    x=SPECIAL,
+    opset=26,
+    expect=lambda x: (x.view("int32"), (x < 0).view("int8")),
+)
 for source in TYPES:
     targets = [target.upper() for target in ("bool", *INTEGERS, "float")]
     text = "; ".join(f"y{i} = Cast(x, to={target})" for i, target in enumerate(targets))
     x = extremes(source) if source in INTEGERS else f32(0, 0.9, 1, 2.5, 127).astype(source)
-    case(text, x=x, falls_back=source in OTHER_FLOATS)
+    case(text, x=x)
 case("y = Cast(x, to=INT32); y1 = Cast(x, to=INT64)", x=f32(-2.9, -0.5, 0.5, 2.9, 2**30))
 case("y = Cast(x, to=BOOL)", x=SPECIAL)
-case("y = Cast(x, to=FLOAT16, saturate=1); y1 = Cast(x, to=DOUBLE)", x=SPECIAL, falls_back=True)
+case("y = Cast(x, to=FLOAT16, saturate=1); y1 = Cast(x, to=DOUBLE)", x=SPECIAL)
 case("y = CastLike(x, like)", x=noise(5, dtype="int64"), like=(2,))
 
 # Element-wise operators of several inputs.
@@ -76,7 +95,6 @@ for dtype in (*INTEGERS, "float32", *OTHER_FLOATS):
         a=x[:, None],
         b=x,
         expect=lambda a, b: tuple(function(a, b) for function in BINARY.values()),
-        falls_back=dtype in OTHER_FLOATS,
     )
 case("y = a / b", a=SPECIAL[:, None], b=SPECIAL)
 for dtype in ("int32", "int64"):
@@ -95,17 +113,38 @@ for dtype in ("bool", "uint8", "int16", "int64", "float32"):
     a, b = noise(19, dtype=dtype), noise(2, 1, 1, dtype=dtype)
     case("y = Where(c, a, b)", c=noise(3, 19, dtype="bool"), a=a, b=b, expect=np.where)
 case("y = Pow(x, 2.0); y1 = Pow(x, 2)", x=SPECIAL)
-case("y = Pow(x, 3.0); y1 = Pow(x, 0.5); y2 = Pow(x, -1.0)", x=(19,), falls_back=True)
-case("y = Pow(a, b)", a=SPECIAL[:, None], b=SPECIAL, falls_back=True)
-case("y = Pow(a, b)", a=noise(9, 1, dtype="int64"), b=np.arange(5), falls_back=True)
-case("y = Pow(a, b)", a=f32(-1, 1), b=np.array([[2**24 + 1]]), falls_back=True)
+case("y = Pow(x, 3.0); y1 = Pow(x, 0.5); y2 = Pow(x, -1.0)", x=(19,))
+case("y = Pow(a, b)", a=SPECIAL[:, None], b=SPECIAL)
+case("y = Pow(a, b)", a=noise(9, 1, dtype="int64"), b=np.arange(5))
+case("y = Pow(a, b)", a=f32(-1, 1), b=np.array([[2**24 + 1]]))
 case(
     "y = Pow(a, b)",
     a=np.float16([-1, 1]),
     b=np.array([2049]),
-    falls_back=True,
     expect=lambda a, b: a,
 )
+case(
+    "y = Pow(a, b); y1 = Pow(a, -3)",
+    a=np.array([[3], [-1], [1], [0], [-3]]),
+    b=np.array([39, 0]),
+    expect=lambda a, b: (a**b, a * (abs(a) == 1)),
+)
+case("y = Mean(a, b, c); y1 = PRelu(a, b)", a=(3, 5), b=(5,), c=())
+for dtype in ("int8", "int64", "uint16", "float32"):
+    x = SPECIAL if dtype == "float32" else np.append(extremes(dtype), np.array(-1).astype(dtype))
+    expect = lambda a, b: (np.mod(a, b), np.fmod(a, b), np.sign(b))  # noqa: E731
+    case("y = Mod(a, b); y1 = Mod(a, b, fmod=1); y2 = Sign(b)", a=x[:, None], b=x, expect=expect)
+    if dtype != "float32":
+        case(
+            "y = BitShift(a, b, direction='LEFT'); y1 = BitShift(a, b, direction='RIGHT');"
+            "y2 = BitwiseAnd(a, b); y3 = BitwiseOr(a, b); y4 = BitwiseXor(a, b); y5 = BitwiseNot(a)",
+            a=x[:, None],
+            b=x,
+            opset=28,
+            expect=lambda a, b: (a << b, a >> b, a & b, a | b, a ^ b, ~a),
+        )
+case("y = BitwiseAnd(x, 1)", x=noise(9, dtype="int64"))
+case("y = Reshape(x, Mod(Shape(x), 7)); y1 = Reshape(x, ReduceProd(Shape(x)))", x=(2, 3))
 
 # Reductions, softmax and norms.
 REDUCTIONS = {"ReduceSum": np.sum, "ReduceMean": np.mean, "ReduceMax": np.max, "ReduceMin": np.min}
@@ -117,11 +156,35 @@ for name, function in REDUCTIONS.items():
     case(f"y = {name}(x)", x=())
     case(f"y = {name}(x, axes=[-2], keepdims=0)", x=(3, 5, 2), opset=11)
     case(f"y = {name}(x, [1])", x=(0, 5))
-    case(f"y = {name}(x, [1])", x=noise(3, 37, dtype="int32"), falls_back=name == "ReduceMean")
+    case(f"y = {name}(x, [1])", x=noise(3, 37, dtype="int32"))
     x = noise(5, 37)
     x[0, 3], x[1, 36], x[2, 0], x[3] = np.nan, np.nan, np.inf, -np.inf
     case(f"y = {name}(x, [1], keepdims=0)", x=x, expect=lambda x, f=function: f(x, 1))
 case("y = ReduceSum(x, [1]); y1 = ReduceMax(x, [1]); y2 = ReduceMin(x, [1])", x=(2, 0))
+OTHERS = (
+    "ReduceProd",
+    "ReduceL1",
+    "ReduceL2",
+    "ReduceSumSquare",
+    "ReduceLogSum",
+    "ReduceLogSumExp",
+)
+for axes, shape in [([0], (3, 37)), ([1], (3, 37)), ([1], (2, 0))]:
+    case("; ".join(f"y{name} = {name}(x, {axes})" for name in OTHERS), x=noise(*shape) + 1)
+case("y = ReduceProd(x, axes=[1]); y1 = ReduceL2(x)", x=noise(3, 5, dtype="int32"), opset=11)
+case("y = ReduceL1(x, noop_with_empty_axes=1)", x=(3, 5), expect=abs)
+case(
+    "y = ReduceLogSumExp(x, [1], keepdims=0)",
+    x=f32([1e4, 1e4], [np.inf, np.inf], [-np.inf, -np.inf], [np.nan, 0], [-np.inf, 1]),
+    expect=lambda x: np.logaddexp(*x.T),
+)
+case("y = LogSoftmax(x * 30.0); y1 = LogSoftmax(x, axis=0)", x=(3, 5, 37))
+case("y = LogSoftmax(x)", x=(3, 5, 7), opset=11)
+case(
+    "y = LogSoftmax(x)",
+    x=f32([0, -np.inf], [-np.inf, -np.inf], [np.nan, 0], [7, 7]),
+    expect=lambda x: f32([0, -np.inf], [np.nan] * 2, [np.nan] * 2, [np.log(0.5)] * 2),
+)
 case("y = ReduceMean(x, [1])", x=(1, 0), expect=lambda x: f32([np.nan]))
 case("y = ReduceMax(x, [1]); y1 = ReduceMin(x, [0])", x=noise(5, 2, dtype="bool"))
 case("y = ReduceSum(x)", x=np.array([2**60, 1, 2]), expect=lambda x: x.sum(keepdims=True))
@@ -148,7 +211,6 @@ case(
     "y = LayerNormalization(x, S)",
     x=noise(3, 8, dtype="float16") * 300,
     S=noise(8, dtype="float16"),
-    falls_back=True,
 )
 STATISTICS = {"S": (6,), "B": (6,), "M": (6,), "V": abs(noise(6)) + 0.5}
 for shape in [(3, 6), (2, 6, 5), (2, 6, 5, 3), (0, 6, 2, 2)]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import zip_longest
 
 from plait.errors import ModelError
-from plait.ir import dims
+from plait.ir import dims, elements
 from plait.ir.dims import Dim, Shape, Sizes
 from plait.ir.source import Sources, describe
 from plait.ir.types import TensorType
@@ -80,12 +80,17 @@ class Needs:
         return tuple(reversed(result))
 
     def kind(self, kinds: str, *types: TensorType) -> None:
-        """Require one shared element type, of one of NumPy's `kinds`."""
+        """Require one shared element type, of one of `kinds`.
+
+        A type without arithmetic passes only where any kind of number would.
+        """
         first = types[0].dtype
         for other in types[1:]:
             self.that(other.dtype == first, f"element types differ: {first} and {other.dtype}")
         expected = " or ".join(_KINDS[kind] for kind in kinds)
-        self.that(first.kind in kinds, f"expected {expected} elements, found {first}")
+        self.that(elements.kind(first) in kinds, f"expected {expected} elements, found {first}")
+        if elements.is_storage_only(first):
+            self.that(set(kinds) >= set("biuf"), f"{first} has no arithmetic: cast it first")
 
     def axis(self, axis: int, rank: int) -> int:
         """Require an axis to exist, and return it counted from the front."""

@@ -5,16 +5,18 @@ from __future__ import annotations
 import math
 from abc import abstractmethod
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from plait.ir import Graph, Needs, Op, TensorType, Value
 from plait.ops.builder import Builder
-from plait.ops.elementwise import Erf, IsNaN, Neg
+from plait.ops.elementwise import Equal, Erf, IsNaN, Log1p, Neg
 from plait.ops.matmul import MatMul
 from plait.ops.reduce import ReduceMax, ReduceMean, ReduceSum
 
 
 class Composite(Op):
+    kinds: ClassVar[str] = "f"  # Of its first input.
+
     @abstractmethod
     def decompose(self, b: Builder, *inputs: Any, **kwargs: Any) -> Value: ...
 
@@ -26,7 +28,7 @@ class Composite(Op):
         return b.graph(parameters, [self.decompose(b, *parameters)])
 
     def infer(self, need: Needs, *inputs: TensorType) -> TensorType:
-        need.kind("f", inputs[0])
+        need.kind(self.kinds, inputs[0])
         body = self.body(need, *inputs)
         for check in body.checks:
             need.defer(check)
@@ -66,6 +68,27 @@ class Softmax(Composite):
     def decompose(self, b: Builder, x: Value) -> Value:
         shifted = b.exp(b.sub(x, b.apply(ReduceMax((self.axis,)), x)))
         return b.div(shifted, b.apply(ReduceSum((self.axis,)), shifted))
+
+
+def log_sum_exp(b: Builder, shifted: Value, axes: tuple[int, ...]) -> Value:
+    """log(sum(exp(shifted))), for values whose largest is zero.
+
+    The sum leaves out one such term, beside which the small ones would be rounded away.
+    """
+    total, is_peak = ReduceSum(axes), b.elementwise(Equal(), shifted, 0)
+    ties = b.sub(b.apply(total, b.cast(is_peak, shifted.dtype)), 1)
+    return b.apply(Log1p(), b.add(b.apply(total, b.where(is_peak, 0, b.exp(shifted))), ties))
+
+
+@dataclass(frozen=True)
+class LogSoftmax(Composite):
+    """The logarithm of `Softmax`, accurate also where it is nearly zero."""
+
+    axis: int
+
+    def decompose(self, b: Builder, x: Value) -> Value:
+        shifted = b.sub(x, b.apply(ReduceMax((self.axis,)), x))
+        return b.sub(shifted, log_sum_exp(b, shifted, (self.axis,)))
 
 
 @dataclass(frozen=True)

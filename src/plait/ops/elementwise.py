@@ -6,11 +6,11 @@ import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 
-from plait.ir import BOOL, I32, I64, Array, Dim, DType, Needs, TensorType, dims
+from plait.ir import BOOL, F32, I32, I64, Array, Dim, DType, Needs, TensorType, dims, elements
 from plait.ops.primitive import Primitive
 
 
@@ -65,8 +65,35 @@ class Div(Elementwise):
     function, on_dims = _divide, _divide_dims
 
 
+def _remainder_dims(a: Dim, b: Dim) -> Dim | None:
+    return a % b if dims.at_most(0, a) and dims.at_most(1, b) else None
+
+
+@dataclass(frozen=True)
+class Mod(Elementwise):
+    """The exact remainder, with the sign of the divisor if `floored`, and else of the dividend.
+
+    Integers give zero when divided by zero.
+    """
+
+    floored: bool
+    on_dims = _remainder_dims
+
+    def evaluate(self, *inputs: Array) -> Any:
+        return np.mod(*inputs) if self.floored else np.fmod(*inputs)
+
+
+def _power(x: Array, n: Array) -> Any:
+    if x.dtype.kind == "f":
+        # For a lone exponent of 0.5 NumPy takes a square root, which differs at -0 and -inf.
+        return np.power(np.where((n == 0.5) & ((x == 0) | np.isinf(x)), abs(x), x), n)
+    return np.where((n < 0) & (abs(x) != 1), 0, np.power(x, np.where(n < 0, n & 1, n)))
+
+
 class Pow(Elementwise):
-    function, kinds = np.power, "f"
+    """As in C for floats. Integers wrap around, and their negative powers round as `Div` does."""
+
+    function = _power
 
 
 class Min(Elementwise):
@@ -97,6 +124,12 @@ class Ceil(Elementwise):
     function, kinds = np.ceil, "f"
 
 
+class Round(Elementwise):
+    """To the nearest integer, with ties to even."""
+
+    function, kinds = np.rint, "f"
+
+
 class Sqrt(Elementwise):
     function, kinds = np.sqrt, "f"
 
@@ -107,6 +140,14 @@ class Exp(Elementwise):
 
 class Log(Elementwise):
     function, kinds = np.log, "f"
+
+
+class Expm1(Elementwise):
+    function, kinds = np.expm1, "f"
+
+
+class Log1p(Elementwise):
+    function, kinds = np.log1p, "f"
 
 
 class Sin(Elementwise):
@@ -125,16 +166,42 @@ class Erf(Elementwise):
     function, kinds = np.vectorize(math.erf, otypes=[np.float64]), "f"
 
 
+@dataclass(frozen=True)
+class Trigonometric(Elementwise):
+    """One of the circular and hyperbolic functions that networks seldom use, by its name in C."""
+
+    which: Literal["tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"]
+    kinds = "f"
+
+    def evaluate(self, *inputs: Array) -> Any:
+        return getattr(np, self.which)(inputs[0].astype(np.float64))
+
+
 class Not(Elementwise):
     function, kinds = np.logical_not, "b"
 
 
 class And(Elementwise):
-    function, kinds, commutative = np.logical_and, "b", True
+    function, kinds, commutative = np.bitwise_and, "biu", True
 
 
 class Or(Elementwise):
-    function, kinds, commutative = np.logical_or, "b", True
+    function, kinds, commutative = np.bitwise_or, "biu", True
+
+
+class Xor(Elementwise):
+    function, kinds, commutative = np.bitwise_xor, "biu", True
+
+
+@dataclass(frozen=True)
+class Shift(Elementwise):
+    """Arithmetic for signed integers. An amount that is negative or too large shifts all out."""
+
+    left: bool
+    kinds = "iu"
+
+    def evaluate(self, *inputs: Array) -> Any:
+        return np.left_shift(*inputs) if self.left else np.right_shift(*inputs)
 
 
 class Predicate(Elementwise):
@@ -168,7 +235,7 @@ def _choose(condition: bool, a: Dim, b: Dim) -> Dim:
 
 
 class Where(Elementwise):
-    function, on_dims = np.where, _choose
+    function, on_dims, reads_bits = np.where, _choose, True
 
     def dtype_of(self, need: Needs, *inputs: TensorType) -> DType:
         need.kind("b", inputs[0])
@@ -176,9 +243,19 @@ class Where(Elementwise):
         return inputs[1].dtype
 
 
+def _rounded(x: Array, form: elements.FloatFormat) -> Array:
+    """`ml_dtypes` would round a double to float32 first, and so twice."""
+    x = x.astype(np.float64)
+    last_place = np.maximum(np.frexp(x)[1] - 1, 1 - form.bias) - form.mantissa_bits
+    return np.asarray(np.ldexp(np.rint(np.ldexp(x, -last_place)), last_place))
+
+
 @dataclass(frozen=True)
 class Cast(Elementwise):
-    """A float that the integer type cannot hold gives an unspecified number."""
+    """Integers wrap around. A float that an integer type cannot hold gives an unspecified number.
+
+    One that a float type cannot hold gives infinity, failing that NaN, and failing that the limit.
+    """
 
     dtype: DType
 
@@ -186,7 +263,16 @@ class Cast(Elementwise):
         return self.dtype
 
     def evaluate(self, *inputs: Array) -> Array:
-        return inputs[0].astype(self.dtype)
+        (x,) = inputs
+        if elements.is_narrow(self.dtype):
+            if elements.kind(self.dtype) != "f":
+                # Unspecified, but ONNX's own cases expect zero of a float that is out of range.
+                low, high = elements.integer_range(self.dtype)
+                fits = x.dtype.kind != "f" or (x > low - 1) & (x < high + 1)
+                x = np.where(fits, x, 0).astype(I32)
+            elif (form := elements.float_format(self.dtype)) and x.dtype != F32:
+                x = _rounded(x, form)
+        return x.astype(self.dtype)
 
     def track(self, *inputs: Array) -> Array | None:
         return inputs[0] if self.dtype in (I32, I64) else None

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
-from plait.ir import Array, Op, TensorType
+from plait.ir import Array, Op, TensorType, elements
 
 
 class Primitive(Op):
+    # Whether `evaluate` takes the types that NumPy lacks as they are. Otherwise they are widened
+    # for it, and its result is rounded once.
+    reads_bits: ClassVar[bool] = False
+
     @abstractmethod
     def evaluate(self, *inputs: Any, **kwargs: Any) -> Any:
         """The result on arrays. Any dimensions among the attributes are numbers by now."""
@@ -22,11 +26,19 @@ class Primitive(Op):
     def run(self, result: TensorType, *inputs: Array) -> Array:
         """`evaluate`, with IEEE special values left to speak for themselves."""
         with np.errstate(all="ignore"):
+            if not self.reads_bits:
+                inputs = tuple(map(_in_numpy_type, inputs))
             return np.asarray(self.evaluate(*inputs)).astype(result.dtype, copy=False)
+
+
+def _in_numpy_type(x: Array) -> Array:
+    return x if x.dtype == np.float16 else x.astype(elements.wide(x.dtype), copy=False)
 
 
 class Movement(Primitive):
     """An op that moves elements without looking at them, and so moves dimensions as well."""
+
+    reads_bits = True
 
     def track(self, *inputs: Array) -> Array | None:
         return np.asarray(self.evaluate(*inputs), dtype=object)

@@ -8,16 +8,16 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from plait.ir import Array, DType, Needs, TensorType
+from plait.ir import Array, DType, Needs, TensorType, elements
 from plait.ops.primitive import Primitive
 
 
 def lowest(dtype: DType) -> float:
-    return -math.inf if dtype.kind == "f" else int(np.iinfo(dtype).min)
+    return -math.inf if elements.kind(dtype) == "f" else elements.integer_range(dtype)[0]
 
 
 def highest(dtype: DType) -> float:
-    return math.inf if dtype.kind == "f" else int(np.iinfo(dtype).max)
+    return math.inf if elements.kind(dtype) == "f" else elements.integer_range(dtype)[1]
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,17 @@ class Reduce(Primitive):
 class ReduceSum(Reduce):
     def evaluate(self, x: Array) -> Any:
         return x.sum(self.axes, np.float64 if x.dtype.kind == "f" else x.dtype, keepdims=True)
+
+    def track(self, *inputs: Array) -> Array | None:
+        return np.asarray(self.evaluate(*inputs), dtype=object)
+
+
+class ReduceProd(Reduce):
+    def evaluate(self, x: Array) -> Any:
+        return x.prod(self.axes, np.float64 if x.dtype.kind == "f" else x.dtype, keepdims=True)
+
+    def track(self, *inputs: Array) -> Array | None:
+        return np.asarray(self.evaluate(*inputs), dtype=object)
 
 
 class ReduceMean(Reduce):

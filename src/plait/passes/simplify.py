@@ -7,8 +7,9 @@ from dataclasses import replace
 import numpy as np
 
 from plait import ops
-from plait.ir import Op, Shape, Value, dims
+from plait.ir import BOOL, Op, Shape, Value, dims, elements
 from plait.ops import Builder
+from plait.passes import widen
 from plait.passes.patterns import const, op, var
 from plait.passes.rewrite import rule
 
@@ -39,13 +40,20 @@ def drop_whole_slice(b: Builder, x: Value, cut: ops.Slice) -> Value | None:
     return x if cut.start == 0 and cut.step == 1 else None
 
 
-@rule(x * 1 | x / 1 | op(ops.And, x, True) | op(ops.Or, x, False))
+@rule(x * 1 | x / 1 | op(ops.Or, x, False))
 def drop_neutral_operand(b: Builder, x: Value) -> Value:
     return x
 
 
+@rule(op(ops.And, x, True))
+def drop_true_operand(b: Builder, x: Value) -> Value | None:
+    return x if x.dtype == BOOL else None
+
+
 @rule(op(ops.Cast, op(ops.Cast, x).named("middle")))
 def skip_widening_cast(b: Builder, root: Value, x: Value, middle: Value) -> Value | None:
+    if elements.is_narrow(x.dtype) or elements.is_narrow(middle.dtype):
+        return None
     # NumPy calls int64 to float64 safe, though it rounds: hence the test of the kinds.
     lossless = x.dtype.kind in ("b", middle.dtype.kind) and np.can_cast(x.dtype, middle.dtype)
     return b.cast(x, root.dtype) if lossless else None
@@ -122,6 +130,7 @@ RULES = (
     drop_idle_op,
     drop_whole_slice,
     drop_neutral_operand,
+    drop_true_operand,
     skip_widening_cast,
     square,
     merge_reshapes,
@@ -129,4 +138,5 @@ RULES = (
     transpose_unmerged,
     gather_as_slice,
     pad_into_conv,
+    *widen.RULES,
 )

@@ -9,7 +9,11 @@ from typing import Any, Literal
 import numpy as np
 
 from plait.errors import InputError
-from plait.ir import BOX, Array, Check, Declared, DType, Sizes, TensorType, dims
+from plait.ir import BOX, Array, Check, Declared, DType, Sizes, TensorType, dims, elements
+from plait.ops import Cast
+
+# The kinds of element that may be given for floats and for complex numbers.
+_CONVERTIBLE = {"f": "biuf", "c": "biufc"}
 
 
 @dataclass(frozen=True)
@@ -79,22 +83,30 @@ def _converted(name: str, array: Array, target: DType) -> Array:
     prefix = f"input {name!r}: expected {target}, found"
     if source.kind == "O" and array.size and all(type(item) is int for item in array.flat):
         raise InputError(f"{prefix} {max(array.flat, key=abs)}, which does not fit")
+    given, wanted = elements.kind(source), elements.kind(target)
     # An empty list has no type of its own, though NumPy calls it float64.
-    if source.kind not in "biuf" or (source.kind == "f" != target.kind and array.size):
+    if given not in _CONVERTIBLE.get(wanted, "biu" if array.size else "biuf"):
         raise InputError(f"{prefix} {source}")
     with np.errstate(all="ignore"):
-        result = array.astype(target, order="C")
-        if source.kind == "f":
-            changed = np.isinf(result) & np.isfinite(array)
-        elif target.kind == "f":
-            # Rounding may leave the integers' range, from where the way back is unspecified.
-            limit = np.float64(2 ** (8 * source.itemsize - (source.kind == "i")))
-            changed = (result.astype(source) != array) | np.isinf(result) | (result >= limit)
-        else:
-            changed = result != array
+        array = array.astype(elements.wide(source), copy=False)
+        result = np.asarray(Cast(target).evaluate(array), order="C")
+        changed = _changed(array, result.astype(elements.wide(target), copy=False), target)
     if changed.any():
         raise InputError(f"{prefix} the {source} value {array[changed][0]}, which does not fit")
     return result
+
+
+def _changed(before: Array, after: Array, target: DType) -> Any:
+    source, form = before.dtype, elements.float_format(target)
+    if source.kind in "fc" and not elements.is_power_of_two(target):
+        lost = (np.isinf(after) != np.isinf(before)) | (np.isnan(after) != np.isnan(before))
+        # A format without infinity or NaN hides an overflow.
+        return lost | (abs(before) > form.largest) if form and form.reserved == "none" else lost
+    if source.kind in "biu" and after.dtype.kind in "fc":
+        # Rounding may leave the integers' range, from where the way back is unspecified.
+        limit = np.float64(2 ** (8 * source.itemsize - (source.kind == "i")))
+        return (after.real.astype(source) != before) | ~(after.real < limit) | np.isinf(after)
+    return (after != before) & ~(np.isnan(after) & np.isnan(before))
 
 
 def bind_sizes(

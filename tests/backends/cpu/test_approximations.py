@@ -21,7 +21,7 @@ def between(low, high):
 
 
 def run(name, x):
-    return plait.load(model(f"y = {name}(x)", x="float32[n]"), strict=True)(x)
+    return plait.load(model(f"y = {name}(x)", opset=29, x="float32[n]"), strict=True)(x)
 
 
 def worst(found, exact):
@@ -54,3 +54,50 @@ def test_saturating(name, exact):
     np.testing.assert_array_equal(special, [np.nan, 1, -1, 0, 0, 1, -1])
     assert np.signbit(special[3:5]).tolist() == [False, True]
     assert (run(name, between(10, 3e38)) == 1).all()
+
+
+@pytest.mark.parametrize(
+    ("name", "low", "high", "bound"),
+    [
+        ("Log", 0, 3e38, 2e-7),
+        ("Log1p", -0.9999999, 3e38, 2e-7),
+        ("Expm1", -3e38, 88.72, 5e-7),
+        ("Sin", -5e6, 5e6, 7e-8),
+        ("Cos", -5e6, 5e6, 7e-8),
+    ],
+)
+def test_unbounded(name, low, high, bound):
+    exact = getattr(np, name.lower())
+    # Every size of number, and then the neighbours of each function's zeros.
+    zeros = np.concatenate([np.arange(1, 2**21, 37) * np.pi / 2, 1 + np.arange(1, 99) * 2.0**-23])
+    x = np.concatenate([between(low, high)[::7], zeros[zeros < high].astype(np.float32)])
+    assert worst(run(name, x), exact(x.astype(np.float64))) < bound
+    edges = np.concatenate([SPECIAL, np.float32([1, -1, -2, 1e-45, 1e-39, 1e7, 2**100])])
+    with np.errstate(all="ignore"):
+        assert_same_edges(run(name, edges), exact(edges.astype(np.float64)), bound)
+
+
+def assert_same_edges(found, exact, bound):
+    expected = exact.astype(np.float32)
+    np.testing.assert_allclose(found, expected, rtol=2 * bound)
+    assert (np.signbit(found) == np.signbit(expected))[~np.isnan(expected)].all()
+
+
+def test_power():
+    power = plait.load(model("y = Pow(a, b)", a="float32[n]", b="float32[n]"), strict=True)
+    x = between(0, 3e38)[::17]
+    x = x[x != 1]
+    y = np.random.default_rng(0).uniform(-87, 88, x.size) / np.log(x.astype(np.float64))
+    y = y.astype(np.float32)
+    assert worst(power(x, y), x.astype(np.float64) ** y) < 7e-8
+    x, y = (np.float32(grid.ravel()) for grid in np.mgrid[-8:9, :9])
+    np.testing.assert_array_equal(power(x, y), x.astype(int) ** y.astype(int))
+
+
+@pytest.mark.parametrize("exponent", ["b", 3.0, -1.0, 0.5, -0.5])
+def test_the_edges_of_power(exponent):
+    edges = np.concatenate([SPECIAL, np.float32([1, -1, 0.5, -0.5, 2, -2, 3, -3, 1e-45])])
+    source = model(f"y = Pow(a, {exponent})", a="float32[n, 1]", b="float32[n]")
+    found = plait.load(source, strict=True)(edges[:, None], edges)
+    exact = plait.load(source, backends=["reference"])(edges[:, None], edges)
+    assert_same_edges(found, exact, 1e-7)

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from plait import ops
-from plait.backends.cpu.kernels.elementwise import APPROXIMATED, LOWERINGS
+from plait.backends.cpu.kernels.elementwise import LOWERINGS
 from plait.backends.cpu.shapes import RULES
-from plait.backends.cpu.shapes.rules import float32_only, native_types
-from plait.ir import Needs, Node
+from plait.backends.cpu.shapes.rules import native_types
+from plait.ir import Needs, Node, elements
+from plait.ops.conversion import BitCast, Widen
 
 
 def refusal(node: Node) -> str | None:
@@ -18,7 +19,7 @@ def refusal(node: Node) -> str | None:
         body = op.body(Needs(node.sources, lambda check: None), *(x.type for x in node.inputs))
         return _first_refusal(body.nodes)
     if type(op) in LOWERINGS:
-        return native_types(node) or (float32_only(node) if isinstance(op, APPROXIMATED) else None)
+        return None if _takes_narrow_types(node) else native_types(node)
     if type(op) not in RULES:
         return f"no kernel for {op.name}"
     inner = (each for region in op.regions for each in region.nodes)
@@ -28,6 +29,16 @@ def refusal(node: Node) -> str | None:
 def runs_whole(node: Node) -> bool:
     """Whether a composite has a kernel. The others are decomposed, and then fused again."""
     return type(node.op) in RULES and RULES[type(node.op)].refusal(node) is None
+
+
+def _takes_narrow_types(node: Node) -> bool:
+    """Whether an element-wise op converts or selects the bits that a narrow type is held as."""
+    dtype = node.output.dtype
+    if isinstance(node.op, ops.Cast):
+        source = node.inputs[0].dtype
+        encodes = elements.is_narrow(dtype) and not elements.is_power_of_two(dtype)
+        return encodes and not elements.is_narrow(source)
+    return isinstance(node.op, BitCast | Widen | ops.Where)
 
 
 def _first_refusal(nodes: Iterable[Node]) -> str | None:

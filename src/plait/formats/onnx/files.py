@@ -10,13 +10,8 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from plait.errors import ModelError, UnsupportedError
-from plait.ir import Array, DType
-
-_ELEMENT_TYPES: dict[int, DType] = {
-    onnx.helper.np_dtype_to_tensor_dtype(np.dtype(code)): np.dtype(code)
-    for code in ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8", "O")
-}
+from plait.errors import ModelError
+from plait.ir import Array, DType, elements
 
 
 def read_model(path: Path) -> onnx.ModelProto:
@@ -47,12 +42,10 @@ def _refuse_pointer(content: bytes, label: str) -> None:
 
 
 def element_type(code: int) -> DType:
-    if code in _ELEMENT_TYPES:
-        return _ELEMENT_TYPES[code]
     if code == onnx.TensorProto.UNDEFINED or code not in onnx.TensorProto.DataType.values():
         raise ModelError(f"{code} is not an ONNX element type")
-    name = onnx.TensorProto.DataType.Name(code).lower()
-    raise UnsupportedError(f"the element type {name} is not supported")
+    dtype: DType = np.dtype(onnx.helper.tensor_dtype_to_np_dtype(code))
+    return dtype
 
 
 def read_tensor(tensor: onnx.TensorProto, folder: Path | None) -> Array:
@@ -104,9 +97,12 @@ def _read_external(tensor: onnx.TensorProto, dtype: DType, folder: Path | None) 
             f"tensor {tensor.name!r} keeps its data in {location!r}: "
             "load the model by its path, so that the file can be found"
         )
+    if dtype.kind == "O":
+        raise ValueError("strings cannot be external data")
     entries = {entry.key: entry.value for entry in tensor.external_data}
     offset, count = int(entries.get("offset", 0)), math.prod(tensor.dims)
-    length = count * dtype.itemsize
+    width = elements.bit_width(dtype)
+    length = (count * width + 7) // 8
     if offset < 0 or int(entries.get("length", length)) != length:
         raise ValueError(f"it takes {length} bytes, but its data is described as {entries}")
     label = repr(str(folder / location))
@@ -119,6 +115,12 @@ def _read_external(tensor: onnx.TensorProto, dtype: DType, folder: Path | None) 
                     f"ends at byte {offset + length}, but the file has {found}"
                 )
             file.seek(offset)
-            return np.fromfile(file, dtype, count).reshape(tensor.dims)
+            content = np.fromfile(file, np.uint8, length)
     except OSError as error:
         raise ModelError(f"cannot read the model's data {label}: {error.strerror}") from None
+    if width < 8:
+        packed = onnx.TensorProto(data_type=tensor.data_type, dims=tensor.dims)
+        packed.raw_data = content.tobytes()
+        unpacked: Array = onnx.numpy_helper.to_array(packed)
+        return unpacked
+    return content.view(dtype).reshape(tensor.dims)

@@ -56,7 +56,10 @@ class Expr:
 
     def intrinsic(self, name: str, *others: Expr) -> Expr:
         """Call an LLVM intrinsic whose operands and result all have this type."""
-        name = f"llvm.{name}.{type_suffix(self.dtype, self.lanes)}"
+        return self.call(f"llvm.{name}.{type_suffix(self.dtype, self.lanes)}", *others)
+
+    def call(self, name: str, *others: Expr) -> Expr:
+        """Call a function that the process supplies, whose operands and result have this type."""
         self.f.emitter.declare(self.type, name, [self.type] * (1 + len(others)))
         return self.derive(f"call {self.type} @{name}({', '.join(map(str, (self, *others)))})")
 
@@ -79,10 +82,12 @@ class Expr:
         name = self.f.emitter.define(f"shufflevector {self}, {other}, {mask}")
         return Expr(self.f, name, self.dtype, len(picks))
 
-    def lane(self, index: int) -> Expr:
-        return Expr(
-            self.f, self.f.emitter.define(f"extractelement {self}, i32 {index}"), self.dtype
-        )
+    def lane(self, index: Index) -> Expr:
+        name = self.f.emitter.define(f"extractelement {self}, {self.f.lift(index)}")
+        return Expr(self.f, name, self.dtype)
+
+    def with_lane(self, index: Index, value: Expr) -> Expr:
+        return self.derive(f"insertelement {self}, {value}, {self.f.lift(index)}")
 
     def astype(self, dtype: DType) -> Expr:
         """Convert as NumPy does, except that floats saturate where it leaves the result open."""
@@ -171,13 +176,16 @@ class Expr:
     def __or__(self, other: Operand) -> Expr:
         return self._binary("or", other)
 
+    def __xor__(self, other: Operand) -> Expr:
+        return self._binary("xor", other)
+
     def __invert__(self) -> Expr:
         return self._binary("xor", -1)
 
-    def __lshift__(self, other: int) -> Expr:
+    def __lshift__(self, other: Operand) -> Expr:
         return self._binary("shl", other)
 
-    def __rshift__(self, other: int) -> Expr:
+    def __rshift__(self, other: Operand) -> Expr:
         return self._binary(self._by_kind("", "ashr", "lshr"), other)
 
     def _compare(self, relation: str, other: Operand) -> Expr:
@@ -213,3 +221,7 @@ class Expr:
 
     def ceil(self) -> Expr:
         return self.intrinsic("ceil")
+
+    def round(self) -> Expr:
+        """With ties to even."""
+        return self.intrinsic("rint")

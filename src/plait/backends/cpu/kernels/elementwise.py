@@ -3,29 +3,45 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from plait import ops
 from plait.backends.cpu.dsl import Count, Expr, Function, Index, Kernel, View
 from plait.backends.cpu.formula import Formula, Literal
-from plait.backends.cpu.kernels import approximations
-from plait.ir import Op, dims
+from plait.backends.cpu.kernels import approximations, arithmetic, conversion
+from plait.ir import F32, Op, dims
+from plait.ops.conversion import BitCast, Widen
+from plait.ops.elementwise import Expm1, Log1p, Mod, Round, Shift, Trigonometric, Xor
 
 
-def _divide(f: Function, a: Expr, b: Expr) -> Expr:
-    if a.dtype.kind == "f":
-        return a / b
-    # Dividing by zero, or the lowest integer by -1, would raise a signal.
-    negates = (b == -1) & (a.dtype.kind == "i")
-    quotient = a / f.select((b == 0) | negates, 1, b)
-    return f.select(b == 0, 0, f.select(negates, -a, quotient))
+def _transcendental(approximation: Callable[[Function, Expr], Expr]) -> Callable[..., Expr]:
+    """The approximation for float32, and its namesake in the C library for float64."""
+
+    def lower(f: Function, x: Expr) -> Expr:
+        if x.dtype == F32:
+            return approximation(f, x)
+        return approximations.from_library(f, approximation.__name__, x)
+
+    return lower
 
 
+_TRANSCENDENTAL = {
+    ops.Exp: approximations.exp,
+    Expm1: approximations.expm1,
+    ops.Log: approximations.log,
+    Log1p: approximations.log1p,
+    ops.Sin: approximations.sin,
+    ops.Cos: approximations.cos,
+    ops.Erf: approximations.erf,
+    ops.Tanh: approximations.tanh,
+}
 LOWERINGS: dict[type[Op], Callable[..., Expr]] = {
     ops.Add: lambda f, a, b: a + b,
     ops.Sub: lambda f, a, b: a - b,
     ops.Mul: lambda f, a, b: a * b,
-    ops.Div: _divide,
+    ops.Div: arithmetic.divide,
+    Mod: arithmetic.remainder,
+    ops.Pow: arithmetic.power,
     ops.Min: Function.minimum,
     ops.Max: Function.maximum,
     ops.Neg: lambda f, x: -x,
@@ -33,20 +49,27 @@ LOWERINGS: dict[type[Op], Callable[..., Expr]] = {
     ops.Floor: lambda f, x: x.floor(),
     ops.Ceil: lambda f, x: x.ceil(),
     ops.Sqrt: lambda f, x: x.sqrt(),
-    ops.Exp: approximations.exp,
-    ops.Erf: approximations.erf,
-    ops.Tanh: approximations.tanh,
+    Round: lambda f, x: x.round(),
+    **{kind: _transcendental(function) for kind, function in _TRANSCENDENTAL.items()},
+    Trigonometric: lambda f, x, which: approximations.from_library(f, which, x),
     ops.Not: lambda f, x: ~x,
     ops.And: lambda f, a, b: a & b,
     ops.Or: lambda f, a, b: a | b,
+    Xor: lambda f, a, b: a ^ b,
+    Shift: arithmetic.shift,
     ops.Equal: lambda f, a, b: a == b,
     ops.Less: lambda f, a, b: a < b,
     ops.LessEqual: lambda f, a, b: a <= b,
     ops.IsNaN: lambda f, x: x.is_nan(),
     ops.Where: Function.select,
-    ops.Cast: lambda f, x, dtype: x.astype(dtype),
+    ops.Cast: conversion.cast,
+    BitCast: conversion.bit_cast,
+    Widen: conversion.widen,
 }
-APPROXIMATED = (ops.Exp, ops.Erf, ops.Tanh)
+_INSTRUCTIONS: dict[type[Op], int] = {
+    **dict.fromkeys(_TRANSCENDENTAL, 16),
+    ops.Pow: 64, Mod: 64, Trigonometric: 256,
+}
 
 # An item of an element-wise loop covers about this many elements.
 _BLOCK = 4096
@@ -58,7 +81,8 @@ def evaluate(f: Function, formula: Formula, inputs: Sequence[Expr]) -> Expr:
     def read(argument: int | Literal) -> Expr:
         if isinstance(argument, int):
             return slots[argument]
-        return f.lift(argument.number, argument.dtype).spread(f.lanes)
+        held = replace(argument, dtype=conversion.held_as(argument.dtype))
+        return f.lift(held.number, held.dtype).spread(f.lanes)
 
     for term in formula.terms:
         slots.append(LOWERINGS[type(term.op)](f, *map(read, term.arguments), **vars(term.op)))
@@ -67,7 +91,7 @@ def evaluate(f: Function, formula: Formula, inputs: Sequence[Expr]) -> Expr:
 
 def instruction_count(formula: Formula) -> int:
     """Roughly, per vector."""
-    return sum(16 if isinstance(term.op, APPROXIMATED) else 1 for term in formula.terms)
+    return sum(_INSTRUCTIONS.get(type(term.op), 1) for term in formula.terms)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from plait.backends.cpu.dsl import Count, Expr, Index, Kernel, View
 from plait.backends.cpu.formula import Formula
-from plait.backends.cpu.kernels.approximations import decay
+from plait.backends.cpu.kernels.approximations import decay, log1p
 from plait.backends.cpu.kernels.elementwise import Epilogue
 from plait.ir import F32, F64, dims
 
@@ -60,6 +60,26 @@ def softmax(k: Kernel, out: View, x: View) -> None:
 
     for index in k.work(*out.shape[:-1], cycles=60 + out.shape[-1]):
         normalise(out.at(*index), x.at(*index))
+
+
+def log_softmax(k: Kernel, out: View, x: View) -> None:
+    """Along the last axis. As in the decomposition, the sum leaves out one largest term."""
+    length = out.shape[-1]
+    for index in k.work(*out.shape[:-1], cycles=100 + length):
+        row, logits = out.at(*index), x.at(*index)
+        largest = k.variable(k.splat(-math.inf))
+        for i, count in k.vectors(length):
+            vector = k.padded(logits.vector(i, count=count), count, -math.inf)
+            largest.value = k.maximum(largest.value, vector)
+        peak = k.splat(k.across(largest.value, k.maximum))
+        peaks, others = _Sum(k, length), _Sum(k, length)
+        for i, count in k.vectors(length):
+            shifted = k.padded(logits.vector(i, count=count) - peak, count, -math.inf)
+            peaks.add((shifted == 0).astype(F32))
+            others.add(k.select(shifted == 0, 0, decay(k, shifted)))
+        normaliser = k.splat(log1p(k, others.result() + (peaks.result() - 1)))
+        for i, count in k.vectors(length):
+            row.store(i, value=logits.vector(i, count=count) - peak - normaliser, count=count)
 
 
 def layer_norm(

@@ -1,4 +1,4 @@
-"""Sums, means and extremes."""
+"""Sums, products, means and extremes."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Callable
 from plait import ops
 from plait.backends.cpu.dsl import Expr, Kernel, View
 from plait.ir import F64, Dim, DType, Op, dims
-from plait.ops.reduce import highest, lowest
+from plait.ops.reduce import ReduceProd, highest, lowest
 
 
 class _Reduction:
@@ -19,6 +19,9 @@ class _Reduction:
             self.combine, self.identity, self.dtype = k.maximum, lowest(dtype), dtype
         elif kind is ops.ReduceMin:
             self.combine, self.identity, self.dtype = k.minimum, highest(dtype), dtype
+        elif kind is ReduceProd:
+            self.combine, self.identity = Expr.__mul__, 1
+            self.dtype = F64 if dtype.kind == "f" else dtype
         else:
             # A float32 sum stops growing after 2**24 equal terms, and memory is the limit anyway.
             self.combine, self.identity = Expr.__add__, 0

@@ -8,14 +8,16 @@ from plait.backends.cpu.shapes.rules import Site, float32_only, shapes_for
 from plait.backends.cpu.shapes.schedule import innermost
 from plait.backends.cpu.shapes.tensor import Tensor, coalesce
 from plait.ir import F32
+from plait.ops.composites import LogSoftmax
 
 
-@shapes_for(ops.Softmax, refusal=float32_only)
-def softmax(site: Site, op: ops.Softmax, x: Tensor) -> Tensor:
+@shapes_for(ops.Softmax, LogSoftmax, refusal=float32_only)
+def softmax(site: Site, op: ops.Softmax | LogSoftmax, x: Tensor) -> Tensor:
     x = site.s.with_innermost(x, op.axis)
     out = site.s.new(F32, x.shape, order := innermost(x.order, op.axis))
     rows = coalesce([out.transposed(order), x.transposed(order)], 0, x.rank - 1)
-    site.s.add(normalise.softmax, *rows, pointwise_from=1)
+    kernel = normalise.log_softmax if isinstance(op, LogSoftmax) else normalise.softmax
+    site.s.add(kernel, *rows, pointwise_from=1)
     return out
 
 

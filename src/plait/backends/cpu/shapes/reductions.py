@@ -6,9 +6,12 @@ from plait import ops
 from plait.backends.cpu.kernels import reduce
 from plait.backends.cpu.shapes.rules import Site, native_types, shapes_for
 from plait.backends.cpu.shapes.tensor import Tensor, coalesce
+from plait.ops.reduce import ReduceProd
 
 
-@shapes_for(ops.ReduceSum, ops.ReduceMean, ops.ReduceMax, ops.ReduceMin, refusal=native_types)
+@shapes_for(
+    ops.ReduceSum, ReduceProd, ops.ReduceMean, ops.ReduceMax, ops.ReduceMin, refusal=native_types
+)
 def reduction(site: Site, op: ops.Reduce, x: Tensor) -> Tensor:
     s, result = site.s, site.new(x.order)
     kept = [axis for axis in x.order if axis not in op.axes]

@@ -1,21 +1,26 @@
-"""Element-wise operators and reductions."""
+"""Element-wise arithmetic, comparisons and logic."""
 
 from __future__ import annotations
 
+import math
 from functools import partial, reduce
 
 import numpy as np
 
 from plait import ops
-from plait.formats.onnx.files import element_type
-from plait.formats.onnx.operators.registry import Ints, axes_of, lowers
-from plait.ir import F64, DType, Op, Value
+from plait.formats.onnx.operators.registry import lowers
+from plait.ir import F64, I64, DType, Op, Value, elements
 from plait.ops import Builder
-
-_BYTE = np.dtype(np.uint8)
+from plait.ops.conversion import widened
+from plait.ops.elementwise import Expm1, Log1p, Mod, Round, Shift, Trigonometric, Xor
 
 
 def _direct(op: Op, b: Builder, *inputs: Value) -> Value:
+    return b.apply(op, *inputs)
+
+
+def _restricted(op: Op, kinds: str, b: Builder, *inputs: Value) -> Value:
+    b.need.kind(kinds, *(x.type for x in inputs))
     return b.apply(op, *inputs)
 
 
@@ -30,9 +35,15 @@ def _variadic(op: Op, b: Builder, *inputs: Value) -> Value:
 for _op in (
     *(ops.Add(), ops.Sub(), ops.Mul(), ops.Neg(), ops.Abs(), ops.Floor(), ops.Ceil()),
     *(ops.Sqrt(), ops.Exp(), ops.Log(), ops.Sin(), ops.Cos(), ops.Tanh(), ops.Erf(), ops.Sigmoid()),
-    *(ops.Not(), ops.And(), ops.Or(), ops.Equal(), ops.Less(), ops.IsNaN(), ops.Where()),
+    *(Round(), Expm1(), Log1p()),
+    *(ops.Not(), ops.Equal(), ops.Less(), ops.Where()),
 ):
     lowers(_op.name)(partial(_direct, _op))
+for _op in (ops.And(), ops.Or(), Xor()):
+    lowers(_op.name)(partial(_restricted, _op, "b"))
+    lowers(f"Bitwise{_op.name}")(partial(_restricted, _op, "iu"))
+for _which in ("tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"):
+    lowers(_which.capitalize())(partial(_direct, Trigonometric(_which)))
 lowers("LessOrEqual")(partial(_direct, ops.LessEqual()))
 lowers("Greater")(partial(_swapped, ops.Less()))
 lowers("GreaterOrEqual")(partial(_swapped, ops.LessEqual()))
@@ -41,10 +52,52 @@ lowers("Max")(partial(_variadic, ops.Max()))
 lowers("Sum")(partial(_variadic, ops.Add()))
 
 
-@lowers("Xor")
-def xor(b: Builder, x: Value, y: Value) -> Value:
-    b.need.kind("b", x.type, y.type)
-    return b.apply(ops.Not(), b.apply(ops.Equal(), x, y))
+@lowers("Mean")
+def mean(b: Builder, *inputs: Value) -> Value:
+    b.need.kind("f", *(x.type for x in inputs))
+    total = reduce(b.add, (widened(b, x) for x in inputs))
+    return b.cast(b.div(total, len(inputs)), inputs[0].dtype)
+
+
+@lowers("BitwiseNot")
+def bitwise_not(b: Builder, x: Value) -> Value:
+    b.need.kind("iu", x.type)
+    return b.apply(Xor(), x, b.constant(~np.zeros((), x.dtype)))
+
+
+@lowers("BitShift")
+def bit_shift(b: Builder, x: Value, amount: Value, *, direction: str) -> Value:
+    b.need.that(direction in ("LEFT", "RIGHT"), f"{direction!r} is not a direction")
+    return b.apply(Shift(left=direction == "LEFT"), x, amount)
+
+
+@lowers("Sign")
+def sign(b: Builder, x: Value) -> Value:
+    b.need.kind("iuf", x.type)
+    y = b.where(b.elementwise(ops.Less(), 0, x), 1, x)
+    return y if x.dtype.kind == "u" else b.where(b.elementwise(ops.Less(), x, 0), -1, y)
+
+
+@lowers("IsNaN")
+def is_nan(b: Builder, x: Value) -> Value:
+    return b.apply(ops.IsNaN(), widened(b, x))
+
+
+@lowers("IsInf")
+def is_inf(b: Builder, x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> Value:
+    x = widened(b, x)
+    b.need.kind("f", x.type)
+    if detect_negative and detect_positive:
+        return b.elementwise(ops.Equal(), b.apply(ops.Abs(), x), math.inf)
+    wanted = -math.inf if detect_negative else math.inf if detect_positive else math.nan
+    return b.elementwise(ops.Equal(), x, wanted)
+
+
+@lowers("Mod")
+def modulo(b: Builder, x: Value, y: Value, *, fmod: int = 0) -> Value:
+    """An integer divided by zero leaves zero."""
+    b.need.that(fmod in (0, 1), f"fmod must be 0 or 1, found {fmod}")
+    return b.apply(Mod(floored=not fmod), x, y)
 
 
 @lowers("Div")
@@ -58,16 +111,22 @@ def divide(b: Builder, x: Value, y: Value) -> Value:
 
 @lowers("Pow")
 def power(b: Builder, x: Value, exponent: Value) -> Value:
+    """Powers of integers are exact until they wrap around. Negative ones round towards zero."""
     b.need.kind("iuf", x.type)
-    if x.dtype.kind == "f" and _is_exact_in(exponent, x.dtype):
-        return b.apply(ops.Pow(), x, b.cast(exponent, x.dtype))
+    b.need.kind("iuf", exponent.type)
+    work = widened(b, x)
+    if work.dtype.kind == "f" and _is_exact_in(exponent, work.dtype):
+        return b.cast(b.apply(ops.Pow(), work, b.cast(exponent, work.dtype)), x.dtype)
+    if work.dtype.kind != "f" and elements.kind(exponent.dtype) != "f":
+        dtype = x.dtype if _is_exact_in(exponent, x.dtype) else I64
+        return b.cast(b.apply(ops.Pow(), b.cast(x, dtype), b.cast(exponent, dtype)), x.dtype)
     return b.cast(b.apply(ops.Pow(), b.cast(x, F64), b.cast(exponent, F64)), x.dtype)
 
 
 def _is_exact_in(value: Value, dtype: DType) -> bool:
     """Rounding an exponent could change its parity, and so the sign of a power."""
     if value.data is None or value.dtype == dtype:
-        return np.can_cast(value.dtype, dtype)
+        return np.can_cast(elements.wide(value.dtype), dtype)
     with np.errstate(over="ignore"):
         return bool((value.data.astype(dtype) == value.data.astype(F64)).all())
 
@@ -76,30 +135,6 @@ def _is_exact_in(value: Value, dtype: DType) -> bool:
 def reciprocal(b: Builder, x: Value) -> Value:
     b.need.kind("f", x.type)
     return b.div(1, x)
-
-
-# `saturate` and `round_mode` concern only the 8-bit floats, which `element_type` refuses.
-@lowers("Cast")
-def cast(b: Builder, x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
-    return b.cast(x, element_type(to))
-
-
-@lowers("CastLike")
-def cast_like(
-    b: Builder, x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up"
-) -> Value:
-    return b.cast(x, like.dtype)
-
-
-@lowers("Relu")
-def relu(b: Builder, x: Value) -> Value:
-    return b.maximum(x, 0)
-
-
-@lowers("LeakyRelu")
-def leaky_relu(b: Builder, x: Value, *, alpha: float = 0.01) -> Value:
-    b.need.kind("f", x.type)
-    return b.where(b.elementwise(ops.Less(), x, 0), b.mul(x, alpha), x)
 
 
 @lowers("Clip")
@@ -116,44 +151,3 @@ def clip(
 ) -> Value:
     x = x if min is None else b.maximum(x, min)
     return x if max is None else b.minimum(x, max)
-
-
-@lowers("HardSigmoid")
-def hard_sigmoid(b: Builder, x: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Value:
-    b.need.kind("f", x.type)
-    return clip(b, b.add(b.mul(x, alpha), beta), 0, 1)
-
-
-@lowers("HardSwish")
-def hard_swish(b: Builder, x: Value) -> Value:
-    return b.mul(x, hard_sigmoid(b, x, alpha=1 / 6))
-
-
-@lowers("Gelu")
-def gelu(b: Builder, x: Value, *, approximate: str = "none") -> Value:
-    b.need.that(approximate in ("none", "tanh"), f"{approximate!r} is not an approximation")
-    return b.apply(ops.Gelu(tanh=approximate == "tanh"), x)
-
-
-def _reduction(
-    kind: type[ops.Reduce],
-    b: Builder,
-    x: Value,
-    axes: Ints | None = None,
-    *,
-    keepdims: int = 1,
-    noop_with_empty_axes: int = 0,
-) -> Value:
-    chosen = tuple(sorted(axes_of(b, axes or (), x.rank)))
-    if not chosen and noop_with_empty_axes:
-        return x
-    chosen = chosen or tuple(range(x.rank))
-    # ONNX also defines the extremes of booleans and the mean of integers.
-    averaged = kind is ops.ReduceMean and x.dtype.kind != "f"
-    work = b.cast(x, F64 if averaged else _BYTE if x.dtype.kind == "b" else x.dtype)
-    y = b.cast(b.apply(kind(chosen), work), x.dtype)
-    return y if keepdims else b.reshape(y, (n for i, n in enumerate(y.shape) if i not in chosen))
-
-
-for _kind in (ops.ReduceSum, ops.ReduceMean, ops.ReduceMax, ops.ReduceMin):
-    lowers(_kind.__name__)(partial(_reduction, _kind))

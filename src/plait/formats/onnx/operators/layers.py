@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
+
 from plait import ops
 from plait.formats.onnx.files import element_type
 from plait.formats.onnx.operators.registry import NoLowering, lowers
 from plait.formats.onnx.operators.shapes import flatten
-from plait.ir import F32, F64, Value
+from plait.ir import F32, F64, Op, Value, elements
 from plait.ops import Builder
+from plait.ops.composites import LogSoftmax
 
 
 @lowers("MatMul")
@@ -32,7 +36,7 @@ def gemm(
     transB: int = 0,
 ) -> Value:
     b.need.that(x.rank > 0 and y.rank == 2, f"cannot multiply {x.type} by {y.type}")
-    if x.dtype.kind != "f" and (alpha, beta) != (1, 1):
+    if elements.kind(x.dtype) != "f" and (alpha, beta) != (1, 1):
         raise NoLowering("alpha and beta must be 1 for integers")
     x = b.transpose_matrices(x) if transA and x.rank > 1 else x
     y = b.transpose_matrices(y) if transB else y
@@ -40,17 +44,21 @@ def gemm(
     return b.add(result, b.mul(bias, beta)) if bias and beta else result
 
 
-@lowers("Softmax")
-def flat_softmax(b: Builder, x: Value, *, axis: int = 1) -> Value:
+def _flat_softmax(kind: Callable[[int], Op], b: Builder, x: Value, *, axis: int = 1) -> Value:
     """Before opset 13, all the axes from `axis` on count as one."""
     if b.need.axis(axis, x.rank) == x.rank - 1:
-        return softmax(b, x)
-    return b.reshape(softmax(b, flatten(b, x, axis=axis)), x.shape)
+        return _softmax(kind, b, x)
+    return b.reshape(_softmax(kind, b, flatten(b, x, axis=axis)), x.shape)
 
 
-@lowers("Softmax", since=13)
-def softmax(b: Builder, x: Value, *, axis: int = -1) -> Value:
-    return b.apply(ops.Softmax(b.need.axis(axis, x.rank)), x)
+def _softmax(kind: Callable[[int], Op], b: Builder, x: Value, *, axis: int = -1) -> Value:
+    return b.apply(kind(b.need.axis(axis, x.rank)), x)
+
+
+flat_softmax = lowers("Softmax")(partial(_flat_softmax, ops.Softmax))
+softmax = lowers("Softmax", since=13)(partial(_softmax, ops.Softmax))
+lowers("LogSoftmax")(partial(_flat_softmax, LogSoftmax))
+lowers("LogSoftmax", since=13)(partial(_softmax, LogSoftmax))
 
 
 def _stashed(b: Builder, x: Value, stash_type: int) -> Value:

@@ -1,0 +1,289 @@
+"""Linear quantisation, and the products of quantised tensors.
+
+Integer products are exact. They run as float32 products, over so few terms at a time that no sum
+is rounded.
+"""
+
+from __future__ import annotations
+
+import math
+from functools import reduce
+
+import numpy as np
+
+from plait import ops
+from plait.formats.onnx.files import element_type
+from plait.formats.onnx.operators.layers import along_channels
+from plait.formats.onnx.operators.registry import NoLowering, lowers
+from plait.formats.onnx.operators.windows import Attribute, conv
+from plait.ir import F32, F64, I32, Dim, DType, Op, Value, dims, elements
+from plait.ops import Builder
+from plait.ops.conversion import widened
+from plait.ops.quantise import Dequantise, Quantise
+
+# A byte less its zero point is at most 255 in size, and float32 holds integers up to 2**24.
+_EXACT_TERMS = 256
+
+
+@lowers("QuantizeLinear")
+def quantize_linear(
+    b: Builder,
+    x: Value,
+    scale: Value,
+    zero: Value | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    precision: int = 0,
+    saturate: int = 1,
+) -> Value:
+    """NaN gives an unspecified integer."""
+    dtype = element_type(output_dtype) if output_dtype else zero.dtype if zero else np.dtype("u1")
+    b.need.that(_is_quantised(dtype), f"cannot quantise to {dtype}")
+    work = element_type(precision) if precision else scale.dtype
+    if elements.kind(work) != "f" or elements.is_storage_only(work):
+        work = F32
+    op = Quantise(work, bool(saturate))
+    zero = _zero_point(b, zero, dtype)
+    return _scaled(b, op, b.cast(x, work), b.cast(scale, work), zero, axis, block_size)
+
+
+@lowers("DequantizeLinear")
+def dequantize_linear(
+    b: Builder,
+    x: Value,
+    scale: Value,
+    zero: Value | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+) -> Value:
+    b.need.that(x.dtype == I32 or _is_quantised(x.dtype), f"cannot dequantise {x.dtype}")
+    zero = _zero_point(b, zero, x.dtype)
+    y = _scaled(b, Dequantise(), x, widened(b, scale), zero, axis, block_size)
+    return b.cast(y, element_type(output_dtype) if output_dtype else scale.dtype)
+
+
+def _is_quantised(dtype: DType) -> bool:
+    small_integer = dtype.kind in "iu" and dtype.itemsize <= 2
+    return small_integer or (
+        elements.is_storage_only(dtype) and not elements.is_power_of_two(dtype)
+    )
+
+
+def _zero_point(b: Builder, zero: Value | None, dtype: DType) -> Value:
+    zero = zero or b.constant(0, dtype)
+    b.need.that(zero.dtype == dtype, f"expected a zero point of {dtype}, found {zero.dtype}")
+    return zero
+
+
+def _scaled(
+    b: Builder, op: Op, x: Value, scale: Value, zero: Value, axis: int, block_size: int
+) -> Value:
+    """Apply `op` with a scale and a zero point for the tensor, for each slice or for each block."""
+    b.need.that(block_size >= 0, f"the block size is {block_size}")
+    if block_size and scale.type.size != 1:
+        return _blocked(b, op, x, scale, zero, b.need.axis(axis, x.rank), block_size)
+    y = b.apply(op, x, _along(b, scale, x, axis), _along(b, zero, x, axis))
+    return b.reshape(y, x.shape)
+
+
+def _along(b: Builder, given: Value, x: Value, axis: int) -> Value:
+    """Shape one number, or one for each position along `axis`, to broadcast against x."""
+    if given.type.size == 1:
+        return b.reshape(given, ())
+    b.need.that(given.rank == 1, f"expected a scalar or a vector, found {given.type}")
+    axis, (count,) = b.need.axis(axis, x.rank), given.shape
+    complaint = "expected one scale and zero point, or {}, found {}"
+    b.need.zero((count - 1) * (count - x.shape[axis]), complaint, x.shape[axis], count)
+    return b.reshape(given, (count, *[1] * (x.rank - axis - 1)))
+
+
+def _blocked(
+    b: Builder, op: Op, x: Value, scale: Value, zero: Value, axis: int, size: int
+) -> Value:
+    before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    blocks = _in_blocks(b, x, axis, min(size, max(length, 1)) if isinstance(length, int) else size)
+    count, width = blocks.shape[axis : axis + 2]
+
+    def per_block(given: Value) -> Value:
+        b.need.that(given.rank == x.rank, f"{given.type} does not describe blocks of {x.type}")
+        for expected, found in zip((*before, count, *after), given.shape, strict=True):
+            b.need.equal(expected, found, "expected {} scales and zero points on an axis, found {}")
+        return b.reshape(given, (*before, count, 1, *after))
+
+    y = b.apply(op, blocks, per_block(scale), per_block(zero) if zero.rank else zero)
+    return b.apply(ops.Slice(axis, 0, length), b.reshape(y, (*before, count * width, *after)))
+
+
+def _in_blocks(b: Builder, x: Value, axis: int, size: int, length: Dim | None = None) -> Value:
+    """Split an axis into blocks and their elements. Zeros fill up the last block."""
+    count = dims.ceil_div(x.shape[axis] if length is None else length, size)
+    missing = tuple(count * size - n if i == axis else 0 for i, n in enumerate(x.shape))
+    padded = b.apply(ops.Pad((0,) * x.rank, missing), x, b.constant(0, x.dtype))
+    return b.reshape(padded, (*x.shape[:axis], count, size, *x.shape[axis + 1 :]))
+
+
+@lowers("MatMulInteger")
+def matmul_integer(
+    b: Builder, x: Value, y: Value, x_zero: Value | None = None, y_zero: Value | None = None
+) -> Value:
+    """Exact, but no faster than a product of floats."""
+    b.need.that(min(x.rank, y.rank) > 0, f"cannot multiply {x.type} by {y.type}")
+    left = _centred(b, x, x_zero and _per_row(b, x_zero, x))
+    right = _centred(b, y, y_zero)
+    left = b.reshape(left, (1, *left.shape)) if x.rank == 1 else left
+    right = b.reshape(right, (*right.shape, 1)) if y.rank == 1 else right
+    result = _exact_product(b, left, right)
+    *batch, rows, columns = result.shape
+    return b.reshape(result, batch + [rows] * (x.rank > 1) + [columns] * (y.rank > 1))
+
+
+@lowers("QLinearMatMul")
+def qlinear_matmul(
+    b: Builder,
+    x: Value,
+    x_scale: Value,
+    x_zero: Value,
+    y: Value,
+    y_scale: Value,
+    y_zero: Value,
+    scale: Value,
+    zero: Value,
+) -> Value:
+    """8-bit floats are left to `onnx.reference`."""
+    total = matmul_integer(b, x, y, x_zero, y_zero)
+    x_scale, scale, zero = (_per_row(b, each, x) for each in (x_scale, scale, zero))
+    return _requantised(b, total, x_scale, y_scale, scale, zero)
+
+
+@lowers("ConvInteger")
+def conv_integer(
+    b: Builder,
+    x: Value,
+    filters: Value,
+    x_zero: Value | None = None,
+    filter_zero: Value | None = None,
+    *,
+    kernel_shape: Attribute = None,
+    strides: Attribute = None,
+    dilations: Attribute = None,
+    pads: Attribute = None,
+    auto_pad: str = "NOTSET",
+    group: int = 1,
+) -> Value:
+    """Exact. Filters of more than 256 taps, or of a size that varies, are applied in float64."""
+
+    def convolve(x: Value, filters: Value) -> Value:
+        y = conv(
+            b,
+            x,
+            filters,
+            kernel_shape=kernel_shape,
+            strides=strides,
+            dilations=dilations,
+            pads=pads,
+            auto_pad=auto_pad,
+            group=group,
+        )
+        return b.cast(y, I32)
+
+    b.need.that(x.rank == filters.rank > 2, f"{filters.type} are not filters for {x.type}")
+    x = _centred(b, x, x_zero and _along(b, x_zero, x, 1))
+    filters = _centred(b, filters, filter_zero and _along(b, filter_zero, filters, 0))
+    channels, taps = filters.shape[1], dims.product(filters.shape[2:])
+    if dims.at_most(channels * taps, _EXACT_TERMS):
+        return convolve(x, filters)
+    if not (isinstance(channels, int) and isinstance(taps, int)) or taps > _EXACT_TERMS:
+        return convolve(b.cast(x, F64), b.cast(filters, F64))
+
+    batch, _, *space = x.shape
+    b.need.equal(group * channels, x.shape[1], "expected {} channels, found {}")
+    grouped, step = b.reshape(x, (batch, group, channels, *space)), _EXACT_TERMS // taps
+
+    def from_channel(start: int) -> Value:
+        count = min(step, channels - start)
+        part = b.apply(ops.Slice(2, start, count), grouped)
+        merged = b.reshape(part, (batch, group * count, *space))
+        return convolve(merged, b.apply(ops.Slice(1, start, count), filters))
+
+    return reduce(b.add, map(from_channel, range(0, channels, step)))
+
+
+@lowers("QLinearConv")
+def qlinear_conv(
+    b: Builder,
+    x: Value,
+    x_scale: Value,
+    x_zero: Value,
+    filters: Value,
+    filter_scale: Value,
+    filter_zero: Value,
+    scale: Value,
+    zero: Value,
+    bias: Value | None = None,
+    *,
+    kernel_shape: Attribute = None,
+    strides: Attribute = None,
+    dilations: Attribute = None,
+    pads: Attribute = None,
+    auto_pad: str = "NOTSET",
+    group: int = 1,
+) -> Value:
+    total = conv_integer(
+        b,
+        x,
+        filters,
+        x_zero,
+        filter_zero,
+        kernel_shape=kernel_shape,
+        strides=strides,
+        dilations=dilations,
+        pads=pads,
+        auto_pad=auto_pad,
+        group=group,
+    )
+    total = b.add(total, along_channels(b, bias, total)) if bias else total
+    for each in (x_scale, scale, zero):
+        b.need.equal(1, each.type.size, "expected {} scale and zero point, found {}")
+    parameters = (_along(b, each, total, 1) for each in (x_scale, filter_scale, scale, zero))
+    return b.reshape(_requantised(b, total, *parameters), total.shape)
+
+
+def _per_row(b: Builder, given: Value, x: Value) -> Value:
+    return _along(b, given, x, -2) if given.rank == 1 and x.rank > 1 else given
+
+
+def _centred(b: Builder, x: Value, zero: Value | None) -> Value:
+    """Bytes less their zero point, as floats."""
+    if elements.is_storage_only(x.dtype):
+        raise NoLowering(f"products of {x.dtype} have no lowering")
+    b.need.that(x.dtype.char in "bB", f"expected int8 or uint8 elements, found {x.dtype}")
+    difference = b.sub(b.cast(x, F32), b.cast(_zero_point(b, zero, x.dtype), F32))
+    return b.reshape(difference, x.shape)
+
+
+def _exact_product(b: Builder, x: Value, y: Value) -> Value:
+    """Of matrices of centred bytes."""
+    depth = b.need.equal(x.shape[-1], y.shape[-2], "the inner sizes of a product differ: {} and {}")
+    if dims.at_most(depth, _EXACT_TERMS):
+        return b.cast(b.apply(ops.MatMul(), x, y), I32)
+    size = _EXACT_TERMS
+    if isinstance(depth, int):  # Even blocks need the least padding.
+        size = math.ceil(depth / math.ceil(depth / size))
+    rows, blocks = x.rank - 2, x.rank - 1
+    left = b.transpose(_in_blocks(b, x, blocks, size, depth), (*range(rows), blocks, rows, x.rank))
+    parts = b.cast(b.apply(ops.MatMul(), left, _in_blocks(b, y, y.rank - 2, size, depth)), I32)
+    total = b.apply(ops.ReduceSum((parts.rank - 3,)), parts)
+    return b.reshape(total, total.shape[:-3] + total.shape[-2:])
+
+
+def _requantised(
+    b: Builder, total: Value, x_scale: Value, y_scale: Value, scale: Value, zero: Value
+) -> Value:
+    b.need.kind("f", x_scale.type, y_scale.type, scale.type)
+    b.need.that(_is_quantised(zero.dtype), f"cannot quantise to {zero.dtype}")
+    factor = b.cast(b.div(b.mul(x_scale, y_scale), scale), F32)
+    return b.apply(Quantise(F32), b.mul(b.cast(total, F32), factor), b.constant(1, F32), zero)

@@ -1,0 +1,39 @@
+"""Linear quantisation. The scale and the zero point broadcast against the data."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from plait.ir import F32, I32, DType, Value, elements
+from plait.ops.builder import Builder
+from plait.ops.composites import Composite
+from plait.ops.conversion import saturated, widened
+from plait.ops.elementwise import Round
+
+
+@dataclass(frozen=True)
+class Quantise(Composite):
+    """x / scale + zero, in the type of `zero`. Ties go to even before an integer zero is added."""
+
+    precision: DType  # What the quotient is rounded to.
+    saturate: bool = True  # Only a float may do otherwise.
+
+    def decompose(self, b: Builder, x: Value, scale: Value, zero: Value) -> Value:
+        y = widened(b, b.cast(b.div(widened(b, x), widened(b, scale)), self.precision))
+        offset = b.cast(widened(b, zero), y.dtype)
+        if elements.kind(zero.dtype) != "f":
+            return saturated(b, b.add(b.apply(Round(), y), offset), zero.dtype)
+        y = b.sub(y, b.sub(0, offset))  # Adding a zero would lose the sign of -0.
+        return saturated(b, y, zero.dtype) if self.saturate else b.cast(y, zero.dtype)
+
+
+class Dequantise(Composite):
+    """(x - zero) * scale, in the type of `scale`."""
+
+    kinds = "biuf"
+
+    def decompose(self, b: Builder, x: Value, scale: Value, zero: Value) -> Value:
+        exact = I32 if x.dtype == I32 else F32
+        steps = b.sub(b.cast(widened(b, x), exact), b.cast(widened(b, zero), exact))
+        factor = widened(b, scale)
+        return b.cast(b.mul(b.cast(steps, factor.dtype), factor), scale.dtype)
