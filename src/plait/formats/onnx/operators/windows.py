@@ -1,15 +1,17 @@
-"""Convolution and pooling."""
+"""Convolutions, and the windows that they share with pools."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
 from plait import ops
 from plait.formats.onnx.operators.layers import along_channels
-from plait.formats.onnx.operators.registry import NoLowering, lowers
-from plait.ir import Dim, Poly, Value, dims
+from plait.formats.onnx.operators.registry import NoLowering, integers, lowers, sizes
+from plait.ir import I64, Dim, Poly, Value, dims
 from plait.ops import Builder, Sweep
+from plait.ops.indexing import ScatterElements
 from plait.ops.window import ConvTranspose
 
 Attribute = Sequence[int] | None
@@ -55,11 +57,6 @@ def _auto_padded(sweep: Sweep, extent: Dim, auto_pad: str) -> Sweep:
         total = dims.maximum(total, 0)
     before = (total + (auto_pad == "SAME_LOWER")) // 2
     return replace(sweep, before=before, after=total - before)
-
-
-def _rounded_up(window: tuple[Sweep, ...]) -> tuple[Sweep, ...]:
-    """`ceil_mode` as more padding. The last position must still start before the padding does."""
-    return tuple(replace(s, after=dims.minimum(s.after + s.stride - 1, s.span - 1)) for s in window)
 
 
 @lowers("Conv")
@@ -133,55 +130,47 @@ def _by_output(b: Builder, filters: Value, groups: int) -> Value:
     return b.reshape(swapped, (groups * outputs, inputs // groups, *window))
 
 
-@lowers("MaxPool")
-def max_pool(
+@lowers("Col2Im")
+def col2im(
     b: Builder,
     x: Value,
+    image_shape: Value,
+    block_shape: Value,
     *,
-    kernel_shape: Sequence[int],
     strides: Attribute = None,
     dilations: Attribute = None,
     pads: Attribute = None,
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    storage_order: int = 0,
 ) -> Value:
-    window = window_of(b, x, kernel_shape, strides, dilations, pads, auto_pad)
-    return b.apply(ops.MaxPool(_rounded_up(window) if ceil_mode else window), x)
+    b.need.that(x.rank == 3, f"expected an input of rank 3, found {x.type}")
+    space, block = sizes(b, image_shape), integers(b, block_shape)
+    b.need.that(min(block, default=0) > 0, f"expected a block of positive sizes, found {block}")
+    batch, channels, rank = x.shape[0], x.shape[1] // math.prod(block), len(block)
+    blank = b.apply(ops.Expand((batch, channels, *space)), b.constant(0, x.dtype))
+    window = window_of(b, blank, block, strides, dilations, pads, "NOTSET")
+    counts = ops.Conv(window).output_space(b.need, blank.type)
+    b.need.equal(dims.product(counts), x.shape[2], "expected {} blocks, found {}")
+    padded = [s.before + n + s.after for s, n in zip(window, space, strict=True)]
+    places = b.constant(0, I64)
+    for extent, along in zip(padded, tap_places(b, window, counts), strict=True):
+        places = b.add(b.mul(places, b.extents(extent)), along)
+    columns = b.reshape(x, (batch, channels, places.type.size))
+    places = b.apply(ops.Expand(columns.shape), b.reshape(places, columns.shape[-1:]))
+    blank = b.apply(ops.Expand((batch, channels, dims.product(padded))), b.constant(0, x.dtype))
+    add = ScatterElements(axis=2, combine=ops.Max() if x.dtype.kind == "b" else ops.Add())
+    y = b.reshape(b.apply(add, blank, places, columns), (batch, channels, *padded))
+    for i in range(rank):
+        y = b.apply(ops.Slice(2 + i, window[i].before, space[i]), y)
+    return y
 
 
-@lowers("AveragePool")
-def average_pool(
-    b: Builder,
-    x: Value,
-    *,
-    kernel_shape: Sequence[int],
-    strides: Attribute = None,
-    dilations: Attribute = None,
-    pads: Attribute = None,
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    count_include_pad: int = 0,
-) -> Value:
-    declared = window_of(b, x, kernel_shape, strides, dilations, pads, auto_pad)
-    window = _rounded_up(declared) if ceil_mode else declared
-    if count_include_pad:
-        # The declared padding counts as data. What `ceil_mode` adds to it does not.
-        counted = [dims.minimum(d.after, w.after) for d, w in zip(declared, window, strict=True)]
-        pad = ops.Pad((0, 0, *(sweep.before for sweep in window)), (0, 0, *counted))
-        x = b.apply(pad, x, b.constant(0, x.dtype))
-        window = tuple(
-            replace(sweep, before=0, after=sweep.after - amount)
-            for sweep, amount in zip(window, counted, strict=True)
-        )
-    return b.apply(ops.AveragePool(window), x)
+def tap_places(b: Builder, window: Sequence[Sweep], counts: Sequence[Dim]) -> list[Value]:
+    """For each axis, where the taps lie in the padded input. They broadcast to [*taps, *counts]."""
 
+    def steps(count: Dim, step: int, axis: int) -> Value:
+        shape = (count if i == axis else 1 for i in range(2 * len(window)))
+        return b.reshape(b.mul(b.apply(ops.Iota(count)), step), shape)
 
-@lowers("GlobalAveragePool")
-def global_average_pool(b: Builder, x: Value) -> Value:
-    return b.apply(ops.ReduceMean(tuple(range(2, x.rank))), x)
-
-
-@lowers("GlobalMaxPool")
-def global_max_pool(b: Builder, x: Value) -> Value:
-    return b.apply(ops.ReduceMax(tuple(range(2, x.rank))), x)
+    return [
+        b.add(steps(sweep.size, sweep.dilation, i), steps(count, sweep.stride, len(window) + i))
+        for i, (sweep, count) in enumerate(zip(window, counts, strict=True))
+    ]
