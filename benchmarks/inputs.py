@@ -1,4 +1,4 @@
-"""Realistic inputs for the benchmark's models: real text, and a synthetic photograph."""
+"""Realistic inputs for the benchmark's models: real text, and synthetic photographs and sounds."""
 
 from __future__ import annotations
 
@@ -6,13 +6,13 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks import zoo
+from benchmarks import exports, zoo
 from plait.ir import Array
 
 SENTENCES = Path(__file__).resolve().parent.parent / "examples" / "sentences.txt"
 DESCRIPTION = (
     "Text is from examples/sentences.txt. Images are synthetic: overlapping textured discs, "
-    "with the edges and spectrum of a photograph."
+    "with the edges and spectrum of a photograph. So is sound: vowels, between pauses."
 )
 
 
@@ -35,8 +35,57 @@ def text(batch: int, length: int, lengths: list[int] | None = None) -> dict[str,
     return {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
 
 
-def images(batch: int, size: int = 224) -> dict[str, Array]:
-    pixels = np.stack([_dead_leaves(np.random.default_rng(seed), size) for seed in range(batch)])
+def gpt2_text(batch: int, length: int) -> dict[str, Array]:
+    from huggingface_hub import hf_hub_download
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_file(hf_hub_download(exports.GPT2, "tokenizer.json"))
+    ids = tokenizer.encode(" ".join(SENTENCES.read_text("utf-8").splitlines())).ids
+    return {"input_ids": np.resize(np.array(ids, np.int64), (batch, length))}
+
+
+def voice(seconds: float, rate: int = 16000, seed: int = 0) -> Array:
+    """Vowels of changing pitch, as harmonics under three resonances, with pauses and some hiss."""
+    random = np.random.default_rng(seed)
+    time = np.arange(int(seconds * rate)) / rate
+    knots = np.arange(0, seconds + 0.2, 0.2)
+
+    def wandering(low: float, high: float) -> Array:
+        return np.interp(time, knots, random.uniform(low, high, len(knots)))
+
+    pitch = wandering(100, 150)
+    phase = 2 * np.pi * np.cumsum(pitch) / rate
+    formants = [wandering(300, 800), wandering(900, 2200), wandering(2400, 3000)]
+    sound = np.zeros_like(time)
+    for harmonic in range(1, 26):
+        gain = sum(1 / (1 + ((harmonic * pitch - formant) / 90) ** 2) for formant in formants)
+        sound += gain / harmonic * np.sin(harmonic * phase)
+    syllables = np.abs(np.sin(2 * np.pi * 2.5 * time)) * (time % 1.6 < 1.0)
+    return (0.4 * sound * syllables + random.normal(0, 0.002, len(time))).astype(np.float32)
+
+
+def silero_chunk() -> dict[str, Array]:
+    """32 ms at 16 kHz, after the 64 samples of context that the model expects."""
+    state = np.zeros((2, 1, 128), np.float32)
+    return {"input": voice(1)[None, 1024:1600], "state": state, "sr": np.array(16000, np.int64)}
+
+
+def spectrograms(batch: int) -> dict[str, Array]:
+    from transformers import WhisperFeatureExtractor
+
+    sounds = [voice(30 - 11 * (row % 3), seed=row) for row in range(batch)]
+    features = WhisperFeatureExtractor()(sounds, sampling_rate=16000, return_tensors="np")
+    return {"input_features": features["input_features"]}
+
+
+def additions(trips: int) -> dict[str, Array]:
+    start, step = np.random.default_rng(0).standard_normal((2, 16), np.float32)
+    return {"trips": np.array(trips, np.int64), "start": start, "step": step}
+
+
+def images(batch: int, height: int = 224, width: int = 224) -> dict[str, Array]:
+    squares = (_dead_leaves(np.random.default_rng(n), max(height, width)) for n in range(batch))
+    pixels = np.stack([square[:, :height, :width] for square in squares])
     # Centred and scaled as for ImageNet.
     return {"pixel_values": ((pixels - 0.45) / 0.225).astype(np.float32)}
 

@@ -4,11 +4,25 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from importlib.metadata import distribution
 from pathlib import Path
 from typing import Any
 
+from benchmarks import exports
+
 FOLDER = Path(__file__).resolve().parent.parent / "models"
 MINILM = "Xenova/all-MiniLM-L6-v2"
+
+_OCR = "rapidocr_onnxruntime/models"
+# Models that lie in the development dependencies' wheels.
+PACKAGED = {
+    "silero": "silero_vad/data/silero_vad.onnx",
+    "silero-16k": "silero_vad/data/silero_vad_16k_op15.onnx",
+    "silero-sequence": "silero_vad/data/silero_vad_16k_sequence.onnx",
+    "ocr-detection": f"{_OCR}/ch_PP-OCRv4_det_infer.onnx",
+    "ocr-classification": f"{_OCR}/ch_ppocr_mobile_v2.0_cls_infer.onnx",
+    "ocr-recognition": f"{_OCR}/ch_PP-OCRv4_rec_infer.onnx",
+}
 
 
 def model_path(name: str) -> Path:
@@ -16,6 +30,8 @@ def model_path(name: str) -> Path:
         from huggingface_hub import hf_hub_download
 
         return Path(hf_hub_download(MINILM, "onnx/model.onnx"))
+    if file := PACKAGED.get(name):
+        return Path(str(distribution(file.partition("/")[0]).locate_file(file)))
     # The folder is renamed only when complete, so an interrupted export is redone.
     folder, partial = FOLDER / name, FOLDER / f"{name}.partial"
     if not folder.exists():
@@ -111,4 +127,8 @@ EXPORTERS: dict[str, Callable[[Path], None]] = {
     "mobilenetv2": _mobilenet,
     "bert": _bert,
     "vit": _classifier("google/vit-base-patch16-224"),
+    "detr": exports.detr,
+    "whisper": exports.whisper_encoder,
+    "distilgpt2": exports.gpt2_step,
+    "loop": exports.loop_of_additions,
 }

@@ -1,0 +1,62 @@
+"""Compiles a model as a session's options ask, reading its file once."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from pathlib import Path
+
+import onnx
+
+from plait.compiler import compile_module
+from plait.errors import InputError
+from plait.formats.onnx.importer import import_proto, open_model
+from plait.options import MAX_THREADS, Options, allowed_threads
+from plait.ort.options import Edits, SessionOptions
+from plait.ort.values import outline
+from plait.runtime.program import Program
+
+# Where a model that is given as bytes keeps its external data.
+_DATA_FOLDER = "session.model_external_initializers_file_folder_path"
+
+
+def load(
+    source: str | os.PathLike[str] | bytes, options: SessionOptions
+) -> tuple[onnx.ModelProto, Program]:
+    # Not a ModelProto, which the edits would change under its owner.
+    if not isinstance(source, str | os.PathLike | bytes):
+        raise InputError(f"expected a model's path or its bytes, found {type(source).__name__}")
+    for setting in ("enable_profiling", "optimized_model_filepath"):
+        if getattr(options, setting):
+            warnings.warn(f"Plait ignores {setting}, and writes no file", stacklevel=3)
+
+    model, folder = open_model(source)
+    if _DATA_FOLDER in options._entries:
+        folder = Path(options._entries[_DATA_FOLDER])
+    _fix_sizes(model.graph, options._edits)
+    _replace_weights(model.graph, options._edits)
+    asked = options.intra_op_num_threads
+    threads = min(asked, MAX_THREADS) if asked > 0 else allowed_threads()
+    return model, compile_module(import_proto(model, folder), Options(("cpu",), False, threads))
+
+
+def _fix_sizes(graph: onnx.GraphProto, edits: Edits) -> None:
+    for info in (*graph.input, *graph.output):
+        for axis in info.type.tensor_type.shape.dim:
+            by_denotation = edits.sizes_by_denotation.get(axis.denotation.lower())
+            size = edits.sizes_by_name.get(axis.dim_param, by_denotation)
+            if size is not None and not axis.dim_value > 0:
+                axis.dim_value = size
+
+
+def _replace_weights(graph: onnx.GraphProto, edits: Edits) -> None:
+    tensors = {tensor.name: tensor for tensor in graph.initializer}
+    for name, array in edits.weights.items():
+        # One set of options may serve several models, so a name that is absent is no error.
+        if (old := tensors.get(name)) is None:
+            continue
+        new = onnx.numpy_helper.from_array(array, name)
+        if (new.data_type, new.dims) != (old.data_type, old.dims):
+            expected = f"{onnx.helper.tensor_dtype_to_np_dtype(old.data_type)}{list(old.dims)}"
+            raise InputError(f"initializer {name!r}: expected {expected}, found {outline(array)}")
+        old.CopyFrom(new)

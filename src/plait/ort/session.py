@@ -1,0 +1,157 @@
+"""`InferenceSession`: a compiled program behind ONNX Runtime's calling conventions."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from plait.backends.protocol import UNWATCHED, Watch
+from plait.errors import InputError, PlaitError
+from plait.ort.binding import IOBinding
+from plait.ort.description import ModelMetadata, NodeArg, metadata_of, node_arg
+from plait.ort.options import RunOptions, SessionOptions
+from plait.ort.providers import CPU, ProviderOptions, Providers, check_providers
+from plait.ort.values import OrtValue, content_of
+
+
+class FeedError(InputError, ValueError):
+    """ONNX Runtime raises a `ValueError` for some bad feeds, and its own type for the others."""
+
+
+class InferenceSession:
+    """Any number of threads may call one session at once."""
+
+    def __init__(
+        self,
+        path_or_bytes: str | os.PathLike[str] | bytes,
+        sess_options: SessionOptions | None = None,
+        providers: Providers = None,
+        provider_options: ProviderOptions = None,
+        **tuning: Any,
+    ) -> None:
+        """`tuning`, such as `disabled_optimizers`, speaks of machinery that Plait lacks."""
+        # Imported here, because it brings in onnx and LLVM, which are slow to load.
+        from plait.ort.loading import load
+
+        if not isinstance(sess_options, SessionOptions | None):
+            found = f"{type(sess_options).__module__}.{type(sess_options).__name__}"
+            raise InputError(f"sess_options must be a plait.ort.SessionOptions, found {found}")
+        check_providers(providers, provider_options)
+        # Libraries read these two, private though they are. The others are mangled, so that
+        # subclasses, which were written for another base, cannot clash with them.
+        self._sess_options = sess_options or SessionOptions()
+        model, program = load(path_or_bytes, self._sess_options)
+        self._model_path = None if isinstance(path_or_bytes, bytes) else os.fspath(path_or_bytes)
+
+        inputs = {info.name: info.type for info in model.graph.input}
+        outputs = {info.name: info.type for info in model.graph.output}
+        self.__inputs = [node_arg(inputs[spec.name], spec) for spec in program.inputs]
+        self.__outputs = [node_arg(outputs[spec.name], spec) for spec in program.outputs]
+        self.__positions = {spec.name: index for index, spec in enumerate(program.outputs)}
+        self.__metadata = metadata_of(model)
+        self.__program = program
+
+    def run(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        run_options: RunOptions | None = None,
+    ) -> list[Any]:
+        """The outputs that are named, or with `None` or `[]` all of them."""
+        try:
+            wanted = [self.__positions[name] for name in output_names] if output_names else None
+        except KeyError as error:
+            names = list(self.__positions)
+            raise InputError(f"there is no output {error}; the model has {names}") from None
+        watch = UNWATCHED if run_options is None else _watch(run_options)
+        try:
+            results = self.__program.run(input_feed, watch)
+        except InputError as error:
+            raise FeedError(*error.args) from None
+        return results if wanted is None else [results[index] for index in wanted]
+
+    def run_with_ort_values(
+        self,
+        output_names: Sequence[str] | None,
+        input_dict_ort_values: Mapping[str, OrtValue],
+        run_options: RunOptions | None = None,
+    ) -> list[OrtValue]:
+        feeds = {name: content_of(value) for name, value in input_dict_ort_values.items()}
+        return list(map(OrtValue, self.__run(output_names, feeds, run_options)))
+
+    def run_async(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        callback: Callable[[list[Any], Any, str], object],
+        user_data: Any,
+        run_options: RunOptions | None = None,
+    ) -> None:
+        """Calls `callback(results, user_data, error)` on another thread. The error may be ""."""
+
+        def work(feeds: Mapping[str, Any]) -> None:
+            try:
+                results = self.__run(output_names, feeds, run_options)
+            except PlaitError as error:
+                callback([], user_data, str(error))
+            else:
+                callback(results, user_data, "")
+
+        threading.Thread(target=work, args=(dict(input_feed),)).start()
+
+    def io_binding(self) -> IOBinding:
+        return IOBinding(self)
+
+    def run_with_iobinding(
+        self, iobinding: IOBinding, run_options: RunOptions | None = None
+    ) -> None:
+        iobinding._run(partial(self.__run, run_options=run_options))
+
+    # A subclass's `run` may take other arguments, or call one of the methods above.
+    __run = run
+
+    def get_inputs(self) -> list[NodeArg]:
+        return list(self.__inputs)
+
+    def get_outputs(self) -> list[NodeArg]:
+        return list(self.__outputs)
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        """None: weights are compiled in. `SessionOptions.add_initializer` replaces one."""
+        return []
+
+    def get_modelmeta(self) -> ModelMetadata:
+        return self.__metadata
+
+    def get_session_options(self) -> SessionOptions:
+        return self._sess_options
+
+    def get_providers(self) -> list[str]:
+        return [CPU]
+
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        return {CPU: {}}
+
+    def set_providers(
+        self, providers: Providers = None, provider_options: ProviderOptions = None
+    ) -> None:
+        check_providers(providers, provider_options)
+
+    def enable_fallback(self) -> None:
+        """With one provider, there is none to fall back to."""
+
+    def disable_fallback(self) -> None:
+        """With one provider, there is none to fall back to."""
+
+    def end_profiling(self) -> str:
+        """The profile's file, which is "" since none is written."""
+        return ""
+
+
+def _watch(options: RunOptions) -> Watch:
+    watch = Watch(cancelled=lambda: options.terminate)
+    watch.check()  # A short call might finish without looking.
+    return watch

@@ -1,0 +1,257 @@
+"""Where a test takes `ort`, it runs on the real package too, which keeps its claims true."""
+
+import copy
+import queue
+import threading
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+
+import plait.ort
+from benchmarks import exports, inputs
+from plait import InputError, PlaitError, UnsupportedError
+from tests.models import assert_agree, noise
+
+X = noise(3, 2)
+W = np.array([1, 2], np.float32)
+TEXT = """
+    <ir_version: 10, opset_import: ["" : 21], producer_name: "tests", doc_string: "two outputs",
+     metadata_props: ["character" : "a b"]>
+    pair (float[n, ?] x, float k) => (float[n, 2] y, float[n, ?] z) <float[2] w = {1, 2}> {
+        y = Add (x, w)
+        z = Mul (x, k)
+    }
+"""
+FEEDS = {"x": X, "k": np.array(3, np.float32)}
+
+
+def content(text=TEXT):
+    return onnx.parser.parse_model(text).SerializeToString()
+
+
+@pytest.fixture(params=[plait.ort, onnxruntime], ids=["plait", "real"])
+def ort(request):
+    return request.param
+
+
+@pytest.fixture
+def session(ort):
+    return ort.InferenceSession(content())
+
+
+@pytest.fixture
+def errors(ort):
+    return ort.capi.onnxruntime_pybind11_state
+
+
+def test_outputs_are_chosen_by_name(session):
+    for every in (None, []):
+        assert_agree(session.run(every, FEEDS), [X + W, X * 3])
+    assert_agree(session.run(["z", "y"], FEEDS), [X * 3, X + W])
+    assert_agree(session.run(output_names=("z",), input_feed=FEEDS), [X * 3])
+
+
+def test_lists_and_values_are_inputs(ort, session):
+    for x in (X.tolist(), ort.OrtValue.ortvalue_from_numpy(X), np.asfortranarray(X)):
+        assert_agree(session.run(["y"], FEEDS | {"x": x}), [X + W])
+
+
+def test_errors_have_the_same_names(ort, session, errors, tmp_path):
+    with pytest.raises(ValueError, match="'k'"):
+        session.run(None, {"x": X})
+    with pytest.raises(errors.InvalidArgument, match="nothing"):
+        session.run(["nothing"], FEEDS)
+    with pytest.raises(errors.InvalidArgument, match="rank"):
+        session.run(None, FEEDS | {"x": X[0]})
+    with pytest.raises(errors.NoSuchFile):
+        ort.InferenceSession(tmp_path / "absent.onnx")
+    with pytest.raises(errors.InvalidProtobuf):
+        ort.InferenceSession(b"not a model")
+
+
+def test_the_description_is_the_file_s(session):
+    session.get_inputs()[0].shape[0] = 1
+    assert [(each.name, each.type, each.shape) for each in session.get_inputs()] == [
+        ("x", "tensor(float)", ["n", None]),
+        ("k", "tensor(float)", []),
+    ]
+    assert [each.shape for each in session.get_outputs()] == [["n", 2], ["n", None]]
+    meta = session.get_modelmeta()
+    assert (meta.producer_name, meta.graph_name, meta.description) == (
+        "tests",
+        "pair",
+        "two outputs",
+    )
+    assert (meta.custom_metadata_map, meta.version) == ({"character": "a b"}, 2**63 - 1)
+
+
+def test_sequences_and_optionals(ort):
+    text = """
+        <ir_version: 10, opset_import: ["" : 21]>
+        boxes (seq(double[2]) s, optional(int32[1]) o) => (seq(double[2]) t, bool has) {
+            t = Identity (s)
+            has = OptionalHasElement (o)
+        }
+    """
+    session = ort.InferenceSession(content(text))
+    assert [(each.type, each.shape) for each in session.get_inputs()] == [
+        ("seq(tensor(double))", []),
+        ("optional(tensor(int32))", [1]),
+    ]
+    items, has = session.run(None, {"s": [np.ones(2)] * 2, "o": None})
+    assert_agree([*items, has], [np.ones(2), np.ones(2), False])
+
+
+def test_a_subclass_and_a_path(ort, tmp_path):
+    class Simpler(ort.InferenceSession):
+        def __init__(self, path):
+            super().__init__(path, providers=[("CPUExecutionProvider", {"a": "b"})])
+            self._program = self._inputs = None
+
+        def run(self, x):
+            return super().run(["y"], FEEDS | {"x": x})
+
+    (path := tmp_path / "model.onnx").write_bytes(content())
+    session = Simpler(path)
+    assert session._model_path == str(path)
+    assert_agree(session.run(X), [X + W])
+    values = {name: ort.OrtValue.ortvalue_from_numpy(array) for name, array in FEEDS.items()}
+    assert_agree([value.numpy() for value in session.run_with_ort_values(["z"], values)], [X * 3])
+
+
+def test_an_unavailable_provider_only_warns(ort):
+    providers = ["CUDAExecutionProvider", "CPUExecutionProvider"]
+    with pytest.warns(UserWarning, match="CUDAExecutionProvider"):
+        session = ort.InferenceSession(content(), None, providers, [{"device_id": 0}, {}])
+    session.set_providers(providers[1:])
+    assert session.get_providers() == providers[1:]
+    assert session.get_provider_options() == {"CPUExecutionProvider": {}}
+    assert ort.get_device() == "CPU"
+
+
+@pytest.mark.parametrize("kind", ["SessionOptions", "RunOptions"])
+def test_every_setting_is_there_with_its_default(kind):
+    ours, theirs = getattr(plait.ort, kind)(), getattr(onnxruntime, kind)()
+    for name in dir(theirs):
+        if name[0] != "_" and not callable(default := getattr(theirs, name)):
+            assert getattr(ours, name) == getattr(default, "value", default), name
+    with pytest.raises(AttributeError):
+        ours.misspelt = 1
+
+
+def test_options_fix_sizes_and_replace_weights(ort, errors):
+    options, weight = ort.SessionOptions(), ort.OrtValue.ortvalue_from_numpy(-W)
+    options.add_free_dimension_override_by_name("n", 3)
+    options.add_initializer("w", weight)
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    session = ort.InferenceSession(content(), options)
+    assert session.get_inputs()[0].shape == [3, None]
+    assert_agree(session.run(["y"], FEEDS), [X - W])
+    with pytest.raises(errors.InvalidArgument):
+        session.run(None, FEEDS | {"x": X[:2]})
+    kept = session.get_session_options()
+    assert kept.get_session_config_entry("session.intra_op.allow_spinning") == "0"
+    with pytest.raises(RuntimeError, match="unset"):
+        kept.get_session_config_entry("unset")
+
+
+def test_bytes_with_external_data(ort, tmp_path):
+    source = onnx.parser.parse_model(TEXT)
+    source.graph.initializer[0].CopyFrom(onnx.numpy_helper.from_array(W, "w"))
+    onnx.save(source, tmp_path / "m.onnx", save_as_external_data=True, size_threshold=0)
+    options, key = ort.SessionOptions(), "session.model_external_initializers_file_folder_path"
+    options.add_session_config_entry(key, str(tmp_path))
+    session = ort.InferenceSession((tmp_path / "m.onnx").read_bytes(), options)
+    assert_agree(session.run(["y"], FEEDS), [X + W])
+
+
+def test_terminate_stops_a_call_under_way_and_later_ones(ort, errors, tmp_path):
+    exports.loop_of_additions(tmp_path / "loop.onnx")
+    session, options = ort.InferenceSession(tmp_path / "loop.onnx"), ort.RunOptions()
+    threading.Timer(0.05, setattr, (options, "terminate", True)).start()
+    for trips in (2**62, 1):
+        with pytest.raises(errors.Fail):
+            session.run(None, inputs.additions(trips), options)
+    options.terminate = False
+    feeds = inputs.additions(1)
+    assert_agree(session.run(None, feeds, options), [feeds["start"] + feeds["step"]])
+
+
+def test_run_async():
+    session, answers = plait.ort.InferenceSession(content()), queue.Queue()
+    session.run_async(["y"], FEEDS, lambda *answer: answers.put(answer), "mine")
+    results, data, error = answers.get(timeout=60)
+    assert_agree(results, [X + W])
+    assert (data, error) == ("mine", "")
+    session.run_async(["y"], {}, lambda *answer: answers.put(answer), None)
+    assert "missing" in answers.get(timeout=60)[2]
+
+
+def test_a_binding_reads_and_writes_the_caller_s_memory(ort, session):
+    x, z, k = X.copy(), np.zeros_like(X), ort.OrtValue.ortvalue_from_numpy(FEEDS["k"].copy())
+    binding = session.io_binding()
+    binding.bind_input("x", "cpu", 0, np.float32, x.shape, x.ctypes.data)
+    binding.bind_ortvalue_input("k", k)
+    binding.bind_output("z", "cpu", 0, onnx.TensorProto.FLOAT, z.shape, z.ctypes.data)
+    binding.bind_output("y")
+    session.run_with_iobinding(binding)
+    first = binding.copy_outputs_to_cpu()
+    x += 1
+    k.update_inplace(np.array(5, np.float32))
+    session.run_with_iobinding(binding)
+    assert_agree([*first, z], [X * 3, X + W, x * 5])
+    bound, made = binding.get_outputs()
+    assert bound.data_ptr() == z.ctypes.data
+    assert (made.shape(), made.data_type(), made.element_type()) == ([3, 2], "tensor(float)", 1)
+    assert_agree([made.numpy()], [x + W])
+
+
+@pytest.mark.parametrize(("shape", "dtype"), [([4, 3, 2], np.float32), ([3, 2], np.int32)])
+def test_a_bound_output_must_fit(ort, session, shape, dtype):
+    binding = session.io_binding()
+    for name, array in FEEDS.items():
+        binding.bind_cpu_input(name, array)
+    binding.bind_ortvalue_output("y", ort.OrtValue.ortvalue_from_shape_and_type(shape, dtype))
+    with pytest.raises(PlaitError if ort is plait.ort else RuntimeError):
+        session.run_with_iobinding(binding)
+
+
+def test_the_thread_count_is_honoured(monkeypatch):
+    monkeypatch.setattr("plait.ort.loading.allowed_threads", lambda: 7)
+    compile_module, counts = plait.ort.loading.compile_module, []
+
+    def counting(module, options):
+        counts.append(options.threads)
+        return compile_module(module, options)
+
+    monkeypatch.setattr("plait.ort.loading.compile_module", counting)
+    for threads in (0, 1):
+        plait.ort.InferenceSession(
+            content(), plait.ort.SessionOptions(intra_op_num_threads=threads)
+        )
+    assert counts == [7, 1]
+
+
+def test_what_cannot_be_honoured_is_said():
+    ort = plait.ort
+    options = ort.SessionOptions()
+    with pytest.raises(UnsupportedError, match="custom operators"):
+        options.register_custom_ops_library("ops.so")
+    with pytest.raises(UnsupportedError, match="no device 'cuda'"):
+        ort.OrtValue.ortvalue_from_numpy(X, "cuda")
+    with pytest.raises(InputError, match=r"plait\.ort\.SessionOptions"):
+        ort.InferenceSession(content(), onnxruntime.SessionOptions())
+    for setting, value in {"enable_profiling": True, "optimized_model_filepath": "m.onnx"}.items():
+        asking = copy.copy(options)
+        setattr(asking, setting, value)
+        with pytest.warns(UserWarning, match=setting):
+            session = ort.InferenceSession(content(), asking)
+    with pytest.raises(InputError, match="no input 'w'"):
+        session.run(None, FEEDS | {"w": W})
+    with pytest.raises(InputError, match="null pointer"):
+        session.io_binding().bind_input("x", "cpu", 0, np.float32, [1, 2], 0)
+    options.add_initializer("w", ort.OrtValue.ortvalue_from_numpy(X))
+    with pytest.raises(InputError, match=r"'w': expected float32\[2\], found float32\[3, 2\]"):
+        ort.InferenceSession(content(), options)
