@@ -88,7 +88,7 @@ def test_generated_inputs_are_valid():
         pixels="float32[batch, c, h, w]",
         **dict.fromkeys(names, "int32[-1, -1]"),
     )
-    feeds = generate_feeds(import_model(source).graph, {"tokens": (2, 100)})
+    feeds = generate_feeds(import_model(source), {"tokens": (2, 100)})
     assert feeds["pixels"].shape == (1, 3, 224, 224)
     assert {(feeds[name].shape, feeds[name].dtype.name) for name in names} == {((2, 100), "int32")}
     values = [set(feeds[name].flat) for name in names]
@@ -96,9 +96,9 @@ def test_generated_inputs_are_valid():
 
 
 def test_a_size_with_no_usual_value_is_asked_for():
-    graph = import_model(model("y = Neg(x)", x="float32[batch, samples]")).graph
+    module = import_model(model("y = Neg(x)", x="float32[batch, samples]"))
     with pytest.raises(InputError, match="--shape x="):
-        generate_feeds(graph, {})
+        generate_feeds(module, {})
 
 
 def test_the_figure_is_the_median_of_the_rounds_ratios():

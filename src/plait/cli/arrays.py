@@ -10,6 +10,7 @@ from tokenize import TokenError
 
 import numpy as np
 
+from plait.cli.specs import require_tensors
 from plait.errors import InputError
 from plait.ir import Array
 from plait.runtime.inputs import TensorSpec, as_input
@@ -38,14 +39,19 @@ def read_arrays(path: Path) -> Arrays:
 
 
 def as_feeds(arrays: Arrays, specs: Sequence[TensorSpec]) -> dict[str, Array]:
-    names = [spec.name for spec in specs]
+    """Optional inputs may be left out."""
+    required = [spec for spec in specs if not spec.optional]
+    require_tensors(required, "input")
+    names, needed = [spec.name for spec in specs], [spec.name for spec in required]
     # `np.savez(path, x)` makes up this name.
     if isinstance(arrays, dict) and list(arrays) == ["arr_0"] and "arr_0" not in names:
         arrays = arrays["arr_0"]
     if not isinstance(arrays, dict):
-        if len(names) != 1:
+        if len(needed or names) != 1:
             raise InputError(f"found one unnamed array; save {names} by name in a .npz file")
-        arrays = {names[0]: arrays}
-    if set(arrays) != set(names):
+        arrays = {(needed or names)[0]: arrays}
+    if not set(needed) <= set(arrays) <= set(names):
         raise InputError(f"found the arrays {list(arrays)}; the model takes {names}")
-    return {spec.name: as_input(spec, arrays[spec.name]) for spec in specs}
+    given = [spec for spec in specs if spec.name in arrays]
+    require_tensors(given, "input")
+    return {spec.name: as_input(spec, arrays[spec.name]) for spec in given}

@@ -55,12 +55,13 @@ def _job(model: str, shapes: list[str], inputs: Path | None, options: Options) -
         raise InputError("--inputs fixes the shapes, so it cannot be used with --shape")
     given = feeds.parse_shapes(shapes)
     path = locate(model).path
-    graph = import_model(path).graph
+    module = import_model(path)
+    feeds.check_comparable(module)
     if inputs:
-        tensors = arrays.as_feeds(arrays.read_arrays(inputs), feeds.input_specs(graph))
+        tensors = arrays.as_feeds(arrays.read_arrays(inputs), feeds.input_specs(module))
     else:
-        tensors = feeds.generate_feeds(graph, given)
-    sizes = feeds.named_sizes(graph, tensors)
+        tensors = feeds.generate_feeds(module, given)
+    sizes = feeds.named_sizes(module.graph, tensors)
     return engines.Job(path, tensors, sizes, options.threads, options.backends, options.strict)
 
 

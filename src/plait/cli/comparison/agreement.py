@@ -13,6 +13,8 @@ def relative_error(found: Array, expected: Array) -> float:
     """The relative L2 distance. It is infinite unless shapes, NaNs and infinities all match."""
     if found.shape != expected.shape:
         return math.inf
+    if expected.dtype.kind == "O":
+        return 0.0 if np.array_equal(found, expected) else math.inf
     found, expected = found.astype(np.float64), expected.astype(np.float64)
     finite = np.isfinite(expected) & np.isfinite(found)
     if not np.array_equal(found[~finite], expected[~finite], equal_nan=True):

@@ -10,7 +10,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Protocol, TypeAlias
 
+from plait import real_onnxruntime
 from plait.errors import BackendError, InputError
 from plait.ir import Array
 from plait.model import load
@@ -22,9 +24,24 @@ PEERS = ("onnxruntime", "openvino")
 TRIAL = 0.15
 
 
+Tensors: TypeAlias = Mapping[str, Array]
+
+
+class Script(Protocol):
+    """Work that takes several calls of a model, such as generating text. It must pickle."""
+
+    def set_up(self, engine: str) -> None:
+        """Called in the engine's process, before the model is loaded."""
+
+    def play(self, run: Callable[[Tensors], Tensors], feeds: Tensors) -> Tensors: ...
+
+
 @dataclass(frozen=True)
 class Job:
-    """`sizes` holds the values that the feeds give to the model's named dimensions."""
+    """`sizes` holds the values that the feeds give to the model's named dimensions.
+
+    What is timed is one call on the feeds, or else the whole of the `script`.
+    """
 
     path: Path
     feeds: Mapping[str, Array]
@@ -32,6 +49,7 @@ class Job:
     threads: int
     backends: tuple[str, ...] = ("cpu",)
     strict: bool = False
+    script: Script | None = None
 
 
 @dataclass(frozen=True)
@@ -39,11 +57,15 @@ class Engine:
     """`call` is what gets timed. `outputs` also puts the results in a common form."""
 
     call: Callable[[], object]
-    outputs: Callable[[], dict[str, Array]]
+    outputs: Callable[[], Tensors]
 
 
 def installed_peers() -> tuple[str, ...]:
-    return tuple(name for name in PEERS if importlib.util.find_spec(name))
+    found = {
+        "onnxruntime": real_onnxruntime.is_installed(),
+        "openvino": importlib.util.find_spec("openvino") is not None,
+    }
+    return tuple(name for name in PEERS if found[name])
 
 
 def check_peers(names: tuple[str, ...]) -> None:
@@ -60,6 +82,8 @@ def check_peers(names: tuple[str, ...]) -> None:
 def start(name: str, job: Job) -> Engine:
     # The libraries read these as they are imported.
     os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENVINO_TELEMETRY_OPTOUT="1")
+    if job.script:
+        job.script.set_up(name)
     return {PLAIT: _plait, "onnxruntime": _onnxruntime, "openvino": _openvino}[name](job)
 
 
@@ -73,8 +97,15 @@ def median_time(call: Callable[[], object], duration: float) -> float:
     return statistics.median(times)
 
 
+def _scripted(script: Script, run: Callable[[Tensors], Tensors], feeds: Tensors) -> Engine:
+    call = partial(script.play, run, feeds)
+    return Engine(call, call)
+
+
 def _plait(job: Job) -> Engine:
     model = load(job.path, backends=job.backends, strict=job.strict, threads=job.threads)
+    if job.script:
+        return _scripted(job.script, model.run, job.feeds)
     model.warmup(job.feeds)
     call = partial(model.run, job.feeds)
     return Engine(call, call)
@@ -95,8 +126,7 @@ def _onnxruntime(job: Job) -> Engine:
 
 
 def _onnxruntime_session(job: Job, sizes: Mapping[str, int]) -> Engine:
-    import onnxruntime as ort
-
+    ort = real_onnxruntime.load()
     options = ort.SessionOptions()
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_ALL
     options.intra_op_num_threads = job.threads
@@ -105,11 +135,18 @@ def _onnxruntime_session(job: Job, sizes: Mapping[str, int]) -> Engine:
         options.add_free_dimension_override_by_name(name, size)
     session = ort.InferenceSession(str(job.path), options, providers=["CPUExecutionProvider"])
     names = [output.name for output in session.get_outputs()]
-    call = partial(session.run, names, dict(job.feeds))
-    return Engine(call, lambda: dict(zip(names, call(), strict=True)))
+
+    def run(feeds: Tensors) -> Tensors:
+        return dict(zip(names, session.run(names, feeds), strict=True))
+
+    if job.script:
+        return _scripted(job.script, run, job.feeds)
+    return Engine(partial(session.run, names, dict(job.feeds)), partial(run, dict(job.feeds)))
 
 
 def _openvino(job: Job) -> Engine:
+    if job.script:
+        raise BackendError("openvino is set up for one shape, so it cannot play a script")
     import openvino as ov
 
     core = ov.Core()

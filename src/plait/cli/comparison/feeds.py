@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from plait import ops
+from plait.cli.specs import RankedSpec, ranked, require_tensors
 from plait.errors import InputError
-from plait.ir import Array, Graph
+from plait.ir import BOX, Array, Graph, Module
+from plait.plan.checks import schedule_checks
 from plait.runtime.inputs import TensorSpec, bind_sizes, format_shape, spec_of
 
 Shapes = dict[str, tuple[int, ...]]
@@ -17,14 +20,20 @@ Shapes = dict[str, tuple[int, ...]]
 _USUAL = {("i", 2): (1, 128), ("b", 2): (1, 128), ("f", 4): (1, 3, 224, 224)}
 
 
-def input_specs(graph: Graph) -> list[TensorSpec]:
-    return [spec_of(value.name, value.type) for value in graph.inputs]
+def input_specs(module: Module) -> list[TensorSpec]:
+    return [spec_of(v.name, v.type, module.declared.get(v.name)) for v in module.graph.inputs]
+
+
+def check_comparable(module: Module) -> None:
+    results = zip(module.output_names, module.graph.outputs, strict=True)
+    require_tensors((spec_of(n, v.type, module.declared.get(n)) for n, v in results), "output")
 
 
 def named_sizes(graph: Graph, feeds: Mapping[str, Array]) -> dict[str, int]:
     """The values of the named dimensions, or an error if the model cannot take these shapes."""
-    specs = input_specs(graph)
-    return dict(bind_sizes(specs, [feeds[spec.name].shape for spec in specs], graph.checks).values)
+    specs = [spec_of(value.name, value.type) for value in graph.inputs if value.type != BOX]
+    checks = schedule_checks(graph)[None]
+    return dict(bind_sizes(specs, [feeds[spec.name].shape for spec in specs], checks).values)
 
 
 def parse_shapes(arguments: Sequence[str]) -> Shapes:
@@ -40,14 +49,14 @@ def parse_shapes(arguments: Sequence[str]) -> Shapes:
     return shapes
 
 
-def complete_shapes(specs: Sequence[TensorSpec], given: Shapes) -> Shapes:
+def complete_shapes(specs: Sequence[RankedSpec], given: Shapes) -> Shapes:
     names = [spec.name for spec in specs]
     if unknown := [name for name in given if name not in names]:
         raise InputError(f"there is no input {unknown[0]!r}; the model takes {names}")
     named = [spec for spec in specs if spec.name in given]
     sizes = dict(bind_sizes(named, [given[spec.name] for spec in named], ()).values)
 
-    def size(spec: TensorSpec, axis: int) -> int:
+    def size(spec: RankedSpec, axis: int) -> int:
         declared = spec.shape[axis]
         if isinstance(declared, int):
             return declared
@@ -66,17 +75,29 @@ def complete_shapes(specs: Sequence[TensorSpec], given: Shapes) -> Shapes:
     return {s.name: tuple(size(s, axis) for axis in range(len(s.shape))) for s in specs}
 
 
-def _form(spec: TensorSpec) -> list[int | None]:
+def _form(spec: RankedSpec) -> list[int | None]:
     return [size if isinstance(size, int) else None for size in spec.shape]
 
 
-def generate_feeds(graph: Graph, given: Shapes) -> dict[str, Array]:
-    specs = input_specs(graph)
-    shapes, tables = complete_shapes(specs, given), _table_sizes(graph)
+def _with_rank(spec: TensorSpec, given: Shapes) -> RankedSpec:
+    if spec.kind == "tensor" and spec.shape is None:
+        if spec.name not in given:
+            raise InputError(f"input {spec.name!r} has no shape: give --shape {spec.name}=...")
+        spec = replace(spec, shape=given[spec.name])
+    return ranked(spec, "input")
+
+
+def generate_feeds(module: Module, given: Shapes) -> dict[str, Array]:
+    """An optional input is left out, unless it is given a shape."""
+    wanted = (spec for spec in input_specs(module) if not spec.optional or spec.name in given)
+    specs = [_with_rank(spec, given) for spec in wanted]
+    shapes, tables = complete_shapes(specs, given), _table_sizes(module.graph)
     random = np.random.default_rng(0)
 
-    def values(spec: TensorSpec) -> Array:
+    def values(spec: RankedSpec) -> Array:
         name, shape = spec.name.lower(), shapes[spec.name]
+        if spec.dtype.kind == "O":
+            raise InputError(f"input {spec.name!r} takes strings: give real ones with --inputs")
         if "mask" in name or spec.dtype.kind == "b":
             return np.ones(shape)
         if spec.dtype.kind == "f":

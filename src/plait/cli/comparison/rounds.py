@@ -9,6 +9,8 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 
+import numpy as np
+
 from plait.cli.comparison.agreement import relative_error
 from plait.cli.comparison.engines import PLAIT, Job, check_peers
 from plait.cli.comparison.worker import Worker
@@ -69,7 +71,10 @@ def _checked_error(
     found, expected = outputs[engine], outputs[reference]
     worst = 0.0
     for name in outputs[PLAIT]:
-        both = name in found and name in expected
+        ours, theirs = found.get(name), expected.get(name)
+        if ours is None and theirs is None and name in found:
+            continue  # An optional output without a value.
+        both = isinstance(ours, np.ndarray) and isinstance(theirs, np.ndarray)
         error = relative_error(found[name], expected[name]) if both else math.inf
         if error > TOLERANCE:
             raise BackendError(

@@ -7,9 +7,10 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from plait.cli.inference.tokens import Tokens
+from plait.cli.specs import RankedSpec
 from plait.errors import InputError
 from plait.ir import Array
-from plait.runtime.inputs import TensorSpec, as_input, format_shape
+from plait.runtime.inputs import as_input, format_shape
 
 IDS, MASK, TYPES, POSITIONS = "input_ids", "attention_mask", "token_type_ids", "position_ids"
 # Enough rows for matrix products to reach full speed, while activations stay in the cache.
@@ -21,7 +22,7 @@ MAX_PADDING = 0.1
 class TextInputs:
     """The inputs of a model that reads tokens. `rows` and `length` are set if it fixes them."""
 
-    def __init__(self, specs: Sequence[TensorSpec]) -> None:
+    def __init__(self, specs: Sequence[RankedSpec]) -> None:
         self._specs = specs
         by_name = {spec.name: spec for spec in specs}
         known = (IDS, MASK, TYPES, POSITIONS)

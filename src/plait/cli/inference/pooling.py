@@ -8,9 +8,10 @@ from enum import StrEnum
 
 import numpy as np
 
+from plait.cli.specs import RankedSpec
 from plait.errors import InputError
 from plait.ir import Array
-from plait.runtime.inputs import TensorSpec, format_shape
+from plait.runtime.inputs import format_shape
 
 
 class Pool(StrEnum):
@@ -46,7 +47,7 @@ class Finish:
     normalize: bool
 
     def treatments(
-        self, outputs: Sequence[TensorSpec], token_axes: Mapping[str, tuple[int, ...]]
+        self, outputs: Sequence[RankedSpec], token_axes: Mapping[str, tuple[int, ...]]
     ) -> dict[str, Treatment]:
         chosen = {spec.name: self._treatment(spec, token_axes[spec.name]) for spec in outputs}
         found = ", ".join(f"{s.name} {s.dtype} {format_shape(s.shape)}" for s in outputs)
@@ -56,14 +57,14 @@ class Finish:
             raise InputError(f"--normalize needs vectors of floats; found {found}")
         return chosen
 
-    def _treatment(self, spec: TensorSpec, token_axes: tuple[int, ...]) -> Treatment:
+    def _treatment(self, spec: RankedSpec, token_axes: tuple[int, ...]) -> Treatment:
         rank = len(spec.shape)
         vectors = spec.dtype.kind == "f" and rank > 1 and rank - 1 not in token_axes
         pool = self.pool if vectors and rank == 3 and token_axes == (1,) else None
         return Treatment(pool, self.normalize and vectors, () if pool else token_axes)
 
 
-def find_token_axes(output: TensorSpec, fixed_length: int | None) -> tuple[int, ...]:
+def find_token_axes(output: RankedSpec, fixed_length: int | None) -> tuple[int, ...]:
     """The axes of an output that seem to run over tokens. Callers check their actual sizes."""
     shape = output.shape
     if fixed_length is not None:

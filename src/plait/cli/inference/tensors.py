@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from plait.cli.inference.batches import MASK
 from plait.cli.inference.pooling import Finish, find_token_axes
 from plait.cli.inference.table import Column, Ragged, Table
 from plait.cli.messages import progress
+from plait.cli.specs import RankedSpec, as_found, require_tensors
 from plait.errors import InputError
 from plait.ir import Array
 from plait.model import Model
@@ -19,10 +20,12 @@ from plait.runtime.inputs import format_shape
 def infer_tensors(model: Model, feeds: Mapping[str, Array], finish: Finish, trim: bool) -> Table:
     """With `trim`, outputs that run over tokens lose the positions that the mask hides."""
     mask = feeds[MASK] != 0 if MASK in feeds else None
-    token_axes = _token_axes(model, finish)
-    treatments = finish.treatments(model.outputs, token_axes)
+    require_tensors(model.outputs, "output")
     with progress(1, "batch"):
         outputs = model.run(feeds)
+    specs = [as_found(spec, "output", outputs[spec.name]) for spec in model.outputs]
+    token_axes = _token_axes(model, specs, finish)
+    treatments = finish.treatments(specs, token_axes)
 
     columns: dict[str, Column] = {}
     identifiers: dict[str, Column] = {}
@@ -47,10 +50,12 @@ def infer_tensors(model: Model, feeds: Mapping[str, Array], finish: Finish, trim
     return Table(rows, {"row": np.arange(rows), **identifiers}, columns)
 
 
-def _token_axes(model: Model, finish: Finish) -> dict[str, tuple[int, ...]]:
-    mask = next((s.shape for s in model.inputs if s.name == MASK and len(s.shape) == 2), None)
-    if mask is None:
+def _token_axes(
+    model: Model, outputs: Sequence[RankedSpec], finish: Finish
+) -> dict[str, tuple[int, ...]]:
+    mask = next((spec.shape for spec in model.inputs if spec.name == MASK), None)
+    if mask is None or len(mask) != 2:
         # Only the request to pool says that there are tokens, such as an image's patches.
-        return {s.name: (1,) if finish.pool and len(s.shape) == 3 else () for s in model.outputs}
+        return {s.name: (1,) if finish.pool and len(s.shape) == 3 else () for s in outputs}
     fixed = mask[1] if isinstance(mask[1], int) else None
-    return {spec.name: find_token_axes(spec, fixed) for spec in model.outputs}
+    return {spec.name: find_token_axes(spec, fixed) for spec in outputs}

@@ -11,6 +11,7 @@ from plait.cli.inference.pooling import Finish, find_token_axes
 from plait.cli.inference.table import Column, Ragged, Table
 from plait.cli.inference.tokens import Tokenizer, Tokens
 from plait.cli.messages import counted, progress, say
+from plait.cli.specs import RankedSpec, as_found, ranked
 from plait.errors import InputError
 from plait.ir import Array
 from plait.model import Model
@@ -24,9 +25,10 @@ def infer_text(
     max_length: int | None,
     finish: Finish,
 ) -> Table:
-    inputs = TextInputs(model.inputs)
-    token_axes = {spec.name: find_token_axes(spec, inputs.length) for spec in model.outputs}
-    treatments = finish.treatments(model.outputs, token_axes)
+    inputs = TextInputs([ranked(spec, "input") for spec in model.inputs])
+    specs = {spec.name: ranked(spec, "output") for spec in model.outputs}
+    token_axes = {name: find_token_axes(spec, inputs.length) for name, spec in specs.items()}
+    treatments = finish.treatments(list(specs.values()), token_axes)
     tokens = _tokenized(lines, tokenizer, inputs, max_length)
     numbers, lengths = list(lines), [len(line) for line in tokens]
 
@@ -42,7 +44,7 @@ def infer_text(
                     f"in the batch of {where}: {error}; check --max-length and --tokenizer"
                 ) from None
             for name, output in outputs.items():
-                _check_shape(name, output, mask, token_axes[name])
+                _check_shape(specs[name], output, mask, token_axes[name])
                 treatment = treatments[name]
                 rows = treatment.without_padding(treatment.apply(output, mask), mask)
                 results[name].update(zip(batch, rows, strict=False))
@@ -83,10 +85,12 @@ def _tokenized(
     return tokens
 
 
-def _check_shape(name: str, output: Array, mask: Array, token_axes: tuple[int, ...]) -> None:
+def _check_shape(spec: RankedSpec, output: Array, mask: Array, token_axes: tuple[int, ...]) -> None:
     rows, length = mask.shape
-    if output.shape[:1] != (rows,) or any(output.shape[axis] != length for axis in token_axes):
+    as_declared = len(as_found(spec, "output", output).shape) == len(spec.shape)
+    by_line = as_declared and output.shape[:1] == (rows,)
+    if not by_line or any(output.shape[axis] != length for axis in token_axes):
         raise InputError(
-            f"output {name!r} has the shape {format_shape(output.shape)} for "
+            f"output {spec.name!r} has the shape {format_shape(output.shape)} for "
             f"{counted(rows, 'line')} of {counted(length, 'token')}, so cannot be split by line"
         )

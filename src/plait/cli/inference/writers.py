@@ -22,12 +22,19 @@ def write_npz(table: Table, file: BinaryIO) -> None:
         for name, column in table.columns().items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 array = _padded(column.rows) if isinstance(column, Ragged) else np.asarray(column)
-                np.save(member, array, allow_pickle=False)
+                np.save(member, _storable(array), allow_pickle=False)
+
+
+def _storable(array: Array) -> Array:
+    """Neither format has objects, or types such as bfloat16, which float32 holds exactly."""
+    if array.dtype.kind == "O":
+        return array.astype(str)
+    return array if array.dtype.type.__module__ == "numpy" else array.astype(np.float32)
 
 
 def _padded(rows: list[Array]) -> Array:
     largest = np.max([row.shape for row in rows], axis=0)
-    padded = np.zeros((len(rows), *largest), rows[0].dtype)
+    padded = np.full((len(rows), *largest), "" if rows[0].dtype == object else 0, rows[0].dtype)
     for target, row in zip(padded, rows, strict=True):
         target[tuple(map(slice, row.shape))] = row
     return padded
@@ -75,7 +82,7 @@ def _arrow(column: Column, rows: slice) -> Any:
     else:
         part = column[rows]
         values, shapes = part.ravel(), np.tile(np.array(part.shape[1:], int), (len(part), 1))
-    nested = pa.array(values)
+    nested = pa.array(_storable(values))
     for axis in reversed(range(shapes.shape[1])):
         sizes = np.repeat(shapes[:, axis], shapes[:, :axis].prod(axis=1))
         nested = pa.ListArray.from_arrays(pa.array(np.r_[0, sizes.cumsum()], pa.int32()), nested)
