@@ -10,6 +10,7 @@ from operator import attrgetter
 import plait
 from benchmarks import inputs, zoo
 from benchmarks.cases import THREADS, Case, chosen
+from benchmarks.decoding import Decoding
 from plait.cli.comparison import engines
 from plait.cli.comparison.agreement import relative_error
 from plait.cli.messages import plain_errors
@@ -30,23 +31,38 @@ def _image_cases(model: str, title: str) -> list[Case]:
     return [Case(model, f"{title}, {batch}", partial(inputs.images, batch)) for batch in (1, 3)]
 
 
+def _decoding_case(batch: int, steps: list[int], title: str) -> Case:
+    label = f"distilgpt2, {batch}×{sum(steps)}, {title}"
+    text = partial(inputs.gpt2_text, batch, sum(steps))
+    return Case("distilgpt2", label, text, Decoding(tuple(steps)))
+
+
 CASES = [
     *_text_cases("minilm", "MiniLM-L6", (1, 16), (32, 128), (7, 3), (1, 512)),
     *_text_cases("bert", "BERT-base", (1, 128), (5, 23)),
     *_image_cases("vit", "ViT-B/16"),
     *_image_cases("resnet50", "ResNet-50"),
     *_image_cases("mobilenetv2", "MobileNetV2"),
+    Case("detr", "DETR, 1×480×640", partial(inputs.images, 1, 480, 640)),
+    Case("detr", "DETR, 2×333×257", partial(inputs.images, 2, 333, 257)),
+    Case("whisper", "Whisper-tiny encoder, 1", partial(inputs.spectrograms, 1)),
+    Case("whisper", "Whisper-tiny encoder, 2", partial(inputs.spectrograms, 2)),
+    _decoding_case(1, [1], "one token, no past"),
+    _decoding_case(1, [23], "a prompt, no past"),
+    _decoding_case(1, [1] * 20, "token by token"),
+    _decoding_case(3, [17, 1, 1, 5, 1], "a prompt and four steps"),
 ]
 
 
 def worst_error(model: plait.Model, case: Case) -> float:
     """Over outputs and rows: in a whole batch, the right rows would dilute a wrong one."""
     feeds = case.feeds()
-    job = engines.Job(zoo.model_path(case.model), feeds, sizes={}, threads=THREADS)
+    job = engines.Job(zoo.model_path(case.model), feeds, {}, THREADS, script=case.script)
     expected = engines.start("onnxruntime", job).outputs()
+    found = case.script.play(model.run, feeds) if case.script else model.run(feeds)
     return max(
         relative_error(ours, theirs)
-        for name, output in model.run(feeds).items()
+        for name, output in found.items()
         for ours, theirs in zip(output, expected[name], strict=True)
     )
 

@@ -6,6 +6,7 @@ import argparse
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from plait.cli.comparison.engines import Script
 from plait.ir import Array
 
 THREADS = 2
@@ -16,6 +17,8 @@ class Case:
     model: str
     label: str
     feeds: Callable[[], dict[str, Array]]
+    script: Script | None = None
+    threads: int = THREADS
 
     def matches(self, word: str) -> bool:
         return word.lower().replace("×", "x") in f"{self.model} {self.label}".lower().replace(

@@ -1,4 +1,4 @@
-"""Times Plait beside ONNX Runtime and OpenVINO, and prints a Markdown table."""
+"""Times Plait beside ONNX Runtime and OpenVINO, and prints Markdown tables."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from functools import partial
 
 from benchmarks import inputs, zoo
 from benchmarks.cases import THREADS, Case, chosen
+from benchmarks.decoding import Decoding
 from plait.cli.comparison import machine
 from plait.cli.comparison.engines import PEERS, PLAIT, Job, check_peers
 from plait.cli.comparison.feeds import named_sizes
@@ -22,36 +23,61 @@ CASES = [
     Case("resnet50", "ResNet-50, 1", partial(inputs.images, 1)),
     Case("mobilenetv2", "MobileNetV2, 1", partial(inputs.images, 1)),
 ]
+# Where the cost is in control flow, in the call itself, or in meeting a new shape.
+DYNAMIC_CASES = [
+    Case("loop", "Loop of 10,000 additions of 16 floats", partial(inputs.additions, 10_000)),
+    Case("silero", "Silero VAD, one chunk", inputs.silero_chunk),
+    # The package silero-vad asks for one thread.
+    Case("silero", "Silero VAD, one chunk, one thread", inputs.silero_chunk, threads=1),
+    Case(
+        "distilgpt2",
+        "distilgpt2, 128 tokens, each at a new shape",
+        partial(inputs.gpt2_text, 1, 128),
+        Decoding((1,) * 128, cold=True),
+    ),
+]
 TITLES = {PLAIT: "Plait", "onnxruntime": "ONNX Runtime", "openvino": "OpenVINO"}
 
 
-def measure(case: Case) -> Comparison:
+def measure(case: Case, peers: tuple[str, ...]) -> Comparison:
     path, feeds = zoo.model_path(case.model), case.feeds()
-    sizes = named_sizes(import_model(path).graph, feeds)
-    return compare(Job(path, feeds, sizes, THREADS, backends=("cpu",), strict=True), PEERS)
+    sizes = {} if case.script else named_sizes(import_model(path).graph, feeds)
+    job = Job(path, feeds, sizes, case.threads, ("cpu",), strict=True, script=case.script)
+    return compare(job, peers)
+
+
+def print_rows(heading: str, cases: list[Case], peers: tuple[str, ...], digits: int) -> list[float]:
+    """Returns the speed-ups."""
+    names = (PLAIT, *peers)
+    engines = " | ".join(f"{TITLES[name]}, ms" for name in names)
+    print(f"| {heading} | {engines} | Error | Speed-up |")
+    print("|---|" + "--:|" * (len(names) + 2), flush=True)
+    speedups = []
+    for case in cases:
+        result = measure(case, peers)
+        speedups.append(result.speedup(result.fastest_peer))
+        times = " | ".join(f"{result.milliseconds(name):.{digits}f}" for name in names)
+        error = result.errors[PLAIT]
+        print(f"| {case.label} | {times} | {error:.1e} | {speedups[-1]:.2f}× |", flush=True)
+    return speedups
 
 
 def main() -> None:
-    cases = chosen(CASES, __doc__)
+    cases = chosen(CASES + DYNAMIC_CASES, __doc__)
     check_peers(PEERS)
     # Exports print as they go, which would break up the table.
     for case in cases:
         zoo.model_path(case.model)
 
-    engines = " | ".join(f"{title}, ms" for title in TITLES.values())
-    print(f"| Model, batch × length | {engines} | Error | Speed-up |")
-    print("|---|--:|--:|--:|--:|--:|", flush=True)
-    speedups = []
-    for case in cases:
-        result = measure(case)
-        speedups.append(result.speedup(result.fastest_peer))
-        times = " | ".join(f"{result.milliseconds(name):.2f}" for name in TITLES)
-        error = result.errors[PLAIT]
-        print(f"| {case.label} | {times} | {error:.1e} | {speedups[-1]:.2f}× |", flush=True)
-    print(f"| Geometric mean | | | | | {statistics.geometric_mean(speedups):.2f}× |")
+    if static := [case for case in cases if case in CASES]:
+        speedups = print_rows("Model, batch × length", static, PEERS, digits=2)
+        print(f"| Geometric mean | | | | | {statistics.geometric_mean(speedups):.2f}× |\n")
+    if dynamic := [case for case in cases if case in DYNAMIC_CASES]:
+        print_rows("Control flow and changing shapes", dynamic, ("onnxruntime",), digits=3)
+        print()
 
     versions = ", ".join(f"{TITLES[name]} {v}" for name, v in machine.versions(TITLES).items())
-    print(f"\n{machine.cpu_name()}, {THREADS} threads, f32. {versions}.")
+    print(f"{machine.cpu_name()}, {THREADS} threads, f32. {versions}.")
     print("The error is Plait's relative L2 distance from ONNX Runtime.")
     print("The speed-up is over the faster peer: the median of the rounds' ratios.")
     print(inputs.DESCRIPTION)
