@@ -54,7 +54,7 @@ for axis in (0, 1, -1):
     case(f"y = Gather(x, -1, axis={axis}); y1 = Gather(x, [1], axis={axis})", x=(3, 4, 19))
 case("y = Gather(X, i)", X=(5, 19), i=4)
 case("y = Gather(X, i)", X=(5, 19), i=np.zeros((2, 0), np.int64))
-case("y = GatherND(x, i)", x=(3, 4, 5), i=[[[0, -1]], [[2, 1]]], fixed="i")
+case("y = GatherND(x, i)", x=(3, 4, 5), i=[[[0, -1]], [[2, 1]]])
 case("y = GatherND(x, i)", x=noise(3, 4, dtype="bool"), i=[2, -4], fixed="i")
 case("y = GatherND(x, i, batch_dims=1)", x=(2, 4, 5), i=[[[3], [0]], [[-1], [1]]], fixed="i")
 case("y = GatherND(x, i)", x=(3, 4), i=np.zeros((0, 1), np.int64), fixed="i")

@@ -73,7 +73,7 @@ class GatherND(Primitive):
 
 
 def _element_addresses(shape: tuple[int, ...], indices: Array, axis: int) -> tuple[Array, ...]:
-    addresses = list(np.indices(indices.shape, sparse=True))
+    addresses: list[Array] = list(np.indices(indices.shape, sparse=True))
     addresses[axis] = _checked(indices, shape[axis])
     return tuple(addresses)
 

@@ -18,3 +18,9 @@ def along(axis: int, order: Sequence[int], *tensors: Tensor) -> list[Tensor]:
     last = views[0].rank - 1
     outer = [i for i in range(last) if i != place]
     return coalesce([x.transposed([*outer, place, last]) for x in views], 0, len(outer))
+
+
+def rows(axis: int, order: Sequence[int], *tensors: Tensor) -> list[Tensor]:
+    """Views of [..., axis], with the other axes in `order` and merged likewise."""
+    outer = [i for i in order if i != axis]
+    return coalesce([x.transposed([*outer, axis]) for x in tensors], 0, len(outer))

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from plait import ops
-from plait.formats.onnx.operators.positions import (
-    floor_divmod,
-    inserted,
-    less,
-    positions,
-)
+from plait.formats.onnx.operators.positions import floor_divmod, inserted, less, positions
 from plait.formats.onnx.operators.registry import lowers
 from plait.ir import F64, I64, Poly, Value
 from plait.ops import Builder
+from plait.ops.control import branch
 from plait.ops.indexing import GatherElements, Scatter, ScatterElements, ScatterND
 
 _BYTE = np.dtype(np.uint8)
@@ -40,7 +38,21 @@ def gather_elements(b: Builder, x: Value, indices: Value, *, axis: int = 0) -> V
 
 @lowers("GatherND")
 def gather_nd(b: Builder, x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
-    return b.apply(ops.GatherND(batch_dims), x, indices)
+    op = ops.GatherND(batch_dims)
+    if not indices.rank or isinstance(indices.shape[-1], int):
+        return b.apply(op, x, indices)
+
+    # The length of a row of indices decides the result's rank, so each length has a branch.
+    def at_depth(depth: int, b: Builder) -> Sequence[Value]:
+        return [b.apply(op, x, _with_depth(b, indices, depth))]
+
+    def up_to(depth: int, b: Builder) -> Sequence[Value]:
+        if depth <= 1:
+            return at_depth(depth, b)
+        shallower = less(b, b.extents(indices.shape[-1]), depth)
+        return branch(b, shallower, partial(up_to, depth - 1), partial(at_depth, depth))
+
+    return up_to(x.rank - batch_dims, b)[0]
 
 
 @lowers("Scatter")

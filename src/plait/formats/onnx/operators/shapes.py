@@ -14,7 +14,6 @@ from plait.formats.onnx.operators.registry import (
     NotYetKnown,
     axes_of,
     integers,
-    known,
     lowers,
     sizes,
 )
@@ -76,7 +75,9 @@ def range_(b: Builder, start: Value, limit: Value, delta: Value, *, stash_type: 
     b.need.that(step.scalar != 0, "its step is zero")
     dtype = start.dtype
     if dtype.kind == "i":
-        count = _step_count(sizes(b, start)[0], sizes(b, limit)[0], int(known(delta).item()))
+        (low,), (high,), (stride,) = (sizes(b, value) for value in (first, end, step))
+        b.need.at_most(1, stride * stride, "its step is zero")
+        count = _step_count(low, high, stride)
     else:
         # Narrow floats are stepped in float32.
         first, end, step = (
@@ -91,7 +92,9 @@ def range_(b: Builder, start: Value, limit: Value, delta: Value, *, stash_type: 
     return b.cast(positions if first.scalar == 0 else b.add(positions, first), dtype)
 
 
-def _step_count(start: Dim, end: Dim, step: int) -> Dim:
+def _step_count(start: Dim, end: Dim, step: Dim) -> Dim:
+    if not isinstance(step, int):
+        return dims.maximum(-((start - end) // step), 0)
     distance = end - start if step > 0 else start - end
     return dims.ceil_div(dims.maximum(distance, 0), abs(step))
 
@@ -227,6 +230,7 @@ def slice_(
     axes: Ints | None = None,
     steps: Ints | None = None,
 ) -> Value:
+    """Axes and steps that come from data compile the rest of the model once for each value."""
     firsts, limits = sizes(b, starts), sizes(b, ends)
     chosen = axes_of(b, axes or range(len(firsts)), x.rank)
     strides = integers(b, steps or [1] * len(firsts))
