@@ -22,18 +22,36 @@ case(
 case(
     "y, y_k, y_v = Attention(q, k, v, m, pk, pv, q_num_heads=6, kv_num_heads=2, is_causal=1)",
     opset=23,
-    **{"q": (2, 3, 24), "k": (2, 3, 8), "v": (2, 3, 10), "m": (2, 6, 3, 7)},
-    **{"pk": (2, 2, 4, 4), "pv": (2, 2, 4, 5)},
+    q=(2, 3, 24),
+    k=(2, 3, 8),
+    v=(2, 3, 10),
+    m=(2, 6, 3, 7),
+    pk=(2, 2, 4, 4),
+    pv=(2, 2, 4, 5),
 )
 case(
     "y = Attention(q, k, v, m, softcap=1.5, scale=0.7)",
     opset=23,
-    **{"q": (1, 4, 3, 5), "k": (1, 1, 6, 5), "v": (1, 1, 6, 5)},
+    q=(1, 4, 3, 5),
+    k=(1, 1, 6, 5),
+    v=(1, 1, 6, 5),
     m=noise(3, 6, dtype="bool") | (np.arange(6) == 2),
 )
 case(
     "y = Attention(q, k, v, None, None, None, n, left_window_size=2, right_window_size=1)",
     opset=25,
     expect=banded,
-    **{"q": (2, 2, 4, 4), "k": (2, 2, 7, 4), "v": (2, 2, 7, 3), "n": np.array([6, 1])},
+    q=(2, 2, 4, 4),
+    k=(2, 2, 7, 4),
+    v=(2, 2, 7, 3),
+    n=np.array([6, 1]),
 )
+# A mask that covers one key broadcasts in opset 23. Later it hides the others.
+SHORT_MASK = {"q": np.zeros((1, 1, 2, 4), np.float32), "k": (1, 1, 3, 4), "m": (2, 1)}
+case(
+    "y = Attention(q, k, k, m)",
+    opset=23,
+    expect=lambda q, k, m: q + k.mean(2, keepdims=True),
+    **SHORT_MASK,
+)
+case("y = Attention(q, k, k, m)", opset=24, expect=lambda q, k, m: q + k[:, :, :1], **SHORT_MASK)

@@ -32,25 +32,37 @@ case(
     " activation_alpha=0.3, activation_beta=0.4);"
     " y2 = microsoft.FusedGemm(x, W, transB=1, activation='Selu',"
     " activation_alpha=1.5, activation_gamma=1.1)",
-    **{"x": (3, 4), "W": (5, 4), "B": (5,)},
+    x=(3, 4),
+    W=(5, 4),
+    B=(5,),
 )
 case(
     "y1 = microsoft.FusedConv(x, W, B, z, pads=[1, 1, 1, 1], activation='Clip',"
     " activation_params=[-1.0, 2.0]);"
     " y2 = microsoft.FusedConv(x, W, strides=[2, 1], activation='LeakyRelu',"
     " activation_params=[0.2])",
-    **{"x": (1, 2, 5, 4), "W": (3, 2, 3, 3), "B": (3,), "z": (1, 3, 5, 4)},
+    x=(1, 2, 5, 4),
+    W=(3, 2, 3, 3),
+    B=(3,),
+    z=(1, 3, 5, 4),
 )
 
 # Norms.
 case(
     "y, y_mean, y_inverse, y_sum = microsoft.SkipLayerNormalization(x, z, G, S, B, epsilon=0.1)",
-    **{"x": (2, 3, 6), "z": (3, 6), "G": (6,), "S": (6,), "B": (6,)},
+    x=(2, 3, 6),
+    z=(3, 6),
+    G=(6,),
+    S=(6,),
+    B=(6,),
 )
 case(
     "y, y_mean, y_inverse, y_sum = microsoft.SkipSimplifiedLayerNormalization(x, z, G, B,"
     " epsilon=0.1)",
-    **{"x": (2, 3, 6), "z": (2, 3, 6), "G": (6,), "B": (6,)},
+    x=(2, 3, 6),
+    z=(2, 3, 6),
+    G=(6,),
+    B=(6,),
 )
 case("y, y_inverse = SimplifiedLayerNormalization(x, G, axis=1)", x=(2, 3, 4), G=(3, 4))
 EMBEDDING = {"ids": i32([1, 6, 0], [3, 3, 2]), "W": (7, 8), "P": (5, 8), "G": (8,), "B": (8,)}
@@ -78,17 +90,28 @@ case(
 )
 case(
     "y = microsoft.MultiHeadAttention(q, k, v, B, m, a, num_heads=2)",
-    **{"q": (2, 3, 8), "k": (2, 5, 8), "v": (2, 5, 6), "B": (22,)},
-    **{"m": i32(5, 2), "a": (2, 1, 3, 5)},
+    q=(2, 3, 8),
+    k=(2, 5, 8),
+    v=(2, 5, 6),
+    B=(22,),
+    m=i32(5, 2),
+    a=(2, 1, 3, 5),
 )
 case(
     "y = microsoft.MultiHeadAttention(q, k, v, B, num_heads=2)",
-    **{"q": (2, 3, 8), "k": (2, 2, 5, 4), "v": (2, 2, 5, 4), "B": (24,)},
+    q=(2, 3, 8),
+    k=(2, 2, 5, 4),
+    v=(2, 2, 5, 4),
+    B=(24,),
 )
 case(
     "y, y_k, y_v = microsoft.MultiHeadAttention(q, k, v, None, None, None, pk, pv, num_heads=2,"
     " unidirectional=1)",
-    **{"q": (2, 3, 8), "k": (2, 3, 8), "v": (2, 3, 8), "pk": (2, 2, 5, 4), "pv": (2, 2, 5, 4)},
+    q=(2, 3, 8),
+    k=(2, 3, 8),
+    v=(2, 3, 8),
+    pk=(2, 2, 5, 4),
+    pv=(2, 2, 5, 4),
 )
 
 # Decoders.
@@ -104,24 +127,27 @@ GQA = "y, y_k, y_v = microsoft.GroupQueryAttention({}, num_heads=4, kv_num_heads
 case(
     GQA.format("q, None, None, pk, pv, n, t, C, S", ", do_rotary=1, local_window_size=2"),
     **{"q": (2, 5, 128), "pk": (2, 2, 0, 16), "pv": (2, 2, 0, 16), **TABLES},
-    **{"n": i32(4, 4), "t": np.int32(5)},
+    n=i32(4, 4),
+    t=np.int32(5),
 )
 # One token for rows of different lengths, in a cache with room to spare.
 case(
     GQA.format("q, k, v, pk, pv, n, t, C, S", ", do_rotary=1, rotary_interleaved=1, softcap=2.0"),
-    **{
-        "q": (2, 1, 128),
-        "k": (2, 1, 64),
-        "v": (2, 1, 64),
-        "pk": (2, 2, 7, 32),
-        "pv": (2, 2, 7, 32),
-    },
+    q=(2, 1, 128),
+    k=(2, 1, 64),
+    v=(2, 1, 64),
+    pk=(2, 2, 7, 32),
+    pv=(2, 2, 7, 32),
     **{"n": i32(4, 2), "t": np.int32(5), **TABLES},
 )
 # A later prompt, in a cache that grows.
 case(
     GQA.format("q, k, v, pk, pv, n, t, C, S, p, a", ", do_rotary=1, scale=0.1"),
-    **{"q": (1, 3, 64), "k": (1, 3, 32), "v": (1, 3, 32), "pk": (1, 2, 4, 16), "pv": (1, 2, 4, 16)},
+    q=(1, 3, 64),
+    k=(1, 3, 32),
+    v=(1, 3, 32),
+    pk=(1, 2, 4, 16),
+    pv=(1, 2, 4, 16),
     **{"n": i32(6), "t": i32(7), "p": np.array([[9, 2, 5]]), "a": (1, 4, 3, 7), **TABLES},
 )
 # A first prompt with no cache, padded on the right.
@@ -139,5 +165,9 @@ case(NBITS.format("x, W, S, Z", 8), x=(2, 40), W=octets(3, 3, 16), S=SCALES / 16
 case(NBITS.format("x, W, S, Z", 4), x=(2, 40), W=octets(3, 3, 8), S=SCALES, Z=(3, 3))
 case(
     NBITS.format("x, w, s, z, None, B", 4),
-    **{"x": (2, 40), "w": octets(3, 3, 8), "s": SCALES, "z": octets(3, 2), "B": (3,)},
+    x=(2, 40),
+    w=octets(3, 3, 8),
+    s=SCALES,
+    z=octets(3, 2),
+    B=(3,),
 )

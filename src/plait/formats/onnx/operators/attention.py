@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 
 import onnx
 
@@ -14,7 +15,7 @@ from plait.ir import I64, Dim, Value
 from plait.ops import Builder
 
 
-@lowers("Attention")
+@lowers("Attention", since=24)
 def attention(
     b: Builder,
     q: Value,
@@ -34,6 +35,7 @@ def attention(
     scale: float | None = None,
     softcap: float = 0.0,
     softmax_precision: int | None = None,
+    pads_mask: bool = True,
 ) -> tuple[Value, Value, Value]:
     """It runs unfused with `softcap`, `qk_matmul_output`, or a softmax in another precision."""
     if softmax_precision and (softmax_precision != onnx.TensorProto.FLOAT or q.dtype.itemsize > 4):
@@ -54,7 +56,7 @@ def attention(
     )
     batch, _, queries, _ = q.shape
     keys = k.shape[2]
-    masks = [_lengthened(b, mask, keys)] if mask else []
+    masks = [_lengthened(b, mask, keys) if pads_mask else mask] if mask else []
     start: Value | Dim = past_k.shape[2] if past_k else 0
     if key_counts:
         b.need.kind("i", key_counts.type)
@@ -65,6 +67,10 @@ def attention(
     masks += heads.band(b, heads.positions_from(b, start, queries), keys, left_window_size, after)
     y = heads.attend(b, q, k, v, masks, scale, softcap)
     return heads.merge_heads(b, y) if flat else y, k, v
+
+
+# In opset 23, a mask that covers one key broadcasts over all of them.
+lowers("Attention")(partial(attention, pads_mask=False))
 
 
 def _lengthened(b: Builder, mask: Value, keys: Dim) -> Value:

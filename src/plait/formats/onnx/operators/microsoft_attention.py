@@ -40,7 +40,8 @@ def attention(
         shaped(b, "the input", x, None, None, None),
         shaped(b, "weights", weights, None, None),
     )
-    widths = qkv_hidden_sizes or [quotient(b, weights.shape[1], 3, "projections")] * 3
+    widths: Sequence[Dim] = qkv_hidden_sizes
+    widths = widths or [quotient(b, weights.shape[1], 3, "projections")] * 3
     valid = len(widths) == 3 and all(width > 0 for width in qkv_hidden_sizes)
     b.need.that(valid, f"expected 3 positive hidden sizes, found {widths}")
     projected = pieces(b, biased(b, b.apply(ops.MatMul(), x, weights), bias), widths)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
 from plait import ops
-from plait.formats.onnx.operators.registry import NoLowering
+from plait.errors import UnsupportedError
 from plait.ir import Value
 from plait.ops import Builder
 
@@ -68,7 +68,8 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Value], tuple[float, ...]]] = {
 def named(name: str, firsts: Iterator[float], seconds: Iterator[float]) -> Activation:
     """It draws as many parameters as it has: one from `firsts`, and then one from `seconds`."""
     if name.lower() not in _ACTIVATIONS:
-        raise NoLowering(f"the activation {name!r} has no lowering")
+        # Not `NoLowering`: `onnx.reference` would run its default in place of this one.
+        raise UnsupportedError(f"unknown activation {name!r}")
     function, defaults = _ACTIVATIONS[name.lower()]
     parameters = [next(*pair) for pair in zip((firsts, seconds), defaults, strict=False)]
     return lambda b, x: function(b, x, *parameters)
