@@ -48,3 +48,9 @@ def test_float16_keeps_its_roundings():
     halves = {name: TENSORS[name].astype(np.float16) for name in "WC"}
     names = op_names("y = Conv(x, W) * C + C + C", x="float16[n, 2, 4]", **halves)
     assert names == ["Conv", "Mul", "Add", "Add"]
+
+
+def test_batch_norm_moves_into_a_transposed_convolution():
+    text = "y = BatchNormalization(ConvTranspose(x, V, B, group=3), B, Sin(B), Cos(B), Exp(B))"
+    names = op_names(text, x="float32[n, 6, 4]", V=noise(6, 1, 2), B=noise(3))
+    assert names == ["ConvTranspose", "Add"]

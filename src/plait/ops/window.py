@@ -128,7 +128,8 @@ class ConvTranspose(Filtering):
                 slice(i * s.dilation, i * s.dilation + (n - 1) * s.stride + 1, s.stride)
                 for i, (s, n) in zip(tap, sweeps, strict=True)
             )
-            total[..., *picks] += (grouped[..., *tap] @ columns).reshape(len(x), outputs, *space)
+            part = (grouped[..., *tap] @ columns).reshape(len(x), outputs, *space)
+            total[(slice(None), slice(None), *picks)] += part
         cuts = np.array([(0, 0), (0, 0), *((s.before, s.after) for s in self.window)])
         total = np.pad(total, np.maximum(-cuts, 0))
         kept = zip(np.maximum(cuts, 0), total.shape, strict=True)

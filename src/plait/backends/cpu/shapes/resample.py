@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from plait.backends.cpu.kernels.resample import resample_pixels, resample_planes
+from plait.backends.cpu.shapes.products import channels_last
 from plait.backends.cpu.shapes.rules import Site, native_types, shapes_for
 from plait.backends.cpu.shapes.tensor import Tensor
 from plait.ir import F32
@@ -11,7 +12,7 @@ from plait.ops.resize import Resample
 
 @shapes_for(Resample, refusal=native_types, takes_epilogue=True)
 def resample(site: Site, op: Resample, x: Tensor, *tables: Tensor) -> Tensor:
-    order = x.order
+    order = channels_last(x.rank) if x.order[-1] == 1 else x.order
     result = site.result(order)
     images = [t.transposed(order) for t in (result.out, x, *result.operands)]
     planar = order[-1] in op.axes

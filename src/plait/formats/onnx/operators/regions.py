@@ -22,6 +22,8 @@ from plait.ir import I64, Dim, Value, dims
 from plait.ops import Builder
 from plait.ops.resize import counting, less
 
+_MOST_SAMPLES = 4096
+
 
 def _columns(b: Builder, x: Value, rois: Value, count: int) -> list[Value]:
     """Each column of the regions, as [regions, 1, 1]."""
@@ -39,8 +41,11 @@ def _images(b: Builder, x: Value, numbers: Value, regions: Dim) -> Value:
 
 
 def _most(b: Builder, counts: Value) -> Dim:
-    most = b.apply(ops.ReduceMax(tuple(range(counts.rank))), counts)
-    (count,) = b.read_sizes(b.maximum(b.cast(most, I64), 0), signed=False)
+    """The largest count, and at least one. A NaN in one region must not spoil the others."""
+    counts = b.where(less(b, 0, counts), b.minimum(counts, 2.0**62), 0)
+    most = b.maximum(b.apply(ops.ReduceMax(tuple(range(counts.rank))), counts), 0)
+    (count,) = b.read_sizes(b.cast(most, I64), signed=False)
+    b.need.at_most(count, _MOST_SAMPLES, "a bin needs {} samples along an axis, more than {}")
     return dims.maximum(count, 1)
 
 
@@ -74,7 +79,7 @@ def roi_align(
     sampling_ratio: int = 0,
     spatial_scale: float = 1.0,
 ) -> Value:
-    """With `sampling_ratio=0`, every region takes as much time and memory as the largest."""
+    """With `sampling_ratio=0`, every region costs as much as the largest, up to 4096² a bin."""
     one_of(b, "mode", mode, ("avg", "max"))
     alignments = ("half_pixel", "output_half_pixel")
     one_of(b, "coordinate_transformation_mode", coordinate_transformation_mode, alignments)

@@ -14,7 +14,7 @@ from plait.formats.onnx.operators import registry
 from plait.formats.onnx.operators.registry import axes_of, lowers
 from plait.ir import F32, I64, Dim, Value, dims
 from plait.ops import Builder
-from plait.ops.resize import ALIGNMENTS, RADII, ROUNDINGS, Resize, as_real, working_type
+from plait.ops.resize import ALIGNMENTS, RADII, ROUNDINGS, Resize, as_real, less, working_type
 
 _EITHER = "expected either scales or sizes"
 _POLICIES = ("stretch", "not_larger", "not_smaller")
@@ -141,7 +141,10 @@ def _by_scales(
     b: Builder, old: Sequence[Dim], factors: list[Value]
 ) -> tuple[list[Dim], list[Value]]:
     if any(factor.scalar is None for factor in factors):
-        exact = b.mul(b.cast(b.extents(old), F32), b.apply(ops.Concat(0), *factors))
+        scales = b.apply(ops.Concat(0), *factors)
+        exact = b.mul(b.cast(b.extents(old), F32), scales)
+        # A scale that is not positive gives a size that is refused, and so does a huge one.
+        exact = b.where(less(b, 0, scales), b.minimum(exact, 2.0**62), -1)
         return b.read_sizes(b.cast(b.apply(ops.Floor(), exact), I64)), factors
     new = []
     for size, factor in zip(old, factors, strict=True):
