@@ -14,14 +14,14 @@ for mode in ("reflect", "edge", "wrap"):
         expect=lambda x, mode=mode: np.pad(x, [(7, 9), (0, 0)], mode),
     )
 case("y = Pad(x, pads, mode='reflect')", x=(4, 6), pads=[-1, 2, 1, -2])
-case("y = Tile(x, [2, 1, 3]); y1 = Tile(x, [1, 0, 1])", x=(2, 3, 5))
+case("y = Tile(x, Shape(a)); y1 = Tile(x, Shape(b))", x=(2, 3, 5), a=(2, 1, 3), b=(1, 0, 1))
 case("y = Tile(x, repeats)", x=noise(2, 3, dtype="bool"), repeats=[1, 4])
 
 # Masks.
 case(f"y = Trilu(x); y1 = Trilu(x, -1, upper=0); y2 = Trilu(x, {END // 2})", x=(2, 3, 19))
 case("y = Trilu(x, k)", x=f32([np.nan, np.inf], [np.inf, np.nan]), k=1)
 case("y = EyeLike(x); y1 = EyeLike(x, k=-1, dtype=INT64); y2 = EyeLike(x, k=9)", x=(3, 4))
-case("y = OneHot(i, 3, [-1.0, 5.0]); y1 = OneHot(i, [4], [0, 1], axis=0)", i=[[0, -1], [3, -4]])
+case("y = OneHot(i, n, [-1.0, 5.0]); y1 = OneHot(i, n, [0, 1], axis=0)", i=[[0, -1], [3, -4]], n=3)
 case("y = OneHot(i, depth, values, axis=1)", i=f32([0, 2]), depth=f32(3), values=f32(0.5, 2))
 
 # Running totals.
