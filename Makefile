@@ -1,12 +1,14 @@
 PYTHON ?= python3
 DEV := .venv/bin
 DEMO := .venv-demo/bin
+# Installed without its dependencies: it asks for the OpenCV that needs a desktop's libraries.
+RAPIDOCR := rapidocr-onnxruntime==1.4.4
 
 export ORT_DISABLE_TELEMETRY := 1
 export OPENVINO_TELEMETRY_OPTOUT := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test lint bench accuracy
+.PHONY: demo test lint bench accuracy conformance
 
 demo: $(DEMO)/.installed
 	$(DEMO)/plait run hf://Xenova/all-MiniLM-L6-v2 examples/sentences.txt --pool mean \
@@ -27,9 +29,13 @@ bench: $(DEV)/.installed
 accuracy: $(DEV)/.installed
 	$(DEV)/python -m benchmarks.accuracy
 
+conformance: $(DEV)/.installed
+	$(DEV)/python -m tests.conformance
+
 $(DEV)/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(DEV)/pip install --quiet --editable '.[dev]'
+	$(DEV)/pip install --quiet --no-deps --ignore-requires-python $(RAPIDOCR)
 	touch $@
 
 $(DEMO)/.installed: pyproject.toml
