@@ -33,6 +33,7 @@ case("y = Clip(x, -2, 3)", x=noise(37, dtype="int64"))
 case("y = Clip(x, min=-0.5, max=0.25)", x=(37,), opset=9)
 case("y = Clip(x, min=0.0, max=3e38)", x=noise(9, dtype="float16"), opset=9)
 case("y, y1 = Dropout(x, 0.5, False, seed=1)", x=(2, 3))
+case("y = Dropout(x, 0.0, training)", x=(2, 3), training=True)
 case("y = Dropout(x, ratio=0.5)", x=(2, 3), opset=10)
 case("y, y1 = Dropout(x)", x=(2, 3), opset=7, expect=lambda x: (x, np.ones_like(x)))
 for dtype in ("float32", "float64"):
@@ -137,7 +138,8 @@ for dtype in ("int8", "int64", "uint16", "float32"):
     if dtype != "float32":
         case(
             "y = BitShift(a, b, direction='LEFT'); y1 = BitShift(a, b, direction='RIGHT');"
-            "y2 = BitwiseAnd(a, b); y3 = BitwiseOr(a, b); y4 = BitwiseXor(a, b); y5 = BitwiseNot(a)",
+            "y2 = BitwiseAnd(a, b); y3 = BitwiseOr(a, b); y4 = BitwiseXor(a, b);"
+            "y5 = BitwiseNot(a)",
             a=x[:, None],
             b=x,
             opset=28,
@@ -216,6 +218,7 @@ STATISTICS = {"S": (6,), "B": (6,), "M": (6,), "V": abs(noise(6)) + 0.5}
 for shape in [(3, 6), (2, 6, 5), (2, 6, 5, 3), (0, 6, 2, 2)]:
     case("y = BatchNormalization(x, S, B, M, V, epsilon=0.1, momentum=0.5)", x=shape, **STATISTICS)
 case("y = BatchNormalization(x, s, s, s, s * s, spatial=1)", x=(2, 3, 4), s=(3,), opset=7)
+case("y, y1, y2 = BatchNormalization(x, S, B, M, V, training_mode=1)", x=(2, 6, 5), **STATISTICS)
 
 # Matrix products.
 for a, b in [

@@ -110,10 +110,22 @@ class View:
         if adjacent and self._is_whole(count):
             f.emitter.do(f"store {stored}, ptr {pointer}, align {alignment}")
             return
+        # If LLVM 22 finds one lane in the mask of a store that narrows, it writes four bytes.
+        lone: Expr | bool = False
+        if adjacent and alignment < 4 and count is not None:
+            lone = count == 1 if isinstance(count, int) else f.lift(count) == 1
+        for is_lone in f.branch(lone):
+            if is_lone:
+                f.emitter.do(f"store {stored.lane(0)}, ptr {pointer}")
+            else:
+                self._store_masked(stored, pointer, count, adjacent)
+
+    def _store_masked(self, stored: Expr, pointer: str, count: Count, adjacent: bool) -> None:
+        emitter, alignment = self.f.emitter, self._stored.itemsize
         name, kind, where = self._masked_access(pointer, adjacent, "store", "scatter")
         mask = self._mask(count)
-        f.emitter.declare("void", name, [stored.type, kind, mask.type])
-        f.emitter.do(f"call void @{name}({stored}, {kind} align {alignment} {where}, {mask})")
+        emitter.declare("void", name, [stored.type, kind, mask.type])
+        emitter.do(f"call void @{name}({stored}, {kind} align {alignment} {where}, {mask})")
 
     def _load(self, pointer: str, count: Count, adjacent: bool) -> Expr:
         lanes, alignment = self.f.lanes, self._stored.itemsize

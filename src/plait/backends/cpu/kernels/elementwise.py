@@ -68,7 +68,9 @@ LOWERINGS: dict[type[Op], Callable[..., Expr]] = {
 }
 _INSTRUCTIONS: dict[type[Op], int] = {
     **dict.fromkeys(_TRANSCENDENTAL, 16),
-    ops.Pow: 64, Mod: 64, Trigonometric: 256,
+    ops.Pow: 64,
+    Mod: 64,
+    Trigonometric: 256,
 }
 
 # An item of an element-wise loop covers about this many elements.

@@ -39,9 +39,9 @@ for _op in (
     *(ops.Not(), ops.Equal(), ops.Less(), ops.Where()),
 ):
     lowers(_op.name)(partial(_direct, _op))
-for _op in (ops.And(), ops.Or(), Xor()):
-    lowers(_op.name)(partial(_restricted, _op, "b"))
-    lowers(f"Bitwise{_op.name}")(partial(_restricted, _op, "iu"))
+for _logic in (ops.And(), ops.Or(), Xor()):
+    lowers(_logic.name)(partial(_restricted, _logic, "b"))
+    lowers(f"Bitwise{_logic.name}")(partial(_restricted, _logic, "iu"))
 for _which in ("tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"):
     lowers(_which.capitalize())(partial(_direct, Trigonometric(_which)))
 lowers("LessOrEqual")(partial(_direct, ops.LessEqual()))

@@ -7,7 +7,7 @@ from functools import partial
 
 from plait import ops
 from plait.formats.onnx.files import element_type
-from plait.formats.onnx.operators.registry import NoLowering, lowers
+from plait.formats.onnx.operators.registry import NoLowering, known, lowers
 from plait.formats.onnx.operators.shapes import flatten
 from plait.ir import F32, F64, Op, Value, elements
 from plait.ops import Builder
@@ -119,15 +119,24 @@ def batch_normalization(
     momentum: float = 0.9,
     spatial: int = 1,
     training_mode: int = 0,
-) -> Value:
-    if training_mode or not spatial:
-        raise NoLowering("only spatial batch norm in inference mode is supported")
+) -> tuple[Value, ...]:
+    if not spatial:
+        raise NoLowering("batch norm that is not spatial has no lowering")
     b.need.kind("f", x.type)
-    dtype = F64 if x.dtype == F64 else F32
-    scale, shift, mean, variance = (along_channels(b, b.cast(v, dtype), x) for v in statistics)
+    work = b.cast(x, F64 if x.dtype == F64 else F32)
+    scale, shift, mean, variance = (along_channels(b, b.cast(v, work.dtype), x) for v in statistics)
+    running = []
+    if training_mode:
+        average = ops.ReduceMean((0, *range(2, x.rank)))
+        before, mean = (mean, variance), b.apply(average, work)
+        centred = b.sub(work, mean)
+        variance = b.apply(average, b.mul(centred, centred))
+        for given, old, new in zip(statistics[2:], before, (mean, variance), strict=True):
+            blend = b.add(b.mul(old, momentum), b.mul(new, 1 - momentum))
+            running.append(b.cast(b.reshape(blend, given.shape), given.dtype))
     gain = b.div(scale, b.sqrt(b.add(variance, epsilon)))
-    y = b.add(b.mul(b.cast(x, dtype), gain), b.sub(shift, b.mul(mean, gain)))
-    return b.cast(y, x.dtype)
+    y = b.add(b.mul(work, gain), b.sub(shift, b.mul(mean, gain)))
+    return b.cast(y, x.dtype), *running
 
 
 @lowers("Dropout")
@@ -146,6 +155,8 @@ def dropout(
     *,
     seed: int = 0,
 ) -> tuple[Value, Value]:
-    if training_mode and training_mode.scalar != 0:
-        raise NoLowering("dropout in training mode is not supported")
+    """Dropping at random, in training mode, is left to `onnx.reference`."""
+    drops = training_mode and known(training_mode).any()
+    if drops and (not isinstance(ratio, Value) or known(ratio).any()):
+        raise NoLowering("dropout in training mode has no lowering")
     return x, b.apply(ops.Expand(x.shape), b.constant(True))

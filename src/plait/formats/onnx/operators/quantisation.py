@@ -249,7 +249,7 @@ def qlinear_conv(
     for each in (x_scale, scale, zero):
         b.need.equal(1, each.type.size, "expected {} scale and zero point, found {}")
     parameters = (_along(b, each, total, 1) for each in (x_scale, filter_scale, scale, zero))
-    return b.reshape(_requantised(b, total, *parameters), total.shape)
+    return _requantised(b, total, *parameters)
 
 
 def _per_row(b: Builder, given: Value, x: Value) -> Value:
@@ -285,5 +285,6 @@ def _requantised(
 ) -> Value:
     b.need.kind("f", x_scale.type, y_scale.type, scale.type)
     b.need.that(_is_quantised(zero.dtype), f"cannot quantise to {zero.dtype}")
-    factor = b.cast(b.div(b.mul(x_scale, y_scale), scale), F32)
-    return b.apply(Quantise(F32), b.mul(b.cast(total, F32), factor), b.constant(1, F32), zero)
+    factor = b.div(b.mul(b.cast(x_scale, F32), b.cast(y_scale, F32)), b.cast(scale, F32))
+    y = b.apply(Quantise(F32), b.mul(b.cast(total, F32), factor), b.constant(1, F32), zero)
+    return b.reshape(y, total.shape)
