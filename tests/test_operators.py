@@ -3,6 +3,7 @@
 import pytest
 
 import plait
+from plait.formats.onnx.catalogue import full_name
 from plait.formats.onnx.operators import operator_names
 from tests.cases import CASES, DECLARATIONS
 from tests.models import assert_agree
@@ -18,6 +19,11 @@ def test_case(case, declaration, backend):
     assert all(feeds[name].tobytes() == array.tobytes() for name, array in case.feeds.items())
 
 
+# These take subgraphs or boxes, and have tests of their own.
+STRUCTURAL = ("If", "Loop", "Scan", "Sequence", "Optional", "ZipMap")
+
+
 def test_every_imported_operator_has_a_case():
-    covered = {node.op_type for case in CASES for node in case.model().graph.node}
-    assert covered == set(operator_names())
+    covered = {full_name(node) for case in CASES for node in case.model().graph.node}
+    untested = set(operator_names()) - covered
+    assert not {name for name in untested if not any(word in name for word in STRUCTURAL)}

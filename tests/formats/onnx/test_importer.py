@@ -104,6 +104,11 @@ def test_a_file_is_judged_by_its_operators():
     assert load(proto)(-2) == 2
 
 
+def test_layer_norm_from_before_it_was_standard():
+    proto = model("y = LayerNormalization(x, [2.0], epsilon=0.0)", 11, x="float32[2]")
+    assert load(proto)([3, 5]).tolist() == [-2, 2]
+
+
 def test_nodes_may_come_in_any_order():
     assert load(model("y = Neg(t); t = Abs(x)", x="float32[]"))(-2) == -2
 

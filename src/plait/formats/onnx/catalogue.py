@@ -121,11 +121,14 @@ class Catalogue:
 
 def check_against_schema(node: onnx.NodeProto, opsets: Opsets) -> None:
     """Check the number of inputs and outputs, and the names and types of the attributes."""
+    if full_name(node) == "LayerNormalization":
+        # ONNX Runtime's optimiser wrote it into the standard domain before opset 17 defined it.
+        opsets = {"": max(opsets.get("", 0), 17)}
     schema, domain = _schema(node, opsets), _domain(node.domain)
     for attribute in node.attribute:
         if attribute.ref_attr_name:
             raise ModelError(f"its attribute {attribute.name!r} is a reference, not a value")
-    # ONNX Runtime's optimiser writes some operators of its own into the standard domain.
+    # Likewise, some operators in the standard domain are ONNX Runtime's own.
     foreign = domain or not onnx.defs.has(node.op_type)
     if schema.deprecated if schema else foreign:
         return
