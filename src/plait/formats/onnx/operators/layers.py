@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import partial
-
 from plait import ops
 from plait.formats.onnx.files import element_type
 from plait.formats.onnx.operators.registry import NoLowering, known, lowers
 from plait.formats.onnx.operators.shapes import flatten
-from plait.ir import F32, F64, Op, Value, elements
+from plait.ir import F32, F64, Value, elements
 from plait.ops import Builder
 from plait.ops.composites import LogSoftmax
 
@@ -44,21 +41,30 @@ def gemm(
     return b.add(result, b.mul(bias, beta)) if bias and beta else result
 
 
-def _flat_softmax(kind: Callable[[int], Op], b: Builder, x: Value, *, axis: int = 1) -> Value:
+@lowers("Softmax")
+def flat_softmax(b: Builder, x: Value, *, axis: int = 1) -> Value:
     """Before opset 13, all the axes from `axis` on count as one."""
-    if b.need.axis(axis, x.rank) == x.rank - 1:
-        return _softmax(kind, b, x)
-    return b.reshape(_softmax(kind, b, flatten(b, x, axis=axis)), x.shape)
+    return b.reshape(softmax(b, _rows(b, x, axis)), x.shape)
 
 
-def _softmax(kind: Callable[[int], Op], b: Builder, x: Value, *, axis: int = -1) -> Value:
-    return b.apply(kind(b.need.axis(axis, x.rank)), x)
+@lowers("Softmax", since=13)
+def softmax(b: Builder, x: Value, *, axis: int = -1) -> Value:
+    return b.apply(ops.Softmax(b.need.axis(axis, x.rank)), x)
 
 
-flat_softmax = lowers("Softmax")(partial(_flat_softmax, ops.Softmax))
-softmax = lowers("Softmax", since=13)(partial(_softmax, ops.Softmax))
-lowers("LogSoftmax")(partial(_flat_softmax, LogSoftmax))
-lowers("LogSoftmax", since=13)(partial(_softmax, LogSoftmax))
+@lowers("LogSoftmax")
+def flat_log_softmax(b: Builder, x: Value, *, axis: int = 1) -> Value:
+    """Before opset 13, all the axes from `axis` on count as one."""
+    return b.reshape(log_softmax(b, _rows(b, x, axis)), x.shape)
+
+
+@lowers("LogSoftmax", since=13)
+def log_softmax(b: Builder, x: Value, *, axis: int = -1) -> Value:
+    return b.apply(LogSoftmax(b.need.axis(axis, x.rank)), x)
+
+
+def _rows(b: Builder, x: Value, axis: int) -> Value:
+    return x if b.need.axis(axis, x.rank) == x.rank - 1 else flatten(b, x, axis=axis)
 
 
 def _stashed(b: Builder, x: Value, stash_type: int) -> Value:
