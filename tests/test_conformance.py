@@ -11,10 +11,9 @@ from tests.models import model, noise
 X = noise(3)
 
 
-def test_onnx_node_cases(record_property):
+def test_onnx_node_cases():
     """One test, so that the cases are generated once and the counts are of them all."""
     summary, problems = conformance.run_all()
-    record_property("conformance", summary)
     assert not problems, "\n".join([summary, *problems])
 
 

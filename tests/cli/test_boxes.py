@@ -8,6 +8,7 @@ from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 
 from plait.cli.comparison import rounds
+from plait.cli.comparison.agreement import relative_error
 
 X = np.array([[1, -2], [3, 4]], np.float32)
 RUN = "run model.onnx x.npy -o"
@@ -86,3 +87,12 @@ def test_a_type_that_the_formats_lack_is_widened(plait):
     save("(float[2, 2] x) => (bfloat16[2, 2] y) { y = Cast <to = 16> (x) }")
     plait(RUN, "out.npz", "--backends", "reference")
     np.testing.assert_array_equal(np.load("out.npz")["y"], X, strict=True)
+
+
+def test_complex_numbers(plait):
+    save("(complex64[2, 2] x) => (complex64[2, 2] y) { y = Identity (x) }")
+    np.save("x.npy", x := X * np.complex64(1j))
+    assert "no complex numbers" in plait.error(RUN, "out.parquet")
+    plait(RUN, "out.npz")
+    assert relative_error(np.load("out.npz")["y"], x) == 0
+    assert relative_error(-x, x) == 2

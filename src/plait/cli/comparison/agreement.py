@@ -15,6 +15,8 @@ def relative_error(found: Array, expected: Array) -> float:
         return math.inf
     if expected.dtype.kind == "O":
         return 0.0 if np.array_equal(found, expected) else math.inf
+    if expected.dtype.kind == "c":
+        found, expected = (np.stack([array.real, array.imag]) for array in (found, expected))
     found, expected = found.astype(np.float64), expected.astype(np.float64)
     finite = np.isfinite(expected) & np.isfinite(found)
     if not np.array_equal(found[~finite], expected[~finite], equal_nan=True):
