@@ -87,7 +87,5 @@ def _arrow(column: Column, rows: slice) -> Any:
     nested = pa.array(_storable(values))
     for axis in reversed(range(shapes.shape[1])):
         sizes = np.repeat(shapes[:, axis], shapes[:, :axis].prod(axis=1))
-        if values.dtype.kind == "c":
-        raise InputError("Parquet has no complex numbers: write a .npz file instead")
-    nested = pa.ListArray.from_arrays(pa.array(np.r_[0, sizes.cumsum()], pa.int32()), nested)
+        nested = pa.ListArray.from_arrays(pa.array(np.r_[0, sizes.cumsum()], pa.int32()), nested)
     return nested
