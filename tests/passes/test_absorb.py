@@ -37,7 +37,7 @@ def test_batch_norm_leaves_one_bias(conv):
         ("t = Conv(x, W); y = t * C + t", "Conv Mul Add"),
         ("y = Conv(x, W, B); y1 = y + C", "Conv Add Add"),
         ("y = Relu(Conv(x, W)) * C", "Conv Max Mul"),
-        ("y = Cast(Cast(Conv(x, W), to=FLOAT16), to=FLOAT) * C", "Conv Cast Cast Mul"),
+        ("y = Cast(Cast(Conv(x, W), to=FLOAT16), to=FLOAT) * C", "Conv Cast Widen Mul"),
     ],
 )
 def test_what_must_stay_outside(before, after):
@@ -47,7 +47,7 @@ def test_what_must_stay_outside(before, after):
 def test_float16_keeps_its_roundings():
     halves = {name: TENSORS[name].astype(np.float16) for name in "WC"}
     names = op_names("y = Conv(x, W) * C + C + C", x="float16[n, 2, 4]", **halves)
-    assert names == ["Conv", "Mul", "Add", "Add"]
+    assert " ".join(names) == "Widen Conv Cast Widen Mul Cast Widen Add Cast Widen Add Cast"
 
 
 def test_batch_norm_moves_into_a_transposed_convolution():

@@ -21,6 +21,16 @@ def test_shape_arithmetic_folds_into_the_reshape():
     assert body(text, x=X) == ["%0: float32[2*n, 3] = Reshape<shape=(2*n, 3)>(x)", "return %0"]
 
 
+def test_a_product_keeps_the_leading_axes_that_were_merged_for_it():
+    text = "y = Reshape(Gemm(Reshape(x, [-1, 3]), W, B), [-1, 2, 5])"
+    tensors = {"x": X, "W": noise(3, 5), "B": noise(5)}
+    assert op_names(text, **tensors) == ["MatMul", "Add"]
+    merged = ["Reshape", "MatMul", "Add", "Reshape"]
+    assert op_names(text.replace("2, 5", "5, 2"), **tensors) == merged
+    assert op_names(text, **tensors | {"x": "float32[1, 2, 3]", "B": noise(2, 5)}) == merged
+    assert op_names(text, **tensors | {"x": "float32[1, 2, 3]", "B": noise(2, 1)}) == merged
+
+
 def test_dead_code_goes():
     assert body("dead = Exp(x); y = Abs(x)", x=X) == ["%0: float32[n, 2, 3] = Abs(x)", "return %0"]
 
@@ -78,7 +88,7 @@ def test_needless_work_goes(before, after):
         ("Pad(x, [0, 0, 1, 0, 0, -1])", "Pad Slice"),
         ("Slice(x, [-1], [-9], [2], [-1])", "Slice"),
         ("Slice(x, [0], [512])", "Slice"),
-        ("Cast(Cast(x, to=FLOAT16), to=FLOAT)", "Cast Cast"),
+        ("Cast(Cast(x, to=FLOAT16), to=FLOAT)", "Cast Widen"),
         ("Cast(Cast(x, to=INT64), to=FLOAT)", "Cast Cast"),
         ("Cast(Cast(Cast(x, to=INT64), to=DOUBLE), to=INT64)", "Cast Cast Cast"),
         ("Pow(x, 4.0)", "Pow"),

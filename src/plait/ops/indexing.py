@@ -32,6 +32,7 @@ class Gather(Primitive):
     """Replace an axis by the shape of the indices."""
 
     axis: int
+    reads_bits = True
 
     def infer(self, need: Needs, x: TensorType, indices: TensorType) -> TensorType:
         need.kind("i", indices)
@@ -53,6 +54,7 @@ class GatherND(Primitive):
     """Each row of the indices addresses the axes that follow the shared `batch_axes`."""
 
     batch_axes: int = 0
+    reads_bits = True
 
     def infer(self, need: Needs, x: TensorType, indices: TensorType) -> TensorType:
         need.kind("i", indices)

@@ -98,6 +98,22 @@ def _merged_axes(fine: Shape, coarse: Shape) -> list[range] | None:
     return groups if start == len(fine) else None
 
 
+_product = op(ops.MatMul, x, var("matrix"))
+
+
+@rule(op(ops.Reshape, _product + var("bias") | _product), exclusive=True)
+def unmerge_product_rows(
+    b: Builder, root: Value, x: Value, matrix: Value, bias: Value | None
+) -> Value | None:
+    """Gemm takes only matrices. The reshape after it would keep what follows from its epilogue."""
+    if x.rank != 2 or matrix.rank != 2 or root.rank < 3 or root.shape[-1] != matrix.shape[-1]:
+        return None
+    if not isinstance(root.shape[-1], int) or root.shape[-1] == 0 or (bias and bias.rank > 1):
+        return None
+    product = b.apply(ops.MatMul(), b.reshape(x, (*root.shape[:-1], x.shape[-1])), matrix)
+    return b.add(product, bias) if bias else product
+
+
 @rule(op(ops.Gather, x, const("index"), name="gather"))
 def gather_as_slice(
     b: Builder, root: Value, x: Value, index: Value, gather: ops.Gather
@@ -136,6 +152,7 @@ RULES = (
     merge_reshapes,
     merge_transposes,
     transpose_unmerged,
+    unmerge_product_rows,
     gather_as_slice,
     pad_into_conv,
     *widen.RULES,

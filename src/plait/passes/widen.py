@@ -15,9 +15,6 @@ from plait.passes.rewrite import rule
 
 x = var("x")
 
-# A gather would widen a whole table for the sake of a few rows.
-_LEFT_NARROW = (Widen, ops.Gather, ops.GatherND)
-
 
 @rule(op(ops.Cast, x))
 def widen_before_cast(b: Builder, root: Value, x: Value) -> Value | None:
@@ -42,7 +39,7 @@ def compute_in_float32(b: Builder, root: Value, computation: Op) -> Value | None
 
 def _computes(candidate: Op) -> bool:
     if isinstance(candidate, ops.Primitive):
-        return not candidate.reads_bits and not isinstance(candidate, _LEFT_NARROW)
+        return not candidate.reads_bits and not isinstance(candidate, Widen)
     return isinstance(candidate, ops.Composite)
 
 
