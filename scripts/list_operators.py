@@ -25,8 +25,8 @@ Plait reads opsets from {oldest} to the newest that the installed `onnx` package
 model-local functions, sequences, optionals and every element type. An older file loads if its
 operators had not changed by opset {oldest}. The lists are for onnx {version}.
 
-Unknown operators are one `UnsupportedError` at load, which lists them all. `plait.load` warns of each
-node that runs on the reference backend or on `onnx.reference`, or refuses it under `strict=True`.
+Unknown operators are one `UnsupportedError` at load, which lists them all. `plait.load` warns of
+each node that runs on the reference backend or on `onnx.reference`, or refuses it under `strict`.
 
 ## Lowered to the IR
 

@@ -112,7 +112,8 @@ def test_a_sequence_is_no_tensor():
 @pytest.mark.parametrize("split", ["None", "2", "[1, 4]", "s"])
 @pytest.mark.parametrize("size", [5, "n"])
 def test_splitting_into_a_sequence(split, size):
-    text = f"p = SplitToSequence(x, {split}, axis=1); y = Neg(SequenceAt(p, -1)); y1 = SequenceLength(p)"
+    text = f"p = SplitToSequence(x, {split}, axis=1); "
+    text += "y = Neg(SequenceAt(p, -1)); y1 = SequenceLength(p)"
     source = model(text, x=f"float32[2, {size}]", s="int64[]")
     agree(plait.load(source, strict=True), source, x=noise(2, 5), s=3)
 

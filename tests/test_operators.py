@@ -3,14 +3,23 @@
 import pytest
 
 import plait
+from plait.backends.cpu.target import host_targets
 from plait.formats.onnx.catalogue import full_name
 from plait.formats.onnx.operators import operator_names
 from tests.cases import CASES, DECLARATIONS
 from tests.models import assert_agree
 
 
+# Symbolic sizes reach the most code, so they run on every instruction set.
+BEST, *LOWER = (f"cpu-{target.name}" for target in host_targets())
+SETTINGS = [
+    *((declaration, backend) for declaration in DECLARATIONS for backend in ("reference", BEST)),
+    *(("symbolic", backend) for backend in LOWER),
+]
+
+
 @pytest.mark.filterwarnings("error::RuntimeWarning", "ignore:these nodes run on")
-@pytest.mark.parametrize("declaration", DECLARATIONS)
+@pytest.mark.parametrize(("declaration", "backend"), SETTINGS, indirect=["backend"])
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_case(case, declaration, backend):
     model = plait.load(case.model(declaration), backends=[backend], strict=not case.falls_back)
