@@ -201,6 +201,79 @@ def test_no_trips(backend):
     assert not np.shares_memory(y, a)
 
 
+EDGES = {
+    "no trips, with rows of unknown rank": (
+        """(int64 m, int64[] x) => (int64[] y) { y = Loop(m, "") <body = b (int64 i, bool c)
+            => (bool go, int64[2] row) { go = Identity(c)  row = Neg(x) }> }""",
+        [(i64(m), i64([1, 2])) for m in (0, 2)],
+    ),
+    "no trips, with rows whose size depends on data": (
+        """(int64 m, float[9] x) => (float[] y) { y = Loop(m, "") <body = b (int64[1] i, bool c)
+            => (bool go, float[3] row) {
+                go = Identity(c)  n = Constant<value_ints = [3]>()
+                end = Add(i, n)  row = Slice(x, i, end) }> }""",
+        [(i64(m), noise(9)) for m in (0, 4)],
+    ),
+    "a body that fits only in later trips of an outer loop": (
+        """(int64 m, float[1] x) => (float[] y) {
+            y = Loop(m, "", x) <body = outer (int64 i, bool c, float[] p) => (bool go, float[] q) {
+                go = Identity(c)
+                first = ReduceSum(p)
+                last = Loop(i, "", first) <body = inner (int64 j, bool d, float[] r)
+                    => (bool on, float[] s) {
+                        on = Identity(d)  k = Constant<value_ints = [2]>()
+                        top, at = TopK(p, k)  t = ReduceSum(top)  s = Add(r, t) }>
+                q = Concat<axis = 0>(p, last) }> }""",
+        [(i64(3), noise(1))],
+    ),
+    "a branch that reads past the rank": (
+        """(bool c, float[a, b] x) => (int64[] y) { y = If(c) <
+            then_branch = t () => (int64 p) { p = Size(x) },
+            else_branch = e () => (int64 p) {
+                s = Shape(x)  i = Constant<value = int64 {2}>()  p = Gather(s, i) }> }""",
+        [(YES, noise(2, 3))],
+    ),
+    "a branch too large for memory": (
+        """(bool c, float[1, 1] x, int64[2] s) => (float[] y) { y = If(c) <
+            then_branch = t () => (float[] p) { p = Neg(x) },
+            else_branch = e () => (float[] p) {
+                e = Expand(x, s)  f = MatMul(e, e)  p = ReduceSum(f) }> }""",
+        [(YES, noise(1, 1), i64([10**6, 10**6])), (NO, noise(1, 1), i64([3, 3]))],
+    ),
+    "a few large rows": (
+        """(int64 m, bool start, float[n] x) => (float[] y) { y = Loop(m, start) <body = b
+            (int64 i, bool c) => (bool go, float[] row) { go = Identity(c)  row = Neg(x) }> }""",
+        [(i64(2), YES, noise(8_000_000)), (i64(5000), YES, noise(100))],
+    ),
+    "captures in a scan over strings": (
+        """(string[2] x, float[2] z) => (float[] y) { y = Scan(x) <num_scan_inputs = 1,
+            body = b (string s) => (float[2] row) { row = Neg(z) }> }""",
+        [(np.array(["a", "b"], object), noise(2))],
+    ),
+}
+
+
+@pytest.mark.filterwarnings("ignore:these nodes run on")
+@pytest.mark.parametrize("name", EDGES)
+def test_edge(name, backend):
+    text, calls = EDGES[name]
+    source = parse(text)
+    loaded = plait.load(source, backends=[backend])
+    for inputs in calls:
+        feeds = {spec.name: np.asarray(x) for spec, x in zip(loaded.inputs, inputs, strict=True)}
+        assert_agree(loaded.run(feeds).values(), run_onnxruntime(source, feeds))
+
+
+def test_no_trips_through_a_body_with_a_negative_size(backend):
+    source = parse("""(int64 m, int64[1] s) => (float[] y) { y = Loop(m, "") <body = b
+        (int64 i, bool c) => (bool go, float[] row) { go = Identity(c)  row = ConstantOfShape(s) }>
+    }""")
+    loaded = plait.load(source, backends=[backend])
+    assert loaded(0, [-1]).shape == (0, 0)
+    with pytest.raises(plait.InputError, match="at least 0, found -1"):
+        loaded(1, [-1])
+
+
 def test_only_the_taken_branch_must_fit(backend):
     loaded = plait.load(parse(GUARDED), backends=[backend])
     with pytest.raises(

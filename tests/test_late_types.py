@@ -151,6 +151,14 @@ def test_local_functions(backend):
     assert plait.load(source, backends=[backend], strict=True)([-8, 3]).tolist() == [-2, 6]
 
 
+def test_an_omitted_input_does_not_hide_a_bodys_parameter():
+    text = """(int64 m, float[1] x) => (float[] y) { y = local.Doubled(m, x) }
+    <domain: "local", opset_import: ["" : 21]>
+    Doubled (m, a, p) => (b) { b = Loop(m, "", a) <body = g (int64 i, bool c, float[1] p)
+        => (bool go, float[1] q) { go = Identity(c)  q = Add(p, p) }> }"""
+    assert plait.load(parse(text, '"" : 21, "local" : 1'))(3, [1]).tolist() == [8]
+
+
 def test_a_function_that_calls_itself():
     source = parse(FUNCTIONS.replace("c = local.Leaky", "c = local.Twice"), '"" : 21, "local" : 1')
     with pytest.raises(plait.ModelError, match=r"local\.Twice calls itself"):

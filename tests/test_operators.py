@@ -9,7 +9,6 @@ from plait.formats.onnx.operators import operator_names
 from tests.cases import CASES, DECLARATIONS
 from tests.models import assert_agree
 
-
 # Symbolic sizes reach the most code, so they run on every instruction set.
 BEST, *LOWER = (f"cpu-{target.name}" for target in host_targets())
 SETTINGS = [

@@ -11,7 +11,6 @@ from typing import Self, TypeAlias
 
 import numpy as np
 
-from plait.errors import ModelError
 from plait.ir import (
     I64,
     Array,
@@ -27,6 +26,7 @@ from plait.ir import (
     dims,
 )
 from plait.ir.builder import SMALL, GraphBuilder
+from plait.ir.checks import ShapeError
 from plait.ops import elementwise as ew
 from plait.ops.generators import Extents
 from plait.ops.host import HostOp, ReadSizes
@@ -98,7 +98,7 @@ class Builder(GraphBuilder):
             known = [array for array in map(contents, inputs) if array is not None]
             tracked = op.track(*known) if len(known) == len(inputs) and size <= SMALL else None
         except IndexOutOfRange as error:
-            raise ModelError(f"{describe(self.sources)}: {error}") from None
+            raise ShapeError(f"{describe(self.sources)}: {error}") from None
         if tracked is None or _wraps(tracked, result.dtype):
             return None
         return self.extents(tracked, result.dtype)

@@ -15,7 +15,7 @@ import numpy as np
 from plait.ir import BOOL, BOX, I64, Array, Dim, Graph, TensorType, Value, dims
 from plait.ir.checks import ShapeError
 from plait.ops.builder import Builder
-from plait.ops.elementwise import And, Less
+from plait.ops.elementwise import And, Less, Not
 from plait.ops.host import Call, HostOp
 from plait.ops.movement import Slice
 
@@ -63,6 +63,7 @@ class If(Nested):
     own_operands, own_parameters = 1, 0
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Loop(Nested):
     """(limit, go, *carried) -> (*carried, *stacked).
 
@@ -70,6 +71,9 @@ class Loop(Nested):
     Each scanned value is stacked along a new first axis. If the results' types have more rows than
     there were trips, the rest are undefined.
     """
+
+    # For each stacked value, what stands in for all that only a trip would have told of it.
+    empty: Sequence[Array] = field(default=(), repr=False)
 
     own_operands, own_parameters = 2, 1
 
@@ -96,9 +100,7 @@ def branch(b: Builder, condition: Value, then: Arm, otherwise: Arm) -> Sequence[
             built.append((inner, inner.graph((), arm(inner))))
         except ShapeError as error:
             # Exporters guard an op with a test of the very sizes that it cannot take.
-            (flag,) = b.read_sizes(b.cast(condition, I64), signed=False)
-            cause = str(error).replace("{", "{{").replace("}", "}}")
-            b.need.zero(flag + taken - 1, f"the branch that was taken cannot run: {cause}")
+            _forbid(b, condition if taken else b.apply(Not(), condition), error)
             return other(b)
 
     first, second = (graph.outputs for _, graph in built)
@@ -117,22 +119,33 @@ def loop(
     initial: Sequence[Value],
     body: Callable[..., Iteration],
     go: Value | None = None,
+    empty: Sequence[Array] | None = None,
 ) -> Looped:
     """The carried values at the end, and the stacked ones.
 
     `body` takes a builder, the iteration's number and the carried values. It may be called again,
-    with wider types, so it must do nothing but build.
+    with wider types, so it must do nothing but build. `empty` is what no trips stack, for a body
+    from a model: its types may not be known, and it may not fit at all unless it never runs.
     """
     limit = b.cast(_scalar(b, limit, "i"), I64) if isinstance(limit, Value) else b.extents(limit)
     go = _scalar(b, go, "b") if go else b.constant(True)
-    traced = _Body(b, initial, body)
+    try:
+        traced = _Body(b, initial, body)
+    except ShapeError as error:
+        if empty is None:
+            raise
+        _forbid(b, _enters(b, limit, go), error)
+        return initial, [b.constant(stack) for stack in empty]
+    b.need.that(
+        empty is None or len(empty) == len(traced.scanned), "its body's results do not match"
+    )
     if traced.scanned and go.scalar and traced.graph.outputs[0].scalar:
-        return traced.run(limit, go, rows=dims.maximum(b.read_sizes(limit)[0], 0))
+        return traced.run(limit, go, dims.maximum(b.read_sizes(limit)[0], 0), empty or ())
     if traced.scanned and traced.is_stable:
-        row_bytes = sum(dims.typical(row.size) * row.dtype.itemsize for row in traced.scanned)
-        rows = min(_CHUNK_BYTES // (row_bytes + 1) + 1, _CHUNK_ROWS)
+        row_bytes = sum(dims.maximum(row.size, 0) * row.dtype.itemsize for row in traced.scanned)
+        rows = dims.minimum(_CHUNK_BYTES // (row_bytes + 1) + 1, _CHUNK_ROWS)
         return _in_chunks(b, limit, initial, body, go, rows)
-    return traced.run(limit, go)
+    return traced.run(limit, go, None, empty or ())
 
 
 class _Body:
@@ -162,7 +175,7 @@ class _Body:
         self._inside = set(_names(self._varying)).union(*map(_defined_by, self.graph.definitions))
         self.is_stable = not self._inside and all(v.type != BOX for v in self.graph.outputs)
 
-    def run(self, limit: Value, go: Value, rows: Dim | None = None) -> Looped:
+    def run(self, limit: Value, go: Value, rows: Dim | None, empty: Sequence[Array] = ()) -> Looped:
         """`rows` is how many are stacked, if that is known. It is never less than `limit`."""
         invented = set(self._varying)
 
@@ -173,12 +186,15 @@ class _Body:
         length = fresh() if rows is None else rows
 
         def stacked(row: TensorType) -> TensorType:
-            shape = (fresh() if dims.symbols(size) & self._inside else size for size in row.shape)
+            shape = (
+                fresh() if dims.symbols(size) & self._inside else dims.maximum(size, 0)
+                for size in row.shape
+            )
             return BOX if row == BOX else row.with_shape((length, *shape))
 
         results, count = (*self._carried, *map(stacked, self.scanned)), len(self._carried)
         defines = _names(size for type_ in results for size in type_.shape if size in invented)
-        op = Loop(results, defines, graphs=(self.graph,), carried=count)
+        op = Loop(results, defines, graphs=(self.graph,), carried=count, empty=empty)
         outputs = self._b.host(op, limit, go, *self._operands)
         return outputs[:count], outputs[count:]
 
@@ -189,7 +205,7 @@ def _in_chunks(
     initial: Sequence[Value],
     body: Callable[..., Iteration],
     go: Value,
-    rows: int,
+    rows: Dim,
 ) -> Looped:
     """A loop that stacks an unknown number of rows, as a loop around one with fixed shapes.
 
@@ -203,17 +219,27 @@ def _in_chunks(
         return Iteration([inner.add(done, 1), going, *step.carried], step.scanned, going)
 
     def one_chunk(outer: Builder, _: Value, done: Value, *carried: Value) -> Iteration:
-        trips = outer.minimum(outer.sub(limit, done), rows)
+        trips = outer.minimum(outer.sub(limit, done), outer.extents(rows))
         state, stacked = _Body(outer, [done, yes, *carried], one_trip).run(trips, yes, rows)
         done, going, *rest = state
         more = outer.apply(And(), going, outer.apply(Less(), done, limit))
         return Iteration([done, *rest], stacked, more)
 
-    go = b.apply(And(), go, b.elementwise(Less(), 0, limit))
-    state, chunks = _Body(b, [b.extents(0), *initial], one_chunk).run(b.extents(FOREVER), go)
+    go = _enters(b, limit, go)
+    state, chunks = _Body(b, [b.extents(0), *initial], one_chunk).run(b.extents(FOREVER), go, None)
     (count,) = b.read_sizes(state[0], signed=False)
     joined = (b.reshape(x, (x.shape[0] * rows, *x.shape[2:])) for x in chunks)
     return state[1:], [b.apply(Slice(0, 0, count), x) for x in joined]
+
+
+def _enters(b: Builder, limit: Value, go: Value) -> Value:
+    return b.apply(And(), go, b.elementwise(Less(), 0, limit))
+
+
+def _forbid(b: Builder, condition: Value, error: ShapeError) -> None:
+    """A region cannot take the sizes that it is given, so the call fails if it would run."""
+    (flag,) = b.read_sizes(b.cast(condition, I64), signed=False)
+    b.need.zero(flag, str(error).replace("{", "{{").replace("}", "}}"))
 
 
 def _scalar(b: Builder, value: Value, kind: str) -> Value:

@@ -11,7 +11,7 @@ import numpy as np
 
 from plait.backends.protocol import Watch, bad_input
 from plait.errors import InputError, ModelError
-from plait.ir import BOX, Graph, Node, Sizes, Sources, TensorType, describe, dims
+from plait.ir import BOX, Array, Graph, Node, Sizes, Sources, TensorType, describe, dims
 from plait.ops.control import If, Loop
 from plait.ops.host import Call, Deferred, Knowledge, ReadSizes
 from plait.runtime.machine import Action, Routine, Symbols
@@ -99,19 +99,14 @@ def _loop(op: Loop, body: Routine, sources: Sources) -> Action:
     stacked_types = op.results[count:]
     define_carried, define = _Definer(op.results[:count], defines), _Definer(op.results, defines)
 
-    def stack(rows: list[Any], type_: TensorType, symbols: Symbols) -> Any:
+    def stack(position: int, rows: list[Any], symbols: Symbols) -> Any:
+        type_, sizes = stacked_types[position], Sizes(symbols)
+        known = [None if dims.symbols(n).intersection(defines) else sizes(n) for n in type_.shape]
         if not rows:
-            # Nothing ran, so nothing tells the sizes that the body would have found.
-            sizes = Sizes(symbols | dict.fromkeys(defines, 0))
-            return (
-                np.empty(0, np.float32)
-                if type_ == BOX
-                else np.empty(sizes.shape(type_.shape), type_.dtype)
-            )
+            return _empty_stack(type_, known, op.empty[position] if op.empty else np.empty(0))
         if len(shapes := {np.shape(row) for row in rows}) > 1:
             raise InputError(f"{describe(sources)}: cannot stack the shapes {sorted(shapes)[:4]}")
-        length = type_.shape[0] if type_ != BOX else 0
-        spare = length - len(rows) if isinstance(length, int) else 0
+        spare = known[0] - len(rows) if known and known[0] else 0
         return np.stack(rows + rows[-1:] * spare)
 
     def run(inputs: list[Any], symbols: Symbols, watch: Watch) -> Sequence[Any]:
@@ -129,10 +124,19 @@ def _loop(op: Loop, body: Routine, sources: Sources) -> Action:
             carried = results[:count]
             for rows, row in zip(scans, results[count:], strict=True):
                 rows.append(row)
-        stacked = (stack(*pair, symbols) for pair in zip(scans, stacked_types, strict=True))
+        stacked = (stack(position, rows, symbols) for position, rows in enumerate(scans))
         return define([*carried, *stacked], symbols)
 
     return run
+
+
+def _empty_stack(type_: TensorType, known: Sequence[int | None], declared: Array) -> Array:
+    if type_ == BOX:
+        return declared.copy()
+    guesses = declared.shape if declared.ndim == type_.rank else (0,) * type_.rank
+    return np.empty(
+        [guess if n is None else n for n, guess in zip(known, guesses, strict=True)], type_.dtype
+    )
 
 
 class _Specialiser:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
+import psutil
 
 from plait.backends.cpu.dispatch import Frame, Status
 from plait.backends.cpu.dsl import Code, module_text
@@ -18,7 +19,7 @@ from plait.backends.cpu.pool import shared_pool
 from plait.backends.cpu.shapes import Schedule
 from plait.backends.cpu.storage import ABSOLUTE, ARENA, EXTERNAL, Storage
 from plait.backends.protocol import Bound, Watch, bad_input
-from plait.errors import InputError
+from plait.errors import BackendError, InputError, PlaitError
 from plait.ir import Array, DType, Sizes, dims
 from plait.plan.memory import aligned
 
@@ -27,6 +28,7 @@ from plait.plan.memory import aligned
 _WATCHED_BUDGET = 10_000_000
 _MAIN_THREAD_BUDGET = 200_000_000
 _UNLIMITED = 2**63 - 1
+_MEMORY = psutil.virtual_memory().total
 
 # As plain integers, which index faster.
 _PLAN, _POSITION, _BUDGET = int(Frame.PLAN), int(Frame.POSITION), int(Frame.BUDGET)
@@ -39,13 +41,12 @@ class _Binding:
     table: int  # Its address.
     frame_size: int
     results: Sequence[tuple[tuple[int, ...], DType]]
-    unfit: Mapping[range, str]
+    unfit: Mapping[range, Callable[[], PlaitError]]
 
 
 class CpuExecutable:
     def __init__(self, schedule: Schedule, threads: int) -> None:
         self._pool = shared_pool()
-        self._regions = schedule.regions
         self._results = [(out.dtype, out.shape) for out in schedule.outputs]
         self._idle_frames: list[_Frame] = []
 
@@ -60,6 +61,7 @@ class CpuExecutable:
         )
 
         self._storage = Storage(schedule)
+        self._regions = [(r, self._storage.sizes_within(r.steps)) for r in schedule.regions]
         launches = [
             Launch(
                 self._library.address(names[traced[step.routine].code]),
@@ -86,14 +88,18 @@ class CpuExecutable:
             _Binding(plan, address_of(plan.table), plan.arena + arena_size, results, unfit),
         )
 
-    def _unfit_regions(self, sizes: Sizes) -> dict[range, str]:
+    def _unfit_regions(self, sizes: Sizes) -> dict[range, Callable[[], PlaitError]]:
         """The branches and bodies that these sizes do not fit: an error only if one is entered."""
-        unfit: dict[range, str] = {}
-        for region in reversed(self._regions):
-            if not any(region.steps.start in outer for outer in unfit):
-                failures = (check.failure(sizes) for check in region.checks)
-                if failure := next(filter(None, failures), None):
-                    unfit[region.steps] = failure
+        unfit: dict[range, Callable[[], PlaitError]] = {}
+        for region, buffers in reversed(self._regions):
+            if any(region.steps.start in outer for outer in unfit):
+                continue
+            failures = (check.failure(sizes) for check in region.checks)
+            if failure := next(filter(None, failures), None):
+                unfit[region.steps] = partial(InputError, failure)
+            elif (largest := max(map(sizes, buffers), default=0)) > _MEMORY:
+                message = f"out of memory: a tensor in a branch or a loop takes {largest} bytes"
+                unfit[region.steps] = partial(BackendError, message)
         return unfit
 
     def _call(self, binding: _Binding, inputs: Sequence[Array], watch: Watch) -> list[Array]:
@@ -121,11 +127,11 @@ class CpuExecutable:
             self._idle_frames.append(frame)
         return outputs
 
-    def _error(self, binding: _Binding, step: int, *details: int) -> InputError:
+    def _error(self, binding: _Binding, step: int, *details: int) -> PlaitError:
         launch = binding.plan.launches[step]
         for steps, failure in binding.unfit.items():
             if launch == steps.start:
-                return InputError(failure)
+                return failure()
         sources, fault = self._faults[launch]
         assert fault
         return bad_input(sources, fault(*details))

@@ -24,6 +24,7 @@ _CLAIMS_PER_LANE = 16
 # A call can pause only between spans, so none takes much longer than this for each thread.
 _SPAN_CYCLES = 30_000_000
 _STEP_OVERHEAD_CYCLES = 20
+_MOST_PIECES = 4096
 # Keeps sums of estimates from overflowing. Anything past a budget pauses the call all the same.
 _MOST_CYCLES = 2**40
 
@@ -123,12 +124,15 @@ class PlanTemplate:
         addresses[traps], items[traps] = trap, 1
 
         # A long step is cut into pieces.
-        piece = np.maximum(_SPAN_CYCLES // cycles, 4) * threads
+        piece = np.maximum(np.maximum(_SPAN_CYCLES // cycles, 4) * threads, items // _MOST_PIECES)
         pieces = -(-items // piece)
         positions = np.concatenate([[0], pieces.cumsum()])
         launch = np.repeat(np.arange(len(pieces)), pieces)
         first = (np.arange(len(launch)) - positions[launch]) * piece[launch]
-        count, cycles = np.minimum(items[launch] - first, piece[launch]), cycles[launch]
+        count, cycles = (
+            np.minimum(items[launch] - first, piece[launch]),
+            cycles[launch].astype(float),
+        )
         shared = (threads > 1) & (count > 1) & (count * cycles >= _SHARED_STEP_CYCLES)
         grain = np.maximum(_CLAIM_CYCLES // cycles, count // (threads * _CLAIMS_PER_LANE))
 

@@ -57,6 +57,11 @@ class Storage:
         self._constants.append(data)
         return address_of(data)
 
+    def sizes_within(self, steps: range) -> set[Dim]:
+        """The sizes of the slots that only these steps use."""
+        slots = zip(self._slot_sizes, self._slots, strict=True)
+        return {size for size, (first, last) in slots if first in steps and last in steps}
+
     def place(self, sizes: Sizes, skipped: Sequence[range] = ()) -> tuple[list[int], int]:
         """The offset of each slot, and the size of the arena, if the `skipped` steps never run."""
         needed = [

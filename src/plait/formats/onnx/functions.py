@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 
 import onnx
 
-from plait.formats.onnx.structure import subgraphs
+from plait.formats.onnx.structure import names_defined, subgraphs
 
 
 def bound_nodes(
@@ -24,7 +24,7 @@ def _bind(
     for node in graph.node:
         node.input[:] = ["" if name in absent else name for name in node.input]
         for inner in subgraphs(node):
-            _bind(inner, given, absent)
+            _bind(inner, given, absent - names_defined(inner))
         for position, attribute in reversed(list(enumerate(node.attribute))):
             name, reference = attribute.name, attribute.ref_attr_name
             if reference in given:

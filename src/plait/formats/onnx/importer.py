@@ -7,9 +7,10 @@ from pathlib import Path
 
 import onnx
 
-from plait.errors import ModelError, PlaitError
+from plait.errors import ModelError
 from plait.formats.onnx import files
 from plait.formats.onnx.catalogue import Catalogue, opsets_of
+from plait.formats.onnx.declarations import declared_as
 from plait.formats.onnx.scope import Scope
 from plait.formats.onnx.structure import check_names
 from plait.ir import BOX, Declared, Module, TensorType, Value, describe, dims
@@ -45,10 +46,12 @@ def import_proto(model: onnx.ModelProto, folder: Path | None) -> Module:
         t.values.name for t in graph.sparse_initializer
     }
     fed = [info for info in graph.input if info.name not in weights]
-    declared = {info.name: _declared(info, "output") for info in graph.output}
+    declared = {info.name: declared_as(info, "output") for info in graph.output}
     if not (names := tuple(declared)):
         raise ModelError("the model has no outputs")
-    inputs = {info.name: _input(info.name, _declared(info, "input")) for info in fed}
+    inputs = {
+        info.name: _input(info.name, declared_as(info, "input", needs_type=True)) for info in fed
+    }
     if len(inputs) != len(fed):
         raise ModelError(f"two inputs share a name: {[info.name for info in fed]}")
 
@@ -62,36 +65,8 @@ def import_proto(model: onnx.ModelProto, folder: Path | None) -> Module:
             raise ModelError(
                 f"output {name!r} is declared as {expected}, but {origin} gives {value.dtype}"
             )
-    declared.update((info.name, _declared(info, "input")) for info in fed)
+    declared.update((info.name, declared_as(info, "input", needs_type=True)) for info in fed)
     return Module(b.graph(inputs.values(), outputs), names, declared)
-
-
-def _declared(info: onnx.ValueInfoProto, role: str) -> Declared:
-    type_, optional = info.type, info.type.HasField("optional_type")
-    type_ = type_.optional_type.elem_type if optional else type_
-    if type_.HasField("map_type"):
-        return Declared("map", optional=optional)
-    sequence = type_.HasField("sequence_type")
-    tensor = (type_.sequence_type.elem_type if sequence else type_).tensor_type
-    try:
-        typed = tensor.elem_type or (role == "input" and not sequence)
-        dtype = files.element_type(tensor.elem_type) if typed else None
-    except PlaitError as error:
-        raise type(error)(f"{role} {info.name!r}: {error}") from None
-
-    def size(axis: int, declared: onnx.TensorShapeProto.Dimension) -> int | str:
-        if declared.HasField("dim_value") and declared.dim_value >= 0:
-            return int(declared.dim_value)
-        # Names that start with "#" are those of the symbols that Plait makes.
-        anonymous = declared.dim_param in ("", "?", "-1", "None") or declared.dim_param[0] == "#"
-        return f"{info.name}[{axis}]" if anonymous else str(declared.dim_param)
-
-    shape = (
-        tuple(size(*pair) for pair in enumerate(tensor.shape.dim))
-        if tensor.HasField("shape")
-        else None
-    )
-    return Declared("sequence" if sequence else "tensor", dtype, shape, optional)
 
 
 def _input(name: str, declared: Declared) -> Value:

@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 
 from plait.errors import UnsupportedError
+from plait.formats.onnx.structure import names_read
 from plait.ir import BOX, Value
 from plait.ops import Builder
 from plait.ops.host import Opaque
@@ -29,7 +30,7 @@ def lower(
     b: Builder,
     node: onnx.NodeProto,
     opsets: Mapping[str, int],
-    inputs: Sequence[Value | None],
+    scope: Mapping[str, Value],
     reason: str,
 ) -> Sequence[Value]:
     """Its results are boxes, so whatever reads them is typed by what they turn out to be."""
@@ -37,7 +38,7 @@ def lower(
         evaluator = _evaluator(node, opsets)
     except (RuntimeError, TypeError, ValueError):
         raise UnsupportedError(reason) from None
-    names, outputs = [name for name in node.input if name], list(node.output)
+    names, outputs = names_read(node), list(node.output)
     # An evaluator keeps state while it runs.
     lock = threading.Lock()
 
@@ -57,7 +58,7 @@ def lower(
         return [next(results) if name else None for name in outputs]
 
     op = Opaque((BOX,) * len(outputs), label=node.op_type, function=run, reason=reason)
-    return b.host(op, *filter(None, inputs))
+    return b.host(op, *(scope[name] for name in names))
 
 
 def _evaluator(node: onnx.NodeProto, opsets: Mapping[str, int]) -> Any:
@@ -66,7 +67,7 @@ def _evaluator(node: onnx.NodeProto, opsets: Mapping[str, int]) -> Any:
 
     inputs, outputs = (
         [onnx.ValueInfoProto(name=name) for name in dict.fromkeys(names) if name]
-        for names in (node.input, node.output)
+        for names in (names_read(node), node.output)
     )
     return ReferenceEvaluator(
         onnx.helper.make_graph([node], "opaque", inputs, outputs), dict(opsets)

@@ -20,6 +20,7 @@ import onnx
 from plait.errors import ModelError, PlaitError, UnsupportedError
 from plait.formats.onnx import files, opaque
 from plait.formats.onnx.catalogue import Catalogue, Opsets, check_against_schema, opsets_of
+from plait.formats.onnx.declarations import declared_as
 from plait.formats.onnx.functions import bound_nodes
 from plait.formats.onnx.operators.registry import NoLowering, NotYetKnown, Subgraph
 from plait.formats.onnx.structure import names_read, ordered_nodes, source_of, subgraphs
@@ -128,7 +129,7 @@ class Scope:
             reason = str(declined)
         if numeric and (body := self.catalogue.body(node, self.opsets, inputs)):
             return self._inline(node, inputs, *body)
-        return opaque.lower(self.b, node, self.opsets, inputs, reason)
+        return opaque.lower(self.b, node, self.opsets, self.values, reason)
 
     def _are_numbers(self, inputs: Sequence[Value | None], must_be_tensors: bool) -> bool:
         for value in filter(None, inputs):
@@ -152,7 +153,7 @@ class Scope:
             function, [*defaults, *node.attribute], set(function.input) - set(given)
         )
         # A subgraph that arrives as an attribute still reads the caller's values.
-        outer = {name: self.values[name] for name in names_read(node) if name not in node.input}
+        outer = {name: self.values[name] for name in names_read(node)}
         opsets = {**self.opsets, **opsets_of(function.opset_import)}
         scope = Scope(self.catalogue, opsets, self.b, outer | given, self.b.sources)
         wanted = [inner for inner, name in zip(function.output, node.output, strict=False) if name]
@@ -188,7 +189,8 @@ class Scope:
             finally:
                 b.sources = sources
 
-        return trace
+        inputs = [declared_as(info, "input") for info in graph.input if info.name in names]
+        return Subgraph(trace, inputs, [declared_as(info, "output") for info in graph.output])
 
     def _defer(
         self,

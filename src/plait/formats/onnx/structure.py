@@ -35,13 +35,17 @@ def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
     return (attribute.g for attribute in node.attribute if attribute.HasField("g"))
 
 
+def names_defined(graph: onnx.GraphProto) -> set[str]:
+    names = {each.name for each in (*graph.input, *graph.initializer)}
+    names.update(tensor.values.name for tensor in graph.sparse_initializer)
+    return names.union(*(node.output for node in graph.node))
+
+
 def names_read(node: onnx.NodeProto) -> list[str]:
     """A node's inputs, and the outer values that its subgraphs read."""
     names = [name for name in node.input if name]
     for graph in subgraphs(node):
-        own = {each.name for each in (*graph.input, *graph.initializer)}
-        own.update(tensor.values.name for tensor in graph.sparse_initializer)
-        own.update(name for inner in graph.node for name in inner.output)
+        own = names_defined(graph)
         read = [name for inner in graph.node for name in names_read(inner)]
         names += (
             name for name in (*read, *(info.name for info in graph.output)) if name not in own

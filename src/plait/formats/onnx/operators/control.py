@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import reduce
+from functools import partial, reduce
+
+import numpy as np
 
 from plait import ops
 from plait.formats.onnx.operators import containers
 from plait.formats.onnx.operators.registry import NoLowering, Subgraph, lowers
-from plait.ir import BOX, Value
+from plait.ir import BOX, F32, Array, Declared, Value
 from plait.ops import Builder
 from plait.ops.control import FOREVER, Iteration, branch, loop
+from plait.ops.host import Call
 
 
 @lowers("If", takes_anything=True)
@@ -27,11 +30,16 @@ def loop_(
     """As in ONNX Runtime and `onnx.reference`, the body can stop a loop that has no `go` input."""
 
     def iterate(inner: Builder, iteration: Value, *carried: Value) -> Iteration:
-        results = body(inner, iteration, inner.constant(True), *carried)
+        # They are scalars, but some exporters declare them as vectors of one.
+        pairs = zip((iteration, inner.constant(True)), body.inputs, strict=False)
+        counters = (inner.reshape(x, (1,)) if info.shape == (1,) else x for x, info in pairs)
+        results = body(inner, *counters, *carried)
         inner.need.that(len(results) > len(carried), "its body gives too few results")
         return Iteration(results[1 : 1 + len(carried)], results[1 + len(carried) :], results[0])
 
-    finals, stacked = loop(b, limit or FOREVER, initial, iterate, go)
+    finals, stacked = loop(
+        b, limit or FOREVER, initial, iterate, go, _empty(body.outputs[1 + len(initial) :])
+    )
     return [*finals, *stacked]
 
 
@@ -77,13 +85,15 @@ def scan(
         results = body(inner, *state, *(inner.apply(ops.Gather(0), x, iteration) for x in sources))
         return Iteration(results[: len(state)], results[len(state) :])
 
-    finals, stacked = loop(b, length, initial, iterate)
+    finals, stacked = loop(b, length, initial, iterate, empty=_empty(body.outputs[len(initial) :]))
     outputs = list(finals)
     for i, y in enumerate(stacked):
         axis, backwards = _at(scan_output_axes, i), _at(scan_output_directions, i)
         if y.type == BOX and (axis or backwards):
-            raise NoLowering("the rank of a scanned output is not known")
-        if axis or backwards:
+            (y,) = b.host(
+                Call((BOX,), label="arrange", function=partial(_arranged, axis, backwards)), y
+            )
+        elif axis or backwards:
             order = list(range(1, y.rank))
             order.insert(b.need.axis(axis, y.rank), 0)
             y = b.transpose(_reversed(b, y) if backwards else y, order)
@@ -118,6 +128,19 @@ def batched_scan(
         )
 
     return loop(b, inputs[0].shape[b.need.axis(0, inputs[0].rank)], (), row)[1]
+
+
+def _empty(rows: Sequence[Declared]) -> list[Array]:
+    """What no trips stack, as far as the file says."""
+    shapes = ([n if isinstance(n, int) else 0 for n in row.shape or ()] for row in rows)
+    return [
+        np.empty((0, *shape), F32 if row.dtype is None else row.dtype)
+        for row, shape in zip(rows, shapes, strict=True)
+    ]
+
+
+def _arranged(axis: int, backwards: int, stack: Array) -> list[Array]:
+    return [np.moveaxis(stack[::-1] if backwards else stack, 0, axis)]
 
 
 def _at(values: Sequence[int], position: int) -> int:

@@ -13,15 +13,25 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
 from plait.errors import ModelError
-from plait.ir import Array, Dim, Value
+from plait.ir import Array, Declared, Dim, Value
 from plait.ir.builder import SMALL
 from plait.ops import Builder
 from plait.ops.host import Knowledge
 
 Function = TypeVar("Function", bound=Callable[..., Value | Sequence[Value]])
 Ints: TypeAlias = Value | Sequence[int]
-# A graph attribute. Called with a builder and its inputs, it builds itself and gives its outputs.
-Subgraph: TypeAlias = Callable[..., list[Value]]
+
+
+@dataclass(frozen=True)
+class Subgraph:
+    """A graph attribute. Called with a builder and its inputs, it builds its outputs."""
+
+    trace: Callable[..., list[Value]]
+    inputs: Sequence[Declared]
+    outputs: Sequence[Declared]
+
+    def __call__(self, b: Builder, *arguments: Value) -> list[Value]:
+        return self.trace(b, *arguments)
 
 
 class NoLowering(Exception):
