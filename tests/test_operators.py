@@ -27,11 +27,11 @@ def test_case(case, declaration, backend):
     assert all(feeds[name].tobytes() == array.tobytes() for name, array in case.feeds.items())
 
 
-# These take subgraphs or boxes, and have tests of their own.
-STRUCTURAL = ("If", "Loop", "Scan", "Sequence", "Optional", "ZipMap")
+# These take subgraphs or boxes, or are random, and have tests of their own.
+APART = ("If", "Loop", "Scan", "Sequence", "Optional", "ZipMap", "Random", "Multinomial")
 
 
 def test_every_imported_operator_has_a_case():
     covered = {full_name(node) for case in CASES for node in case.model().graph.node}
     untested = set(operator_names()) - covered
-    assert not {name for name in untested if not any(word in name for word in STRUCTURAL)}
+    assert not {name for name in untested if not any(word in name for word in APART)}

@@ -1,0 +1,122 @@
+"""Random numbers. The host draws them, in tensors whose types are known at load."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from plait import ops
+from plait.formats.onnx.files import element_type
+from plait.formats.onnx.operators.registry import lowers
+from plait.ir import F32, F64, I64, Array, DType, Shape, TensorType, Value
+from plait.ops import Builder
+from plait.ops.cumulative import Cumulative
+from plait.ops.host import Call
+
+Generator = np.random.Generator
+
+
+def _drawn(
+    b: Builder, shape: Shape, dtype: DType, seed: float | None, draw: Callable[..., Array]
+) -> Value:
+    """A seed fixes the stream, which goes on from call to call."""
+    generator = np.random.default_rng(None if seed is None else np.float32(seed).view(np.uint32))
+    # Expand checks the sizes.
+    type_ = b.apply(ops.Expand(shape), b.constant(0, dtype)).type
+    b.need.kind("f", type_)
+    work = F64 if dtype == F64 else F32
+
+    def function(sizes: Array) -> list[Array]:
+        return [draw(generator, tuple(sizes.tolist()), work)]
+
+    op = Call((TensorType(work, type_.shape),), label=draw.__name__, function=function)
+    return b.host(op, b.extents(shape))[0]
+
+
+@lowers("RandomNormal")
+def normal(
+    b: Builder,
+    *,
+    shape: Sequence[int],
+    dtype: int = 1,
+    mean: float = 0.0,
+    scale: float = 1.0,
+    seed: float | None = None,
+) -> Value:
+    """Drawn by NumPy on the host, like all random numbers. `strict` allows that."""
+    return _normal(b, tuple(shape), element_type(dtype), mean, scale, seed)
+
+
+@lowers("RandomNormalLike")
+def normal_like(
+    b: Builder,
+    x: Value,
+    *,
+    dtype: int = 0,
+    mean: float = 0.0,
+    scale: float = 1.0,
+    seed: float | None = None,
+) -> Value:
+    return _normal(b, x.shape, element_type(dtype) if dtype else x.dtype, mean, scale, seed)
+
+
+@lowers("RandomUniform")
+def uniform(
+    b: Builder,
+    *,
+    shape: Sequence[int],
+    dtype: int = 1,
+    low: float = 0.0,
+    high: float = 1.0,
+    seed: float | None = None,
+) -> Value:
+    return _uniform(b, tuple(shape), element_type(dtype), low, high, seed)
+
+
+@lowers("RandomUniformLike")
+def uniform_like(
+    b: Builder,
+    x: Value,
+    *,
+    dtype: int = 0,
+    low: float = 0.0,
+    high: float = 1.0,
+    seed: float | None = None,
+) -> Value:
+    return _uniform(b, x.shape, element_type(dtype) if dtype else x.dtype, low, high, seed)
+
+
+@lowers("Multinomial")
+def multinomial(
+    b: Builder, logits: Value, *, dtype: int = 6, sample_size: int = 1, seed: float | None = None
+) -> Value:
+    b.need.kind("f", logits.type)
+    b.need.that(logits.rank == 2, f"expected a matrix, found {logits.type}")
+    batch, classes = logits.shape
+    b.need.at_most(1, classes, "expected at least {} class, found {}")
+    # A sample's class is the number of running totals that its draw reaches.
+    totals = b.apply(Cumulative(1, ops.Add()), b.apply(ops.Softmax(1), b.cast(logits, F32)))
+    whole = b.apply(ops.Slice(1, classes - 1, 1), totals)
+    draws = b.mul(_drawn(b, (batch, sample_size), F32, seed, Generator.random), whole)
+    reached = b.apply(
+        ops.LessEqual(), b.reshape(totals, (batch, 1, classes)), b.reshape(draws, (*draws.shape, 1))
+    )
+    counts = b.apply(ops.ReduceSum((2,)), b.cast(reached, I64))
+    return b.cast(b.reshape(counts, draws.shape), element_type(dtype))
+
+
+def _normal(
+    b: Builder, shape: Shape, dtype: DType, mean: float, scale: float, seed: float | None
+) -> Value:
+    return b.cast(
+        b.add(b.mul(_drawn(b, shape, dtype, seed, Generator.standard_normal), scale), mean), dtype
+    )
+
+
+def _uniform(
+    b: Builder, shape: Shape, dtype: DType, low: float, high: float, seed: float | None
+) -> Value:
+    return b.cast(
+        b.add(b.mul(_drawn(b, shape, dtype, seed, Generator.random), high - low), low), dtype
+    )
