@@ -85,7 +85,7 @@ def test_conversions_that_lose_nothing(declared, given, backend):
         ("float32[n, m]", [[1, 2], [3]], "cannot be read as an array"),
         ("float32[n]", torch.ones(2, requires_grad=True), "cannot be read as an array"),
         ("float32[n]", torch.ones(2, dtype=torch.bfloat16), "cannot be read as an array"),
-        ("float32[n, 3]", [1, 2, 3], r"\[n, 3\] of rank 2, found \[3\]"),
+        ("float32[n, 3]", [1, 2, 3], r"\[n, 3\], found \[3\].* of rank 2"),
         ("float32[n, 3]", [[1, 2]], "axis 1 must be 3"),
         ("float32[n, n]", [[1, 2]], "n is 1"),
     ],

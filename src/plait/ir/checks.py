@@ -72,6 +72,8 @@ class Needs:
         for sizes in zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1):
             joint = sizes[0]
             for size in sizes[1:]:
+                if size in (1, joint):
+                    continue
                 pair = joint, size
                 joint = dims.broadcast(*pair)
                 for one in pair:

@@ -133,10 +133,8 @@ def call(function: Callable[..., int], *args: Dim) -> Dim:
     if len(listed) > 120:
         # A layer may mention its input's size several times, so full texts grow exponentially.
         listed = "..." + hashlib.blake2b(listed.encode(), digest_size=12).hexdigest()
-    text, names = (
-        f"{function.__name__.lstrip('_')}({listed})",
-        frozenset().union(*map(symbols, args)),
-    )
+    text = f"{function.__name__.lstrip('_')}({listed})"
+    names = frozenset().union(*map(symbols, args))
     return _poly(Atom(text, function=function, args=args, symbols=names))
 
 
@@ -212,7 +210,11 @@ class Sizes:
         return tuple(map(self, shape))
 
     def _atom(self, atom: Atom) -> int:
-        return atom.function(*map(self, atom.args)) if atom.function else self.values[atom.name]
+        if atom.function is None:
+            return self.values[atom.name]
+        if atom.text not in self._known:
+            self._known[atom.text] = atom.function(*map(self, atom.args))
+        return self._known[atom.text]
 
 
 @lru_cache(maxsize=4096)

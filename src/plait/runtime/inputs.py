@@ -117,20 +117,16 @@ def bind_sizes(
     owners: dict[str, str] = {}
     for spec, shape in zip(specs, shapes, strict=True):
         assert spec.shape is not None
-        expected = f"input {spec.name!r}: expected the shape {format_shape(spec.shape)}"
-        found = format_shape(shape)
         if len(shape) != len(spec.shape):
-            raise InputError(f"{expected} of rank {len(spec.shape)}, found {found}")
+            raise _misfit(spec, shape, f"it takes a tensor of rank {len(spec.shape)}")
         for axis, (wanted, size) in enumerate(zip(spec.shape, shape, strict=True)):
             if isinstance(wanted, int):
                 if size != wanted:
-                    raise InputError(f"{expected}, found {found}: axis {axis} must be {wanted}")
+                    raise _misfit(spec, shape, f"axis {axis} must be {wanted}")
                 continue
             owner = owners.setdefault(wanted, spec.name)
             if values.setdefault(wanted, size) != size:
-                raise InputError(
-                    f"{expected}, found {found}: {wanted} is {values[wanted]} in input {owner!r}"
-                )
+                raise _misfit(spec, shape, f"{wanted} is {values[wanted]} in input {owner!r}")
     sizes = Sizes(values)
     for check in checks:
         if failure := check.failure(sizes):
@@ -138,6 +134,13 @@ def bind_sizes(
             culprits = ", ".join(f"{n} = {values[n]} (input {owners[n]!r})" for n in names)
             raise InputError(f"the model cannot take {culprits}: {failure}")
     return sizes
+
+
+def _misfit(spec: TensorSpec, shape: Sequence[int], reason: str) -> InputError:
+    expected, found = format_shape(spec.shape or ()), format_shape(shape)
+    return InputError(
+        f"input {spec.name!r}: expected the shape {expected}, found {found}: {reason}"
+    )
 
 
 def format_shape(shape: Sequence[int | str]) -> str:

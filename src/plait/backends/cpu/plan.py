@@ -6,6 +6,7 @@ evaluated once, and NumPy spreads the values over the table.
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -14,7 +15,7 @@ import numpy as np
 from plait.backends.cpu.dispatch import WORD, Frame, Plan, Step
 from plait.backends.cpu.dsl import LINE, Traced
 from plait.backends.cpu.storage import ARENA, Home
-from plait.ir import Array, Dim, Poly, Sizes
+from plait.ir import Array, Dim, Poly, Sizes, dims
 from plait.plan.memory import aligned
 
 # Sharing a step costs about a microsecond, and each claim of items a little.
@@ -47,26 +48,43 @@ class BoundPlan:
     launches: Array  # For each step, the launch that it is, or is a piece of.
 
 
+class _Family:
+    """Formulas in the same symbols. From one signature to the next, most symbols stay the same."""
+
+    def __init__(self, symbols: Iterable[str], polys: Sequence[Poly]) -> None:
+        self.polys = polys
+        self._symbols = sorted(symbols)
+        self._last: tuple[list[int], Array] | None = None
+
+    def evaluate(self, sizes: Sizes) -> Array:
+        key, last = [sizes.values[name] for name in self._symbols], self._last
+        if last is None or last[0] != key:
+            last = self._last = key, np.array([sizes(poly) for poly in self.polys], np.int64)
+        return last[1]
+
+
 class _Formulas:
     """A vector of dimensions, each of which belongs to a launch."""
 
     def __init__(self, entries: Iterable[tuple[int, Dim]]) -> None:
-        pairs = list(entries)
-        self._polys = list(dict.fromkeys(dim for _, dim in pairs if isinstance(dim, Poly)))
-        numbers = {poly: number for number, poly in enumerate(self._polys)}
-        self._fixed = np.array([0 if isinstance(d, Poly) else d for _, d in pairs], np.int64)
-        self._picks = np.array([numbers[d] if isinstance(d, Poly) else -1 for _, d in pairs], int)
-        self._owners = np.array([owner for owner, _ in pairs], int)
+        self._entries = list(entries)
+        groups: dict[frozenset[str], list[Poly]] = defaultdict(list)
+        for poly in dict.fromkeys(dim for _, dim in self._entries if isinstance(dim, Poly)):
+            groups[frozenset(dims.symbols(poly))].append(poly)
+        self._families = [_Family(*group) for group in groups.items()]
+        places = {poly: i for i, poly in enumerate(p for f in self._families for p in f.polys)}
+        formulas = [dim for _, dim in self._entries]
+        self._fixed = np.array([0 if isinstance(d, Poly) else d for d in formulas], np.int64)
+        self._picks = np.array([places[d] if isinstance(d, Poly) else -1 for d in formulas], int)
 
     def evaluate(self, sizes: Sizes, live: Array) -> Array:
-        values = np.zeros(len(self._polys) + 1, np.int64)
-        for number, poly in enumerate(self._polys):
-            try:
-                values[number] = sizes(poly)
-            except (ZeroDivisionError, OverflowError):
-                # A step that will not run may have sizes that make no sense.
-                if live[self._owners[self._picks == number]].any():
-                    raise
+        try:
+            values = np.concatenate([*(family.evaluate(sizes) for family in self._families), [0]])
+        except (ZeroDivisionError, OverflowError):
+            # A step that will not run may have sizes that make no sense.
+            return np.array(
+                [sizes(d) if live[owner] else 0 for owner, d in self._entries], np.int64
+            )
         result: Array = self._fixed + values[self._picks]
         return result
 
@@ -129,10 +147,8 @@ class PlanTemplate:
         positions = np.concatenate([[0], pieces.cumsum()])
         launch = np.repeat(np.arange(len(pieces)), pieces)
         first = (np.arange(len(launch)) - positions[launch]) * piece[launch]
-        count, cycles = (
-            np.minimum(items[launch] - first, piece[launch]),
-            cycles[launch].astype(float),
-        )
+        count = np.minimum(items[launch] - first, piece[launch])
+        cycles = cycles[launch].astype(float)
         shared = (threads > 1) & (count > 1) & (count * cycles >= _SHARED_STEP_CYCLES)
         grain = np.maximum(_CLAIM_CYCLES // cycles, count // (threads * _CLAIMS_PER_LANE))
 

@@ -98,10 +98,8 @@ class Catalogue:
         schema = _schema(node, opsets)
         if schema is None or not _has_body(schema):
             return None
-        fixed, dependent = (
-            schema.function_opset_versions,
-            schema.context_dependent_function_opset_versions,
-        )
+        fixed = schema.function_opset_versions
+        dependent = schema.context_dependent_function_opset_versions
         versions = sorted(fixed + dependent)
         version = max((v for v in versions if v <= opsets[schema.domain]), default=versions[0])
         if version in fixed:

@@ -28,7 +28,7 @@ def multiply(
 ) -> None:
     """acc[i] += rows[i] @ panel, where `panel` has a line for each element of a row."""
     *outer, inner = rows[0].extents
-    unrolled = inner if isinstance(inner, int) and inner in (2, 3) else 1
+    unrolled = inner if isinstance(inner, int) and inner in (2, 3, 4) else 1
     line = k.variable(0)
     for index in k.indices(outer):
         for start in k.range(0, inner, unrolled):
@@ -65,31 +65,31 @@ def product(
     slabs = dims.maximum(dims.ceil_div(outer_depth, slab), 1)
     # Where rows overlap, as a convolution's do, each brings in only as much as lies between them.
     row_size = dims.minimum(slab * layer, a.strides[len(out.shape) - 2]) if inner_depth else slab
-    all_panels = dims.product(batch) * panel_count
+    # A convolution's groups share cache lines, so all of them take a block before the next begins.
+    interleaved = len(batch) == 1 and out.strides[0] == columns
+    all_panels = panel_count if interleaved else dims.product(batch) * panel_count
     height = dims.call(
         block_height, row_count, row_size, columns, all_panels, tiling.rows, k.threads, l2
     )
     sums = k.scratch(tiling.rows if slabs == 1 else height, width)
 
     cycles = height * tiling.vectors * (depth + 4 + instruction_count(formula)) // 2
-    for *matrix, block, panel in k.work(
-        *batch, dims.ceil_div(row_count, height), panel_count, cycles=cycles
-    ):
+    blocks = dims.ceil_div(row_count, height)
+    grid = (blocks, *batch) if interleaved else (*batch, blocks)
+    for *matrix, panel in k.work(*grid, panel_count, cycles=cycles):
+        block = matrix.pop(0 if interleaved else -1)
         first, end = k.block(block, height, row_count)
         column = panel * width
-        finish = (
-            Epilogue(formula, out, operands).at(*matrix).starting(*[0] * len(row_shape), column)
-        )
+        finish = Epilogue(formula, out, operands).at(*matrix)
+        finish = finish.starting(*[0] * len(row_shape), column)
         writer = _Writer(k, finish, tiling, None if columns % width == 0 else columns - column)
         for number in k.range(slabs):
             start, stop = k.block(number, slab, outer_depth)
             weights = panels.at(*matrix, panel).starting(start * layer)
             ahead = _prefetcher(k, weights.starting((stop - start) * layer), end - first, tiling)
             for row, rows in k.runs(first, end, tiling.heights(row_count)):
-                acc, kept = (
-                    k.tile(rows, tiling.vectors),
-                    sums.starting(0 if slabs == 1 else row - first),
-                )
+                acc = k.tile(rows, tiling.vectors)
+                kept = sums.starting(0 if slabs == 1 else row - first)
                 for resumed in k.branch(slabs != 1 and k.lift(number) > 0):
                     if resumed:
                         acc.load(kept)

@@ -36,10 +36,8 @@ def attention(
     """No rotary embedding, shared buffer, mask of 4 axes, or mask of 3 * batch + 2 offsets."""
     if do_rotary or past_present_share_buffer:
         raise NoLowering("do_rotary and past_present_share_buffer have no lowering")
-    x, weights = (
-        shaped(b, "the input", x, None, None, None),
-        shaped(b, "weights", weights, None, None),
-    )
+    x = shaped(b, "the input", x, None, None, None)
+    weights = shaped(b, "weights", weights, None, None)
     widths: Sequence[Dim] = qkv_hidden_sizes
     widths = widths or [quotient(b, weights.shape[1], 3, "projections")] * 3
     valid = len(widths) == 3 and all(width > 0 for width in qkv_hidden_sizes)

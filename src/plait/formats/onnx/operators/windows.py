@@ -35,11 +35,9 @@ def window_of(
 ) -> tuple[Sweep, ...]:
     rank = len(kernel_shape)
     b.need.that(x.rank == rank + 2 > 2, f"a window of {rank} axes does not fit {x.type}")
-    strides, dilations, pads = (
-        strides or [1] * rank,
-        dilations or [1] * rank,
-        pads or [0] * 2 * rank,
-    )
+    strides = strides or [1] * rank
+    dilations = dilations or [1] * rank
+    pads = pads or [0] * 2 * rank
     counts_fit = len(strides) == len(dilations) == rank and len(pads) == 2 * rank
     b.need.that(counts_fit, f"the strides, dilations or pads do not have {rank} axes")
     b.need.that(min(strides) > 0, f"the strides must be positive, found {list(strides)}")
