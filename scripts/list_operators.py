@@ -39,6 +39,19 @@ A rare form that a lowering does not cover goes to the operator's function body 
 |---|---|
 {notes}
 
+Where the specification is silent:
+
+- An index out of range is an `InputError`, unless the result is empty.
+- Integer data divided by zero gives zero. A size divided by zero is an error.
+- A float that the integer type cannot hold is cast to an unspecified number.
+- A NaN in a pool's window gives NaN.
+- As in ONNX Runtime, `count_include_pad` does not count what `ceil_mode` adds.
+
+A model that magnifies rounding cannot agree closely between any two runtimes. Dynamic quantisation
+does, since one rounding that falls the other way changes every later layer. So does a phase taken
+from an STFT: Plait's imaginary part of the first and last bins is exactly zero, where ONNX
+Runtime's is noise. Kokoro's export turns that zero into -π and not π, and gives other audio.
+
 ## Expanded from their function bodies
 
 {expanded}
