@@ -135,3 +135,22 @@ def test_residual_blocks():
         D=noise(40, 10, 1, 1),
         E=noise(5, 80, 2, 3),
     )
+
+
+@pytest.mark.parametrize("axis", [0, 1, 2, 3])
+def test_results_that_are_written_into_a_concatenation(axis):
+    check(
+        f"""
+        c = Conv(x, A)
+        inner = Concat(Relu(Conv(c, B, pads=[1, 1, 1, 1])), Neg(z), axis={axis})
+        parts = Concat(MaxPool(c, kernel_shape=[1, 1]), inner, z @ M, c, axis={axis})
+        y1 = Conv(Slice(parts, [0], [17], [1]), B, pads=[1, 1, 1, 1])
+        y2 = Concat(LayerNormalization(z, [2.0]), Tanh(c), Conv(x + 1.0, A), axis={axis})
+        """,
+        grid(n=[0, 2], h=[1, 6]),
+        x="float32[n, 3, h, 5]",
+        z="float32[n, 17, h, 5]",
+        A=noise(17, 3, 1, 1),
+        B=noise(17, 17, 3, 3),
+        M=noise(5, 5),
+    )

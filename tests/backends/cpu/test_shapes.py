@@ -55,6 +55,16 @@ def test_heads_are_split_and_merged_without_copies():
     assert kernels(text, x="float32[b, s, 64]") == ["attention"]
 
 
+def test_parts_are_written_into_their_slices_of_a_concatenation():
+    text = "y = Concat(Concat(x @ W, Exp(x), axis=1), Neg(x), axis=1)"
+    assert kernels(text, x=X, W=noise(64, 5)) == ["product", "elementwise", "elementwise"]
+    assert arena_bytes(text, x=X, W=noise(64, 5)) == 0
+
+
+def test_a_part_that_is_used_twice_is_copied():
+    assert kernels("t = Exp(x); y = Concat(t, t, axis=0)", x=X) == ["elementwise"] * 3
+
+
 def test_inputs_and_outputs_need_no_arena_even_through_reshapes():
     assert arena_bytes("y = Reshape(Softmax(Reshape(x, [-1, 8])), [-1])", x=X) == 0
 

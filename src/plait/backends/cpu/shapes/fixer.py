@@ -17,6 +17,7 @@ from plait.backends.cpu.shapes.schedule import Schedule
 from plait.backends.cpu.shapes.tensor import Tensor
 from plait.backends.cpu.target import Target
 from plait.ir import Graph, Node, Value
+from plait.ops import Concat
 
 
 def fix_shapes(graph: Graph, target: Target) -> Schedule:
@@ -51,6 +52,15 @@ class Fixer:
             if (conv := product_conv(node)) and uses[node.inputs[0]] == 1
         }
         self.padded: dict[Value, Tensor] = {}
+        # And one that is only concatenated is written straight into its slice.
+        self._part_of = {
+            part: node
+            for node in graph.nodes
+            if isinstance(node.op, Concat)
+            for part in node.inputs
+            if uses[part] == 1
+        }
+        self.joined: dict[Value, Tensor] = {}
 
     def run(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         self._tensors.update(zip(self.graph.inputs, inputs, strict=True))
@@ -68,6 +78,21 @@ class Fixer:
         zero, order = self.s.constant(np.zeros((), value.dtype)), channels_last(value.rank)
         self.padded[value], inside = self.s.framed(value.shape, *margins(conv), zero, order)
         return inside
+
+    def allocate_part(self, value: Value, order: Sequence[int]) -> Tensor:
+        """Like `allocate`, for a kernel that can write through any strides."""
+        node = self._part_of.get(value)
+        if node is None:
+            return self.allocate(value, order)
+        assert isinstance(node.op, Concat)
+        axis, whole = node.op.axis, node.output
+        if whole not in self.joined:
+            self.joined[whole] = self.allocate_part(whole, order)
+        start = sum(part.shape[axis] for part in node.inputs[: node.inputs.index(value)])
+        part = self.joined[whole].sliced(axis, start, value.shape[axis])
+        # Across another layout, the kernel's scattered stores would cost more than a copy.
+        suits = part.shape == value.shape and part.is_adjacent(order[-1] if order else -1)
+        return part if suits else self.allocate(value, order)
 
     def _tensor(self, value: Value) -> Tensor:
         if value not in self._tensors:

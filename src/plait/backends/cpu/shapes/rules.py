@@ -95,7 +95,7 @@ class Site:
 
     def result(self, order: Sequence[int] = ()) -> Result:
         aligned = [operand.broadcast(self.value.shape) for operand in self.operands]
-        return Result(self.new(order), aligned, self.formula)
+        return Result(self.fixer.allocate_part(self.value, order), aligned, self.formula)
 
     def order_like(self, inputs: Sequence[Tensor]) -> Sequence[int]:
         """The order of the input that matters most: a computed one, and not a broadcast."""

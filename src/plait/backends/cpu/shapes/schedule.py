@@ -102,6 +102,8 @@ class Schedule:
 
     def copy(self, out: Tensor, x: Tensor) -> None:
         x = x.broadcast(out.shape)
+        if x == out:
+            return
         if (target := out.array()) is not None:
             target[...] = x.array()
             return
