@@ -264,6 +264,40 @@ def test_edge(name, backend):
         assert_agree(loaded.run(feeds).values(), run_onnxruntime(source, feeds))
 
 
+WINDOWS = """(int64 m, float[2, n] x, float s) => (float y, float[] sums) {
+    y, sums = Loop(m, "", s) <body = b (int64 i, bool c, float p) => (bool go, float q, float t) {
+        go = Identity(c)
+        zero = Constant<value_ints = [0]>()  one = Constant<value_ints = [1]>()
+        pace = Constant<value_ints = [PACE]>()  offset = Constant<value_ints = [OFFSET]>()
+        width = Constant<value_ints = [3]>()
+        vector = Unsqueeze(i, zero)  moved = Mul(vector, pace)
+        start = Add(moved, offset)  end = Add(start, width)
+        window = Slice(x, start, end, one)
+        t = ReduceSum<keepdims = 0>(window)  q = Add(p, t) }>
+}"""
+
+
+def windows(pace, offset):
+    return parse(WINDOWS.replace("PACE", str(pace)).replace("OFFSET", str(offset)))
+
+
+@pytest.mark.parametrize(("pace", "offset"), [(1, 0), (2, 1), (1, -4), (-1, 5)])
+def test_a_slice_at_the_counter_up_to_the_end_and_past_it(pace, offset, backend):
+    source = windows(pace, offset)
+    loaded = plait.load(source, backends=[backend], strict=True)
+    for length in (2, 8, 9):
+        for trips in range(11):
+            feeds = {"m": i64(trips), "x": noise(2, length), "s": noise()}
+            assert_agree(loaded.run(feeds).values(), run_onnxruntime(source, feeds))
+
+
+def test_a_slice_at_the_counter_that_stays_whole_is_sunk(monkeypatch):
+    loaded, entries, native = plait.load(windows(2, 1)), [], pool.shared_pool()._run
+    monkeypatch.setattr(pool.shared_pool(), "_run", lambda *a: entries.append(a) or native(*a))
+    assert loaded(500, np.ones((2, 1002)), 0)[0] == 3000
+    assert len(entries) == 2  # The test of the trip count, and the loop.
+
+
 def test_no_trips_through_a_body_with_a_negative_size(backend):
     source = parse("""(int64 m, int64[1] s) => (float[] y) { y = Loop(m, "") <body = b
         (int64 i, bool c) => (bool go, float[] row) { go = Identity(c)  row = ConstantOfShape(s) }>

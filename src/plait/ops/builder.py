@@ -28,6 +28,7 @@ from plait.ir import (
 from plait.ir.builder import SMALL, GraphBuilder
 from plait.ir.checks import ShapeError
 from plait.ops import elementwise as ew
+from plait.ops.counter import Counter
 from plait.ops.generators import Extents
 from plait.ops.host import HostOp, ReadSizes
 from plait.ops.indexing import IndexOutOfRange
@@ -56,6 +57,7 @@ def _wraps(elements: Array, dtype: DType) -> bool:
 class Builder(GraphBuilder):
     def __init__(self, checks: Iterable[Check] = (), parent: Self | None = None) -> None:
         super().__init__(checks, parent)
+        self.counter: Counter | None = None
         self._read: dict[Value, list[Dim]] = {}
 
     def host(self, op: HostOp, *inputs: Value) -> tuple[Value, ...]:

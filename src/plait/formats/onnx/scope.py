@@ -190,7 +190,8 @@ class Scope:
                 b.sources = sources
 
         inputs = [declared_as(info, "input") for info in graph.input if info.name in names]
-        return Subgraph(trace, inputs, [declared_as(info, "output") for info in graph.output])
+        outputs = [declared_as(info, "output") for info in graph.output]
+        return Subgraph(trace, inputs, outputs, frozenset(node.op_type for node in graph.node))
 
     def _defer(
         self,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
 
 import numpy as np
@@ -10,9 +10,10 @@ import numpy as np
 from plait import ops
 from plait.formats.onnx.operators import containers
 from plait.formats.onnx.operators.registry import NoLowering, Subgraph, lowers
-from plait.ir import BOX, F32, Array, Declared, Value
+from plait.ir import BOX, F32, I64, Array, Declared, Dim, Value, dims
 from plait.ops import Builder
 from plait.ops.control import FOREVER, Iteration, branch, loop
+from plait.ops.counter import Counter
 from plait.ops.host import Call
 
 
@@ -37,10 +38,26 @@ def loop_(
         inner.need.that(len(results) > len(carried), "its body gives too few results")
         return Iteration(results[1 : 1 + len(carried)], results[1 + len(carried) :], results[0])
 
-    finals, stacked = loop(
-        b, limit or FOREVER, initial, iterate, go, _empty(body.outputs[1 + len(initial) :])
-    )
-    return [*finals, *stacked]
+    safe_trips: list[Dim] = []
+
+    def iterate_within_bounds(inner: Builder, iteration: Value, *carried: Value) -> Iteration:
+        inner.counter = Counter(iteration, safe_trips)
+        return iterate(inner, iteration, *carried)
+
+    def build(trip: Callable[..., Iteration], outer: Builder) -> list[Value]:
+        empty = _empty(body.outputs[1 + len(initial) :])
+        finals, stacked = loop(outer, limit or FOREVER, initial, trip, go, empty)
+        return [*finals, *stacked]
+
+    bounded, general = partial(build, iterate_within_bounds), partial(build, iterate)
+    if limit and limit.dtype == I64 and "Slice" in body.operators:
+        bounded(Builder(parent=b))  # Only to learn the bounds.
+        if safe_trips:
+            ends_in_time = b.apply(
+                ops.LessEqual(), limit, b.extents(reduce(dims.minimum, safe_trips))
+            )
+            return list(branch(b, ends_in_time, bounded, general))
+    return general(b)
 
 
 @lowers("SequenceMap", takes_anything=True)

@@ -29,6 +29,7 @@ class Subgraph:
     trace: Callable[..., list[Value]]
     inputs: Sequence[Declared]
     outputs: Sequence[Declared]
+    operators: frozenset[str]
 
     def __call__(self, b: Builder, *arguments: Value) -> list[Value]:
         return self.trace(b, *arguments)

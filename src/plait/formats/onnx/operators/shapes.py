@@ -19,6 +19,7 @@ from plait.formats.onnx.operators.registry import (
 )
 from plait.ir import F32, F64, I64, Array, Dim, Value, dims
 from plait.ops import Builder, contents
+from plait.ops.counter import slice_at_counter
 
 # Exporters write "to the end" as the largest 32-bit or 64-bit integer, or nearly so.
 _FAR = 2**31 - 2
@@ -231,6 +232,11 @@ def slice_(
     steps: Ints | None = None,
 ) -> Value:
     """Axes and steps that come from data compile the rest of the model once for each value."""
+    if isinstance(starts, Value) and isinstance(ends, Value) and starts.type.size == 1:
+        chosen = axes_of(b, axes or [0], x.rank)
+        plain = len(chosen) == 1 and integers(b, steps or [1]) == (1,)
+        if plain and (window := slice_at_counter(b, x, chosen[0], starts, ends)):
+            return window
     firsts, limits = sizes(b, starts), sizes(b, ends)
     chosen = axes_of(b, axes or range(len(firsts)), x.rank)
     strides = integers(b, steps or [1] * len(firsts))
