@@ -99,6 +99,11 @@ def is_narrow(dtype: DType) -> bool:
     return is_half(dtype) or is_storage_only(dtype)
 
 
+def is_native(dtype: DType) -> bool:
+    """Booleans, integers of whole bytes, float32 and float64."""
+    return kind(dtype) in "biuf" and not is_narrow(dtype)
+
+
 def wide(dtype: DType) -> DType:
     """The type to compute in, which holds every value of `dtype`."""
     if not is_narrow(dtype):

@@ -49,6 +49,11 @@ def widened(b: Builder, x: Value) -> Value:
     return b.apply(Widen(x.dtype), x) if elements.is_narrow(x.dtype) else x
 
 
+def widened_float(b: Builder, x: Value) -> Value:
+    b.need.kind("f", x.type)
+    return widened(b, x)
+
+
 def saturated(b: Builder, x: Value, dtype: DType) -> Value:
     """Cast a float, after cutting it to the finite range of `dtype`."""
     form = elements.float_format(dtype)

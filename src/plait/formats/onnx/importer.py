@@ -49,9 +49,8 @@ def import_proto(model: onnx.ModelProto, folder: Path | None) -> Module:
     declared = {info.name: declared_as(info, "output") for info in graph.output}
     if not (names := tuple(declared)):
         raise ModelError("the model has no outputs")
-    inputs = {
-        info.name: _input(info.name, declared_as(info, "input", needs_type=True)) for info in fed
-    }
+    fed_as = {info.name: declared_as(info, "input", needs_type=True) for info in fed}
+    inputs = {name: _input(name, each) for name, each in fed_as.items()}
     if len(inputs) != len(fed):
         raise ModelError(f"two inputs share a name: {[info.name for info in fed]}")
 
@@ -65,8 +64,7 @@ def import_proto(model: onnx.ModelProto, folder: Path | None) -> Module:
             raise ModelError(
                 f"output {name!r} is declared as {expected}, but {origin} gives {value.dtype}"
             )
-    declared.update((info.name, declared_as(info, "input", needs_type=True)) for info in fed)
-    return Module(b.graph(inputs.values(), outputs), names, declared)
+    return Module(b.graph(inputs.values(), outputs), names, declared | fed_as)
 
 
 def _input(name: str, declared: Declared) -> Value:

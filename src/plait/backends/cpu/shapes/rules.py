@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, TypeVar
 from plait.backends.cpu.formula import Formula
 from plait.backends.cpu.shapes.schedule import Schedule
 from plait.backends.cpu.shapes.tensor import Tensor
-from plait.ir import F32, Node, Op, Value, dims
+from plait.ir import F32, Node, Op, Value, dims, elements
 
 if TYPE_CHECKING:
     from plait.backends.cpu.shapes.fixer import Fixer
@@ -40,9 +40,8 @@ def float32_only(node: Node) -> str | None:
 
 
 def native_types(node: Node) -> str | None:
-    """Booleans, integers of whole bytes, float32 and float64."""
     for value in node.inputs + node.outputs:
-        if value.dtype.char not in "?bhilqBHILQfd":
+        if not elements.is_native(value.dtype):
             return f"no kernel for {node.op.name} on {value.dtype}"
     return None
 

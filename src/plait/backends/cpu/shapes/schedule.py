@@ -14,11 +14,7 @@ from plait.backends.cpu.kernels.movement import transpose
 from plait.backends.cpu.memory import Weights
 from plait.backends.cpu.shapes.tensor import Buffer, Tensor, coalesce
 from plait.backends.cpu.target import Target
-from plait.ir import Array, Check, DType, Shape, Sources, dims
-
-_NATIVE = {"bool", "float32", "float64"} | {
-    f"{u}int{n}" for u in ("", "u") for n in (8, 16, 32, 64)
-}
+from plait.ir import Array, Check, DType, Shape, Sources, dims, elements
 
 
 @dataclass(frozen=True)
@@ -159,5 +155,5 @@ def innermost(order: Sequence[int], *axes: int) -> list[int]:
 
 def _as_bits(tensor: Tensor) -> Tensor:
     """A type that the DSL lacks is moved as unsigned integers of its size."""
-    native = tensor.dtype.name in _NATIVE
-    return tensor if native else replace(tensor, dtype=np.dtype(f"u{tensor.dtype.itemsize}"))
+    native = elements.is_native(tensor.dtype)
+    return tensor if native else replace(tensor, dtype=elements.bits(tensor.dtype))

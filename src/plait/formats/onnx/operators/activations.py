@@ -11,7 +11,7 @@ from plait.formats.onnx.operators.arithmetic import clip
 from plait.formats.onnx.operators.registry import lowers
 from plait.ir import Value
 from plait.ops import Builder
-from plait.ops.conversion import widened
+from plait.ops.conversion import widened_float
 from plait.ops.elementwise import Expm1, Log1p
 
 
@@ -50,7 +50,7 @@ def gelu(b: Builder, x: Value, *, approximate: str = "none") -> Value:
 
 @lowers("Elu")
 def elu(b: Builder, x: Value, *, alpha: float = 1.0) -> Value:
-    work = _wide_float(b, x)
+    work = widened_float(b, x)
     negative = b.mul(b.apply(Expm1(), work), alpha)
     return b.cast(b.where(b.elementwise(ops.Less(), work, 0), negative, work), x.dtype)
 
@@ -59,29 +59,24 @@ def elu(b: Builder, x: Value, *, alpha: float = 1.0) -> Value:
 def selu(
     b: Builder, x: Value, *, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323
 ) -> Value:
-    return b.cast(b.mul(elu(b, _wide_float(b, x), alpha=alpha), gamma), x.dtype)
+    return b.cast(b.mul(elu(b, widened_float(b, x), alpha=alpha), gamma), x.dtype)
 
 
 @lowers("Celu")
 def celu(b: Builder, x: Value, *, alpha: float = 1.0) -> Value:
-    work = _wide_float(b, x)
+    work = widened_float(b, x)
     negative = b.mul(b.apply(Expm1(), b.div(work, alpha)), alpha)
     return b.cast(b.where(b.elementwise(ops.Less(), work, 0), negative, work), x.dtype)
 
 
 @lowers("Softplus")
 def softplus(b: Builder, x: Value) -> Value:
-    work = _wide_float(b, x)
+    work = widened_float(b, x)
     decay = b.exp(b.apply(ops.Neg(), b.apply(ops.Abs(), work)))
     return b.cast(b.add(b.maximum(work, 0), b.apply(Log1p(), decay)), x.dtype)
 
 
 @lowers("Mish")
 def mish(b: Builder, x: Value) -> Value:
-    work = _wide_float(b, x)
+    work = widened_float(b, x)
     return b.cast(b.mul(work, b.apply(ops.Tanh(), softplus(b, work))), x.dtype)
-
-
-def _wide_float(b: Builder, x: Value) -> Value:
-    b.need.kind("f", x.type)
-    return widened(b, x)

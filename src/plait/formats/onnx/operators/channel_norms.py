@@ -6,18 +6,11 @@ from collections.abc import Callable
 from functools import partial, reduce
 
 from plait import ops
-from plait.formats.onnx.files import element_type
-from plait.formats.onnx.operators.layers import along_channels
+from plait.formats.onnx.operators.layers import along_channels, stashed
 from plait.formats.onnx.operators.registry import lowers
-from plait.ir import F64, Value
+from plait.ir import Value
 from plait.ops import Builder
-from plait.ops.resize import working_type
-
-
-def widened(b: Builder, x: Value) -> Value:
-    """Floats, as at least float32."""
-    b.need.kind("f", x.type)
-    return b.cast(x, working_type(x.dtype))
+from plait.ops.conversion import widened_float
 
 
 @lowers("InstanceNormalization")
@@ -25,7 +18,7 @@ def instance_normalization(
     b: Builder, x: Value, scale: Value, shift: Value, *, epsilon: float = 1e-5
 ) -> Value:
     b.need.that(x.rank > 2, f"expected an input of rank 3 or more, found {x.type}")
-    y = b.apply(ops.LayerNorm(tuple(range(2, x.rank)), epsilon), widened(b, x))
+    y = b.apply(ops.LayerNorm(tuple(range(2, x.rank)), epsilon), widened_float(b, x))
     return _affine(b, b.cast(y, x.dtype), scale, shift)
 
 
@@ -74,7 +67,7 @@ def _normalised_groups(b: Builder, x: Value, groups: int, epsilon: float, stash_
     b.need.that(groups > 0, f"expected at least one group, found {groups}")
     batch, channels, *space = x.shape
     b.need.zero(channels % groups, "{} channels do not make {} groups", channels, groups)
-    work = x if x.dtype == F64 else b.cast(x, element_type(stash_type))
+    work = stashed(b, x, stash_type)
     work = b.reshape(work, (batch, groups, channels // groups, *space))
     return b.cast(b.apply(ops.LayerNorm(tuple(range(2, work.rank)), epsilon), work), x.dtype)
 
@@ -82,7 +75,7 @@ def _normalised_groups(b: Builder, x: Value, groups: int, epsilon: float, stash_
 def lp_norm(b: Builder, x: Value, p: int, total: Callable[[Value], Value]) -> Value:
     """The p-th root of the `total` of the p-th powers, in at least float32."""
     b.need.that(p > 0, f"p must be positive, found {p}")
-    x = widened(b, x)
+    x = widened_float(b, x)
     if p == 2:
         return b.sqrt(total(b.mul(x, x)))
     sizes = b.apply(ops.Abs(), x)
@@ -94,7 +87,7 @@ def lp_norm(b: Builder, x: Value, p: int, total: Callable[[Value], Value]) -> Va
 @lowers("LpNormalization")
 def lp_normalization(b: Builder, x: Value, *, axis: int = -1, p: int = 2) -> Value:
     norm = lp_norm(b, x, p, partial(b.apply, ops.ReduceSum((b.need.axis(axis, x.rank),))))
-    y = b.where(b.elementwise(ops.Equal(), norm, 0), 0, b.div(widened(b, x), norm))
+    y = b.where(b.elementwise(ops.Equal(), norm, 0), 0, b.div(widened_float(b, x), norm))
     return b.cast(y, x.dtype)
 
 
@@ -104,7 +97,7 @@ def local_response_normalization(
 ) -> Value:
     b.need.that(x.rank >= 2, f"expected an input with a channel axis, found {x.type}")
     b.need.that(size > 0, f"the size must be positive, found {size}")
-    work, space = widened(b, x), (0,) * (x.rank - 2)
+    work, space = widened_float(b, x), (0,) * (x.rank - 2)
     pad = ops.Pad((0, (size - 1) // 2, *space), (0, size // 2, *space))
     squares = b.apply(pad, b.mul(work, work), b.constant(0, work.dtype))
     total = reduce(b.add, (b.apply(ops.Slice(1, i, x.shape[1]), squares) for i in range(size)))

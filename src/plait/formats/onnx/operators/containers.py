@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from plait import ops
+from plait.formats.onnx.operators.operands import stack
 from plait.formats.onnx.operators.registry import lowers
 from plait.formats.onnx.operators.shapes import split as split_tensor
 from plait.ir import BOOL, BOX, I64, Array, TensorType, Value
@@ -125,9 +126,7 @@ def concat_from_sequence(b: Builder, sequence: Value, *, axis: int, new_axis: in
     if not items or any(item.type == BOX or item.dtype.kind == "O" for item in items):
         return _call(b, _join, sequence)
     along = b.need.axis(axis, items[0].rank + bool(new_axis))
-    if new_axis:
-        items = [b.reshape(x, (*x.shape[:along], 1, *x.shape[along:])) for x in items]
-    return b.apply(ops.Concat(along), *items)
+    return stack(b, items, along) if new_axis else b.apply(ops.Concat(along), *items)
 
 
 @lowers("SplitToSequence")

@@ -9,6 +9,7 @@ import numpy as np
 
 from plait import ops
 from plait.formats.onnx.operators import containers
+from plait.formats.onnx.operators.positions import flipped
 from plait.formats.onnx.operators.registry import NoLowering, Subgraph, lowers
 from plait.ir import BOX, F32, I64, Array, Declared, Dim, Value, dims
 from plait.ops import Builder
@@ -92,7 +93,7 @@ def scan(
     for i, x in enumerate(sources):
         axis = b.need.axis(_at(scan_input_axes, i), x.rank)
         x = b.transpose(x, [axis, *(other for other in range(x.rank) if other != axis)])
-        sources[i] = _reversed(b, x) if _at(scan_input_directions, i) else x
+        sources[i] = flipped(b, x, 0) if _at(scan_input_directions, i) else x
     length = reduce(
         lambda m, n: b.need.equal(m, n, "the scanned inputs have lengths {} and {}"),
         (x.shape[0] for x in sources),
@@ -113,7 +114,7 @@ def scan(
         elif axis or backwards:
             order = list(range(1, y.rank))
             order.insert(b.need.axis(axis, y.rank), 0)
-            y = b.transpose(_reversed(b, y) if backwards else y, order)
+            y = b.transpose(flipped(b, y, 0) if backwards else y, order)
         outputs.append(y)
     return outputs
 
@@ -162,7 +163,3 @@ def _arranged(axis: int, backwards: int, stack: Array) -> list[Array]:
 
 def _at(values: Sequence[int], position: int) -> int:
     return values[position] if position < len(values) else 0
-
-
-def _reversed(b: Builder, x: Value) -> Value:
-    return b.apply(ops.Slice(0, x.shape[0] - 1, x.shape[0], -1), x)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from plait import ops
-from plait.formats.onnx.operators.positions import flipped, widened
+from plait.formats.onnx.operators.positions import flipped
 from plait.formats.onnx.operators.registry import axes_of, lowers
 from plait.ir import Value
 from plait.ops import Builder
+from plait.ops.conversion import widened
 from plait.ops.cumulative import Cumulative
 
 

@@ -67,7 +67,7 @@ def _rows(b: Builder, x: Value, axis: int) -> Value:
     return x if b.need.axis(axis, x.rank) == x.rank - 1 else flatten(b, x, axis=axis)
 
 
-def _stashed(b: Builder, x: Value, stash_type: int) -> Value:
+def stashed(b: Builder, x: Value, stash_type: int) -> Value:
     b.need.kind("f", x.type)
     return x if x.dtype == F64 else b.cast(x, element_type(stash_type))
 
@@ -84,7 +84,7 @@ def layer_normalization(
     stash_type: int = 1,
 ) -> tuple[Value, Value, Value]:
     axes = tuple(range(b.need.axis(axis, x.rank), x.rank))
-    work = _stashed(b, x, stash_type)
+    work = stashed(b, x, stash_type)
     y = b.mul(b.cast(b.apply(ops.LayerNorm(axes, epsilon), work), x.dtype), scale)
     mean = b.apply(ops.ReduceMean(axes), work)
     centred = b.sub(work, mean)
@@ -105,7 +105,7 @@ def rms_normalization(
     stash_type: int = 1,
 ) -> Value:
     norm = ops.LayerNorm(tuple(range(b.need.axis(axis, x.rank), x.rank)), epsilon, centred=False)
-    return b.mul(b.cast(b.apply(norm, _stashed(b, x, stash_type)), scale.dtype), scale)
+    return b.mul(b.cast(b.apply(norm, stashed(b, x, stash_type)), scale.dtype), scale)
 
 
 def along_channels(b: Builder, vector: Value, x: Value) -> Value:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 from plait import ops
+from plait.formats.onnx.operators.positions import inserted
 from plait.ir import I64, Dim, Value
 from plait.ops import Builder
 
@@ -40,8 +41,7 @@ def layer(b: Builder, x: Value, index: int) -> Value:
 
 
 def stack(b: Builder, parts: Sequence[Value], axis: int) -> Value:
-    widened = (b.reshape(x, (*x.shape[:axis], 1, *x.shape[axis:])) for x in parts)
-    return b.apply(ops.Concat(axis), *widened)
+    return b.apply(ops.Concat(axis), *(inserted(b, x, axis) for x in parts))
 
 
 def zeros(b: Builder, like: Value, *shape: Dim) -> Value:

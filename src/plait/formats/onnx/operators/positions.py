@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from plait import ops
-from plait.ir import F32, Dim, Value, dims
+from plait.ir import Dim, Value, dims
 from plait.ops import Builder
 
 
@@ -41,8 +41,3 @@ def sole(b: Builder, x: Value, name: str) -> Value:
     """An input that holds one number, as a scalar."""
     b.need.equal(1, x.type.size, f"expected {{}} element in {name}, found {{}}")
     return b.reshape(x, ())
-
-
-def widened(b: Builder, x: Value) -> Value:
-    """Narrow floats as float32, which holds each of them exactly."""
-    return b.cast(x, F32) if x.dtype.kind not in "biu" and x.dtype.itemsize < 4 else x

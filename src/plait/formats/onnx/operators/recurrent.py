@@ -14,6 +14,7 @@ from typing import TypeAlias
 from plait import ops
 from plait.formats.onnx.operators.named_activations import Activation, named
 from plait.formats.onnx.operators.operands import below, layer, pieces, shaped, stack, zeros
+from plait.formats.onnx.operators.positions import flipped
 from plait.formats.onnx.operators.registry import lowers
 from plait.ir import Dim, Value
 from plait.ops import Builder
@@ -290,4 +291,4 @@ def _run(
         finals, (outputs,) = loop(b, steps, initial, iterate)
     if lengths:
         finals = [b.where(b.elementwise(ops.Less(), 0, lengths), part, 0) for part in finals]
-    return [b.apply(ops.Slice(0, steps - 1, steps, -1), outputs) if backwards else outputs, *finals]
+    return [flipped(b, outputs, 0) if backwards else outputs, *finals]

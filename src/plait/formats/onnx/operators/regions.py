@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from plait import ops
-from plait.formats.onnx.operators.channel_norms import widened
 from plait.formats.onnx.operators.registry import lowers
 from plait.formats.onnx.operators.resize import one_of
 from plait.formats.onnx.operators.sampling import (
@@ -20,6 +19,7 @@ from plait.formats.onnx.operators.sampling import (
 )
 from plait.ir import I64, Dim, Value, dims
 from plait.ops import Builder
+from plait.ops.conversion import widened_float
 from plait.ops.resize import counting, less
 
 _MOST_SAMPLES = 4096
@@ -31,7 +31,7 @@ def _columns(b: Builder, x: Value, rois: Value, count: int) -> list[Value]:
     b.need.that(x.rank == 4, f"expected an input of rank 4, found {x.type}")
     b.need.that(rois.rank == 2, f"expected a matrix of regions, found {rois.type}")
     b.need.equal(count, rois.shape[1], "expected {} numbers for each region, found {}")
-    rois = b.reshape(widened(b, rois), (rois.shape[0], 1, count))
+    rois = b.reshape(widened_float(b, rois), (rois.shape[0], 1, count))
     return [b.apply(ops.Slice(2, i, 1), rois) for i in range(count)]
 
 

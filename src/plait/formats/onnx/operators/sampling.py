@@ -11,13 +11,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from plait import ops
-from plait.formats.onnx.operators.channel_norms import widened
 from plait.formats.onnx.operators.layers import along_channels
 from plait.formats.onnx.operators.registry import lowers
 from plait.formats.onnx.operators.resize import one_of
 from plait.formats.onnx.operators.windows import Attribute, filter_shape, tap_places, window_of
 from plait.ir import F64, I64, Dim, Value, dims
 from plait.ops import Builder
+from plait.ops.conversion import widened_float
 from plait.ops.resize import (
     RADII,
     Resample,
@@ -107,7 +107,7 @@ def grid_sample(
     b.need.equal(x.rank - 2, grid.shape[-1], "expected {} coordinates, found {}")
     b.need.equal(x.shape[0], grid.shape[0], "expected {} grids, found {}")
     exact = x.dtype.kind in "iu" and x.dtype.itemsize > 2
-    grid, axes = b.cast(widened(b, grid), F64 if exact else working_type(x.dtype)), []
+    grid, axes = b.cast(widened_float(b, grid), F64 if exact else working_type(x.dtype)), []
     for i, size in enumerate(x.shape[2:]):
         # A grid lists its coordinates from the last axis to the first.
         unit = b.add(b.apply(ops.Slice(grid.rank - 1, x.rank - 3 - i, 1), grid), 1)
@@ -151,7 +151,7 @@ def deform_conv(
     rank, taps, pixels = len(window), math.prod(kernel_shape), dims.product(space)
     images, channels = batch * offset_group, x.shape[1] // offset_group
     grouped = b.reshape(x, (images, channels, *x.shape[2:]))
-    offsets = b.reshape(widened(b, offsets), (images, *kernel_shape, rank, *space))
+    offsets = b.reshape(widened_float(b, offsets), (images, *kernel_shape, rank, *space))
     axes = []
     for i, places in enumerate(tap_places(b, window, space)):
         moves = b.apply(ops.Slice(rank + 1, i, 1), offsets)
@@ -161,7 +161,9 @@ def deform_conv(
         axes.append(_zero_padded(b, points, x.shape[2 + i], "linear"))
     rows, shares = combine_taps(b, grouped, b.apply(ops.Iota(images)), axes)
     if mask:
-        shares = b.mul(shares, b.reshape(widened(b, mask), (images, taps, pixels, *[1] * rank)))
+        shares = b.mul(
+            shares, b.reshape(widened_float(b, mask), (images, taps, pixels, *[1] * rank))
+        )
     # With each pixel's taps laid out along an axis, the rest is an ordinary convolution.
     columns = channels_first(b, read_taps(b, grouped, rows, shares, 3), x)
     columns = b.reshape(columns, (batch, x.shape[1], taps, pixels))

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from plait import ops
-from plait.formats.onnx.operators.positions import flat, floor_divmod, positions, sole, widened
+from plait.formats.onnx.operators.positions import flat, floor_divmod, positions, sole
 from plait.formats.onnx.operators.registry import lowers, sizes
 from plait.formats.onnx.operators.shapes import flatten
 from plait.ir import BOOL, Shape, Value, dims
 from plait.ops import Builder
+from plait.ops.conversion import widened
 from plait.ops.indexing import GatherElements
 from plait.ops.selection import ArgExtreme, ArgSort, nonzero
 

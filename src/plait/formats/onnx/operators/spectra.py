@@ -9,10 +9,10 @@ from __future__ import annotations
 import numpy as np
 
 from plait import ops
-from plait.formats.onnx.operators.channel_norms import widened
 from plait.formats.onnx.operators.registry import NoLowering, integers, lowers
 from plait.ir import Array, Dim, DType, Value, dims
 from plait.ops import Builder
+from plait.ops.conversion import widened_float
 
 _LONGEST = 4096
 
@@ -46,7 +46,7 @@ def dft(
     b.need.that(along < x.rank - 1, "the last axis holds the parts of a number, not a signal")
     size, halved = x.shape[along], bool(inverse and onesided)
     n = _length(b, _scalar(b, length) if length else 2 * (size - 1) if halved else size)
-    basis = _basis(n, parts, bool(inverse), bool(onesided), (work := widened(b, x)).dtype)
+    basis = _basis(n, parts, bool(inverse), bool(onesided), (work := widened_float(b, x)).dtype)
     used, _, *results = basis.shape
     # A signal that is too short is padded with zeros, which the rest of the basis would meet.
     used = dims.minimum(used, size)
@@ -78,12 +78,12 @@ def stft(
     b.need.that(x.rank == 3, f"expected a signal of rank 3, found {x.type}")
     parts, stride = _parts(b, x), _scalar(b, step)
     n = _length(b, _scalar(b, length) if length else window.type.size if window else x.shape[1])
-    basis = _basis(n, parts, False, bool(onesided), (work := widened(b, x)).dtype)
+    basis = _basis(n, parts, False, bool(onesided), (work := widened_float(b, x)).dtype)
     bins = basis.shape[2]
     filters = b.constant(basis.reshape(n, parts, 2 * bins).T)
     if window:
         b.need.equal(n, window.type.size, "expected a window of length {}, found {}")
-        filters = b.mul(filters, b.reshape(widened(b, window), (n,)))
+        filters = b.mul(filters, b.reshape(widened_float(b, window), (n,)))
     y = b.apply(ops.Conv((ops.Sweep(n, stride),)), b.transpose_matrices(work), filters)
     return b.cast(b.reshape(b.transpose_matrices(y), (x.shape[0], y.shape[2], bins, 2)), x.dtype)
 

@@ -5,11 +5,12 @@ from __future__ import annotations
 import numpy as np
 
 from plait import ops
-from plait.formats.onnx.operators.positions import flat, positions, widened
+from plait.formats.onnx.operators.positions import flat, positions
 from plait.formats.onnx.operators.registry import lowers
 from plait.ir import BOOL, I64, Value, dims
 from plait.ops import Builder
 from plait.ops.control import Iteration, loop
+from plait.ops.conversion import widened
 from plait.ops.cumulative import Cumulative
 from plait.ops.indexing import ScatterElements
 from plait.ops.selection import ArgSort, nonzero
