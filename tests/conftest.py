@@ -1,11 +1,17 @@
 """Settings and fixtures for the whole suite."""
 
+import atexit
 import os
+import shutil
+import tempfile
 
 # These libraries read their settings when they are imported.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+# The user's own cache is left alone.
+os.environ["PLAIT_CACHE_DIR"] = tempfile.mkdtemp(prefix="plait-tests-")
+atexit.register(shutil.rmtree, os.environ["PLAIT_CACHE_DIR"], ignore_errors=True)
 
 import pytest
 from hypothesis import HealthCheck, settings

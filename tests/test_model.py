@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 
 import plait
-from plait import compiler
-from plait.backends.reference import ReferenceBackend
+from plait.backends.cpu import CpuBackend
 from tests.models import assert_agree, model, noise
 
 PAIR = model("y = a + b; y1 = Concat(a, b, axis=0)", a="float32[n, 3]", b="float32[n, 3]")
@@ -107,17 +106,9 @@ def test_closing(pair):
     assert_agree(results, RESULTS)
 
 
-class NoSines(ReferenceBackend):
-    name = "cpu"
-
-    def supports(self, node):
-        return node.op.name != "Sin" or "no sines"
-
-
 @pytest.fixture
 def wave(monkeypatch):
-    start = compiler._start
-    monkeypatch.setattr(compiler, "_start", lambda n, o: NoSines() if n == "cpu" else start(n, o))
+    monkeypatch.setattr(CpuBackend, "supports", lambda _, node: node.op.name != "Sin" or "no sines")
     return model("a = Sin(x); b = Abs(a); y = Sin(b)", x="float32[n, 3]")
 
 

@@ -5,12 +5,11 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 from plait import passes
 from plait.backends.protocol import Backend
-from plait.backends.reference import ReferenceBackend
-from plait.errors import BackendError, UnsupportedError
+from plait.backends.registry import start
+from plait.errors import UnsupportedError
 from plait.ir import Graph, Module, describe, show, verify
 from plait.ir.printer import dump, dumping
 from plait.ops.host import Opaque
@@ -24,7 +23,7 @@ from plait.runtime.program import Program
 
 def compile_module(module: Module, options: Options) -> Program:
     compiler = Compiler(
-        [_start(name, options) for name in dict.fromkeys(options.backends)], options.strict
+        [start(name, options) for name in dict.fromkeys(options.backends)], options.strict
     )
     graph = compiler.optimise(module.graph)
     # Those that the inputs alone decide are reported in terms of the inputs.
@@ -36,9 +35,9 @@ def compile_module(module: Module, options: Options) -> Program:
 
 
 class Compiler:
-    def __init__(self, backends: Sequence[Backend[Any]], strict: bool = False) -> None:
+    def __init__(self, backends: Sequence[Backend], strict: bool = False) -> None:
         self._named = {backend.name for backend in backends}
-        self._backends = [*backends, ReferenceBackend()]
+        self._backends = [*backends, start("reference", Options())]
         self._strict = strict
 
     def optimise(self, graph: Graph) -> Graph:
@@ -85,16 +84,6 @@ class Compiler:
                     yield from self._fallbacks(region)
             elif placement.backend.name not in self._named:
                 yield f"\n  {describe(node.sources)}: {'; '.join(placement.refusals)}"
-
-
-def _start(name: str, options: Options) -> Backend[Any]:
-    if name == "cpu":
-        from plait.backends.cpu import CpuBackend
-
-        return CpuBackend(options.threads)
-    if name == "reference":
-        return ReferenceBackend()
-    raise BackendError(f"there is no backend {name!r}: choose from 'cpu' and 'reference'")
 
 
 def _checked(stage: str, graph: Graph) -> Graph:

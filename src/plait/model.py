@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
-from plait.backends.protocol import UNWATCHED, Watch
+from plait.backends.watch import UNWATCHED, Watch
 from plait.errors import InputError, PlaitError
 from plait.options import Options, allowed_threads
 from plait.runtime.inputs import TensorSpec

@@ -9,6 +9,7 @@ from plait import UnsupportedError
 from plait.backends.reference import ReferenceBackend
 from plait.formats.onnx import import_model
 from plait.ir import verify
+from plait.options import Options
 from plait.plan.partition import partition, place
 from tests.graphs import graphs, inputs_for, run
 from tests.models import model
@@ -43,7 +44,7 @@ def test_a_path_through_another_backend_splits_a_cluster_once():
     graph = import_model(
         model("t = Exp(x); y = Abs(Sin(t)) + Sin(-1.0 * t) + t", x="float32[2]")
     ).graph
-    backends = [Picky("fast", lambda node: node.op.name != "Sin"), ReferenceBackend()]
+    backends = [Picky("fast", lambda node: node.op.name != "Sin"), ReferenceBackend(Options())]
     clusters = partition(graph, place(graph, backends))
     assert [cluster.backend.name for cluster in clusters] == ["fast", "reference", "fast"]
 

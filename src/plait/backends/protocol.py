@@ -6,56 +6,58 @@ per input signature, and the bound function once per call.
 
 from __future__ import annotations
 
-import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Protocol, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
-from plait.errors import DeadlineError, InputError
-from plait.ir import Array, Graph, Node, Sizes, Sources, describe
+from plait.backends.device import HOST, Device
+from plait.backends.watch import Watch
+from plait.errors import InputError
+from plait.ir import Graph, Node, Sizes, Sources, TensorType, describe
+from plait.options import Options
 
-Prepared = TypeVar("Prepared")
-
-
-class Watch:
-    """Says when a call must stop. Whatever may run for long calls `check` every so often."""
-
-    def __init__(
-        self, timeout: float | None = None, cancelled: Callable[[], bool] | None = None
-    ) -> None:
-        self.is_armed = timeout is not None or cancelled is not None
-        self._timeout = timeout
-        self._cancelled = cancelled
-        self._start = time.monotonic()
-
-    def check(self) -> None:
-        if self._timeout is not None and time.monotonic() - self._start > self._timeout:
-            raise DeadlineError(f"the call did not finish within its timeout of {self._timeout} s")
-        if self._cancelled and self._cancelled():
-            raise DeadlineError("the call was cancelled")
+# Reads a cluster's inputs and fills its outputs, which are tensors on the backend's device. On the
+# host they are aligned, row-major arrays. It never writes to an input, and keeps no tensor past
+# its return, since their memory is reused. Several threads may call it at once.
+Bound: TypeAlias = Callable[[Sequence[Any], Sequence[Any], Watch], None]
 
 
-UNWATCHED = Watch()
-
-# Takes a cluster's inputs, C-contiguous and aligned, and never writes to them. Gives arrays of the
-# same kind that nothing else refers to. Several threads may call it at once.
-Bound: TypeAlias = Callable[[Sequence[Array], Watch], list[Array]]
-
-
-class Executable(Protocol):
+class Executable(ABC):
+    @abstractmethod
     def bind(self, sizes: Sizes) -> Bound:
-        """Fix the symbolic dimensions, which have passed the graph's checks."""
+        """Fix the symbolic dimensions, which have passed the graph's checks. It must be quick."""
+
+    def tune(self, sizes: Sizes) -> Bound:
+        """Like `bind`, for `warmup`: it may take seconds to make calls at these sizes faster."""
+        return self.bind(sizes)
 
 
-class Backend(Protocol[Prepared]):
+class Backend(ABC):
+    """Each model starts its own. One that cannot start raises a `BackendError` that says why."""
+
     name: str
+    version = ""  # Of whatever decides its speed. Timings of another version are not reused.
 
+    def __init__(self, options: Options) -> None:
+        self.options = options
+
+    @abstractmethod
     def supports(self, node: Node) -> bool | str:
         """True, or the reason why not. Control flow that no backend takes runs on the host."""
 
-    def prepare(self, cluster: Graph) -> Prepared:
+    def prepare(self, cluster: Graph) -> Any:
         """Fix shapes and layouts, and fuse. Every node of `cluster` is supported."""
+        return cluster
 
-    def compile(self, prepared: Prepared) -> Executable: ...
+    @abstractmethod
+    def compile(self, prepared: Any) -> Executable: ...
+
+    def device(self, type_: TensorType) -> Device:
+        """Where it reads and writes a cluster's inputs and outputs of this type."""
+        return HOST
+
+    def rest(self) -> None:  # noqa: B027
+        """Another backend is about to run: let any threads that are spinning sleep."""
 
 
 def bad_input(sources: Sources, cause: Exception) -> InputError:

@@ -15,7 +15,7 @@ from plait.ir import dims
 from plait.ir.checks import Check
 from plait.ir.dims import Shape
 from plait.ir.op import Op
-from plait.ir.source import Sources
+from plait.ir.source import Sources, Wiring
 from plait.ir.types import Array, Declared, DType, TensorType
 
 
@@ -114,3 +114,5 @@ class Module:
     graph: Graph
     output_names: tuple[str, ...]
     declared: Mapping[str, Declared] = field(default_factory=dict)
+    sources: Sources = ()  # All the model's nodes, those in regions too.
+    wiring: tuple[Wiring, ...] = ()  # Of the nodes that the outputs need, in an order that can run.

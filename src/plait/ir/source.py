@@ -13,6 +13,14 @@ class Source(NamedTuple):
         return f"{self.name!r} ({self.op_type})"
 
 
+class Wiring(NamedTuple):
+    """A node of the model's outermost graph, and the names of the tensors around it."""
+
+    source: Source
+    reads: tuple[str, ...]
+    writes: tuple[str, ...]
+
+
 Sources: TypeAlias = tuple[Source, ...]
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from plait.backends.protocol import UNWATCHED, Watch
+from plait.backends.watch import UNWATCHED, Watch
 from plait.errors import InputError, PlaitError
 from plait.ort.binding import IOBinding
 from plait.ort.description import ModelMetadata, NodeArg, metadata_of, node_arg

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from plait.backends.protocol import Backend
 from plait.errors import UnsupportedError
@@ -15,7 +15,7 @@ from plait.ops.host import HostOp
 
 @dataclass(frozen=True)
 class Placement:
-    backend: Backend[Any] | None  # None is the host's virtual machine.
+    backend: Backend | None  # None is the host's virtual machine.
     refusals: tuple[str, ...]  # Why each backend before it declined.
 
 
@@ -23,7 +23,7 @@ class Placement:
 class Cluster:
     """A graph of its own, and the values of the whole graph that it reads and writes."""
 
-    backend: Backend[Any] | None
+    backend: Backend | None
     graph: Graph
     reads: tuple[Value, ...]
     writes: tuple[Value, ...]
@@ -36,7 +36,7 @@ class _Home(NamedTuple):
     backend: str
 
 
-def place(graph: Graph, backends: Sequence[Backend[Any]]) -> dict[Node, Placement]:
+def place(graph: Graph, backends: Sequence[Backend]) -> dict[Node, Placement]:
     """Give each node to the first backend that supports it."""
 
     def first_taker(node: Node) -> Placement:
@@ -76,7 +76,7 @@ def partition(graph: Graph, placements: Mapping[Node, Placement]) -> list[Cluste
     return [_cut_out(nodes, placements[nodes[0]].backend, exported) for nodes in groups]
 
 
-def _cut_out(nodes: Sequence[Node], backend: Backend[Any] | None, exported: set[Value]) -> Cluster:
+def _cut_out(nodes: Sequence[Node], backend: Backend | None, exported: set[Value]) -> Cluster:
     copies: dict[Value, Value] = {}
     reads: list[Value] = []
     for node in nodes:

@@ -9,7 +9,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from plait.backends.protocol import Watch, bad_input
+from plait.backends.protocol import bad_input
+from plait.backends.watch import Watch
 from plait.errors import InputError, ModelError
 from plait.ir import BOX, Array, Graph, Node, Sizes, Sources, TensorType, describe, dims
 from plait.ops.control import If, Loop

@@ -11,7 +11,9 @@ from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any, TypeAlias
 
-from plait.backends.protocol import Bound, Executable, Watch
+from plait.backends.device import HOST
+from plait.backends.protocol import Bound, Executable
+from plait.backends.watch import Watch
 from plait.errors import InputError
 from plait.ir import Check, Graph, Poly, Sizes, Value, describe, dims
 from plait.ir.types import MAX_FOOTPRINT
@@ -62,11 +64,14 @@ class Routine:
 
 def segment(graph: Graph, executable: Executable) -> Action:
     """Runs a compiled cluster, which is bound once for each set of the sizes that it uses."""
-    names = sorted(graph.symbols)
+    names, results = sorted(graph.symbols), [value.type for value in graph.outputs]
     bind = lru_cache(SIGNATURES)(partial(_bind, executable, names, _SizeLimit(graph)))
 
     def run(inputs: list[Any], symbols: Symbols, watch: Watch) -> Sequence[Any]:
-        return bind(*[symbols[name] for name in names])(inputs, watch)
+        bound, sizes = bind(*[symbols[name] for name in names]), Sizes(symbols)
+        outputs = [HOST.allocate(sizes.shape(type_.shape), type_.dtype) for type_ in results]
+        bound(inputs, outputs, watch)
+        return outputs
 
     return run
 

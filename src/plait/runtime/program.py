@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from plait.backends.protocol import UNWATCHED, Watch
+from plait.backends.watch import UNWATCHED, Watch
 from plait.errors import BackendError, InputError
 from plait.ir import BOX, Check, Module
 from plait.ops.host import HostOp

@@ -7,7 +7,6 @@ never written spoils the result.
 import ctypes
 import mmap
 from contextlib import contextmanager
-from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -15,6 +14,7 @@ import numpy as np
 import plait
 from plait.backends.cpu import executable
 from plait.backends.cpu.memory import Weights
+from plait.backends.device import HOST
 from tests.models import model, noise
 
 _mprotect = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int)(
@@ -36,10 +36,8 @@ def fenced(shape, dtype, at_end):
 
 @contextmanager
 def _fenced_allocations(at_end):
-    numpy = SimpleNamespace(**vars(np))
-    numpy.empty = lambda shape, dtype: fenced(shape, dtype, at_end)
     with (
-        mock.patch.object(executable, "np", numpy),
+        mock.patch.object(HOST, "allocate", lambda shape, dtype: fenced(shape, dtype, at_end)),
         mock.patch.object(executable, "allocate", lambda size: fenced(size, np.uint8, at_end)),
     ):
         yield

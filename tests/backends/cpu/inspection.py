@@ -3,13 +3,14 @@
 from plait import passes
 from plait.backends.cpu import CpuBackend
 from plait.formats.onnx import import_model
+from plait.options import Options
 from tests.models import model
 
 
 def schedule(text, **tensors):
     graph = passes.simplified(import_model(model(text, **tensors)).graph)
     graph = passes.with_norms_absorbed(passes.with_composites(graph))
-    return CpuBackend(threads=2).prepare(graph)
+    return CpuBackend(Options(threads=2)).prepare(graph)
 
 
 def kernels(text, **tensors):

@@ -7,16 +7,18 @@ from plait.backends.cpu.executable import CpuExecutable
 from plait.backends.cpu.fuse import fuse
 from plait.backends.cpu.shapes import Schedule, fix_shapes
 from plait.backends.cpu.target import chosen_target
+from plait.backends.protocol import Backend
 from plait.ir import Graph, Node, show
 from plait.ir.printer import dump, dumping
+from plait.options import Options
 from plait.passes.decompose import decompose
 
 
-class CpuBackend:
+class CpuBackend(Backend):
     name = "cpu"
 
-    def __init__(self, threads: int) -> None:
-        self.threads = threads
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
         self.target = chosen_target()
 
     def supports(self, node: Node) -> bool | str:
@@ -29,4 +31,4 @@ class CpuBackend:
         return fix_shapes(fused, self.target)
 
     def compile(self, prepared: Schedule) -> CpuExecutable:
-        return CpuExecutable(prepared, self.threads)
+        return CpuExecutable(prepared, self.options.threads)

@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-import numpy as np
 import psutil
 
 from plait.backends.cpu.dispatch import Frame, Status
@@ -18,9 +17,10 @@ from plait.backends.cpu.plan import BoundPlan, Launch, PlanTemplate
 from plait.backends.cpu.pool import shared_pool
 from plait.backends.cpu.shapes import Schedule
 from plait.backends.cpu.storage import ABSOLUTE, ARENA, EXTERNAL, Storage
-from plait.backends.protocol import Bound, Watch, bad_input
+from plait.backends.protocol import Bound, Executable, bad_input
+from plait.backends.watch import Watch
 from plait.errors import BackendError, InputError, PlaitError
-from plait.ir import Array, DType, Sizes, dims
+from plait.ir import Array, Sizes, dims
 from plait.plan.memory import aligned
 
 # How much work each thread does before native code pauses, in estimated cycles. A pause takes the
@@ -40,14 +40,12 @@ class _Binding:
     plan: BoundPlan
     table: int  # Its address.
     frame_size: int
-    results: Sequence[tuple[tuple[int, ...], DType]]
     unfit: Mapping[range, Callable[[], PlaitError]]
 
 
-class CpuExecutable:
+class CpuExecutable(Executable):
     def __init__(self, schedule: Schedule, threads: int) -> None:
         self._pool = shared_pool()
-        self._results = [(out.dtype, out.shape) for out in schedule.outputs]
         self._idle_frames: list[_Frame] = []
 
         routines = dict.fromkeys(step.routine for step in schedule.steps)
@@ -82,10 +80,9 @@ class CpuExecutable:
         unfit = self._unfit_regions(sizes)
         offsets, arena_size = self._storage.place(sizes, list(unfit))
         plan = self._template.bind(sizes, offsets, unfit, self._pool.trap)
-        results = [(sizes.shape(shape), dtype) for dtype, shape in self._results]
         return partial(
             self._call,
-            _Binding(plan, address_of(plan.table), plan.arena + arena_size, results, unfit),
+            _Binding(plan, address_of(plan.table), plan.arena + arena_size, unfit),
         )
 
     def _unfit_regions(self, sizes: Sizes) -> dict[range, Callable[[], PlaitError]]:
@@ -102,8 +99,9 @@ class CpuExecutable:
                 unfit[region.steps] = partial(BackendError, message)
         return unfit
 
-    def _call(self, binding: _Binding, inputs: Sequence[Array], watch: Watch) -> list[Array]:
-        outputs = [np.empty(shape, dtype) for shape, dtype in binding.results]
+    def _call(
+        self, binding: _Binding, inputs: Sequence[Array], outputs: Sequence[Array], watch: Watch
+    ) -> None:
         plan, frame = binding.plan, self._borrow(binding.frame_size)
         words = frame.words
         words[_PLAN], words[_POSITION], words[_ARENA] = binding.table, 0, frame.address + plan.arena
@@ -125,7 +123,6 @@ class CpuExecutable:
                 watch.check()
         finally:
             self._idle_frames.append(frame)
-        return outputs
 
     def _error(self, binding: _Binding, step: int, *details: int) -> PlaitError:
         launch = binding.plan.launches[step]

@@ -8,14 +8,15 @@ from functools import partial
 
 import numpy as np
 
-from plait.backends.protocol import Bound, Watch, bad_input
+from plait.backends.protocol import Backend, Bound, Executable, bad_input
+from plait.backends.watch import Watch
 from plait.ir import Array, Graph, Node, Op, Sizes, Value
 from plait.ops import IndexOutOfRange, Primitive
 from plait.ops.host import HostOp
 from plait.passes.decompose import decompose
 
 
-class ReferenceBackend:
+class ReferenceBackend(Backend):
     name = "reference"
 
     def supports(self, node: Node) -> bool | str:
@@ -29,15 +30,20 @@ class ReferenceBackend:
 
 
 @dataclass(frozen=True)
-class Interpreter:
+class Interpreter(Executable):
     graph: Graph
 
     def bind(self, sizes: Sizes) -> Bound:
         return partial(self._run, sizes, [node.op.specialise(sizes) for node in self.graph.nodes])
 
     def _run(
-        self, sizes: Sizes, ops: Sequence[Op], inputs: Sequence[Array], watch: Watch
-    ) -> list[Array]:
+        self,
+        sizes: Sizes,
+        ops: Sequence[Op],
+        inputs: Sequence[Array],
+        outputs: Sequence[Array],
+        watch: Watch,
+    ) -> None:
         arrays = dict(zip(self.graph.inputs, inputs, strict=True))
         reads_left = self.graph.use_counts()
 
@@ -55,4 +61,5 @@ class Interpreter:
             except IndexOutOfRange as error:
                 raise bad_input(node.sources, error) from None
             assert result.shape == sizes.shape(node.output.shape), (op, result.shape, node.output)
-        return [np.array(take(value), order="C") for value in self.graph.outputs]
+        for value, output in zip(self.graph.outputs, outputs, strict=True):
+            np.copyto(output, take(value), "no")

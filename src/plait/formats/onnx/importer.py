@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 import onnx
@@ -12,15 +13,16 @@ from plait.formats.onnx import files
 from plait.formats.onnx.catalogue import Catalogue, opsets_of
 from plait.formats.onnx.declarations import declared_as
 from plait.formats.onnx.scope import Scope
-from plait.formats.onnx.structure import check_names
+from plait.formats.onnx.structure import all_sources, check_names, wiring_of
 from plait.ir import BOX, Declared, Module, TensorType, Value, describe, dims
 from plait.ops import Builder
 
 Source = str | os.PathLike[str] | bytes | onnx.ModelProto
 
 
-def import_model(source: Source) -> Module:
-    return import_proto(*open_model(source))
+def import_model(source: Source, outputs: Sequence[str] = ()) -> Module:
+    """`outputs` names tensors of the outermost graph, to give in place of the model's own."""
+    return import_proto(*open_model(source), outputs)
 
 
 def open_model(source: Source) -> tuple[onnx.ModelProto, Path | None]:
@@ -35,7 +37,9 @@ def open_model(source: Source) -> tuple[onnx.ModelProto, Path | None]:
     raise ModelError(f"expected a path, bytes or an ONNX ModelProto, found {type(source).__name__}")
 
 
-def import_proto(model: onnx.ModelProto, folder: Path | None) -> Module:
+def import_proto(
+    model: onnx.ModelProto, folder: Path | None, outputs: Sequence[str] = ()
+) -> Module:
     graph, opsets = model.graph, opsets_of(model.opset_import)
     check_names(graph)
     catalogue = Catalogue(model, folder)
@@ -47,6 +51,7 @@ def import_proto(model: onnx.ModelProto, folder: Path | None) -> Module:
     }
     fed = [info for info in graph.input if info.name not in weights]
     declared = {info.name: declared_as(info, "output") for info in graph.output}
+    declared = {name: declared.get(name, Declared()) for name in outputs or declared}
     if not (names := tuple(declared)):
         raise ModelError("the model has no outputs")
     fed_as = {info.name: declared_as(info, "input", needs_type=True) for info in fed}
@@ -55,8 +60,9 @@ def import_proto(model: onnx.ModelProto, folder: Path | None) -> Module:
         raise ModelError(f"two inputs share a name: {[info.name for info in fed]}")
 
     b = Builder()
-    outputs = Scope(catalogue, opsets, b, inputs).import_graph(graph, names)
-    for name, value in zip(names, outputs, strict=True):
+    scope = Scope(catalogue, opsets, b, inputs)
+    results = scope.import_graph(graph, names)
+    for name, value in zip(names, results, strict=True):
         # Only the element type is held to: real files declare stale shapes.
         expected = declared[name].dtype
         if value.type != BOX and expected is not None and expected != value.dtype:
@@ -64,7 +70,8 @@ def import_proto(model: onnx.ModelProto, folder: Path | None) -> Module:
             raise ModelError(
                 f"output {name!r} is declared as {expected}, but {origin} gives {value.dtype}"
             )
-    return Module(b.graph(inputs.values(), outputs), names, declared | fed_as)
+    sources, wiring = tuple(all_sources(graph)), tuple(map(wiring_of, scope.live))
+    return Module(b.graph(inputs.values(), results), names, declared | fed_as, sources, wiring)
 
 
 def _input(name: str, declared: Declared) -> Value:

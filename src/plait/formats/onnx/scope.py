@@ -43,6 +43,7 @@ class Scope:
         self.b = b
         self.values: ChainMap[str, Value] = ChainMap({}, values)  # type: ignore[arg-type]
         self.caller = caller  # In a function's body, the node that the user knows it by.
+        self.live: Sequence[onnx.NodeProto] = ()  # The nodes that were imported, in order.
         self.not_tensors: set[Value] = set()  # Boxes that a call has shown to hold something else.
 
     def import_graph(self, graph: onnx.GraphProto, outputs: Sequence[str]) -> list[Value]:
@@ -58,6 +59,7 @@ class Scope:
         self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str], own: set[str]
     ) -> list[Value]:
         live, dead = ordered_nodes(nodes, outputs, own, self.values)
+        self.live = live
         later: list[onnx.NodeProto] = []
         pending: set[str] = set()
         needs: dict[Value, Knowledge] = {}

@@ -8,12 +8,23 @@ from graphlib import CycleError, TopologicalSorter
 import onnx
 
 from plait.errors import ModelError
-from plait.ir import Source
+from plait.ir.source import Source, Wiring
 
 
 def source_of(node: onnx.NodeProto) -> Source:
     """Names of nodes are optional, but those of their outputs are not."""
     return Source(node.name or next(iter(node.output), ""), node.op_type)
+
+
+def all_sources(graph: onnx.GraphProto) -> Iterator[Source]:
+    for node in graph.node:
+        yield source_of(node)
+        for inner in subgraphs(node):
+            yield from all_sources(inner)
+
+
+def wiring_of(node: onnx.NodeProto) -> Wiring:
+    return Wiring(source_of(node), tuple(names_read(node)), tuple(filter(None, node.output)))
 
 
 def check_names(graph: onnx.GraphProto) -> None:

@@ -1,0 +1,46 @@
+"""Finds a backend by its name: among Plait's own, and then among other packages' entry points."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from pkgutil import resolve_name
+
+from plait.backends.protocol import Backend
+from plait.errors import BackendError, PlaitError
+from plait.options import Options
+
+GROUP = "plait.backends"
+
+# Not entry points themselves, so that Plait also runs from a source tree.
+_BUILT_IN = {
+    "cpu": "plait.backends.cpu:CpuBackend",
+    "openvino": "plait.backends.openvino:OpenVinoBackend",
+    "onnxruntime": "plait.backends.onnxruntime:OnnxRuntimeBackend",
+    "reference": "plait.backends.reference:ReferenceBackend",
+}
+
+
+def start(name: str, options: Options) -> Backend:
+    load = partial(resolve_name, _BUILT_IN[name]) if name in _BUILT_IN else _plug_in(name)
+    try:
+        backend = load()(options)
+    except PlaitError:
+        raise
+    except Exception as error:
+        raise BackendError(f"the backend {name!r} cannot start: {error!r}") from error
+    if not isinstance(backend, Backend):
+        raise BackendError(f"the entry point {name!r} gives {backend!r}, which is not a Backend")
+    backend.name = name
+    return backend
+
+
+def _plug_in(name: str) -> Callable[[], Callable[[Options], object]]:
+    # Imported here, because it is slow to load and to ask.
+    from importlib.metadata import entry_points
+
+    found = entry_points(group=GROUP)
+    if name not in found.names:
+        choices = ", ".join(map(repr, dict.fromkeys([*_BUILT_IN, *sorted(found.names)])))
+        raise BackendError(f"there is no backend {name!r}: choose from {choices}")
+    return found[name].load

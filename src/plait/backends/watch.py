@@ -1,0 +1,73 @@
+"""What goes along with a call: when it must stop, and where to report if it is being profiled."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from copy import copy
+from dataclasses import dataclass, field
+
+from plait.errors import DeadlineError
+from plait.ir import Sources
+
+
+@dataclass(frozen=True)
+class KernelRun:
+    """All of one kernel's runs within one run of its cluster."""
+
+    name: str
+    sources: Sources
+    flops: int  # In each run, as are the bytes.
+    bytes: int
+    runs: int
+    start: float  # Of the first run, on the clock `time.perf_counter`.
+    seconds: float
+
+
+@dataclass
+class Probe:
+    """What a backend may tell of one run of a cluster. Every part is optional."""
+
+    set_up_at: float | None = None
+    kernels: list[KernelRun] = field(default_factory=list)
+    arena_bytes: int = 0
+    live_bytes: int = 0  # The most of the arena that is in use at any moment.
+
+    def set_up(self) -> None:
+        """The tensors are in place, and the work starts now."""
+        self.set_up_at = time.perf_counter()
+
+
+class Watch:
+    """Whatever may run for long calls `check` every so often."""
+
+    probe: Probe | None = None
+
+    def __init__(
+        self, timeout: float | None = None, cancelled: Callable[[], bool] | None = None
+    ) -> None:
+        self.is_armed = timeout is not None or cancelled is not None
+        self._timeout = timeout
+        self._cancelled = cancelled
+        self._start = time.monotonic()
+
+    def check(self) -> None:
+        if self._timeout is not None and time.monotonic() - self._start > self._timeout:
+            raise DeadlineError(f"the call did not finish within its timeout of {self._timeout} s")
+        if self._cancelled and self._cancelled():
+            raise DeadlineError("the call was cancelled")
+
+    def or_when(self, cancelled: Callable[[], bool]) -> Watch:
+        """The same watch, with one more reason to stop."""
+        watch, before = copy(self), self._cancelled
+        watch.is_armed = True
+        watch._cancelled = (lambda: cancelled() or before()) if before else cancelled
+        return watch
+
+    def probed(self, probe: Probe) -> Watch:
+        watch = copy(self)
+        watch.probe = probe
+        return watch
+
+
+UNWATCHED = Watch()
