@@ -14,6 +14,7 @@ from benchmarks.decoding import Decoding
 from plait.cli.comparison import engines
 from plait.cli.comparison.agreement import relative_error
 from plait.cli.messages import plain_errors
+from plait.options import Options
 
 TOLERANCE = 1e-4
 
@@ -57,7 +58,7 @@ CASES = [
 def worst_error(model: plait.Model, case: Case) -> float:
     """Over outputs and rows: in a whole batch, the right rows would dilute a wrong one."""
     feeds = case.feeds()
-    job = engines.Job(zoo.model_path(case.model), feeds, {}, THREADS, script=case.script)
+    job = engines.Job(zoo.model_path(case.model), feeds, {}, Options(threads=THREADS), case.script)
     expected = engines.start("onnxruntime", job).outputs()
     found = case.script.play(model.run, feeds) if case.script else model.run(feeds)
     return max(

@@ -10,10 +10,11 @@ from benchmarks.cases import THREADS, Case, chosen
 from benchmarks.decoding import Decoding
 from plait.cli.comparison import machine
 from plait.cli.comparison.engines import PEERS, PLAIT, Job, check_peers
-from plait.cli.comparison.feeds import named_sizes
 from plait.cli.comparison.rounds import Comparison, compare
+from plait.cli.feeds import named_sizes
 from plait.cli.messages import plain_errors
 from plait.formats.onnx import import_model
+from plait.options import Options
 
 CASES = [
     Case("minilm", "MiniLM-L6, 1×16", partial(inputs.text, 1, 16)),
@@ -42,7 +43,7 @@ TITLES = {PLAIT: "Plait", "onnxruntime": "ONNX Runtime", "openvino": "OpenVINO"}
 def measure(case: Case, peers: tuple[str, ...]) -> Comparison:
     path, feeds = zoo.model_path(case.model), case.feeds()
     sizes = {} if case.script else named_sizes(import_model(path).graph, feeds)
-    job = Job(path, feeds, sizes, case.threads, ("cpu",), strict=True, script=case.script)
+    job = Job(path, feeds, sizes, Options(strict=True, threads=case.threads), case.script)
     return compare(job, peers)
 
 

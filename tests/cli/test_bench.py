@@ -9,8 +9,8 @@ import pytest
 from plait import BackendError, InputError
 from plait.cli.comparison import rounds
 from plait.cli.comparison.agreement import relative_error
-from plait.cli.comparison.feeds import generate_feeds
 from plait.cli.comparison.worker import Worker
+from plait.cli.feeds import generate_feeds
 from plait.formats.onnx import import_model
 from tests.models import model, noise
 

@@ -8,61 +8,52 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from plait.cli import arrays, flags
+from plait.cli import flags
 from plait.cli.comparison import engines, machine
 from plait.cli.comparison.rounds import Comparison, compare
 from plait.cli.source import locate
-from plait.errors import InputError
-from plait.options import Options, allowed_threads
+from plait.options import Options
 from plait.runtime.inputs import format_shape
 
 
 def bench(
     model: flags.Source,
-    shape: Annotated[
-        list[str] | None,
-        Option(metavar="NAME=1,128", help="The shape of an input. Repeat it for several."),
-    ] = None,
-    inputs: Annotated[
-        Path | None, Option(metavar="FILE", help="Real inputs (.npy, .npz), not generated ones.")
-    ] = None,
+    shape: flags.Shape = None,
+    inputs: flags.Inputs = None,
     against: Annotated[
         str | None,
         Option(metavar="NAMES", help="Of onnxruntime,openvino. By default, those installed."),
     ] = None,
-    as_json: Annotated[bool, Option("--json", help="Print the report as JSON.")] = False,
+    as_json: flags.Json = False,
     backends: flags.Backends = "cpu",
     strict: flags.Strict = False,
     threads: flags.Threads = None,
+    placement: flags.Placement = "priority",
+    pin: flags.Pin = None,
+    executor: flags.Executor = None,
 ) -> None:
     """Time a model in Plait and in other engines, after checking that they agree."""
-    count = allowed_threads() if threads is None else threads
-    options = Options(flags.split_names(backends), strict, count)
+    options = flags.as_options(backends, strict, threads, placement, pin, executor)
     # With none installed, asking for all of them gives the message that says how to get them.
     peers = flags.split_names(against or "") or engines.installed_peers() or engines.PEERS
     engines.check_peers(peers)
-    job = _job(model, shape or [], inputs, options)
+    job = _job(model, shape, inputs, options)
     report = _report(model, job, compare(job, peers))
     print(json.dumps(report, indent=2) if as_json else _as_text(report))
 
 
-def _job(model: str, shapes: list[str], inputs: Path | None, options: Options) -> engines.Job:
+def _job(
+    model: str, shapes: list[str] | None, inputs: Path | None, options: Options
+) -> engines.Job:
     # Imported here, because they bring in onnx, which is slow to load.
-    from plait.cli.comparison import feeds
+    from plait.cli import feeds
     from plait.formats.onnx import import_model
 
-    if shapes and inputs:
-        raise InputError("--inputs fixes the shapes, so it cannot be used with --shape")
-    given = feeds.parse_shapes(shapes)
     path = locate(model).path
     module = import_model(path)
     feeds.check_comparable(module)
-    if inputs:
-        tensors = arrays.as_feeds(arrays.read_arrays(inputs), feeds.input_specs(module))
-    else:
-        tensors = feeds.generate_feeds(module, given)
-    sizes = feeds.named_sizes(module.graph, tensors)
-    return engines.Job(path, tensors, sizes, options.threads, options.backends, options.strict)
+    tensors = feeds.feeds_for(module, shapes, inputs)
+    return engines.Job(path, tensors, feeds.named_sizes(module.graph, tensors), options)
 
 
 def _report(model: str, job: engines.Job, result: Comparison) -> dict[str, Any]:
@@ -70,7 +61,7 @@ def _report(model: str, job: engines.Job, result: Comparison) -> dict[str, Any]:
         "model": model,
         "shapes": {name: array.shape for name, array in job.feeds.items()},
         "cpu": machine.cpu_name(),
-        "threads": job.threads,
+        "threads": job.options.threads,
         "reference": result.reference,
         "engines": {
             name: {

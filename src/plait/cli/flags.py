@@ -1,10 +1,15 @@
-"""The arguments that several commands share. They mirror those of `plait.load`."""
+"""The arguments that several commands share. Those that set options mirror `plait.load`."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
+
+from plait.errors import InputError
+from plait.options import EXECUTORS, PLACEMENTS, Options, allowed_threads, cache_folder
 
 Source = Annotated[
     str, Argument(metavar="MODEL", help="An ONNX file, or hf://org/repo[@revision][/file].")
@@ -18,7 +23,57 @@ Strict = Annotated[
 Threads = Annotated[
     int | None, Option(metavar="N", help="CPU threads. By default, all that the process may use.")
 ]
+Placement = Annotated[
+    str, Option(metavar="|".join(PLACEMENTS), help="Follow the order of --backends, or time them.")
+]
+Pin = Annotated[
+    list[str] | None,
+    Option(metavar="NAME=BACKEND", help="Run a node or an op type on a backend. Repeatable."),
+]
+Executor = Annotated[
+    str | None,
+    Option(metavar="|".join(EXECUTORS), help="How clusters are run. By default, Plait chooses."),
+]
+Shape = Annotated[
+    list[str] | None,
+    Option(metavar="NAME=1,128", help="The shape of an input. Repeat it for several."),
+]
+Inputs = Annotated[
+    Path | None, Option(metavar="FILE", help="Real inputs (.npy, .npz), not generated ones.")
+]
+Json = Annotated[bool, Option("--json", help="Print the report as JSON.")]
+
+
+def as_options(
+    backends: str,
+    strict: bool,
+    threads: int | None,
+    placement: str,
+    pin: Sequence[str] | None,
+    executor: str | None,
+) -> Options:
+    return Options(
+        backends=split_names(backends),
+        strict=strict,
+        threads=allowed_threads() if threads is None else threads,
+        placement=placement,
+        pin=_parse_pins(pin or ()),
+        executor=executor,
+        cache_dir=cache_folder(None),
+    )
 
 
 def split_names(listing: str) -> tuple[str, ...]:
     return tuple(dict.fromkeys(name.strip() for name in listing.split(",") if name.strip()))
+
+
+def _parse_pins(arguments: Sequence[str]) -> dict[str, str]:
+    pins: dict[str, str] = {}
+    for argument in arguments:
+        # A node's name may hold any character, but a backend's has no "=".
+        name, _, backend = argument.rpartition("=")
+        if not name or not backend:
+            raise InputError(f"expected a pin like --pin Softmax=reference, found {argument!r}")
+        if pins.setdefault(name, backend) != backend:
+            raise InputError(f"--pin gives {name!r} to both {pins[name]!r} and {backend!r}")
+    return pins

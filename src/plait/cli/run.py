@@ -17,9 +17,8 @@ from plait.cli.inference.tensors import infer_tensors
 from plait.cli.inference.text import infer_text
 from plait.cli.inference.tokens import load_tokenizer
 from plait.cli.messages import counted, say
-from plait.cli.source import locate
+from plait.cli.source import load_model, locate
 from plait.errors import InputError
-from plait.model import load
 
 
 def run(
@@ -48,25 +47,28 @@ def run(
     backends: flags.Backends = "cpu",
     strict: flags.Strict = False,
     threads: flags.Threads = None,
+    placement: flags.Placement = "priority",
+    pin: flags.Pin = None,
+    executor: flags.Executor = None,
 ) -> None:
     """Run a model over a file, and write one row for each line or item of the batch."""
     started = time.perf_counter()
     destination = Destination.checked(output, overwrite)
     finish = Finish(pool, normalize)
-    preferred = flags.split_names(backends)
+    options = flags.as_options(backends, strict, threads, placement, pin, executor)
 
     # The input is read first, since a download and a compilation take much longer to fail.
     if data.suffix.lower() in TEXT_SUFFIXES:
         lines = read_lines(data, encoding or "utf-8")
         files = locate(model)
-        with load(files.path, backends=preferred, strict=strict, threads=threads) as loaded:
+        with load_model(files.path, options) as loaded:
             table = infer_text(loaded, lines, load_tokenizer(files, tokenizer), max_length, finish)
     elif data.suffix.lower() in arrays.SUFFIXES:
         text_flags = {"--max-length": max_length, "--tokenizer": tokenizer, "--encoding": encoding}
         if given := [flag for flag, value in text_flags.items() if value is not None]:
             raise InputError(f"{given[0]} is for text, but {str(data)!r} holds tensors")
         tensors = arrays.read_arrays(data)
-        with load(model, backends=preferred, strict=strict, threads=threads) as loaded:
+        with load_model(locate(model).path, options) as loaded:
             feeds = arrays.as_feeds(tensors, loaded.inputs)
             table = infer_tensors(loaded, feeds, finish, trim=destination.holds_lists)
     else:

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from plait.formats import hub
+from plait.model import Model
+from plait.options import Options
 
 
 @dataclass(frozen=True)
@@ -26,3 +28,12 @@ ModelFiles = LocalModel | hub.HubModel
 
 def locate(source: str) -> ModelFiles:
     return hub.open_model(source) if hub.is_address(source) else LocalModel(Path(source))
+
+
+def load_model(path: Path, options: Options) -> Model:
+    """`plait.load`, for options that have been checked already."""
+    # Imported here, because they bring in onnx and LLVM, which are slow to load.
+    from plait.compiler import compile_module
+    from plait.formats.onnx import import_model
+
+    return Model(compile_module(import_model(path), options))

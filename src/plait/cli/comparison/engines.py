@@ -13,9 +13,10 @@ from pathlib import Path
 from typing import Protocol, TypeAlias
 
 from plait import real_onnxruntime
+from plait.cli.source import load_model
 from plait.errors import BackendError, InputError
 from plait.ir import Array
-from plait.model import load
+from plait.options import Options
 
 PLAIT = "plait"
 # Each is the name of a module, of its distribution, and of the extra that installs it.
@@ -40,15 +41,14 @@ class Script(Protocol):
 class Job:
     """`sizes` holds the values that the feeds give to the model's named dimensions.
 
-    What is timed is one call on the feeds, or else the whole of the `script`.
+    What is timed is one call on the feeds, or else the whole of the `script`. Of the `options`,
+    other engines follow only the number of threads.
     """
 
     path: Path
     feeds: Mapping[str, Array]
     sizes: Mapping[str, int]
-    threads: int
-    backends: tuple[str, ...] = ("cpu",)
-    strict: bool = False
+    options: Options
     script: Script | None = None
 
 
@@ -103,7 +103,7 @@ def _scripted(script: Script, run: Callable[[Tensors], Tensors], feeds: Tensors)
 
 
 def _plait(job: Job) -> Engine:
-    model = load(job.path, backends=job.backends, strict=job.strict, threads=job.threads)
+    model = load_model(job.path, job.options)
     if job.script:
         return _scripted(job.script, model.run, job.feeds)
     model.warmup(job.feeds)
@@ -129,7 +129,7 @@ def _onnxruntime_session(job: Job, sizes: Mapping[str, int]) -> Engine:
     ort = real_onnxruntime.load()
     options = ort.SessionOptions()
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_ALL
-    options.intra_op_num_threads = job.threads
+    options.intra_op_num_threads = job.options.threads
     options.log_severity_level = 3
     for name, size in sizes.items():
         options.add_free_dimension_override_by_name(name, size)
@@ -159,11 +159,11 @@ def _openvino(job: Job) -> Engine:
         # Left alone, it computes in bf16 where the CPU can.
         "INFERENCE_PRECISION_HINT": "f32",
         "PERFORMANCE_HINT": "LATENCY",
-        "INFERENCE_NUM_THREADS": job.threads,
+        "INFERENCE_NUM_THREADS": job.options.threads,
     }
     compiled = core.compile_model(model, "CPU", settings)
     # It keeps to one thread a core unless told, which may be fewer than the others get.
-    if compiled.get_property("INFERENCE_NUM_THREADS") < job.threads:
+    if compiled.get_property("INFERENCE_NUM_THREADS") < job.options.threads:
         compiled = core.compile_model(model, "CPU", settings | {"ENABLE_HYPER_THREADING": True})
     request = compiled.create_infer_request()
     call = partial(request.infer, feeds, share_inputs=True, share_outputs=True)

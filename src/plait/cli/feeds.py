@@ -1,13 +1,15 @@
-"""Chooses shapes and makes up inputs that a model can take, and that resemble real ones."""
+"""A command's inputs: read from a file, or made up to suit the model and resemble real ones."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
 from plait import ops
+from plait.cli import arrays
 from plait.cli.specs import RankedSpec, ranked, require_tensors
 from plait.errors import InputError
 from plait.ir import BOX, Array, Graph, Module
@@ -18,6 +20,17 @@ Shapes = dict[str, tuple[int, ...]]
 
 # Sizes for dimensions that nobody named, by the kind and rank of the input: tokens and images.
 _USUAL = {("i", 2): (1, 128), ("b", 2): (1, 128), ("f", 4): (1, 3, 224, 224)}
+
+
+def feeds_for(
+    module: Module, shapes: Sequence[str] | None, inputs: Path | None
+) -> dict[str, Array]:
+    """What the flags `--shape` and `--inputs` ask for."""
+    if shapes and inputs:
+        raise InputError("--inputs fixes the shapes, so it cannot be used with --shape")
+    if inputs:
+        return arrays.as_feeds(arrays.read_arrays(inputs), input_specs(module))
+    return generate_feeds(module, parse_shapes(shapes or ()))
 
 
 def input_specs(module: Module) -> list[TensorSpec]:
