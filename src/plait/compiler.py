@@ -21,10 +21,10 @@ from plait.runtime.machine import Instruction, Routine, checking, segment
 from plait.runtime.program import Program
 
 
-def compile_module(module: Module, options: Options) -> Program:
-    compiler = Compiler(
-        [start(name, options) for name in dict.fromkeys(options.backends)], options.strict
-    )
+def compile_module(module: Module, options: Options, *, optimise: bool = True) -> Program:
+    """Without `optimise`, the backends get the graph as it was imported."""
+    backends = [start(name, options) for name in dict.fromkeys(options.backends)]
+    compiler = Compiler(backends, options.strict, optimise)
     graph = compiler.optimise(module.graph)
     # Those that the inputs alone decide are reported in terms of the inputs.
     first = schedule_checks(graph)[None]
@@ -35,16 +35,20 @@ def compile_module(module: Module, options: Options) -> Program:
 
 
 class Compiler:
-    def __init__(self, backends: Sequence[Backend], strict: bool = False) -> None:
+    def __init__(
+        self, backends: Sequence[Backend], strict: bool = False, rewrite: bool = True
+    ) -> None:
         self._named = {backend.name for backend in backends}
         self._backends = [*backends, start("reference", Options())]
         self._strict = strict
+        self._rewrite = rewrite
 
     def optimise(self, graph: Graph) -> Graph:
         graph = _checked("imported", graph)
-        graph = _checked("simplified", passes.simplified(graph))
-        graph = _checked("composites", passes.with_composites(graph))
-        graph = _checked("norms-absorbed", passes.with_norms_absorbed(graph))
+        if self._rewrite:
+            graph = _checked("simplified", passes.simplified(graph))
+            graph = _checked("composites", passes.with_composites(graph))
+            graph = _checked("norms-absorbed", passes.with_norms_absorbed(graph))
         self._report_fallbacks(graph)
         return graph
 
