@@ -1,0 +1,140 @@
+"""Forms of the element-wise ops."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from plait import ops
+from plait.formats.onnx.export.writer import NoForm, Tensor, Writer, form
+from plait.ir import BOOL, F32, I32, Op, Value, elements
+from plait.ops.conversion import Widen
+from plait.ops.elementwise import Expm1, Log1p, Mod, Round, Shift, Trigonometric, Xor
+
+
+def _number(value: Value, beside: Value) -> float | None:
+    """A constant that does not change the shape of what it is combined with."""
+    return value.scalar if value.rank <= beside.rank else None
+
+
+@form(ops.Max, fused=True)
+def relu(w: Writer, op: Op, x: Value, floor: Value) -> Tensor | None:
+    return w.op("Relu", x) if x.dtype == F32 and _number(floor, x) == 0 else None
+
+
+@form(ops.Min, fused=True)
+def clip(w: Writer, op: Op, raised: Value, ceiling: Value) -> Tensor | None:
+    if raised.dtype != F32 or not (maximum := w.feeder(raised, ops.Max)):
+        return None
+    x, floor = maximum[1]
+    low, high = _number(floor, x), _number(ceiling, x)
+    if low is None or high is None or not -math.inf < low <= high < math.inf:
+        return None
+    return w.op("Clip", x, low, high)
+
+
+@form(ops.Add, ops.Sub, ops.Mul, ops.Min, ops.Max, ops.Neg, ops.Abs, ops.Not)
+@form(ops.Floor, ops.Ceil, Round, ops.Sqrt, ops.Exp, ops.Log, ops.Sin, ops.Cos, ops.Tanh, ops.Erf)
+def same_name(w: Writer, op: Op, *inputs: Value) -> Tensor:
+    return w.op(op.name, *inputs)
+
+
+@form(ops.Equal, ops.Less, ops.LessEqual, ops.IsNaN)
+def predicate(w: Writer, op: Op, *inputs: Value) -> Tensor:
+    return w.test(op.name.replace("LessEqual", "LessOrEqual"), *inputs)
+
+
+@form(ops.And, ops.Or, Xor)
+def logic(w: Writer, op: Op, a: Value, b: Value) -> Tensor:
+    return w.op(op.name if a.dtype == BOOL else f"Bitwise{op.name}", a, b)
+
+
+@form(Trigonometric)
+def trigonometric(w: Writer, op: Trigonometric, x: Value) -> Tensor:
+    return w.op(op.which.capitalize(), x)
+
+
+@form(Expm1)
+def expm1(w: Writer, op: Op, x: Value) -> Tensor:
+    """tanh(x / 2) * (exp(x) + 1), in which nothing cancels."""
+    return w.op("Mul", w.op("Tanh", w.op("Mul", x, 0.5)), w.op("Add", w.op("Exp", x), 1))
+
+
+@form(Log1p)
+def log1p(w: Writer, op: Op, x: Value) -> Tensor:
+    """Near zero it is 2 * atanh(x / (x + 2)), in which nothing cancels."""
+    near = w.op("Mul", w.op("Atanh", w.op("Div", x, w.op("Add", x, 2))), 2)
+    return w.where(w.test("Less", w.op("Abs", x), 0.5), near, w.op("Log", w.op("Add", x, 1)))
+
+
+@form(ops.Pow)
+def power(w: Writer, op: Op, x: Value, exponent: Value) -> Tensor:
+    if elements.kind(x.dtype) != "f":
+        raise NoForm("ONNX does not say that powers of integers wrap around")
+    return w.op("Pow", x, exponent)
+
+
+def _safe_divisor(w: Writer, divisor: Value) -> tuple[Tensor, Tensor | None]:
+    """With 1 in place of 0 and -1, by which a processor may refuse to divide; and those places."""
+    traps = (0, -1) if divisor.dtype.kind == "i" else (0,)
+    if divisor.data is not None and not np.isin(divisor.data, traps).any():
+        return w.tensor(divisor), None
+    replaced = w.chain("Or", (w.test("Equal", divisor, trap) for trap in traps))
+    return select(w, replaced, w.constant(1, divisor.dtype), divisor), replaced
+
+
+@form(ops.Div)
+def divide(w: Writer, op: Op, a: Value, b: Value) -> Tensor:
+    if elements.kind(a.dtype) == "f":
+        return w.op("Div", a, b)
+    divisor, replaced = _safe_divisor(w, b)
+    quotient = w.op("Div", a, divisor)
+    # For 0 and -1, the product is the quotient.
+    return select(w, replaced, w.op("Mul", a, b), quotient) if replaced else quotient
+
+
+@form(Mod)
+def remainder(w: Writer, op: Mod, a: Value, b: Value) -> Tensor:
+    if elements.kind(a.dtype) == "f":
+        rest = w.op("Mod", a, b, fmod=1)
+    else:
+        # `Mod` may pass through float64.
+        divisor, _ = _safe_divisor(w, b)
+        rest = w.op("Sub", a, w.op("Mul", w.op("Div", a, divisor), divisor))
+    if not op.floored or a.dtype.kind == "u":
+        return rest
+    signs_differ = w.op("Xor", w.test("Less", rest, 0), w.test("Less", b, 0))
+    wrong_side = w.op("And", signs_differ, w.op("Not", w.test("Equal", rest, 0)))
+    return select(w, wrong_side, w.op("Add", rest, b), rest)
+
+
+@form(Shift)
+def shift(w: Writer, op: Shift, x: Value, amount: Value) -> Tensor | None:
+    if x.dtype.kind != "u":
+        return None
+    bits = elements.bit_width(x.dtype)
+    direction = "LEFT" if op.left else "RIGHT"
+    shifted = w.op("BitShift", x, w.op("BitwiseAnd", amount, bits - 1), direction=direction)
+    return w.op("Mul", shifted, w.cast(w.test("Less", amount, bits), x.dtype))
+
+
+def select(w: Writer, condition: Value | Tensor, a: Value | Tensor, b: Value | Tensor) -> Tensor:
+    """`Where`, through a type for which runtimes have it."""
+    carrier = {"?": I32, "h": I32, "H": I32, "e": F32, "E": F32}.get(a.dtype.char, a.dtype)
+    return w.cast(w.where(condition, w.cast(a, carrier), w.cast(b, carrier)), a.dtype)
+
+
+@form(ops.Where)
+def where(w: Writer, op: Op, condition: Value, a: Value, b: Value) -> Tensor:
+    return select(w, condition, a, b)
+
+
+@form(ops.Cast, Widen)
+def cast(w: Writer, op: Op, x: Value) -> Tensor:
+    dtype = w.node.output.dtype
+    if elements.is_half(dtype) and not np.can_cast(elements.wide(x.dtype), F32):
+        raise NoForm(f"a cast from {x.dtype} to {dtype} may round twice")
+    if dtype == BOOL and elements.kind(x.dtype) == "f":
+        return w.op("Not", w.test("Equal", w.cast(x, elements.wide(x.dtype)), 0))
+    return w.cast(x, dtype)

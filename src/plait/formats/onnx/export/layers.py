@@ -1,0 +1,87 @@
+"""Forms of products and composites, spelled as the delegates' fusions expect them."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from plait import ops
+from plait.formats.onnx.export.writer import Tensor, Writer, form
+from plait.ir import F32, I32, Op, Value, dims
+from plait.ops.composites import LogSoftmax
+from plait.ops.quantise import Dequantise, Quantise
+
+
+@form(ops.MatMul)
+def matmul(w: Writer, op: Op, a: Value, b: Value) -> Tensor:
+    return w.op("MatMul", a, b)
+
+
+@form(ops.Sigmoid)
+def sigmoid(w: Writer, op: Op, x: Value) -> Tensor:
+    return w.op("Sigmoid", x)
+
+
+@form(ops.Gelu)
+def gelu(w: Writer, op: ops.Gelu, x: Value) -> Tensor | None:
+    if x.dtype != F32:
+        return None
+    return w.op("Gelu", x, approximate="tanh" if op.tanh else "none")
+
+
+@form(ops.Softmax, LogSoftmax)
+def softmax(w: Writer, op: ops.Softmax | LogSoftmax, x: Value) -> Tensor:
+    return w.op(op.name, x, axis=op.axis)
+
+
+@form(ops.LayerNorm)
+def layer_norm(w: Writer, op: ops.LayerNorm, x: Value, *affine: Value) -> Tensor | None:
+    """`affine` is a scale, and then perhaps a shift."""
+    first = x.rank - len(op.axes)
+    shape = x.shape[first:]
+    whole = op.axes and sorted(op.axes) == list(range(first, x.rank))
+    if not (whole and op.centred and x.dtype == F32 and dims.at_most(1, dims.product(shape))):
+        return None
+    if any(each.shape != shape for each in affine):
+        return None
+    terms = affine or [w.op("Expand", w.constant(np.float32(1)), w.sizes(shape))]
+    return w.op("LayerNormalization", x, *terms, axis=first, epsilon=float(op.epsilon))
+
+
+@form(ops.Mul, fused=True)
+def scaled_layer_norm(w: Writer, op: Op, y: Value, *affine: Value) -> Tensor | None:
+    norm = w.feeder(y, ops.LayerNorm)
+    return layer_norm(w, norm[0], *norm[1], *affine) if norm else None
+
+
+@form(ops.Add, fused=True)
+def shifted_layer_norm(w: Writer, op: Op, y: Value, shift: Value) -> Tensor | None:
+    product = w.feeder(y, ops.Mul)
+    return scaled_layer_norm(w, product[0], *product[1], shift) if product else None
+
+
+def _linear(w: Writer, op_type: str, x: Value, scale: Value, zero: Value) -> Tensor | None:
+    """ONNX takes one scale and zero point, or one of each for every position along an axis."""
+    y = w.node.output
+    if x.shape != y.shape or scale.dtype != F32 or zero.shape not in ((), scale.shape):
+        return None
+    if scale.rank == 0:
+        return w.op(op_type, x, scale, zero, dtype=y.dtype)
+    axis = x.rank - scale.rank
+    if scale.shape != (x.shape[axis], *[1] * (scale.rank - 1)):
+        return None
+    length = scale.shape[:1]
+    zeros = w.reshape(zero, length) if zero.rank else w.op("Expand", zero, w.sizes(length))
+    return w.op(op_type, x, w.reshape(scale, length), zeros, dtype=y.dtype, axis=axis)
+
+
+@form(Quantise)
+def quantise(w: Writer, op: Quantise, x: Value, scale: Value, zero: Value) -> Tensor | None:
+    plain = op.precision == x.dtype == F32 and zero.dtype.char in "bBhH"
+    return _linear(w, "QuantizeLinear", x, scale, zero) if plain else None
+
+
+@form(Dequantise)
+def dequantise(w: Writer, op: Op, x: Value, scale: Value, zero: Value) -> Tensor | None:
+    unshifted = x.dtype == I32 and zero.data is not None and not zero.data.any()
+    plain = x.dtype.char in "bBhH" or unshifted
+    return _linear(w, "DequantizeLinear", x, scale, zero) if plain else None
