@@ -9,6 +9,7 @@ import typer
 from plait.cli.bench import bench
 from plait.cli.messages import plain_errors
 from plait.cli.run import run
+from plait.cli.verify import verify
 
 app = typer.Typer(
     help="Run trained neural networks.",
@@ -20,6 +21,7 @@ app = typer.Typer(
 )
 app.command()(run)
 app.command()(bench)
+app.command()(verify)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
