@@ -6,6 +6,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 
@@ -98,3 +99,18 @@ class _Sentry:
 
 
 run_watched = _Sentry().run
+
+
+def run_interruptibly(work: Callable[[], None], stop: Callable[[], None], watch: Watch) -> None:
+    """Like `run_watched`, but Ctrl-C stops it too. On the main thread that costs another thread."""
+    if threading.current_thread() is not threading.main_thread():
+        return run_watched(work, stop, watch)
+    with ThreadPoolExecutor(1) as aside:
+        try:
+            job = aside.submit(work)
+            while not wait([job], _POLL_SECONDS).done:
+                watch.check()
+        except BaseException:
+            stop()
+            raise
+    return job.result()

@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 
 from plait import real_onnxruntime
-from plait.backends.delegation import Guards, check_types, run_watched
+from plait.backends.delegation import Guards, check_types, run_interruptibly, run_watched
 from plait.backends.protocol import Backend, Bound, Executable
 from plait.backends.watch import Watch
 from plait.errors import BackendError, PlaitError
@@ -25,7 +25,17 @@ _FATAL_ONLY = 4
 _SETTINGS = {
     # Its threads spin between the nodes of a run, but not while another backend needs the cores.
     "session.force_spinning_stop": "1",
+    "session.use_external_initializer_file_buffers_directly": "1",
+    # By default it lets products of bytes saturate on x86 without VNNI, quantises the activations
+    # beside quantised weights, and merges two quantisations into one.
+    "session.x64quantprecision": "1",
+    "session.qdq_matmulnbits_accuracy_level": "1",
+    "session.disable_double_qdq_remover": "1",
 }
+# It would quantise float weights that lie between quantised tensors.
+_INEXACT_OPTIMISERS = {"WeightBiasQuantization"}
+
+_code = cache(onnx.helper.np_dtype_to_tensor_dtype)
 
 
 class OnnxRuntimeBackend(Backend):
@@ -49,36 +59,33 @@ class OnnxRuntimeBackend(Backend):
             return written
         return next(filter(None, (_missing_kernel(self._ort, each) for each in written)), True)
 
-    def prepare(self, cluster: Graph) -> tuple[Exported, list[DType]]:
-        return export(cluster), [value.dtype for value in cluster.inputs + cluster.outputs]
-
-    def compile(self, prepared: tuple[Exported, list[DType]]) -> Session:
-        return Session(self._ort, *prepared, self.options.threads)
+    def compile(self, prepared: Graph) -> Session:
+        return Session(self._ort, prepared, self.options.threads)
 
 
 class Session(Executable):
-    """One session serves all sizes and all threads."""
+    """One session serves all sizes and all threads.
 
-    def __init__(
-        self, ort: ModuleType, exported: Exported, dtypes: Sequence[DType], threads: int
-    ) -> None:
-        self._ort = ort
-        self._native = native = ort.capi._pybind_state
-        self._dtypes = dtypes
-        self._sizes, self._guards = tuple(exported.sizes.values()), exported.guards
+    It uses the native classes, whose Python wrappers would cost more than the rest of a call.
+    """
+
+    def __init__(self, ort: ModuleType, graph: Graph, threads: int) -> None:
+        self._native = ort.capi._pybind_state
+        # The session reads the weights in place, so they are kept.
+        self._exported = exported = export(graph)
+        self._dtypes = [value.dtype for value in graph.inputs + graph.outputs]
         self._feeds = [*exported.inputs, *exported.sizes]
         self._fetches = [*exported.outputs, *filter(None, [exported.faults])]
-        cpu = native.OrtDevice(native.OrtDevice.cpu(), native.OrtDevice.default_memory(), 0)
-        self._devices = [cpu] * len(self._fetches)
         self._unwatched = self._run_options()
         try:
-            self._session = _started(ort, exported, threads)
-        except Exception as error:
+            self._session = _started(self._native, exported, threads)
+        except Exception as error:  # Its errors have no base of their own.
             raise BackendError(f"onnxruntime cannot compile it: {error}") from error
 
     def bind(self, sizes: Sizes) -> Bound:
-        given = [np.array([sizes(size)], I64) for size in self._sizes]
-        return partial(self._run, given, Guards(self._guards, sizes) if self._guards else None)
+        given = [np.array([sizes(size)], I64) for size in self._exported.sizes.values()]
+        guards = self._exported.guards
+        return partial(self._run, given, Guards(guards, sizes) if guards else None)
 
     def _run(
         self,
@@ -92,17 +99,11 @@ class Session(Executable):
         if guards:
             guards.before()
             outputs = [*outputs, guards.allocate()]
-        feeds, fetches = self._wrapped([*inputs, *given]), self._wrapped(outputs)
-        tensors = self._feeds, feeds, self._fetches, fetches, self._devices
-        if watch.probe:
-            watch.probe.set_up()
         try:
-            if watch.is_armed:
-                options = self._run_options()
-                work = partial(self._session.run_with_ortvaluevector, options, *tensors)
-                run_watched(work, partial(setattr, options, "terminate", True), watch)
-            else:
-                self._session.run_with_ortvaluevector(self._unwatched, *tensors)
+            binding = self._binding([*inputs, *given], outputs)
+            if watch.probe:
+                watch.probe.set_up()
+            self._execute(binding, watch)
         except PlaitError:
             raise
         except Exception as error:
@@ -110,28 +111,33 @@ class Session(Executable):
         if guards:
             guards.after(outputs[-1])
 
-    def _wrapped(self, arrays: Sequence[Array]) -> Any:
-        vector = self._native.OrtValueVector()
-        for array in arrays:
-            vector.push_back(_value(self._native, array))
-        return vector
+    def _binding(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> Any:
+        """It points at the arrays' own memory, and so must not outlive them."""
+        binding = self._native.SessionIOBinding(self._session)
+        tensor = self._native.OrtValue.ortvalue_from_numpy_with_onnx_type
+        for name, array in zip(self._feeds, inputs, strict=True):
+            binding.bind_ortvalue_input(name, tensor(array, _code(array.dtype)))
+        for name, array in zip(self._fetches, outputs, strict=True):
+            binding.bind_ortvalue_output(name, tensor(array, _code(array.dtype)))
+        return binding
+
+    def _execute(self, binding: Any, watch: Watch) -> None:
+        if not (watch.is_armed or self._exported.loops):
+            self._session.run_with_iobinding(binding, self._unwatched)
+            return
+        options = self._run_options()
+        work = partial(self._session.run_with_iobinding, binding, options)
+        supervise = run_interruptibly if self._exported.loops else run_watched
+        supervise(work, partial(setattr, options, "terminate", True), watch)
 
     def _run_options(self) -> Any:
-        options = self._ort.RunOptions()
+        options = self._native.RunOptions()
         options.log_severity_level = _FATAL_ONLY
         return options
 
 
-_code = cache(onnx.helper.np_dtype_to_tensor_dtype)
-
-
-def _value(native: ModuleType, array: Array) -> Any:
-    """The array's own memory as a tensor. Whoever asks must keep the array alive."""
-    return native.OrtValue.ortvalue_from_numpy_with_onnx_type(array, _code(array.dtype))
-
-
-def _started(ort: ModuleType, exported: Exported, threads: int) -> Any:
-    native, options = ort.capi._pybind_state, ort.SessionOptions()
+def _started(native: ModuleType, exported: Exported, threads: int) -> Any:
+    options = native.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = _FATAL_ONLY
     for pair in _SETTINGS.items():
@@ -140,7 +146,7 @@ def _started(ort: ModuleType, exported: Exported, threads: int) -> Any:
         lengths = [file.size for file in files]
         options.add_external_initializers_from_files_in_memory([*exported.weights], files, lengths)
     session = native.InferenceSession(options, exported.model.SerializeToString(), False, False)
-    session.initialize_session([_PROVIDER], [{}], set())
+    session.initialize_session([_PROVIDER], [{}], _INEXACT_OPTIMISERS)
     return session
 
 

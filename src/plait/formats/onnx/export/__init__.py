@@ -4,11 +4,20 @@ Each op has a form that gives the IR's meaning, edge cases included, or is refus
 differ is the rounding of floats, and the sign of a zero.
 """
 
-from plait.formats.onnx.export import arithmetic, indexing, layers, movement, reductions, windows
+from plait.formats.onnx.export import (
+    activations,
+    arithmetic,
+    control,
+    indexing,
+    layers,
+    movement,
+    reductions,
+    windows,
+)
 from plait.formats.onnx.export.model import Exported, export, operators, refusal
 from plait.formats.onnx.export.writer import OPSET, Guard, Operator
 
 __all__ = ["OPSET", "Exported", "Guard", "Operator", "export", "operators", "refusal"]
 
 # Importing a family registers its forms.
-del arithmetic, indexing, layers, movement, reductions, windows
+del activations, arithmetic, control, indexing, layers, movement, reductions, windows

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 import numpy as np
 
 from plait import ops
@@ -11,27 +9,6 @@ from plait.formats.onnx.export.writer import NoForm, Tensor, Writer, form
 from plait.ir import BOOL, F32, I32, Op, Value, elements
 from plait.ops.conversion import Widen
 from plait.ops.elementwise import Expm1, Log1p, Mod, Round, Shift, Trigonometric, Xor
-
-
-def _number(value: Value, beside: Value) -> float | None:
-    """A constant that does not change the shape of what it is combined with."""
-    return value.scalar if value.rank <= beside.rank else None
-
-
-@form(ops.Max, fused=True)
-def relu(w: Writer, op: Op, x: Value, floor: Value) -> Tensor | None:
-    return w.op("Relu", x) if x.dtype == F32 and _number(floor, x) == 0 else None
-
-
-@form(ops.Min, fused=True)
-def clip(w: Writer, op: Op, raised: Value, ceiling: Value) -> Tensor | None:
-    if raised.dtype != F32 or not (maximum := w.feeder(raised, ops.Max)):
-        return None
-    x, floor = maximum[1]
-    low, high = _number(floor, x), _number(ceiling, x)
-    if low is None or high is None or not -math.inf < low <= high < math.inf:
-        return None
-    return w.op("Clip", x, low, high)
 
 
 @form(ops.Add, ops.Sub, ops.Mul, ops.Min, ops.Max, ops.Neg, ops.Abs, ops.Not)

@@ -7,8 +7,8 @@ import numpy as np
 from plait import ops
 from plait.formats.onnx.export.writer import Tensor, Writer, form
 from plait.ir import F32, I32, Op, Value, dims
-from plait.ops.composites import LogSoftmax
 from plait.ops.quantise import Dequantise, Quantise
+from plait.ops.resize import Resize
 
 
 @form(ops.MatMul)
@@ -16,21 +16,10 @@ def matmul(w: Writer, op: Op, a: Value, b: Value) -> Tensor:
     return w.op("MatMul", a, b)
 
 
-@form(ops.Sigmoid)
-def sigmoid(w: Writer, op: Op, x: Value) -> Tensor:
-    return w.op("Sigmoid", x)
-
-
-@form(ops.Gelu)
-def gelu(w: Writer, op: ops.Gelu, x: Value) -> Tensor | None:
-    if x.dtype != F32:
-        return None
-    return w.op("Gelu", x, approximate="tanh" if op.tanh else "none")
-
-
-@form(ops.Softmax, LogSoftmax)
-def softmax(w: Writer, op: ops.Softmax | LogSoftmax, x: Value) -> Tensor:
-    return w.op(op.name, x, axis=op.axis)
+@form(ops.Softmax)
+def softmax(w: Writer, op: ops.Softmax, x: Value) -> Tensor:
+    """`LogSoftmax` is decomposed instead: the runtimes' own rounds small results to zero."""
+    return w.op("Softmax", x, axis=op.axis)
 
 
 @form(ops.LayerNorm)
@@ -59,6 +48,21 @@ def shifted_layer_norm(w: Writer, op: Op, y: Value, shift: Value) -> Tensor | No
     return scaled_layer_norm(w, product[0], *product[1], shift) if product else None
 
 
+@form(Resize)
+def repeat(w: Writer, op: Resize, x: Value, scales: Value, *crop: Value) -> Tensor | None:
+    """Enlarging by whole factors. Runtimes round the coordinates of other resizes differently."""
+    floors = op.alignment == "asymmetric" and op.rounding in ("floor", "ceil_if_shrinking")
+    if scales.data is None or x.dtype != F32 or op.filter != "nearest" or not floors:
+        return None
+    factors = np.ones(x.rank, F32)
+    for axis, size, scale in zip(op.axes, op.sizes, scales.data.tolist(), strict=True):
+        if scale not in range(1, 65) or size != x.shape[axis] * int(scale):
+            return None
+        factors[axis] = scale
+    rounding = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+    return w.op("Resize", x, None, w.constant(factors), dtype=F32, **rounding)
+
+
 def _linear(w: Writer, op_type: str, x: Value, scale: Value, zero: Value) -> Tensor | None:
     """ONNX takes one scale and zero point, or one of each for every position along an axis."""
     y = w.node.output
@@ -69,9 +73,8 @@ def _linear(w: Writer, op_type: str, x: Value, scale: Value, zero: Value) -> Ten
     axis = x.rank - scale.rank
     if scale.shape != (x.shape[axis], *[1] * (scale.rank - 1)):
         return None
-    length = scale.shape[:1]
-    zeros = w.reshape(zero, length) if zero.rank else w.op("Expand", zero, w.sizes(length))
-    return w.op(op_type, x, w.reshape(scale, length), zeros, dtype=y.dtype, axis=axis)
+    zeros = w.vector(zero) if zero.rank else w.op("Expand", zero, w.sizes(scale.shape[:1]))
+    return w.op(op_type, x, w.vector(scale), zeros, dtype=y.dtype, axis=axis)
 
 
 @form(Quantise)

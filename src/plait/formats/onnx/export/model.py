@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,9 @@ import onnx
 from onnx import helper, numpy_helper
 
 from plait.errors import UnsupportedError
-from plait.formats.onnx.export.writer import OPSET, Guard, NoForm, Operator, Tensor, Writer
-from plait.ir import Array, Dim, Graph, Node, Shape, Sizes, TensorType, Value, describe
+from plait.formats.onnx.export.writer import OPSET, Guard, NoForm, Operator, Region, Tensor, Writer
+from plait.ir import Array, Dim, Graph, Node, Op, Shape, Sizes, TensorType, Value, describe
+from plait.ops.control import Nested
 
 _IR_VERSION = 10
 # Shape inference reads only the constants that are in the model itself.
@@ -34,6 +35,7 @@ class Exported:
     # One more output, if there are guards: int64[guards, 2]. It tells by how much the greatest and
     # the least index of each missed the axis. Unless it is all zero, the results are meaningless.
     faults: str | None
+    loops: bool  # Whether it has a loop, so that only data may decide how long it runs.
 
 
 def export(graph: Graph, sizes: Sizes | None = None) -> Exported:
@@ -45,24 +47,19 @@ def export(graph: Graph, sizes: Sizes | None = None) -> Exported:
     except NoForm as reason:
         raise UnsupportedError(f"cannot export {describe(w.node.sources)}: {reason}") from None
 
-    # Outputs need names of their own: one may be an input, a constant or a repeat.
-    results = {w.op("Identity", value): value.shape for value in graph.outputs}
+    results = w.named(graph.outputs, graph.outputs)
     outputs, faults = tuple(tensor.name for tensor in results), None
     if w.guards:
         shape = len(w.guards), 2
         faults = w.reshape(w.op("Concat", *(excess for _, excess in w.guards), axis=0), shape)
         results[faults] = shape
-    nodes, read = _live(w.operators, results)
+    read: set[Tensor | None] = set(results)
+    nodes = _live(w.operators, read)
     given = {tensor: size for size, tensor in w.given.items() if tensor in read}
     constants = {tensor.name: array for tensor, array in w.constants.items() if tensor in read}
     parameters = {x: value.shape for x, value in zip(w.inputs, graph.inputs, strict=True)}
-    proto = helper.make_graph(
-        list(map(_node, nodes)),
-        "cluster",
-        [_declared(*pair) for pair in (parameters | dict.fromkeys(given, (1,))).items()],
-        [_declared(*pair) for pair in results.items()],
-        [_initialiser(*pair) for pair in constants.items()],
-    )
+    proto = _graph(Region(parameters | dict.fromkeys(given, (1,)), nodes, results))
+    proto.initializer.extend(_initialiser(*pair) for pair in constants.items())
     opsets = [helper.make_opsetid("", OPSET)]
     return Exported(
         helper.make_model(proto, ir_version=_IR_VERSION, opset_imports=opsets),
@@ -72,11 +69,12 @@ def export(graph: Graph, sizes: Sizes | None = None) -> Exported:
         {name: np.ascontiguousarray(x) for name, x in constants.items() if _is_external(x)},
         tuple(guard for guard, _ in w.guards),
         faults and faults.name,
+        any(operator.op_type == "Loop" for operator in _flattened(nodes)),
     )
 
 
 def operators(node: Node) -> list[Operator] | str:
-    """What `node` is written as when it stands alone, or why it has no exact form."""
+    """All that `node` is written as when it stands alone, or why it has no exact form."""
     inputs = tuple(x if x.data is not None else Value(x.type) for x in node.inputs)
     alone = Node(node.op, inputs, (value.type for value in node.outputs), node.sources)
     w = Writer(Graph(tuple(x for x in inputs if x.data is None), alone.outputs))
@@ -84,7 +82,7 @@ def operators(node: Node) -> list[Operator] | str:
         w.write([alone])
     except NoForm as reason:
         return str(reason)
-    return w.operators
+    return list(_flattened(w.operators))
 
 
 def refusal(node: Node) -> str | None:
@@ -100,27 +98,46 @@ def _specialised(graph: Graph, sizes: Sizes) -> Graph:
     copies = {value: Value(fixed(value)) for value in graph.inputs}
     for node in graph.nodes:
         inputs = tuple(copies.get(value, value) for value in node.inputs)
-        copy = Node(node.op.specialise(sizes), inputs, map(fixed, node.outputs), node.sources)
+        if isinstance(node.op, Nested):
+            op: Op = replace(node.op, graphs=tuple(_specialised(g, sizes) for g in node.op.graphs))
+        else:
+            op = node.op.specialise(sizes)
+        copy = Node(op, inputs, map(fixed, node.outputs), node.sources)
         copies.update(zip(node.outputs, copy.outputs, strict=True))
-    ends = (tuple(copies.get(v, v) for v in values) for values in (graph.inputs, graph.outputs))
-    return Graph(next(ends), next(ends))
+    outputs = tuple(copies.get(value, value) for value in graph.outputs)
+    return replace(graph, inputs=tuple(map(copies.__getitem__, graph.inputs)), outputs=outputs)
 
 
-def _live(
-    written: Sequence[Operator], results: Iterable[Tensor]
-) -> tuple[list[Operator], set[Tensor | None]]:
-    """The operators that the results depend on, and all that those read."""
-    kept: list[Operator] = []
-    read: set[Tensor | None] = set(results)
+def _flattened(written: Iterable[Operator]) -> Iterator[Operator]:
+    for operator in written:
+        yield operator
+        for region in operator.regions:
+            yield from _flattened(region.operators)
+
+
+def _live(written: Sequence[Operator], read: set[Tensor | None]) -> list[Operator]:
+    """The operators that the tensors in `read` depend on. It adds all that those read."""
+    kept = []
     for operator in reversed(written):
         if not read.isdisjoint(operator.outputs):
             kept.append(operator)
             read.update(operator.inputs)
-    return kept[::-1], read
+            for region in operator.regions:
+                read.update(region.outputs)
+                region.operators[:] = _live(region.operators, read)
+    return kept[::-1]
+
+
+def _graph(region: Region) -> onnx.GraphProto:
+    inputs = [_declared(*pair) for pair in region.inputs.items()]
+    outputs = [_declared(*pair) for pair in region.outputs.items()]
+    return helper.make_graph(list(map(_node, region.operators)), "plait", inputs, outputs)
 
 
 def _node(operator: Operator) -> onnx.NodeProto:
     def attribute(value: Any) -> Any:
+        if isinstance(value, Region):
+            return _graph(value)
         return helper.np_dtype_to_tensor_dtype(value) if isinstance(value, np.dtype) else value
 
     inputs = [tensor.name if tensor else "" for tensor in operator.inputs]

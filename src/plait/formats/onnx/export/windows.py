@@ -47,18 +47,21 @@ def _surrounded(
 
 
 @form(ops.Conv)
-def conv(w: Writer, op: ops.Conv, x: Value, filters: Value, *bias: Tensor) -> Tensor:
+def conv(w: Writer, op: ops.Conv, x: Value, filters: Value, *bias: Value | Tensor) -> Tensor:
     geometry = _geometry(op, _own_pads(op))
     return w.op("Conv", _surrounded(w, op, x, 0), filters, *bias, group=op.groups, **geometry)
 
 
 @form(ops.Add, fused=True)
 def biased_conv(w: Writer, op: Op, y: Value, bias: Value) -> Tensor | None:
-    if bias.data is None or not (convolution := w.feeder(y, ops.Conv)):
+    if not (convolution := w.feeder(y, ops.Conv)):
         return None
     if (1,) * (y.rank - bias.rank) + bias.shape != (1, y.shape[1], *[1] * (y.rank - 2)):
         return None
-    return conv(w, convolution[0], *convolution[1], w.constant(bias.data.reshape(-1)))
+    # A quantised bias is recognised only if nothing comes between it and the convolution.
+    reshaped = w.feeder(bias, ops.Reshape)
+    vector = w.vector(reshaped[1][0] if reshaped else bias)
+    return conv(w, convolution[0], *convolution[1], vector)
 
 
 @form(ConvTranspose)

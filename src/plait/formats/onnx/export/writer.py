@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 
 from plait.ir import (
     BOOL,
+    BOX,
     I64,
     Array,
     Dim,
@@ -21,6 +22,7 @@ from plait.ir import (
     Node,
     Op,
     Poly,
+    Shape,
     Sources,
     Value,
     dims,
@@ -55,8 +57,22 @@ class Operator:
     outputs: tuple[Tensor, ...]
     attributes: dict[str, Any]
 
+    @property
+    def regions(self) -> list[Region]:
+        return [value for value in self.attributes.values() if isinstance(value, Region)]
 
-class Guard(NamedTuple):
+
+@dataclass(frozen=True)
+class Region:
+    """The graph in an attribute. It may read any tensor that was made before its node."""
+
+    inputs: dict[Tensor, Shape]
+    operators: list[Operator]
+    outputs: dict[Tensor, Shape]
+
+
+@dataclass(frozen=True)
+class Guard:
     """Indices from data, `count` in number, that address an axis of `size`."""
 
     sources: Sources
@@ -66,19 +82,20 @@ class Guard(NamedTuple):
 
 # A plain number takes the type of the last tensor beside it.
 Operand: TypeAlias = Value | Tensor | float
-Form: TypeAlias = Callable[..., Tensor | None]
+Form: TypeAlias = Callable[..., Tensor | Sequence[Tensor] | None]
+AnyForm = TypeVar("AnyForm", bound=Form)
 
 _FORMS: dict[type[Op], list[Form]] = {}
 
 
-def form(*op_types: type[Op], fused: bool = False) -> Callable[[Form], Form]:
+def form(*op_types: type[Op], fused: bool = False) -> Callable[[AnyForm], AnyForm]:
     """Register a function of the writer, the op and its inputs. It may decline by giving None.
 
     One that is `fused` covers a special case or a pattern, and is tried before the general one. A
     composite that none takes is written as its decomposition.
     """
 
-    def register(function: Form) -> Form:
+    def register(function: AnyForm) -> AnyForm:
         for op_type in op_types:
             forms = _FORMS.setdefault(op_type, [])
             forms.insert(0 if fused else len(forms), function)
@@ -94,45 +111,69 @@ class Writer:
         self.operators: list[Operator] = []
         self.inputs = [Tensor(f"x{i}", value.dtype) for i, value in enumerate(graph.inputs)]
         self.constants: dict[Tensor, Array] = {}
-        self.given: dict[Dim, Tensor] = {}
-        self.guards: list[tuple[Guard, Tensor]] = []
+        self.given: dict[Dim, Tensor] = {}  # The dimensions that become inputs.
+        self.guards: list[tuple[Guard, Tensor]] = []  # Each with its row of the faults.
         self.node: Node  # The one being written.
         self._graph = graph
         self._uses = graph.use_counts()
         self._numbers = itertools.count()
         self._written = dict(zip(graph.inputs, self.inputs, strict=True))
-        self._known: dict[Hashable, Tensor] = {}
+        self._constants: dict[Hashable, Tensor] = {}
+        self._sizes: dict[Shape, Tensor] = {}
 
     def write(self, nodes: Iterable[Node]) -> None:
         for node in nodes:
-            tensor = self._in_form(node)
-            self._written[node.output] = tensor
+            written = self._in_form(node)
+            tensors = [written] if isinstance(written, Tensor) else written
+            self._written.update(zip(node.outputs, tensors, strict=True))
 
-    def _in_form(self, node: Node) -> Tensor:
-        self.node = node
-        if isinstance(node.op, HostOp):
+    def _in_form(self, node: Node) -> Tensor | Sequence[Tensor]:
+        self.node, values = node, (*node.inputs, *node.outputs)
+        forms = _FORMS.get(type(node.op), ())
+        if (isinstance(node.op, HostOp) and not forms) or any(x.type == BOX for x in values):
             raise NoForm("left to the host")
-        for value in (*node.inputs, *node.outputs):
+        for value in values:
             if not (elements.is_native(value.dtype) or elements.is_half(value.dtype)):
                 raise NoForm(f"tensors of {value.dtype} are not exported")
-        for function in _FORMS.get(type(node.op), ()):
-            if tensor := function(self, node.op, *node.inputs):
-                return tensor
+        for function in forms:
+            if (written := function(self, node.op, *node.inputs)) is not None:
+                return written
         if isinstance(node.op, Composite):
-            return self.built(node.op.decompose, *node.inputs)
-        raise NoForm(f"{node.op.name} of {node.output.dtype} has no exact form in ONNX")
+            return self._decomposed(node.op, node.inputs)
+        raise NoForm(f"{node.op.name} on {values[0].dtype} has no exact form in ONNX")
 
-    def built(self, build: Callable[..., Value], *inputs: Value) -> Tensor:
-        """Write what a function of a builder makes of `inputs`."""
-        node, b = self.node, Builder()
-        b.sources = node.sources
+    def _decomposed(self, op: Composite, inputs: Sequence[Value]) -> Tensor:
+        b = Builder()
+        b.sources = self.node.sources
         stand_ins = [x if x.data is not None else Value(x.type) for x in inputs]
-        self._written.update(zip(stand_ins, map(self.tensor, inputs), strict=True))
-        body = b.graph(stand_ins, [build(b, *stand_ins)])
-        self._uses.update(body.use_counts())
-        self.write(body.nodes)
+        return self._inlined(b.graph(stand_ins, [op.decompose(b, *stand_ins)]), inputs)[0]
+
+    def _inlined(self, graph: Graph, arguments: Iterable[Value | Tensor]) -> list[Tensor]:
+        node = self.node
+        self._written.update(zip(graph.inputs, map(self.tensor, arguments), strict=True))
+        self._uses.update(graph.use_counts())
+        self.write(graph.nodes)
         self.node = node
-        return self.tensor(body.outputs[0])
+        return list(map(self.tensor, graph.outputs))
+
+    def region(
+        self, graph: Graph, arguments: Iterable[Value | Tensor], inputs: dict[Tensor, Shape]
+    ) -> Region:
+        """`arguments` are what the graph's inputs stand for: outer tensors, or `inputs`."""
+        outer, guards = (self.operators, self._sizes), len(self.guards)
+        self.operators, self._sizes = [], dict(self._sizes)
+        results = self.named(self._inlined(graph, arguments), graph.outputs)
+        if len(self.guards) > guards:
+            raise NoForm("a region could not report an index that is out of range")
+        region = Region(inputs, self.operators, results)
+        self.operators, self._sizes = outer
+        return region
+
+    def named(
+        self, results: Iterable[Value | Tensor], outputs: Iterable[Value]
+    ) -> dict[Tensor, Shape]:
+        """Outputs need names of their own, since one may be an input, a constant or a repeat."""
+        return {self.op("Identity", x): y.shape for x, y in zip(results, outputs, strict=True)}
 
     def feeder(self, value: Value, op_type: type[AnyOp]) -> tuple[AnyOp, Sequence[Value]] | None:
         """The op that makes `value` and its inputs, if it is of this type and has one reader."""
@@ -151,10 +192,10 @@ class Writer:
         with np.errstate(over="ignore"):
             array = np.asarray(data, dtype)
         key = (array.dtype, array.shape, array.tobytes()) if array.size <= SMALL else id(array)
-        if key not in self._known:
-            self._known[key] = self._fresh(array.dtype)
-            self.constants[self._known[key]] = array
-        return self._known[key]
+        if key not in self._constants:
+            self._constants[key] = self.fresh(array.dtype)
+            self.constants[self._constants[key]] = array
+        return self._constants[key]
 
     def op(
         self, op_type: str, *inputs: Operand | None, dtype: DType | None = None, **attributes: Any
@@ -171,7 +212,7 @@ class Writer:
         dtypes: Sequence[DType],
         **attributes: Any,
     ) -> tuple[Tensor, ...]:
-        outputs = tuple(map(self._fresh, dtypes))
+        outputs = tuple(map(self.fresh, dtypes))
         self.operators.append(Operator(op_type, self._operands(inputs), outputs, attributes))
         return outputs
 
@@ -189,20 +230,29 @@ class Writer:
         return self.tensor(x) if x.dtype == dtype else self.op("Cast", x, dtype=dtype, to=dtype)
 
     def reshape(self, x: Value | Tensor, shape: Iterable[Dim]) -> Tensor:
+        shape = tuple(shape)
+        if 0 in shape:  # An optimiser that merges reshapes may forget `allowzero`.
+            return self.op("Expand", self.constant(0, x.dtype), self.sizes(shape))
         return self.op("Reshape", x, self.sizes(shape), allowzero=1)
+
+    def vector(self, x: Value) -> Tensor:
+        """The elements in one axis. A constant stays a constant, as fusions require."""
+        if x.rank == 1:
+            return self.tensor(x)
+        return self.reshape(x, [x.type.size]) if x.data is None else self.constant(x.data.ravel())
 
     def sizes(self, sizes: Iterable[Dim]) -> Tensor:
         """Dimensions as a vector of int64."""
         sizes = tuple(sizes)
         if all(isinstance(size, int) for size in sizes):
             return self.constant(dims.known(sizes), I64)
-        if sizes not in self._known:
+        if sizes not in self._sizes:
             if len(sizes) > 1:
                 made = self.op("Concat", *(self.sizes([size]) for size in sizes), axis=0)
             else:
                 made = self._dimension(*sizes)
-            self._known[sizes] = made
-        return self._known[sizes]
+            self._sizes[sizes] = made
+        return self._sizes[sizes]
 
     def size(self, size: Dim) -> Tensor:
         """A dimension as a scalar of int64."""
@@ -219,8 +269,7 @@ class Writer:
                 return self.op("Shape", tensor, dtype=I64, start=axis, end=axis + 1)
         match size.terms:
             case (((_,), 1),):
-                self.given[size] = Tensor(f"s{len(self.given)}", I64)
-                return self.given[size]
+                return self.given.setdefault(size, Tensor(f"s{len(self.given)}", I64))
         terms = []
         for monomial, coefficient in size.terms:
             factors: list[Dim] = [Poly((((atom,), 1),)) for atom in monomial]
@@ -238,5 +287,5 @@ class Writer:
 
         return tuple(map(convert, inputs))
 
-    def _fresh(self, dtype: DType) -> Tensor:
+    def fresh(self, dtype: DType) -> Tensor:
         return Tensor(f"t{next(self._numbers)}", dtype)
