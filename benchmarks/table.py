@@ -14,6 +14,7 @@ from plait.cli.comparison.rounds import Comparison, compare
 from plait.cli.feeds import named_sizes
 from plait.cli.messages import plain_errors
 from plait.formats.onnx import import_model
+from plait.hardware import cpu_name
 from plait.options import Options
 
 CASES = [
@@ -78,7 +79,7 @@ def main() -> None:
         print()
 
     versions = ", ".join(f"{TITLES[name]} {v}" for name, v in machine.versions(TITLES).items())
-    print(f"{machine.cpu_name()}, {THREADS} threads, f32. {versions}.")
+    print(f"{cpu_name()}, {THREADS} threads, f32. {versions}.")
     print("The error is Plait's relative L2 distance from ONNX Runtime.")
     print("The speed-up is over the faster peer: the median of the rounds' ratios.")
     print(inputs.DESCRIPTION)

@@ -1,17 +1,11 @@
 """Settings and fixtures for the whole suite."""
 
-import atexit
 import os
-import shutil
-import tempfile
 
 # These libraries read their settings when they are imported.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-# The user's own cache is left alone.
-os.environ["PLAIT_CACHE_DIR"] = tempfile.mkdtemp(prefix="plait-tests-")
-atexit.register(shutil.rmtree, os.environ["PLAIT_CACHE_DIR"], ignore_errors=True)
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -28,6 +22,12 @@ settings.register_profile(
 )
 settings.load_profile("plait")
 pytest.register_assert_rewrite("tests.models")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache_folder(tmp_path_factory):
+    """The user's own cache is left alone."""
+    os.environ["PLAIT_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture(params=["reference", *(f"cpu-{target.name}" for target in host_targets())])

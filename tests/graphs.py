@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from plait import ModelError, ops
 from plait.compiler import Compiler
 from plait.ir import F32, Module, Sizes, TensorType, Value, dims
+from plait.options import Options
 from plait.runtime.program import Program
 from tests.models import noise
 
@@ -15,9 +16,10 @@ N = dims.symbol("n")
 SIZES = (1, 3)
 
 
-def run(graph, inputs, backends=None):
+def run(graph, inputs, backends=None, executor=None):
     """The results of a graph that no pass has touched."""
-    routine = Compiler(backends or []).routine(graph)
+    compiler = Compiler(backends or [], Options(executor=executor))
+    routine = compiler.routine(graph, compiler.policy)
     feeds = {value.name: array for value, array in zip(graph.inputs, inputs, strict=True)}
     names = tuple(f"y{i}" for i in range(len(graph.outputs)))
     return Program(Module(graph, names), routine, ()).run(feeds)

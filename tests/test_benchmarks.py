@@ -2,15 +2,15 @@ import numpy as np
 
 import plait
 from benchmarks import decoding
-from plait.runtime import machine, program
+from plait.backends.cpu.executable import CpuExecutable
+from plait.runtime import cache
 from tests.models import model
 
 
 def test_a_cold_generation_plans_every_step_each_time(monkeypatch):
-    for module in (machine, program):
-        monkeypatch.setattr(module, "SIGNATURES", module.SIGNATURES)  # Put back afterwards.
-    bind, plans = machine._bind, []
-    monkeypatch.setattr(machine, "_bind", lambda *sizes: plans.append(sizes) or bind(*sizes))
+    monkeypatch.setattr(cache, "SIGNATURES", cache.SIGNATURES)  # Put back afterwards.
+    bind, plans = CpuExecutable.bind, []
+    monkeypatch.setattr(CpuExecutable, "bind", lambda *sizes: plans.append(sizes) or bind(*sizes))
     script = decoding.Decoding((1,) * 8, cold=True)
     script.set_up("plait")
     loaded = plait.load(model("y = Concat(x, [1.0], axis=0)", x="float32[n]"))

@@ -9,15 +9,18 @@ from plait.errors import (
     UnsupportedError,
 )
 from plait.model import Model, load
+from plait.reports import Explanation, Profile
 from plait.runtime.inputs import TensorSpec
 
 __all__ = [
     "BackendError",
     "DeadlineError",
+    "Explanation",
     "InputError",
     "Model",
     "ModelError",
     "PlaitError",
+    "Profile",
     "TensorSpec",
     "UnsupportedError",
     "load",

@@ -2,92 +2,106 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from plait import passes
 from plait.backends.protocol import Backend
 from plait.backends.registry import start
-from plait.errors import UnsupportedError
-from plait.ir import Graph, Module, describe, show, verify
+from plait.errors import UnsupportedError, warn
+from plait.ir import Graph, Module, show, verify
 from plait.ir.printer import dump, dumping
-from plait.ops.host import Opaque
 from plait.options import Options
+from plait.passes.fence import fenced, unfenced
 from plait.plan.checks import schedule_checks
-from plait.plan.partition import partition, place
-from plait.runtime.host import host_action
-from plait.runtime.machine import Instruction, Routine, checking, segment
+from plait.plan.partition import partition, without_slivers
+from plait.plan.pins import NO_PINS, Pins
+from plait.plan.placement import Placements, Policy
+from plait.plan.strands import strands
+from plait.plan.tasks import Plan
+from plait.runtime.assembly import assemble
+from plait.runtime.fallback import ClusterCompiler
+from plait.runtime.machine import Routine, Runnable
+from plait.runtime.measured import Measured
 from plait.runtime.program import Program
+from plait.runtime.trial import Choices
 
 
 def compile_module(module: Module, options: Options, *, optimise: bool = True) -> Program:
     """Without `optimise`, the backends get the graph as it was imported."""
-    backends = [start(name, options) for name in dict.fromkeys(options.backends)]
-    compiler = Compiler(backends, options.strict, optimise)
-    graph = compiler.optimise(module.graph)
+    names = dict.fromkeys([*options.backends, *options.pin.values()])
+    started = {name: start(name, options) for name in names}
+    pins = Pins({word: started[name] for word, name in options.pin.items()}, module.sources)
+    named = [started[name] for name in dict.fromkeys(options.backends)]
+    compiler = Compiler(named, options, pins, optimise)
+
+    graph = compiler.optimise(module.graph, compiler.policy)
     # Those that the inputs alone decide are reported in terms of the inputs.
     first = schedule_checks(graph)[None]
-    routine = compiler.routine(
-        replace(graph, checks=tuple(c for c in graph.checks if c not in first))
-    )
-    return Program(replace(module, graph=graph), routine, first)
+    rest = replace(graph, checks=tuple(c for c in graph.checks if c not in first))
+    runnable: Runnable
+    if options.placement == "measured" and len(named) > 1:
+        runnable = Measured(
+            Choices(rest, compiler.policy, options, partial(compiler.routine, rest))
+        )
+    else:
+        runnable = compiler.routine(rest, compiler.policy)
+    return Program(replace(module, graph=graph), runnable, first)
 
 
 class Compiler:
     def __init__(
-        self, backends: Sequence[Backend], strict: bool = False, rewrite: bool = True
+        self,
+        backends: Sequence[Backend],
+        options: Options,
+        pins: Pins = NO_PINS,
+        rewrite: bool = True,
     ) -> None:
-        self._named = {backend.name for backend in backends}
-        self._backends = [*backends, start("reference", Options())]
-        self._strict = strict
-        self._rewrite = rewrite
+        has_reference = any(backend.name == "reference" for backend in backends)
+        last_resort = None if has_reference else start("reference", options)
+        self.policy = Policy(tuple(backends), last_resort, pins)
+        self._options, self._rewrite = options, rewrite
+        self._clusters = ClusterCompiler(options.strict)
 
-    def optimise(self, graph: Graph) -> Graph:
+    def optimise(self, graph: Graph, policy: Policy) -> Graph:
         graph = _checked("imported", graph)
         if self._rewrite:
+            graph = fenced(graph, policy.pins.of) if policy.pins else graph
             graph = _checked("simplified", passes.simplified(graph))
             graph = _checked("composites", passes.with_composites(graph))
             graph = _checked("norms-absorbed", passes.with_norms_absorbed(graph))
-        self._report_fallbacks(graph)
+            graph = unfenced(graph) if policy.pins else graph
+        if listing := "".join(f"\n  {line}" for line in policy.fallbacks(graph)):
+            if self._options.strict:
+                raise UnsupportedError(
+                    f"strict is set, and no backend that was named runs:{listing}"
+                )
+            warn(f"these nodes run on the slow reference backend:{listing}")
         return graph
 
-    def routine(self, graph: Graph) -> Routine:
-        checks = schedule_checks(graph)
-        code = [Instruction(checking(checks[None]))] if checks[None] else []
-        for cluster in partition(graph, place(graph, self._backends)):
-            if backend := cluster.backend:
-                executable = backend.compile(backend.prepare(cluster.graph))
-                code.append(
-                    Instruction(segment(cluster.graph, executable), cluster.reads, cluster.writes)
-                )
-                continue
-            for node in cluster.nodes:
-                action = host_action(node, self.routine, self._deferred)
-                code.append(Instruction(action, node.inputs, node.outputs))
-                if checks[node]:
-                    code.append(Instruction(checking(checks[node])))
-        return Routine(graph, code)
+    def routine(
+        self, graph: Graph, policy: Policy, placements: Placements | None = None, prefix: str = ""
+    ) -> Routine:
+        """`prefix` starts the names of its clusters."""
+        placements = self._place(graph, policy) if placements is None else placements
+        clusters, executables = self._clusters.compile(graph, placements, policy)
 
-    def _deferred(self, graph: Graph) -> Routine:
-        return self.routine(self.optimise(graph))
+        def region(inner: Graph, policy: Policy, prefix: str, is_new: bool) -> Routine:
+            inner = self.optimise(inner, policy) if is_new else inner
+            return self.routine(inner, policy, prefix=prefix)
 
-    def _report_fallbacks(self, graph: Graph) -> None:
-        listing = "" if "reference" in self._named else "".join(self._fallbacks(graph))
-        if listing and self._strict:
-            raise UnsupportedError(f"strict is set, and no backend that was named runs:{listing}")
-        if listing:
-            warnings.warn(f"these nodes run on the slow reference backend:{listing}", stacklevel=5)
+        plan = Plan(graph, clusters)
+        return assemble(plan, executables, policy, region, prefix, self._options.executor)
 
-    def _fallbacks(self, graph: Graph) -> Iterator[str]:
-        for node, placement in place(graph, self._backends).items():
-            if isinstance(node.op, Opaque):
-                yield f"\n  {describe(node.sources)}: {node.op.reason}"
-            elif placement.backend is None:
-                for region in node.op.regions:
-                    yield from self._fallbacks(region)
-            elif placement.backend.name not in self._named:
-                yield f"\n  {describe(node.sources)}: {'; '.join(placement.refusals)}"
+    def _place(self, graph: Graph, policy: Policy) -> Placements:
+        placements = policy.place(graph)
+        if self._options.executor == "parallel":
+            for node, strand in strands(graph).items():
+                placements[node] = replace(placements[node], strand=strand)
+        if len({placement.backend for placement in placements.values()} - {None}) > 1:
+            placements |= without_slivers(partition(graph, placements), policy)
+        return placements
 
 
 def _checked(stage: str, graph: Graph) -> Graph:

@@ -1,4 +1,7 @@
-"""Every error that Plait raises on purpose."""
+"""Every error that Plait raises on purpose, and its warnings."""
+
+import inspect
+import warnings
 
 
 class PlaitError(Exception):
@@ -23,3 +26,11 @@ class DeadlineError(PlaitError, TimeoutError):
 
 class BackendError(PlaitError):
     """A backend could not start, compile or run."""
+
+
+def warn(message: str) -> None:
+    """Warn in the name of the caller's own code, however deep inside Plait the cause lies."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] == "plait":
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from plait.backends.device import HOST, Device
 from plait.backends.watch import Watch
@@ -22,6 +22,11 @@ from plait.options import Options
 Bound: TypeAlias = Callable[[Sequence[Any], Sequence[Any], Watch], None]
 
 
+class Ceiling(NamedTuple):
+    flops_per_second: float
+    bytes_per_second: float
+
+
 class Executable(ABC):
     @abstractmethod
     def bind(self, sizes: Sizes) -> Bound:
@@ -31,12 +36,18 @@ class Executable(ABC):
         """Like `bind`, for `warmup`: it may take seconds to make calls at these sizes faster."""
         return self.bind(sizes)
 
+    def instrument(self, sizes: Sizes) -> Bound | None:
+        """Like `bind`, for `profile`: a function that tells its watch's probe of each kernel."""
+        return None
+
 
 class Backend(ABC):
     """Each model starts its own. One that cannot start raises a `BackendError` that says why."""
 
     name: str
     version = ""  # Of whatever decides its speed. Timings of another version are not reused.
+    on_host = True  # Whether it works on the CPU's cores.
+    seconds_per_node = 0.0  # What the smallest node costs it.
 
     def __init__(self, options: Options) -> None:
         self.options = options
@@ -55,6 +66,10 @@ class Backend(ABC):
     def device(self, type_: TensorType) -> Device:
         """Where it reads and writes a cluster's inputs and outputs of this type."""
         return HOST
+
+    def ceiling(self) -> Ceiling | None:
+        """What its hardware can do at best, for `profile`."""
+        return None
 
     def rest(self) -> None:  # noqa: B027
         """Another backend is about to run: let any threads that are spinning sleep."""

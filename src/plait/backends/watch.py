@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from copy import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from plait.errors import DeadlineError
 from plait.ir import Sources
@@ -28,8 +28,10 @@ class KernelRun:
 class Probe:
     """What a backend may tell of one run of a cluster. Every part is optional."""
 
+    wants_kernels: bool = True  # Timing each one costs a little.
+    looked_up_at: float | None = None
     set_up_at: float | None = None
-    kernels: list[KernelRun] = field(default_factory=list)
+    kernels: Iterable[KernelRun] = ()  # Read once the run has been timed.
     arena_bytes: int = 0
     live_bytes: int = 0  # The most of the arena that is in use at any moment.
 

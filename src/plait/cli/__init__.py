@@ -7,7 +7,9 @@ from collections.abc import Sequence
 import typer
 
 from plait.cli.bench import bench
+from plait.cli.explain import explain
 from plait.cli.messages import plain_errors
+from plait.cli.profile import profile
 from plait.cli.run import run
 from plait.cli.verify import verify
 
@@ -21,6 +23,8 @@ app = typer.Typer(
 )
 app.command()(run)
 app.command()(bench)
+app.command()(explain)
+app.command()(profile)
 app.command()(verify)
 
 

@@ -12,6 +12,7 @@ from plait.cli import flags
 from plait.cli.comparison import engines, machine
 from plait.cli.comparison.rounds import Comparison, compare
 from plait.cli.source import locate
+from plait.hardware import cpu_name
 from plait.options import Options
 from plait.runtime.inputs import format_shape
 
@@ -60,7 +61,7 @@ def _report(model: str, job: engines.Job, result: Comparison) -> dict[str, Any]:
     return {
         "model": model,
         "shapes": {name: array.shape for name, array in job.feeds.items()},
-        "cpu": machine.cpu_name(),
+        "cpu": cpu_name(),
         "threads": job.options.threads,
         "reference": result.reference,
         "engines": {

@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from plait.formats import hub
+from plait.ir import Array
 from plait.model import Model
 from plait.options import Options
+from plait.origin import Origin
 
 
 @dataclass(frozen=True)
@@ -32,8 +34,20 @@ def locate(source: str) -> ModelFiles:
 
 def load_model(path: Path, options: Options) -> Model:
     """`plait.load`, for options that have been checked already."""
-    # Imported here, because they bring in onnx and LLVM, which are slow to load.
-    from plait.compiler import compile_module
+    origin = Origin(path, options)
+    return Model(origin.compile(), origin)
+
+
+def warm_model(
+    source: str, shapes: list[str] | None, inputs: Path | None, options: Options
+) -> tuple[Model, dict[str, Array]]:
+    """A model that is ready for the inputs that the flags ask for, and those inputs."""
+    # Imported here, because they bring in onnx, which is slow to load.
+    from plait.cli.feeds import feeds_for
     from plait.formats.onnx import import_model
 
-    return Model(compile_module(import_model(path), options))
+    path = locate(source).path
+    feeds = feeds_for(import_model(path), shapes, inputs)
+    model = load_model(path, options)
+    model.warmup(feeds)
+    return model, feeds

@@ -33,3 +33,10 @@ def describe(sources: Sources) -> str:
         return "a generated node"
     more = f" and {len(sources) - 1} merged with it" if len(sources) > 1 else ""
     return f"node {sources[0]}{more}"
+
+
+def listed(sources: Sources, most: int = 5) -> str:
+    if not sources:
+        return "generated nodes"
+    more = f" and {len(sources) - most} more" if len(sources) > most else ""
+    return f"the node{'s' * (len(sources) > 1)} {', '.join(map(str, sources[:most]))}{more}"

@@ -1,11 +1,16 @@
-"""Places buffers in one arena, so that those alive at the same time do not overlap."""
+"""Places buffers in one arena, so that those that may be alive at the same time do not overlap."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate
+from typing import NamedTuple, TypeAlias
 
 ALIGNMENT = 64
+
+# Two buffers, by number, that may be alive at once.
+Conflict: TypeAlias = tuple[int, int]
 
 
 class Lifetime(NamedTuple):
@@ -15,19 +20,64 @@ class Lifetime(NamedTuple):
     last: int
 
 
-class ArenaPlanner:
-    """Finds the conflicts once per model, which leaves little to do for each signature."""
+def conflicts_in_sequence(lifetimes: Sequence[Lifetime]) -> Iterator[Conflict]:
+    alive: list[int] = []
+    for index in sorted(range(len(lifetimes)), key=lifetimes.__getitem__):
+        alive = [other for other in alive if lifetimes[other].last >= lifetimes[index].first]
+        yield from ((other, index) for other in alive)
+        alive.append(index)
 
-    def __init__(self, lifetimes: Sequence[Lifetime]) -> None:
-        self._conflicts: list[list[int]] = [[] for _ in lifetimes]
+
+def conflicts_in_any_order(
+    users: Sequence[Sequence[int]], after: Sequence[Sequence[int]]
+) -> Iterator[Conflict]:
+    """`users` are each buffer's tasks, the writer first. Each task comes `after` some earlier ones.
+
+    A task may take a buffer's memory only if it waits for all of that buffer's users. Sets of
+    tasks and of buffers are the bits of integers.
+    """
+    written_by = defaultdict(list)
+    for buffer, tasks in enumerate(users):
+        written_by[tasks[0]].append(buffer)
+    ancestors, dead, born = [0] * len(after), [0] * len(after), 0
+    for task, earlier in enumerate(after):
+        for other in earlier:
+            ancestors[task] |= ancestors[other] | 1 << other
+            dead[task] |= dead[other]
+        alive = []
+        for buffer in _members(born & ~dead[task]):
+            if all(ancestors[task] >> user & 1 for user in users[buffer]):
+                dead[task] |= 1 << buffer
+            else:
+                alive.append(buffer)
+        for buffer in written_by[task]:
+            yield from ((other, buffer) for other in alive)
+            alive.append(buffer)
+            born |= 1 << buffer
+
+
+def _members(bits: int) -> Iterator[int]:
+    while bits:
+        yield (highest := bits.bit_length() - 1)
+        bits ^= 1 << highest
+
+
+def peak_of_live(lifetimes: Sequence[Lifetime], sizes: Sequence[int]) -> int:
+    """The most bytes in use at any step, which no placement can beat."""
+    changes = [(first, size) for (first, _), size in zip(lifetimes, sizes, strict=True)]
+    changes += [(last + 1, -size) for (_, last), size in zip(lifetimes, sizes, strict=True)]
+    return max(accumulate(size for _, size in sorted(changes)), default=0)
+
+
+class ArenaPlanner:
+    """Takes the conflicts once per model, which leaves little to do for each signature."""
+
+    def __init__(self, count: int, conflicts: Iterable[Conflict]) -> None:
+        self._conflicts: list[list[int]] = [[] for _ in range(count)]
         self._last: tuple[list[int], tuple[list[int], int]] | None = None
-        alive: list[int] = []
-        for index in sorted(range(len(lifetimes)), key=lifetimes.__getitem__):
-            alive = [other for other in alive if lifetimes[other].last >= lifetimes[index].first]
-            for other in alive:
-                self._conflicts[index].append(other)
-                self._conflicts[other].append(index)
-            alive.append(index)
+        for a, b in conflicts:
+            self._conflicts[a].append(b)
+            self._conflicts[b].append(a)
 
     def place(self, sizes: Sequence[int]) -> tuple[list[int], int]:
         """Each buffer's offset, and the arena's size. The largest go first, each lowest it fits."""

@@ -1,92 +1,180 @@
-"""Cuts a graph into clusters, each wholly on one backend."""
+"""Cuts a graph into clusters, each wholly on one backend. The time is linear in the graph's size.
+
+Clusters are formed in an order in which they can run, so no path leaves one and comes back to it.
+"""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from plait.backends.protocol import Backend
-from plait.errors import UnsupportedError
-from plait.ir import Graph, Node, Value, describe
-from plait.ops.host import HostOp
+from plait.ir import Graph, Node, Value
+from plait.plan import cost
+from plait.plan.checks import awaited_definers
+from plait.plan.placement import Placement, Placements, Policy
 
 
-@dataclass(frozen=True)
-class Placement:
-    backend: Backend | None  # None is the host's virtual machine.
-    refusals: tuple[str, ...]  # Why each backend before it declined.
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Cluster:
-    """A graph of its own, and the values of the whole graph that it reads and writes."""
+    """Nodes of the whole graph, and the values that they read and write. The host's stand alone."""
 
-    backend: Backend | None
-    graph: Graph
+    placements: Mapping[Node, Placement]  # In an order that can run.
     reads: tuple[Value, ...]
     writes: tuple[Value, ...]
-    nodes: tuple[Node, ...]
+    definers: tuple[Node, ...]  # Of the symbols that it waits for.
+
+    @property
+    def nodes(self) -> tuple[Node, ...]:
+        return tuple(self.placements)
+
+    @property
+    def backend(self) -> Backend | None:
+        return next(iter(self.placements.values())).backend
+
+    @property
+    def strand(self) -> int:
+        return next(iter(self.placements.values())).strand
+
+    @cached_property
+    def graph(self) -> Graph:
+        """The cluster as a graph of its own."""
+        copies = {value: Value(value.type, name=value.name) for value in self.reads}
+        for node in self.placements:
+            inputs = tuple(copies.get(value, value) for value in node.inputs)
+            copy = Node(node.op, inputs, (value.type for value in node.outputs), node.sources)
+            copies.update(zip(node.outputs, copy.outputs, strict=True))
+        return Graph(tuple(copies[v] for v in self.reads), tuple(copies[v] for v in self.writes))
 
 
 class _Home(NamedTuple):
-    epoch: int
-    stage: int
-    backend: str
+    backend: Backend | None
+    strand: int
 
 
-def place(graph: Graph, backends: Sequence[Backend]) -> dict[Node, Placement]:
-    """Give each node to the first backend that supports it."""
-
-    def first_taker(node: Node) -> Placement:
-        refusals: list[str] = []
-        for backend in backends:
-            verdict = backend.supports(node)
-            if verdict is True:
-                return Placement(backend, tuple(refusals))
-            refusals.append(f"{backend.name}: {verdict}")
-        if isinstance(node.op, HostOp):
-            return Placement(None, tuple(refusals))
-        raise UnsupportedError(f"no backend runs {describe(node.sources)}: {'; '.join(refusals)}")
-
-    return {node: first_taker(node) for node in graph.nodes}
-
-
-def partition(graph: Graph, placements: Mapping[Node, Placement]) -> list[Cluster]:
-    """The clusters, in an order in which they can run.
-
-    A node's stage is the most changes of backend on any path to it. Stages never fall along a
-    path and rise at each change, so no path leaves a stage's cluster and comes back to it. A node
-    that defines symbols ends an epoch, and everything after it in the graph's order waits for it.
-    """
-    homes: dict[Node, _Home] = {}
-    members: dict[_Home, list[Node]] = defaultdict(list)
-    exported, epoch = {*graph.outputs, *graph.definitions}, 0
+def partition(graph: Graph, placements: Placements) -> list[Cluster]:
+    """The clusters, in an order in which they can run."""
+    awaited = awaited_definers(graph)
+    followers: dict[Node, list[Node]] = {node: [] for node in graph.nodes}
     for node in graph.nodes:
-        backend = placements[node].backend
-        name = backend.name if backend else ""
-        before = (homes[value.node] for value in node.inputs if value.node)
-        stages = (home.stage + (home.backend != name) for home in before if home.epoch == epoch)
-        homes[node] = _Home(epoch, max(stages, default=0), name)
-        epoch += isinstance(node.op, HostOp) and bool(node.op.defines)
-        members[homes[node]].append(node)
-        exported.update(v for v in node.inputs if v.node and homes[v.node] != homes[node])
-    groups = (members[home] for home in sorted(members))
-    return [_cut_out(nodes, placements[nodes[0]].backend, exported) for nodes in groups]
+        for earlier in {awaited.get(node), *(value.node for value in node.inputs)}:
+            if earlier:
+                followers[earlier].append(node)
+    homes = {node: _Home(each.backend, each.strand) for node, each in placements.items()}
+    numbers = _drain(followers, homes)
+    _sink(followers, homes, numbers, kept={value.node for value in graph.outputs})
+
+    groups: dict[int, Placements] = defaultdict(dict)
+    exported = {*graph.outputs, *graph.definitions}
+    for node in graph.nodes:
+        groups[numbers[node]][node] = placements[node]
+        exported.update(v for v in node.inputs if v.node and numbers[v.node] != numbers[node])
+    return [_cluster(groups[number], exported, awaited) for number in sorted(groups)]
 
 
-def _cut_out(nodes: Sequence[Node], backend: Backend | None, exported: set[Value]) -> Cluster:
-    copies: dict[Value, Value] = {}
-    reads: list[Value] = []
-    for node in nodes:
-        for value in node.inputs:
-            if value not in copies and value.data is None:
-                copies[value] = Value(value.type, name=value.name)
-                reads.append(value)
-        inputs = tuple(copies.get(value, value) for value in node.inputs)
-        copy = Node(node.op, inputs, (value.type for value in node.outputs), node.sources)
-        copies.update(zip(node.outputs, copy.outputs, strict=True))
-    writes = tuple(value for node in nodes for value in node.outputs if value in exported)
-    graph = Graph(tuple(copies[v] for v in reads), tuple(copies[v] for v in writes))
-    return Cluster(backend, graph, tuple(reads), writes, tuple(nodes))
+def _drain(
+    followers: Mapping[Node, Sequence[Node]], homes: Mapping[Node, _Home]
+) -> dict[Node, int]:
+    """Number the clusters: each takes all that one home can run, given those before it.
+
+    The next home is the one whose ready nodes have the most changes of home still ahead.
+    """
+    changes: dict[Node, int] = {}
+    waiting = dict.fromkeys(followers, 0)
+    for node in reversed(list(followers)):
+        ahead = (changes[later] + (homes[later] != homes[node]) for later in followers[node])
+        changes[node] = max(ahead, default=0)
+        for later in followers[node]:
+            waiting[later] += 1
+
+    ready: dict[_Home, list[Node]] = defaultdict(list)
+    urgency: dict[_Home, int] = {}
+
+    def release(node: Node) -> None:
+        ready[homes[node]].append(node)
+        urgency[homes[node]] = max(urgency.get(homes[node], 0), changes[node])
+
+    for node in followers:
+        if not waiting[node]:
+            release(node)
+    numbers: dict[Node, int] = {}
+    while urgency:
+        home, first = max(urgency, key=urgency.__getitem__), len(numbers)
+        for node in ready[home]:  # It grows meanwhile.
+            numbers[node] = first if home.backend else len(numbers)
+            for later in followers[node]:
+                waiting[later] -= 1
+                if not waiting[later]:
+                    release(later)
+        del ready[home], urgency[home]
+    return numbers
+
+
+def _sink(
+    followers: Mapping[Node, Sequence[Node]],
+    homes: Mapping[Node, _Home],
+    numbers: dict[Node, int],
+    kept: set[Node | None],
+) -> None:
+    """Draining computes all as early as it can. What grows is better made where it is read."""
+    for node in reversed(list(followers)):
+        readers, home = followers[node], homes[node]
+        if node in kept or not home.backend or not readers or homes[readers[0]] != home:
+            continue
+        target = numbers[readers[0]]
+        if target != numbers[node] and all(numbers[reader] == target for reader in readers):
+            computed = (value for value in set(node.inputs) if value.data is None)
+            if cost.typical_bytes(computed) <= cost.typical_bytes(node.outputs):
+                numbers[node] = target
+
+
+def _cluster(placements: Placements, exported: set[Value], awaited: Mapping[Node, Node]) -> Cluster:
+    inputs = (value for node in placements for value in node.inputs)
+    reads = dict.fromkeys(v for v in inputs if v.data is None and v.node not in placements)
+    writes = (value for node in placements for value in node.outputs if value in exported)
+    definers = dict.fromkeys(awaited[node] for node in placements if node in awaited)
+    return Cluster(placements, tuple(reads), tuple(writes), tuple(definers))
+
+
+def without_slivers(clusters: Sequence[Cluster], policy: Policy) -> Placements:
+    """New places for the nodes of clusters that are too small to pay for their boundaries.
+
+    A neighbour takes them only if it is there by the order of preference, and not by a pin alone.
+    """
+    owners = {value: cluster for cluster in clusters for value in cluster.writes}
+    neighbours: dict[Cluster, dict[Cluster, None]] = defaultdict(dict)
+    for cluster in clusters:
+        for owner in filter(None, map(owners.get, cluster.reads)):
+            neighbours[cluster][owner] = neighbours[owner][cluster] = None
+    hosts = {
+        cluster
+        for cluster in clusters
+        if cluster.backend in policy.named
+        and not all(each.pinned for each in cluster.placements.values())
+    }
+
+    moves: Placements = {}
+    settled: set[Cluster] = set()
+    seconds = {cluster: sum(map(cost.typical_seconds, cluster.nodes)) for cluster in neighbours}
+    for cluster in sorted(seconds, key=seconds.__getitem__):
+        fixed = any(each.pinned for each in cluster.placements.values())
+        if fixed or cluster in settled or not cluster.backend:
+            continue
+        for host in neighbours[cluster]:
+            backend = host.backend
+            if host not in hosts or not backend or backend is cluster.backend:
+                continue
+            spent = seconds[cluster] + backend.seconds_per_node * len(cluster.placements)
+            if spent < cost.BOUNDARY_SECONDS and not any(
+                policy.refusal(backend, node) for node in cluster.placements
+            ):
+                reason = f"{cluster.backend.name}: too small a cluster to pay for its boundary"
+                place = Placement(backend, reason, strand=host.strand)
+                moves.update(dict.fromkeys(cluster.placements, place))
+                hosts.discard(cluster)
+                settled.add(host)
+                break
+    return moves

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import threading
-from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeAlias
 
@@ -15,7 +13,10 @@ from plait.errors import InputError, ModelError
 from plait.ir import BOX, Array, Graph, Node, Sizes, Sources, TensorType, describe, dims
 from plait.ops.control import If, Loop
 from plait.ops.host import Call, Deferred, Knowledge, ReadSizes
-from plait.runtime.machine import Action, Routine, Symbols
+from plait.runtime.cache import Lru
+from plait.runtime.machine import Routine
+from plait.runtime.sizes import Symbols
+from plait.runtime.steps import Action
 
 # How many versions of a deferred graph stay compiled.
 SPECIALISATIONS = 32
@@ -146,18 +147,11 @@ class _Specialiser:
     def __init__(self, op: Deferred, compile_graph: Compile) -> None:
         self._op = op
         self._compile = compile_graph
-        self._versions: OrderedDict[Hashable, tuple[_Definer, Routine]] = OrderedDict()
-        self._lock = threading.Lock()
+        self._versions: Lru[Hashable, tuple[_Definer, Routine]] = Lru(SPECIALISATIONS)
 
     def __call__(self, inputs: list[Any], symbols: Symbols, watch: Watch) -> Sequence[Any]:
         key = tuple(map(_fingerprint, inputs, self._op.needs))
-        with self._lock:
-            if key not in self._versions:
-                self._versions[key] = self._specialise(inputs)
-            self._versions.move_to_end(key)
-            define, routine = self._versions[key]
-            if len(self._versions) > SPECIALISATIONS:
-                self._versions.popitem(last=False)
+        define, routine = self._versions.get(key, lambda _: self._specialise(inputs))
         return routine.run(define(inputs, symbols), symbols, watch)
 
     def _specialise(self, inputs: Sequence[Any]) -> tuple[_Definer, Routine]:

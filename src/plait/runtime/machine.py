@@ -1,124 +1,77 @@
-"""The host's virtual machine: compiled segments, and the branches and loops around them.
-
-A routine is one graph. It passes values through numbered slots, and shares with the routines
-inside it one dictionary of the symbols' values, which grows as data decides sizes.
-"""
+"""The host's virtual machine. A routine is one graph: steps that pass values through slots."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from functools import lru_cache, partial
-from typing import Any, TypeAlias
+import time
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import Any, Protocol
 
-from plait.backends.device import HOST
-from plait.backends.protocol import Bound, Executable
 from plait.backends.watch import Watch
-from plait.errors import InputError
-from plait.ir import Check, Graph, Poly, Sizes, Value, describe, dims
-from plait.ir.types import MAX_FOOTPRINT
-
-# How many sets of sizes keep their plans, in each segment.
-SIGNATURES = 256
-
-Symbols: TypeAlias = dict[str, int]
-Action: TypeAlias = Callable[[list[Any], Symbols, Watch], Sequence[Any]]
+from plait.ir import Check, Value
+from plait.plan.tasks import Plan
+from plait.runtime.arena import Arena
+from plait.runtime.executors import EXECUTORS, Linear
+from plait.runtime.sizes import Checker, Symbols
+from plait.runtime.steps import Segment, Slots, Step
+from plait.runtime.trace import Span, traced
 
 
-@dataclass(frozen=True)
-class Instruction:
-    action: Action
-    reads: Sequence[Value] = ()
-    writes: Sequence[Value] = ()
+class Runnable(Protocol):
+    def run(self, inputs: Sequence[Any], symbols: Symbols, watch: Watch) -> list[Any]:
+        """The results may be inputs or constants. A constant is read-only."""
+
+    def warm_up(self, inputs: Sequence[Any], symbols: Symbols, watch: Watch) -> None:
+        """Spend whatever it takes to make such calls fast."""
 
 
 class Routine:
-    """Holds no graph, so weights that a backend has packed are not kept a second time."""
-
-    def __init__(self, graph: Graph, instructions: Sequence[Instruction]) -> None:
-        slots: dict[Value, int] = {}
-        touched = (value for each in instructions for value in (*each.reads, *each.writes))
-        for value in (*graph.inputs, *touched, *graph.outputs):
-            slots.setdefault(value, len(slots))
-        self._initial = [_frozen(value) for value in slots][len(graph.inputs) :]
-        self._results = [slots[value] for value in graph.outputs]
-
-        last_reader = {slots[value]: each for each in instructions for value in each.reads}
-        self._code = []
-        for each in instructions:
-            reads, writes = ([slots[v] for v in values] for values in (each.reads, each.writes))
-            frees = {slot for slot in reads if last_reader[slot] is each} - set(self._results)
-            self._code.append((each.action, reads, writes, frees))
+    def __init__(
+        self, plan: Plan, steps: Sequence[Step], checks: Sequence[Check], executor: str
+    ) -> None:
+        """There is a step for each of the plan's tasks. `checks` come before any."""
+        self.steps, self.executor = steps, executor
+        self._runs = [step.run for step in steps]
+        self._initial = [_frozen(slot.value) for slot in plan.slots][len(plan.graph.inputs) :]
+        self._results = plan.results
+        self._check = Checker(checks) if checks else None
+        kind = EXECUTORS[executor] if len(steps) > 1 else Linear
+        self._walk = kind(steps, set(plan.results)).walk
+        self._arena = Arena(plan, in_order=kind is Linear) or None
 
     def run(self, inputs: Iterable[Any], symbols: Symbols, watch: Watch) -> list[Any]:
-        """The results may be inputs or constants. A constant is read-only."""
+        if self._check:
+            self._check(symbols)
         slots = [*inputs, *self._initial]
-        for action, reads, writes, frees in self._code:
-            results = action([slots[slot] for slot in reads], symbols, watch)
-            for slot, result in zip(writes, results, strict=True):
-                slots[slot] = result
-            for slot in frees:
-                slots[slot] = None
+        loan = self._arena and self._arena.lend(slots, symbols)
+        if watch.probe:
+            self._trace(slots, symbols, watch)
+        else:
+            self._walk(self._runs, slots, symbols, watch)
+        if loan:
+            # Not after an error, whose traceback may still show the tensors.
+            assert self._arena
+            self._arena.give_back(loan)
         return [slots[slot] for slot in self._results]
 
+    def warm_up(self, inputs: Sequence[Any], symbols: Symbols, watch: Watch) -> None:
+        """Regions are left as they are, since their sizes may change with every trip."""
+        self.run(inputs, symbols, watch)
+        for step in self.steps:
+            if isinstance(step, Segment):
+                step.tune(symbols)
+        self.run(inputs, symbols, watch)
 
-def segment(graph: Graph, executable: Executable) -> Action:
-    """Runs a compiled cluster, which is bound once for each set of the sizes that it uses."""
-    names, results = sorted(graph.symbols), [value.type for value in graph.outputs]
-    bind = lru_cache(SIGNATURES)(partial(_bind, executable, names, _SizeLimit(graph)))
-
-    def run(inputs: list[Any], symbols: Symbols, watch: Watch) -> Sequence[Any]:
-        bound, sizes = bind(*[symbols[name] for name in names]), Sizes(symbols)
-        outputs = [HOST.allocate(sizes.shape(type_.shape), type_.dtype) for type_ in results]
-        bound(inputs, outputs, watch)
-        return outputs
-
-    return run
-
-
-def checking(checks: Sequence[Check]) -> Action:
-    names = sorted(
-        {name for c in checks for dim in (c.excess, *c.shown) for name in dims.symbols(dim)}
-    )
-
-    @lru_cache(SIGNATURES)
-    def verify(*values: int) -> tuple[()]:
-        sizes = Sizes(dict(zip(names, values, strict=True)))
-        for check in checks:
-            if failure := check.failure(sizes):
-                raise InputError(failure)
-        return ()
-
-    return lambda inputs, symbols, watch: verify(*[symbols[name] for name in names])
-
-
-class _SizeLimit:
-    """Refuses sizes at which arithmetic on addresses could overflow."""
-
-    def __init__(self, graph: Graph) -> None:
-        self._types = {value.type: node.sources for node in graph.nodes for value in node.outputs}
-        varying = [[n for n in type_.shape if isinstance(n, Poly)] for type_ in self._types]
-        self._sizes = {size for shape in varying for size in shape}
-        self._degree = max(map(len, varying), default=0)
-        self._fixed = max((type_.footprint for type_ in self._types), default=0)
-
-    def check(self, sizes: Sizes) -> None:
-        if self._fixed * max(map(sizes, self._sizes), default=1) ** self._degree <= MAX_FOOTPRINT:
-            return
-        for type_, sources in self._types.items():
-            if (bound := type_.with_shape(sizes.shape(type_.shape))).footprint > MAX_FOOTPRINT:
-                raise InputError(f"{describe(sources)}: {bound} is too large a tensor")
-
-
-def _bind(executable: Executable, names: Sequence[str], limit: _SizeLimit, *values: int) -> Bound:
-    sizes = Sizes(dict(zip(names, values, strict=True)))
-    try:
-        limit.check(sizes)
-        return executable.bind(sizes)
-    except ZeroDivisionError:
-        raise InputError(f"with {dict(sizes.values)}, the model divides a size by zero") from None
-    except OverflowError:
-        raise InputError(f"with {dict(sizes.values)}, a tensor is too large") from None
+    def _trace(self, slots: Slots, symbols: Symbols, watch: Watch) -> None:
+        span = watch.probe
+        assert isinstance(span, Span)
+        span.routine, start = self, time.perf_counter()
+        self._walk([partial(traced, step) for step in self.steps], slots, symbols, watch)
+        if self._arena:
+            layout = self._arena.layout(symbols)
+            span.hold(layout.size, start)
+            if layout.size > span.arena_bytes:
+                span.arena_bytes, span.live_bytes = layout.size, layout.live
 
 
 def _frozen(value: Value) -> Any:

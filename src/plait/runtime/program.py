@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Mapping, Sequence
-from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -12,12 +12,15 @@ from plait.backends.watch import UNWATCHED, Watch
 from plait.errors import BackendError, InputError
 from plait.ir import BOX, Check, Module
 from plait.ops.host import HostOp
-from plait.runtime.inputs import TensorSpec, as_boxed_input, as_input, bind_sizes, spec_of
-from plait.runtime.machine import SIGNATURES, Routine
+from plait.runtime.cache import Lru
+from plait.runtime.inputs import as_boxed_input, as_input, bind_sizes, spec_of
+from plait.runtime.machine import Runnable
+from plait.runtime.sizes import Symbols
+from plait.runtime.trace import Span
 
 
 class Program:
-    def __init__(self, module: Module, routine: Routine, checks: Sequence[Check]) -> None:
+    def __init__(self, module: Module, routine: Runnable, checks: Sequence[Check]) -> None:
         """`checks` are those that the inputs' shapes decide. The routine makes the others."""
         graph, declared = module.graph, module.declared
         results = zip(module.output_names, graph.outputs, strict=True)
@@ -30,23 +33,46 @@ class Program:
             for spec, value in zip(self.inputs, graph.inputs, strict=True)
         ]
         self._shaped = [i for i, value in enumerate(graph.inputs) if value.type != BOX]
-        specs = [self.inputs[i] for i in self._shaped]
-        self._sizes = lru_cache(SIGNATURES)(partial(_symbol_values, specs, checks))
+        self._checks = checks
+        self._symbols: Lru[tuple[tuple[int, ...], ...], Symbols] = Lru()
         # Backends give fresh arrays. Anything else may be an input, a constant or a repeat.
         self._may_share = len(set(graph.outputs)) < len(graph.outputs) or any(
             value.node is None or isinstance(value.op, HostOp) for value in graph.outputs
         )
 
     def run(self, feeds: Mapping[str, Any], watch: Watch = UNWATCHED) -> list[Any]:
-        if not isinstance(feeds, Mapping) or feeds.keys() != self._names:
-            self._check_names(feeds)
         try:
-            inputs = [read(spec, feeds.get(spec.name)) for spec, read in self._readers]
-            symbols = self._sizes(*[inputs[i].shape for i in self._shaped]).copy()
+            inputs, symbols = self._read(feeds)
             results = self._routine.run(inputs, symbols, watch)
             return _owned(results, _identities(inputs)) if self._may_share else results
         except MemoryError as error:
             raise BackendError(f"out of memory: {error}") from None
+
+    def warm_up(self, feeds: Mapping[str, Any]) -> None:
+        try:
+            self._routine.warm_up(*self._read(feeds), UNWATCHED)
+        except MemoryError as error:
+            raise BackendError(f"out of memory: {error}") from None
+
+    def trace(self, feeds: Mapping[str, Any]) -> Span:
+        """The record of a call, after one that has paid for whatever happens only once."""
+        self.run(feeds)
+        self.run(feeds, UNWATCHED.probed(Span()))
+        root = Span()
+        results = self.run(feeds, UNWATCHED.probed(root))
+        root.end = time.perf_counter()
+        del results
+        return root
+
+    def _read(self, feeds: Mapping[str, Any]) -> tuple[list[Any], Symbols]:
+        if not isinstance(feeds, Mapping) or feeds.keys() != self._names:
+            self._check_names(feeds)
+        inputs = [read(spec, feeds.get(spec.name)) for spec, read in self._readers]
+        shapes = tuple([inputs[i].shape for i in self._shaped])
+        return inputs, self._symbols.get(shapes, self._bind).copy()
+
+    def _bind(self, shapes: Sequence[tuple[int, ...]]) -> Symbols:
+        return dict(bind_sizes([self.inputs[i] for i in self._shaped], shapes, self._checks).values)
 
     def _check_names(self, feeds: Mapping[str, Any]) -> None:
         names = [spec.name for spec in self.inputs]
@@ -59,12 +85,6 @@ class Program:
         problems += [f"input {name!r} is missing" for name in missing]
         if problems:
             raise InputError(f"{', '.join(problems)}; the model takes {names}")
-
-
-def _symbol_values(
-    specs: Sequence[TensorSpec], checks: Sequence[Check], *shapes: tuple[int, ...]
-) -> dict[str, int]:
-    return dict(bind_sizes(specs, shapes, checks).values)
 
 
 def _identities(values: Sequence[Any]) -> set[int]:

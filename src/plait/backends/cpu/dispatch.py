@@ -57,9 +57,19 @@ class Frame(IntEnum):
     BUDGET = 2  # In cycles.
     FAILED = 3  # Zero, or one more than the step that failed.
     FAULT = 4  # Two words.
+    RECORD = 6  # The address of the stamps' record, in a call that is profiled.
     JOINED = 8
     LEFT = 9
     BASES = 16  # The addresses that operands are relative to.
+
+
+class Stamp(IntEnum):
+    """A row of the record, for each step of a plan. Row zero tells of the last stamp."""
+
+    TICKS = 0
+    RUNS = 1  # In row zero, the row of the step that is running.
+    FIRST_TICK = 2
+    SIZE = 3
 
 
 class Status(IntEnum):
@@ -74,6 +84,7 @@ class Pool(IntEnum):
     RELEASE = 2
     YIELD = 3
     TAKE_PART = 4
+    RESTING = 8
     WORKERS = 16
 
 
@@ -92,7 +103,7 @@ class State(IntEnum):
 
 def functions(target: Target) -> dict[str, Code]:
     codes = {}
-    for body, arity in ((run, 2), (take_part, 3), (serve, 1), (trap, 0)):
+    for body, arity in ((run, 2), (take_part, 3), (serve, 1), (trap, 0), (stamp, 3), (ticks, 0)):
         f = Function(target, arity)
         body(f, *f.parameters)
         codes[body.__name__] = f.finish()
@@ -178,6 +189,8 @@ def _share(f: Function, call: _Call, span: Expr) -> None:
             call.counters[row * call.row + word] = 0
     frame[Frame.JOINED] = frame[Frame.LEFT] = 0
 
+    with f.when(Atomic(pool, Pool.RESTING).read() != 0):
+        Atomic(pool, Pool.RESTING).write(0)
     offers, asked = f.variable(0), f.variable(0)
     worker_count = Atomic(pool, Pool.WORKER_COUNT).read()
     for _ in f.as_long_as(lambda: (offers.value < call.lanes - 1) & (asked.value < worker_count)):
@@ -246,6 +259,22 @@ def trap(f: Function) -> None:
     f.leave(Outcome.FAULT)
 
 
+def stamp(f: Function, arguments: Expr, bases: Expr, row: Expr) -> None:
+    """The kernel before each step of a profiled plan. It ends one step's time, and starts this."""
+    record = View.words(View.words(bases)[Frame.RECORD - Frame.BASES])
+    now, this = f.ticks(), record.offset(row * Stamp.SIZE)
+    last = record.offset(record[Stamp.RUNS] * Stamp.SIZE)
+    last[Stamp.TICKS] += now - record[Stamp.TICKS]
+    with f.when(this[Stamp.RUNS] == 0):
+        this[Stamp.FIRST_TICK] = now
+    this[Stamp.RUNS] += 1
+    record[Stamp.TICKS], record[Stamp.RUNS] = now, row
+
+
+def ticks(f: Function) -> None:
+    f.leave(f.ticks())
+
+
 def serve(f: Function, worker_address: Expr) -> None:
     """A worker's whole life."""
     worker = View.words(worker_address)
@@ -266,7 +295,7 @@ def serve(f: Function, worker_address: Expr) -> None:
                 continue
             f.spin_hint()
             spins.value += 1
-            with f.when(spins.value > IDLE_SPINS):
+            with f.when((spins.value > IDLE_SPINS) | (Atomic(pool, Pool.RESTING).read() != 0)):
                 # Whoever replaces ASLEEP releases the lock once, so no wake-up is lost.
                 with f.when(state.replace(State.IDLE, State.ASLEEP)):
                     f.call(pool[Pool.ACQUIRE], worker[Worker.LOCK], 1)

@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
+import math
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import psutil
 
 from plait.backends.cpu.dispatch import Frame, Status
-from plait.backends.cpu.dsl import Code, module_text
+from plait.backends.cpu.dsl import Code, Layout, module_text
 from plait.backends.cpu.jit import Library
-from plait.backends.cpu.memory import address_of, allocate
 from plait.backends.cpu.plan import BoundPlan, Launch, PlanTemplate
 from plait.backends.cpu.pool import shared_pool
 from plait.backends.cpu.shapes import Schedule
+from plait.backends.cpu.stopwatch import Stopwatch
 from plait.backends.cpu.storage import ABSOLUTE, ARENA, EXTERNAL, Storage
+from plait.backends.memory import Blocks, address_of, allocate
 from plait.backends.protocol import Bound, Executable, bad_input
-from plait.backends.watch import Watch
+from plait.backends.watch import KernelRun, Watch
 from plait.errors import BackendError, InputError, PlaitError
-from plait.ir import Array, Sizes, dims
+from plait.ir import Array, Shape, Sizes, dims
 from plait.plan.memory import aligned
 
 # How much work each thread does before native code pauses, in estimated cycles. A pause takes the
@@ -43,10 +46,18 @@ class _Binding:
     unfit: Mapping[range, Callable[[], PlaitError]]
 
 
+class _Facts(NamedTuple):
+    """What is still wanted of a kernel once it has been compiled."""
+
+    name: str
+    flops: Shape
+    touched: tuple[Layout, ...]
+    fault: Callable[[int, int], Exception] | None
+
+
 class CpuExecutable(Executable):
-    def __init__(self, schedule: Schedule, threads: int) -> None:
-        self._pool = shared_pool()
-        self._idle_frames: list[_Frame] = []
+    def __init__(self, schedule: Schedule, threads: int, frames: Blocks[Memory]) -> None:
+        self._pool, self._frames = shared_pool(), frames
 
         routines = dict.fromkeys(step.routine for step in schedule.steps)
         traced = {routine: routine.trace(schedule.target, threads) for routine in routines}
@@ -74,16 +85,38 @@ class CpuExecutable(Executable):
             if self._library
         ]
         self._template = PlanTemplate(launches, schedule.jumps, self._storage.base_count, threads)
-        self._faults = [(step.sources, traced[step.routine].fault) for step in schedule.steps]
+        facts = {r: _Facts(k.name, k.flops, k.touched, k.fault) for r, k in traced.items()}
+        self._steps = [(step.sources, facts[step.routine]) for step in schedule.steps]
 
     def bind(self, sizes: Sizes) -> Bound:
+        return partial(self._run, self._binding(sizes))
+
+    def instrument(self, sizes: Sizes) -> Bound:
+        binding = self._binding(sizes, self._pool.stamp)
+        live = self._storage.live_bytes(sizes, list(binding.unfit))
+
+        def kernels(stopwatch: Stopwatch) -> Iterator[KernelRun]:
+            for launch, runs, start, seconds in stopwatch.readings():
+                sources, kernel = self._steps[launch]
+                moved = sum(layout.footprint(sizes) for layout in kernel.touched)
+                flops = math.prod(sizes.shape(kernel.flops))
+                yield KernelRun(kernel.name, sources, flops, moved, runs, start, seconds)
+
+        def run(inputs: Sequence[Array], outputs: Sequence[Array], watch: Watch) -> None:
+            probe = watch.probe
+            assert probe
+            stopwatch = Stopwatch(binding.plan.launches, self._pool.ticks)
+            self._run(binding, inputs, outputs, watch, address_of(stopwatch.record))
+            probe.kernels = kernels(stopwatch)
+            probe.arena_bytes, probe.live_bytes = binding.frame_size - binding.plan.arena, live
+
+        return run
+
+    def _binding(self, sizes: Sizes, stamp: int = 0) -> _Binding:
         unfit = self._unfit_regions(sizes)
         offsets, arena_size = self._storage.place(sizes, list(unfit))
-        plan = self._template.bind(sizes, offsets, unfit, self._pool.trap)
-        return partial(
-            self._call,
-            _Binding(plan, address_of(plan.table), plan.arena + arena_size, unfit),
-        )
+        plan = self._template.bind(sizes, offsets, unfit, self._pool.trap, stamp)
+        return _Binding(plan, address_of(plan.table), plan.arena + arena_size, unfit)
 
     def _unfit_regions(self, sizes: Sizes) -> dict[range, Callable[[], PlaitError]]:
         """The branches and bodies that these sizes do not fit: an error only if one is entered."""
@@ -99,11 +132,16 @@ class CpuExecutable(Executable):
                 unfit[region.steps] = partial(BackendError, message)
         return unfit
 
-    def _call(
-        self, binding: _Binding, inputs: Sequence[Array], outputs: Sequence[Array], watch: Watch
+    def _run(
+        self,
+        binding: _Binding,
+        inputs: Sequence[Array],
+        outputs: Sequence[Array],
+        watch: Watch,
+        record: int = 0,
     ) -> None:
-        plan, frame = binding.plan, self._borrow(binding.frame_size)
-        words = frame.words
+        _, frame = loan = self._frames.borrow(binding.frame_size)
+        plan, words = binding.plan, frame.words
         words[_PLAN], words[_POSITION], words[_ARENA] = binding.table, 0, frame.address + plan.arena
         for base, array in enumerate((*inputs, *outputs), _EXTERNAL):
             words[base] = address_of(array)
@@ -114,38 +152,34 @@ class CpuExecutable(Executable):
             words[_BUDGET] = _MAIN_THREAD_BUDGET * plan.lanes
         else:
             words[_BUDGET] = _UNLIMITED
+        if watch.probe:
+            words[Frame.RECORD] = record
+            watch.probe.set_up()
         try:
             while status := self._pool.run(frame.address, plan.lanes):
                 if status == Status.FAILED:
-                    raise self._error(
-                        binding, words[Frame.FAILED] - 1, *words[Frame.FAULT : Frame.FAULT + 2]
-                    )
+                    # With a record, every other step is a stamp.
+                    step = (words[Frame.FAILED] - 1) // (2 if record else 1)
+                    raise self._error(binding, step, *words[Frame.FAULT : Frame.FAULT + 2])
                 watch.check()
         finally:
-            self._idle_frames.append(frame)
+            self._frames.give_back(loan)
 
     def _error(self, binding: _Binding, step: int, *details: int) -> PlaitError:
         launch = binding.plan.launches[step]
         for steps, failure in binding.unfit.items():
             if launch == steps.start:
                 return failure()
-        sources, fault = self._faults[launch]
-        assert fault
-        return bad_input(sources, fault(*details))
-
-    def _borrow(self, size: int) -> _Frame:
-        """Each call has a frame to itself. All signatures share them, and they only grow."""
-        try:
-            frame = self._idle_frames.pop()
-        except IndexError:
-            return _Frame(size)
-        return frame if frame.size >= size else _Frame(size)
+        sources, kernel = self._steps[launch]
+        assert kernel.fault
+        return bad_input(sources, kernel.fault(*details))
 
 
-class _Frame:
+class Memory:
+    """One call's frame."""
+
     def __init__(self, size: int) -> None:
         memory = allocate(aligned(size))
-        self.size = size
         self.address = address_of(memory)
         self.words = memory.data.cast("q")
         self.words[Frame.BASES + ABSOLUTE] = 0

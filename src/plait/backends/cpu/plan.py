@@ -126,9 +126,17 @@ class PlanTemplate:
         self._slots, self._starts = np.array(slots, int), np.array(starts, int)
 
     def bind(
-        self, sizes: Sizes, offsets: Sequence[int], unfit: Iterable[range], trap: int
+        self,
+        sizes: Sizes,
+        offsets: Sequence[int],
+        unfit: Iterable[range],
+        trap: int,
+        stamp: int = 0,
     ) -> BoundPlan:
-        """Steps with nothing to do are left out, and each `unfit` range becomes one `trap`."""
+        """Steps with nothing to do are left out, and each `unfit` range becomes one `trap`.
+
+        With the address of `stamp`, that kernel runs between all the others.
+        """
         threads, live, traps = self._threads, np.ones(len(self._addresses), bool), []
         for steps in unfit:
             live[steps.start : steps.stop] = False
@@ -154,18 +162,32 @@ class PlanTemplate:
 
         table = np.zeros((len(launch), Step.SIZE), np.int64)
         table[:, Step.KERNEL] = addresses[launch]
-        table[:, Step.ARGUMENTS] = Plan.STEPS + table.size + self._starts[launch]
+        table[:, Step.ARGUMENTS] = self._starts[launch]
         table[:, Step.FIRST_ITEM], table[:, Step.ITEMS] = first, count
         table[:, Step.GRAIN] = np.maximum(grain, 1) * shared
         table[:, Step.CYCLES] = np.minimum(count * cycles + _STEP_OVERHEAD_CYCLES, _MOST_CYCLES)
         table[:, Step.TARGET] = positions[self._targets[launch]]
-        longest = _mark_spans(table, self._blocks[launch], _SPAN_CYCLES * threads)
+        blocks = self._blocks[launch]
+        if stamp:
+            table, blocks = _stamped(table, stamp), np.append(blocks.repeat(2), 0)
+        table[:, Step.ARGUMENTS] += Plan.STEPS + table.size
+        longest = _mark_spans(table, blocks, _SPAN_CYCLES * threads)
 
         lanes, counter_row = threads if longest else 1, aligned(longest * WORD) + LINE
         scratch = self._counters + (lanes + 1) * counter_row
         header = len(table), lanes, self._counters // WORD, counter_row // WORD, scratch, per_lane
         words = np.concatenate([header, table.ravel(), arguments], dtype=np.int64)
         return BoundPlan(words, lanes, scratch + lanes * per_lane, launch)
+
+
+def _stamped(table: Array, stamp: int) -> Array:
+    """A jump lands on the stamp before its target. Each stamp's item is a row of the record."""
+    stamped = np.zeros((2 * len(table) + 1, Step.SIZE), np.int64)
+    stamped[1::2] = table
+    stamped[:, Step.TARGET] *= 2
+    stamped[::2, Step.KERNEL], stamped[::2, Step.ITEMS] = stamp, 1
+    stamped[::2, Step.FIRST_ITEM] = 1 + np.arange(len(table) + 1)
+    return stamped
 
 
 def _mark_spans(table: Array, blocks: Array, limit: int) -> int:

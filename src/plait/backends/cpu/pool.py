@@ -18,8 +18,8 @@ import numpy as np
 from plait.backends.cpu import dispatch, jit
 from plait.backends.cpu.dispatch import WORD, Pool, State, Worker
 from plait.backends.cpu.dsl import module_text
-from plait.backends.cpu.memory import address_of, allocate
 from plait.backends.cpu.target import host_targets
+from plait.backends.memory import address_of, allocate
 from plait.errors import BackendError
 from plait.options import MAX_THREADS
 
@@ -39,8 +39,10 @@ class ThreadPool:
         self._words[Pool.ACQUIRE] = _function_address(_api.PyThread_acquire_lock)
         self._words[Pool.RELEASE] = _function_address(_api.PyThread_release_lock)
         self._words[Pool.YIELD] = _function_address(_yield_function())
+        self._words[Pool.RESTING] = 0
         self._words[Pool.TAKE_PART] = self._library.address("take_part")
-        self.trap = self._library.address("trap")
+        self.trap, self.stamp = map(self._library.address, ("trap", "stamp"))
+        self.ticks = ctypes.PYFUNCTYPE(c_int64)(self._library.address("ticks"))
         # A CFUNCTYPE releases the GIL for the length of the call.
         self._run = ctypes.CFUNCTYPE(c_int64, c_void_p, c_void_p)(self._library.address("run"))
         self._forget_workers()
@@ -55,6 +57,10 @@ class ThreadPool:
             self._grow(lanes - 1)
         status: int = self._run(self._address, frame)
         return status
+
+    def rest(self) -> None:
+        """Idle workers sleep at once, until the next call."""
+        self._words[Pool.RESTING] = 1
 
     def _forget_workers(self) -> None:
         self._growing = threading.Lock()

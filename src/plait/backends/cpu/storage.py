@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from plait.backends.cpu.memory import address_of
 from plait.backends.cpu.shapes import Buffer, Schedule, Step
+from plait.backends.memory import address_of
 from plait.ir import Array, Dim, Sizes
-from plait.plan.memory import ALIGNMENT, ArenaPlanner, Lifetime
+from plait.plan.memory import ALIGNMENT, ArenaPlanner, Lifetime, conflicts_in_sequence, peak_of_live
 
 # The indices of a frame's base addresses. The inputs follow, and then the outputs.
 ABSOLUTE, ARENA, EXTERNAL = range(3)
@@ -48,7 +48,7 @@ class Storage:
                 homes[buffer] = home
         # For each step, the home of each operand.
         self.homes = [[homes[x.buffer] for x in step.operands] for step in schedule.steps]
-        self._planner = ArenaPlanner(self._slots)
+        self._planner = ArenaPlanner(len(self._slots), conflicts_in_sequence(self._slots))
 
     def _keep(self, data: Array, schedule: Schedule) -> int:
         if address_of(data) % ALIGNMENT:
@@ -64,13 +64,18 @@ class Storage:
 
     def place(self, sizes: Sizes, skipped: Sequence[range] = ()) -> tuple[list[int], int]:
         """The offset of each slot, and the size of the arena, if the `skipped` steps never run."""
-        needed = [
+        return self._planner.place(self._needed(sizes, skipped))
+
+    def live_bytes(self, sizes: Sizes, skipped: Sequence[range] = ()) -> int:
+        return peak_of_live(self._slots, self._needed(sizes, skipped))
+
+    def _needed(self, sizes: Sizes, skipped: Sequence[range]) -> list[int]:
+        return [
             0
             if skipped and any(first in steps and last in steps for steps in skipped)
             else sizes(size)
             for size, (first, last) in zip(self._slot_sizes, self._slots, strict=True)
         ]
-        return self._planner.place(needed)
 
 
 def _lifetimes(schedule: Schedule) -> dict[Buffer, Lifetime]:

@@ -18,6 +18,8 @@ from plait.passes.decompose import decompose
 
 class ReferenceBackend(Backend):
     name = "reference"
+    version = np.__version__
+    seconds_per_node = 5e-6
 
     def supports(self, node: Node) -> bool | str:
         return not isinstance(node.op, HostOp) or "left to the host"

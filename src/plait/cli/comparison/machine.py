@@ -1,21 +1,9 @@
-"""What a measurement was taken on."""
+"""The versions of the engines that were measured."""
 
 from __future__ import annotations
 
-import platform
-import re
 from collections.abc import Iterable
-from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, packages_distributions, version
-from pathlib import Path
-
-
-def cpu_name() -> str:
-    # On Linux, `platform` knows only the architecture.
-    with suppress(OSError):
-        if match := re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.M):
-            return match[1]
-    return platform.processor() or platform.machine()
 
 
 def versions(engines: Iterable[str]) -> dict[str, str]:

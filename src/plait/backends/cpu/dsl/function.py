@@ -186,6 +186,11 @@ class Function:
         listed = ", ".join(str(self.lift(argument)) for argument in arguments)
         return address.derive(f"call i64 {pointer}({listed})")
 
+    def ticks(self) -> Expr:
+        """The CPU's counter of time, which runs at a steady rate."""
+        self.emitter.declare("i64", "llvm.readcyclecounter", [])
+        return Expr(self, self.emitter.define("call i64 @llvm.readcyclecounter()"), I64)
+
     def spin_hint(self) -> None:
         name, arguments = self.target.spin_hint
         self.emitter.declare("void", name, ["i32"] * len(arguments))

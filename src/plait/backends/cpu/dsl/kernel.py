@@ -6,6 +6,7 @@ in the kernel's arguments, which Python fills once per input signature.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
@@ -16,7 +17,7 @@ from plait.backends.cpu.dsl.expr import Expr, Index, Operand
 from plait.backends.cpu.dsl.function import Function
 from plait.backends.cpu.dsl.view import Count, View
 from plait.backends.cpu.target import Target
-from plait.ir import F32, I64, Dim, DType, Poly, Shape, dims
+from plait.ir import F32, I64, Dim, DType, Poly, Shape, Sizes, dims
 
 LINE = 64
 
@@ -34,6 +35,12 @@ class Layout(NamedTuple):
     shape: Shape
     strides: Shape
 
+    def footprint(self, sizes: Sizes) -> int:
+        """The bytes of its distinct elements. Windows overlap, and broadcasts repeat."""
+        axes = [(sizes(n), abs(sizes(step))) for n, step in zip(*self[1:], strict=True)]
+        span = 1 + sum((n - 1) * step for n, step in axes)
+        return self.dtype.itemsize * max(min(math.prod(n for n, step in axes if step), span), 0)
+
 
 @dataclass(frozen=True)
 class Traced:
@@ -50,6 +57,9 @@ class Traced:
     item_cycles: Dim
     scratch_bytes: Dim
     fault: Callable[[int, int], Exception] | None
+    name: str
+    flops: Shape  # As factors.
+    touched: tuple[Layout, ...]
 
 
 class Tile:
@@ -88,6 +98,8 @@ class Kernel(Function):
         self._arguments, bases, self._begin, self._end, self._scratch = self.parameters
         self._dims: dict[Poly, Expr] = {}
         self._work: tuple[Dim, Dim] | None = None
+        self._flops: Shape = (0,)
+        self._touched = tuple(layouts)
         self._scratch_bytes: Dim = LINE
         self._fault: Callable[[int, int], Exception] | None = None
         arguments, addresses = View.words(self._arguments), View.words(bases)
@@ -96,11 +108,12 @@ class Kernel(Function):
             for i, layout in enumerate(layouts)
         ]
 
-    def traced(self) -> Traced:
+    def traced(self, name: str = "") -> Traced:
         if self._work is None:
             raise TraceError("a kernel must loop over `work`")
         code = self.finish()
-        return Traced(code, tuple(self._dims), *self._work, self._scratch_bytes, self._fault)
+        needs = *self._work, self._scratch_bytes, self._fault
+        return Traced(code, tuple(self._dims), *needs, name, self._flops, self._touched)
 
     def _view(self, address: Expr, layout: Layout) -> View:
         return View(self, self.emitter.define(f"inttoptr {address} to ptr"), *layout)
@@ -114,11 +127,18 @@ class Kernel(Function):
             self._dims[dim].scope = self.emitter.scopes[0]
         return self._dims[dim]
 
-    def work(self, *extents: Dim, cycles: Dim) -> Iterator[list[Index]]:
-        """This call's share of a grid of independent items, each of which takes about `cycles`."""
+    def work(
+        self, *extents: Dim, cycles: Dim, flops: Shape = (0,), touches: Sequence[View] = ()
+    ) -> Iterator[list[Index]]:
+        """This call's share of a grid of independent items, each of which takes about `cycles`.
+
+        The rest is for `profile`: factors of the whole grid's arithmetic, and views as large as
+        the memory that it reads and writes, if its operands are not.
+        """
         if self._work is not None:
             raise TraceError("a kernel has one loop over `work`")
-        self._work = dims.product(extents), cycles
+        self._work, self._flops = (dims.product(extents), cycles), flops
+        self._touched = tuple(Layout(x.dtype, x.shape, x.strides) for x in touches) or self._touched
         for item in self.range(self._begin, self._end):
             yield self.unravel(item, extents)
 

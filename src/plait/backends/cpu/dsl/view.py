@@ -33,11 +33,14 @@ class View:
         self._stored = _BYTE if dtype == BOOL else dtype
 
     @classmethod
+    def of(cls, address: Expr, dtype: DType) -> View:
+        """The elements from `address` on."""
+        pointer = address.f.emitter.define(f"inttoptr {address} to ptr")
+        return cls(address.f, pointer, dtype, (0,), (1,))
+
+    @classmethod
     def words(cls, address: Expr) -> View:
-        """The 64-bit words from `address` on."""
-        return cls(
-            address.f, address.f.emitter.define(f"inttoptr {address} to ptr"), I64, (0,), (1,)
-        )
+        return cls.of(address, I64)
 
     @property
     def address(self) -> Expr:

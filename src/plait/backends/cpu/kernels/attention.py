@@ -88,7 +88,10 @@ def attention(
     cycles = 500 + dims.minimum(share, query_count) * key_count * (key_size + value_size + 32) // (
         2 * lanes
     )
-    for *head, part in k.work(*heads, dims.ceil_div(query_count, share), cycles=cycles):
+    flops = 2, key_size + value_size, key_count, *heads, query_count
+    for *head, part in k.work(
+        *heads, dims.ceil_div(query_count, share), cycles=cycles, flops=flops
+    ):
         _pack_keys(k, key_panels, keys.at(*head))
         _pack_values(k, value_panels, values.at(*head))
         first, end = k.block(part, share, query_count)

@@ -10,7 +10,7 @@ from plait.ir import Op, dims
 def cumulate_along(k: Kernel, out: View, x: View, *, combine: Op) -> None:
     """Along the last axis but one, where the last has size one."""
     *outer, length, _ = out.shape
-    for index in k.work(*outer, cycles=4 * length + 8):
+    for index in k.work(*outer, cycles=4 * length + 8, flops=x.shape):
         total = k.variable(x[*index, 0, 0])
         out[*index, 0, 0] = total.value
         for i in k.range(1, length):
@@ -21,7 +21,8 @@ def cumulate_along(k: Kernel, out: View, x: View, *, combine: Op) -> None:
 def cumulate_across(k: Kernel, out: View, x: View, *, combine: Op) -> None:
     """Along the last axis but one, with a total in each lane."""
     *outer, length, width = out.shape
-    for *index, block in k.work(*outer, dims.ceil_div(width, k.lanes), cycles=8 * length + 8):
+    blocks = dims.ceil_div(width, k.lanes)
+    for *index, block in k.work(*outer, blocks, cycles=8 * length + 8, flops=x.shape):
         column = block * k.lanes
         count = None if width % k.lanes == 0 else k.minimum(width - column, k.lanes)
         total = k.variable(x.vector(*index, 0, column, count=count))

@@ -126,7 +126,9 @@ def elementwise(k: Kernel, out: View, *operands: View, formula: Formula) -> None
     cycles = (
         rows * dims.ceil_div(columns, k.lanes) * (4 + len(operands) + instruction_count(formula))
     )
-    for *index, row_block, column_block in k.work(*outer, *blocks, cycles=cycles):
+    flops = len(formula.terms), *out.shape
+    grid = k.work(*outer, *blocks, cycles=cycles, flops=flops, touches=(out, *operands))
+    for *index, row_block, column_block in grid:
         finish = Epilogue(formula, out, operands).at(*index)
         for row in k.range(*k.block(row_block, rows, height)):
             for column, count in k.vectors(*k.block(column_block, _BLOCK, width)):

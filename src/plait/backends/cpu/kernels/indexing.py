@@ -52,7 +52,8 @@ def gather(k: Kernel, out: View, x: View, indices: View) -> None:
     *outer, picks, width = out.shape
     per_item = dims.maximum(_BLOCK // (width + k.lanes), 1)
     cycles = dims.minimum(per_item, picks) * (width + 8) // 2 + 8
-    for *index, block in k.work(*outer, dims.ceil_div(picks, per_item), cycles=cycles):
+    blocks = dims.ceil_div(picks, per_item)
+    for *index, block in k.work(*outer, blocks, cycles=cycles, touches=(out, out, indices)):
         for i in k.range(*k.block(block, per_item, picks)):
             row = _addressed(k, x.at(*index), indices.at(*index, i))
             _write_row(k, out.at(*index, i), row, 0, width)
@@ -63,7 +64,8 @@ def gather_elements(k: Kernel, out: View, indices: View, x: View) -> None:
     *outer, picks, width = out.shape
     per_item = dims.maximum(_BLOCK // (width + 1), 1)
     cycles = dims.minimum(per_item, picks) * width * 3 + 8
-    for *index, block in k.work(*outer, dims.ceil_div(picks, per_item), cycles=cycles):
+    blocks = dims.ceil_div(picks, per_item)
+    for *index, block in k.work(*outer, blocks, cycles=cycles, touches=(out, out, indices)):
         for i in k.range(*k.block(block, per_item, picks)):
             for j in k.range(width):
                 position = _position(k, indices[*index, i, j], x.shape[-2])

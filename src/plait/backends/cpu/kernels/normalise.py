@@ -58,14 +58,14 @@ def softmax(k: Kernel, out: View, x: View) -> None:
         for i, count in k.vectors(row.shape[0]):
             row.store(i, value=row.vector(i, count=count) * scale, count=count)
 
-    for index in k.work(*out.shape[:-1], cycles=60 + out.shape[-1]):
+    for index in k.work(*out.shape[:-1], cycles=60 + out.shape[-1], flops=out.shape):
         normalise(out.at(*index), x.at(*index))
 
 
 def log_softmax(k: Kernel, out: View, x: View) -> None:
     """Along the last axis. As in the decomposition, the sum leaves out one largest term."""
     length = out.shape[-1]
-    for index in k.work(*out.shape[:-1], cycles=100 + length):
+    for index in k.work(*out.shape[:-1], cycles=100 + length, flops=out.shape):
         row, logits = out.at(*index), x.at(*index)
         largest = k.variable(k.splat(-math.inf))
         for i, count in k.vectors(length):
@@ -104,7 +104,8 @@ def layer_norm(
             total.add(vector * vector if squared else vector)
         return total.result() / k.lift(size).astype(F32)
 
-    for index in k.work(*out.shape[:-row_rank], cycles=80 + size):
+    flops = 1 + len(formula.terms), *out.shape
+    for index in k.work(*out.shape[:-row_rank], cycles=80 + size, flops=flops):
         row, finish = x.at(*index), Epilogue(formula, out, operands).at(*index)
         centre = k.splat(mean(row, None, squared=False) if centred else 0)
         scale = k.splat(1 / (mean(row, centre, squared=True) + epsilon).sqrt())

@@ -76,7 +76,8 @@ def product(
     cycles = height * tiling.vectors * (depth + 4 + instruction_count(formula)) // 2
     blocks = dims.ceil_div(row_count, height)
     grid = (blocks, *batch) if interleaved else (*batch, blocks)
-    for *matrix, panel in k.work(*grid, panel_count, cycles=cycles):
+    flops = 2 * depth + len(formula.terms), *out.shape
+    for *matrix, panel in k.work(*grid, panel_count, cycles=cycles, flops=flops):
         block = matrix.pop(0 if interleaved else -1)
         first, end = k.block(block, height, row_count)
         column = panel * width

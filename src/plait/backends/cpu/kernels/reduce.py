@@ -37,7 +37,7 @@ def reduce_along(k: Kernel, out: View, x: View, *, kind: type[Op]) -> None:
     """x is [*out.shape, *reduced], and vectors run along its last reduced axis."""
     reduced = x.shape[len(out.shape) :]
     reduction = _Reduction(k, kind, x.dtype, dims.product(reduced))
-    for index in k.work(*out.shape, cycles=30 + dims.product(reduced) // 4):
+    for index in k.work(*out.shape, cycles=30 + dims.product(reduced) // 4, flops=x.shape):
         total = k.variable(k.splat(reduction.identity, reduction.dtype))
         for position, count in k.sweep(reduced):
             vector = x.at(*index).vector(*position, count=count).astype(reduction.dtype)
@@ -52,9 +52,8 @@ def reduce_across(k: Kernel, out: View, x: View, *, kind: type[Op]) -> None:
     *outer, width = out.shape
     reduced = x.shape[: -len(out.shape)]
     reduction = _Reduction(k, kind, x.dtype, dims.product(reduced))
-    for *index, block in k.work(
-        *outer, dims.ceil_div(width, k.lanes), cycles=8 * dims.product(reduced)
-    ):
+    blocks = dims.ceil_div(width, k.lanes)
+    for *index, block in k.work(*outer, blocks, cycles=8 * dims.product(reduced), flops=x.shape):
         column = block * k.lanes
         count = None if width % k.lanes == 0 else width - column
         total = k.variable(k.splat(reduction.identity, reduction.dtype))

@@ -28,8 +28,9 @@ def sliding_window(
     identity = -math.inf if isinstance(op, ops.MaxPool) else 0
     combine = k.maximum if isinstance(op, ops.MaxPool) else Expr.__add__
     cycles = out_width * dims.ceil_div(channels, k.lanes) * (4 + down.size * across.size)
+    flops = down.size * across.size * (2 if filters else 1) + len(formula.terms), *out.shape
 
-    for *image, y in k.work(*batch, out_height, cycles=cycles):
+    for *image, y in k.work(*batch, out_height, cycles=cycles, flops=flops):
         top = k.lift(y) * down.stride - down.before
         rows = _taps_inside(k, down, top, height)
         finish = Epilogue(formula, out, operands).at(*image, y)

@@ -28,7 +28,7 @@ class Routine:
     def trace(self, target: Target, threads: int) -> Traced:
         k = Kernel(target, threads, self.layouts)
         self.kernel(k, *k.operands, **dict(self.settings))
-        return k.traced()
+        return k.traced(self.kernel.__name__)
 
 
 @dataclass(frozen=True)

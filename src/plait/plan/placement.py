@@ -1,0 +1,87 @@
+"""Gives each node a backend, by the order of preference and the pins, and keeps the reason."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+from plait.backends.protocol import Backend
+from plait.errors import UnsupportedError
+from plait.ir import Graph, Node, describe
+from plait.ops.host import HostOp, Opaque
+from plait.plan.pins import NO_PINS, Pins
+
+
+@dataclass(frozen=True)
+class Placement:
+    backend: Backend | None  # None is the host's virtual machine.
+    reason: str = ""  # Why it is not on the first backend.
+    pinned: bool = False
+    strand: int = 0  # Nodes of different strands never share a cluster.
+
+
+Placements: TypeAlias = dict[Node, Placement]
+
+
+@dataclass(frozen=True)
+class Policy:
+    named: tuple[Backend, ...]  # In order of preference.
+    last_resort: Backend | None = None
+    pins: Pins = NO_PINS
+    inherited: Backend | None = None  # The pin of the branch or loop around these nodes.
+
+    def place(self, graph: Graph) -> Placements:
+        return {node: self.choose(node, {}) for node in graph.nodes}
+
+    def choose(self, node: Node, failures: Mapping[Backend, str]) -> Placement:
+        """`failures` are the backends that have taken the node and could not compile it."""
+        pin = self.pins.of(node) or self.inherited
+        if pin and pin not in failures:
+            return self._pinned(node, pin)
+        reasons = [f"{pin.name}: {failures[pin]}"] if pin and pin not in self.named else []
+        for backend in filter(None, (*self.named, self.last_resort)):
+            if not (refusal := failures.get(backend) or self.refusal(backend, node)):
+                return Placement(backend, "; ".join(reasons))
+            if backend in self.named:
+                reasons.append(f"{backend.name}: {refusal}")
+        if isinstance(node.op, Opaque):
+            return Placement(None, node.op.reason)
+        if isinstance(node.op, HostOp):
+            return Placement(None, "; ".join(reasons) if node.op.regions else "")
+        raise UnsupportedError(f"no backend runs {describe(node.sources)}: {'; '.join(reasons)}")
+
+    def refusal(self, backend: Backend, node: Node) -> str | None:
+        if self.pins.inside(node) - {backend}:
+            return "a node inside it is pinned elsewhere"
+        verdict = backend.supports(node)
+        return None if verdict is True else verdict or "it gives no reason"
+
+    def within(self, node: Node) -> Policy:
+        """The policy for the regions of a node that runs on the host."""
+        return replace(self, inherited=self.pins.of(node) or self.inherited)
+
+    def preferring(self, backend: Backend) -> Policy:
+        return replace(self, named=tuple(dict.fromkeys((backend, *self.named))))
+
+    def fallbacks(self, graph: Graph) -> Iterator[str]:
+        """A line for each node that runs on the last resort, which the user did not ask for."""
+        for node, placement in self.place(graph).items() if self.last_resort else ():
+            unasked = placement.backend is self.last_resort or isinstance(node.op, Opaque)
+            if unasked and not placement.pinned:
+                yield f"{describe(node.sources)}: {placement.reason}"
+            elif placement.backend is None:
+                for region in node.op.regions:
+                    yield from self.within(node).fallbacks(region)
+
+    def _pinned(self, node: Node, pin: Backend) -> Placement:
+        if not (refusal := self.refusal(pin, node)):
+            return Placement(pin, "pinned", pinned=True)
+        if isinstance(node.op, Opaque) and pin.name != "reference":
+            refusal = node.op.reason
+        elif isinstance(node.op, HostOp):
+            # The host only steers, and the work inside follows the pin.
+            return Placement(None, f"{pin.name}: {refusal}" if node.op.regions else "", pinned=True)
+        raise UnsupportedError(
+            f"{describe(node.sources)} is pinned to {pin.name!r}, which refuses it: {refusal}"
+        )

@@ -1,0 +1,136 @@
+"""Where one call's time and memory went."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from copy import deepcopy
+from itertools import accumulate
+from typing import Any
+
+from plait.backends.watch import KernelRun
+from plait.reports import text
+from plait.reports.chrome import trace_events
+from plait.runtime.steps import Segment, Step
+from plait.runtime.trace import Span
+
+_KERNELS_SHOWN = 20
+
+
+class Profile:
+    """Made by `Model.profile`. Printing it gives a table."""
+
+    def __init__(self, call: Span) -> None:
+        runs: dict[Step, list[Span]] = defaultdict(list)
+        for span in sorted(call.descendants(), key=lambda span: span.start):
+            assert span.step
+            runs[span.step].append(span)
+        backends = {step.backend for step in runs if isinstance(step, Segment)}
+        ceilings = {backend.name: backend.ceiling() for backend in backends}
+        changes = sorted(change for change in call.memory if change[0] <= call.end)
+        levels = list(
+            zip((at for at, _ in changes), accumulate(n for _, n in changes), strict=True)
+        )
+        self._events = list(trace_events(call, levels))
+        self._report = {
+            "ms": 1e3 * call.seconds,
+            "peak_bytes": max((level for _, level in levels), default=0),
+            "ceilings": {
+                name: {"gflops": best.flops_per_second / 1e9, "gbps": best.bytes_per_second / 1e9}
+                for name, best in ceilings.items()
+                if best
+            },
+            "clusters": [_cluster(step, spans) for step, spans in runs.items()],
+            "kernels": [row for step, spans in runs.items() for row in _kernels(step, spans)],
+        }
+
+    def to_dict(self) -> dict[str, Any]:
+        return deepcopy(self._report)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """As a Chrome trace, which Perfetto opens."""
+        text.write(path, json.dumps({"traceEvents": self._events, "displayTimeUnit": "ms"}))
+
+    def __str__(self) -> str:
+        return "\n\n".join(_sections(self._report))
+
+    __repr__ = __str__
+
+
+def _cluster(step: Step, spans: Sequence[Span]) -> dict[str, Any]:
+    look_up, set_up, execution = (
+        1e3 * sum(p) for p in zip(*(s.phases for s in spans), strict=True)
+    )
+    largest = max(spans, key=lambda span: span.arena_bytes)
+    return {
+        "name": step.name or "transfer",
+        "backend": step.where,
+        "runs": len(spans),
+        "look_up_ms": look_up,
+        "set_up_ms": set_up,
+        "execution_ms": execution,
+        "flops": sum(span.flops for span in spans),
+        "arena_bytes": largest.arena_bytes,
+        "live_bytes": largest.live_bytes,
+    }
+
+
+def _kernels(step: Step, spans: Sequence[Span]) -> Iterator[dict[str, Any]]:
+    """A node's runs of one kernel are one row: its trips round a loop, or a border's sides."""
+    groups: dict[object, list[KernelRun]] = defaultdict(list)
+    for kernel in (kernel for span in spans for kernel in span.kernels):
+        groups[kernel.name, kernel.sources].append(kernel)
+    for runs in groups.values():
+        nanoseconds = max(1e9 * sum(run.seconds for run in runs), 1)
+        yield {
+            "cluster": step.name,
+            "backend": step.where,
+            "kernel": runs[0].name,
+            "nodes": [source.name for source in runs[0].sources],
+            "runs": sum(run.runs for run in runs),
+            "ms": nanoseconds / 1e6,
+            "gflops": sum(run.flops * run.runs for run in runs) / nanoseconds,
+            "gbps": sum(run.bytes * run.runs for run in runs) / nanoseconds,
+        }
+
+
+def _sections(report: dict[str, Any]) -> Iterator[str]:
+    def cluster(row: dict[str, Any]) -> Sequence[object]:
+        times = (f"{row[f'{phase}_ms']:.3f}" for phase in ("look_up", "set_up", "execution"))
+        return row["name"], row["backend"], row["runs"], *times, text.size(row["arena_bytes"])
+
+    def kernel(row: dict[str, Any]) -> Sequence[object]:
+        best = report["ceilings"].get(row["backend"])
+        rates = [
+            f"{row[unit]:.1f}" + (f" {row[unit] / best[unit]:4.0%}" if best else "")
+            for unit in ("gflops", "gbps")
+        ]
+        share = f"{row['ms'] / report['ms']:.1%}"
+        return (
+            row["kernel"],
+            row["runs"],
+            f"{row['ms']:.3f}",
+            share,
+            *rates,
+            text.some(row["nodes"], 1),
+        )
+
+    yield text.table(
+        ["cluster", "backend", ">runs", ">look-up ms", ">set-up ms", ">execution ms", ">arena"],
+        map(cluster, report["clusters"]),
+    )
+    if kernels := sorted(report["kernels"], key=lambda row: -row["ms"]):
+        rows = list(map(kernel, kernels[:_KERNELS_SHOWN]))
+        if rest := kernels[_KERNELS_SHOWN:]:
+            ms = sum(row["ms"] for row in rest)
+            rows.append(
+                (f"{len(rest)} more", "", f"{ms:.3f}", f"{ms / report['ms']:.1%}", "", "", "")
+            )
+        yield text.table(["kernel", ">runs", ">ms", ">share", ">GFLOP/s", ">GB/s", "nodes"], rows)
+    lines = [f"{report['ms']:.3f} ms, with a peak of {text.size(report['peak_bytes'])} in tensors"]
+    for name, best in report["ceilings"].items():
+        rates = f"{best['gflops']:.0f} GFLOP/s, and {best['gbps']:.0f} GB/s from memory"
+        lines.append(f"the ceiling of {name} is {rates}")
+    yield "\n".join(lines)

@@ -1,0 +1,220 @@
+"""A plan's tasks in the form that runs: compiled segments, transfers and the host's ops.
+
+A step holds no node or value, so weights that a backend has packed are not kept a second time.
+"""
+
+from __future__ import annotations
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+from plait.backends.device import HOST, Device
+from plait.backends.protocol import Backend, Bound, Executable
+from plait.backends.watch import Watch
+from plait.errors import BackendError, DeadlineError, InputError, warn
+from plait.ir import DType, Node, Shape, Sizes, Sources, describe
+from plait.ir.source import listed, merge
+from plait.ops.host import Opaque
+from plait.plan import cost
+from plait.plan.partition import Cluster
+from plait.plan.tasks import Task, Transfer
+from plait.runtime.cache import Lru
+from plait.runtime.sizes import SizeLimit, Symbols
+
+if TYPE_CHECKING:
+    from plait.runtime.machine import Routine
+
+Slots: TypeAlias = list[Any]
+Action: TypeAlias = Callable[[list[Any], Symbols, Watch], Sequence[Any]]
+
+# Other backends' threads are put to sleep before a segment that lasts longer than waking them.
+_WORTH_A_REST = 100e-6
+_PROFILED_SIGNATURES = 16
+
+
+class NodeFacts(NamedTuple):
+    op: str
+    sources: Sources
+    inside: Sources  # Those of its regions, if it runs them itself.
+    flops: Shape  # As factors.
+    reason: str  # Why it is not on the first backend.
+
+
+class Step(ABC):
+    name = ""
+    where: str  # A backend's name, or a transfer's two ends.
+    nodes: Sequence[NodeFacts] = ()
+    seconds = 0.0  # A guess.
+    devices: Sequence[Device] = ()  # Those that it may leave busy.
+
+    def __init__(self, task: Task) -> None:
+        self.reads, self.writes, self.after = task.reads, task.writes, task.after
+
+    @abstractmethod
+    def run(self, slots: Slots, symbols: Symbols, watch: Watch) -> None: ...
+
+    @property
+    def sources(self) -> Sources:
+        return merge(*(node.sources + node.inside for node in self.nodes))
+
+    def regions(self) -> Iterable[Routine]:
+        return ()
+
+
+class Move(Step):
+    def __init__(self, task: Task, transfer: Transfer, sources: Sources, input_name: str) -> None:
+        super().__init__(task)
+        source, target = self.devices = transfer
+        self.where = f"{source.name} -> {target.name}"
+        self.cargo = f"a result of {describe(sources)}" if sources else f"the input {input_name!r}"
+        self._move = source.download if target is HOST else target.upload
+
+    def run(self, slots: Slots, symbols: Symbols, watch: Watch) -> None:
+        try:
+            slots[self.writes[0]] = self._move(slots[self.reads[0]])
+        except Exception as error:
+            failure = f"the transfer {self.where} of {self.cargo} failed: {cause_of(error)}"
+            raise BackendError(failure) from error
+
+
+class ClusterStep(Step):
+    def __init__(self, task: Task, cluster: Cluster, name: str) -> None:
+        super().__init__(task)
+        self.name, self.strand = name, cluster.strand
+        self.seconds = sum(map(cost.typical_seconds, cluster.nodes))
+        self.nodes = [
+            NodeFacts(
+                n.op.name,
+                n.sources,
+                _inside(n) if place.backend else (),
+                cost.flops(n),
+                place.reason,
+            )
+            for n, place in cluster.placements.items()
+        ]
+
+
+class HostStep(ClusterStep):
+    """One of the host's ops, and then the checks on the symbols that it has defined."""
+
+    def __init__(
+        self,
+        task: Task,
+        cluster: Cluster,
+        name: str,
+        action: Action,
+        check: Callable[[Symbols], None] | None,
+        regions: Mapping[int, Routine],
+    ) -> None:
+        super().__init__(task, cluster, name)
+        self.where = "reference" if isinstance(cluster.nodes[0].op, Opaque) else "host"
+        self._action, self._check, self._regions = action, check, regions
+
+    def run(self, slots: Slots, symbols: Symbols, watch: Watch) -> None:
+        results = self._action([slots[slot] for slot in self.reads], symbols, watch)
+        for slot, result in zip(self.writes, results, strict=True):
+            slots[slot] = result
+        if self._check:
+            self._check(symbols)
+
+    def regions(self) -> Iterable[Routine]:
+        return list(self._regions.values())
+
+
+class _Binding(NamedTuple):
+    bound: Bound
+    results: list[tuple[int, Device, tuple[int, ...], DType]]
+    is_tuned: bool
+
+
+class Segment(ClusterStep):
+    """A compiled cluster, which is bound once for each set of the sizes that it uses."""
+
+    def __init__(
+        self,
+        task: Task,
+        cluster: Cluster,
+        name: str,
+        executable: Executable,
+        others: Iterable[Backend],
+    ) -> None:
+        super().__init__(task, cluster, name)
+        assert cluster.backend
+        self.backend, self.where = cluster.backend, cluster.backend.name
+        self._executable = executable
+        self._types = [value.type for value in cluster.writes]
+        self.devices = [self.backend.device(type_) for type_ in self._types]
+        self._symbols = sorted(cluster.graph.symbols)
+        self._limit = SizeLimit(cluster.graph)
+        self._bindings: Lru[tuple[int, ...], _Binding] = Lru()
+        self._instrumented: Lru[tuple[int, ...], Bound | None] = Lru(_PROFILED_SIGNATURES)
+        self._resting = [
+            b for b in others if b is not self.backend and self.seconds > _WORTH_A_REST
+        ]
+
+    def run(self, slots: Slots, symbols: Symbols, watch: Watch) -> None:
+        """A result whose slot is filled already is written there."""
+        try:
+            key = tuple([symbols[name] for name in self._symbols])
+            bound, results, _ = self._bindings.get(key, self._bind)
+            if watch.probe:
+                if watch.probe.wants_kernels:
+                    bound = self._instrumented.get(key, self._instrument) or bound
+                watch.probe.looked_up_at = time.perf_counter()
+            for slot, device, shape, dtype in results:
+                if slots[slot] is None:
+                    slots[slot] = device.allocate(shape, dtype)
+            for backend in self._resting:
+                backend.rest()
+            bound([slots[i] for i in self.reads], [slots[i] for i in self.writes], watch)
+        except (DeadlineError, MemoryError):
+            raise
+        except InputError as error:
+            error.add_note(
+                f"in cluster {self.name} on {self.where!r}"
+            )  # It names the very node already.
+            raise
+        except Exception as error:
+            raise self._failure(error) from error
+
+    def tune(self, symbols: Symbols) -> None:
+        key = tuple([symbols[name] for name in self._symbols])
+        try:
+            if not self._bindings.get(key, self._bind).is_tuned:
+                self._bindings.put(key, self._bind(key, tune=True))
+        except Exception as error:
+            failure = self._failure(error, "failed to be tuned")
+            if self.backend.options.strict:
+                raise failure from error
+            warn(f"{failure}. It runs as it is.")
+
+    def _failure(self, error: Exception, what: str = "failed") -> BackendError:
+        title = f"cluster {self.name} on {self.where!r}, with {listed(self.sources)},"
+        return BackendError(f"{title} {what}: {cause_of(error)}")
+
+    def _instrument(self, key: tuple[int, ...]) -> Bound | None:
+        return self._executable.instrument(Sizes(dict(zip(self._symbols, key, strict=True))))
+
+    def _bind(self, key: tuple[int, ...], tune: bool = False) -> _Binding:
+        sizes = Sizes(dict(zip(self._symbols, key, strict=True)))
+        try:
+            self._limit.check(sizes)
+            bound = self._executable.tune(sizes) if tune else self._executable.bind(sizes)
+        except ZeroDivisionError:
+            raise InputError(f"with {sizes.values}, the model divides a size by zero") from None
+        except OverflowError:
+            raise InputError(f"with {sizes.values}, a tensor is too large") from None
+        places = zip(self.writes, self.devices, self._types, strict=True)
+        results = [(slot, device, sizes.shape(t.shape), t.dtype) for slot, device, t in places]
+        return _Binding(bound, results, tune)
+
+
+def _inside(node: Node) -> Sources:
+    inner = (each for region in node.op.regions for each in region.nodes)
+    return merge(*(each.sources + _inside(each) for each in inner))
+
+
+def cause_of(error: Exception) -> str:
+    return str(error) if isinstance(error, BackendError) else f"{type(error).__name__}: {error}"

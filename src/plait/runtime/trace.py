@@ -1,0 +1,92 @@
+"""The record of one call, which `explain`, `profile` and measured placement all read."""
+
+from __future__ import annotations
+
+import math
+import threading
+import time
+import weakref
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from plait.backends.watch import Probe, Watch
+from plait.ir import Sizes
+from plait.runtime.sizes import Symbols
+from plait.runtime.steps import Segment, Slots, Step
+
+if TYPE_CHECKING:
+    from plait.runtime.machine import Routine
+
+
+@dataclass(kw_only=True)
+class Span(Probe):
+    """One run of a step. At the root, which has no step, the whole call."""
+
+    step: Step | None = None
+    start: float = field(default_factory=time.perf_counter)
+    end: float = 0
+    thread: int = field(default_factory=threading.get_native_id)
+    flops: int = 0
+    written_bytes: int = 0
+    inner: list[Span] = field(default_factory=list)
+    routine: Routine | None = None  # The last that ran inside it.
+    race: Mapping[str, float] = field(default_factory=dict)  # The plans that were timed.
+    # When bytes were taken or released. A whole call shares one list.
+    memory: list[tuple[float, int]] = field(default_factory=list)
+
+    @property
+    def seconds(self) -> float:
+        return self.end - self.start
+
+    @property
+    def phases(self) -> tuple[float, float, float]:
+        """The seconds for looking up its plan, for putting tensors in place, and for the work."""
+        found = self.looked_up_at or self.start
+        ready = self.set_up_at or found
+        return found - self.start, ready - found, self.end - ready
+
+    def descendants(self) -> Iterator[Span]:
+        for span in self.inner:
+            yield span
+            yield from span.descendants()
+
+    def hold(self, size: int, start: float) -> None:
+        """Note memory that was in use from `start` until now."""
+        self.memory += (start, size), (time.perf_counter(), -size)
+
+
+def traced(step: Step, slots: Slots, symbols: Symbols, watch: Watch) -> None:
+    """Run a step, and add its span to the one that is being watched."""
+    parent = watch.probe
+    assert isinstance(parent, Span)
+    given = {id(slots[slot]) for slot in step.reads + step.writes}
+    span = Span(step=step, memory=parent.memory, wants_kernels=parent.wants_kernels)
+    probed = watch.probed(span)
+    span.start = time.perf_counter()
+    step.run(slots, symbols, probed)
+    for device in step.devices:
+        device.synchronise()
+    span.end = time.perf_counter()
+    parent.inner.append(span)
+
+    if isinstance(step, Segment):
+        span.hold(span.arena_bytes, span.start)
+        span.kernels = list(span.kernels)
+        # Only the kernels know how often a loop that was sunk went round.
+        sizes = Sizes(symbols)
+        span.flops = sum(kernel.flops * kernel.runs for kernel in span.kernels) or sum(
+            math.prod(map(sizes, node.flops)) for node in step.nodes
+        )
+    for result in (slots[slot] for slot in step.writes):
+        span.written_bytes += getattr(result, "nbytes", 0)
+        # What a region made has been counted there.
+        if isinstance(result, np.ndarray) and id(result) not in given and not span.inner:
+            span.memory.append((span.start, result.nbytes))
+            weakref.finalize(result, _release, span.memory, result.nbytes).atexit = False
+
+
+def _release(memory: list[tuple[float, int]], size: int) -> None:
+    memory.append((time.perf_counter(), -size))
