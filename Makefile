@@ -8,7 +8,7 @@ export ORT_DISABLE_TELEMETRY := 1
 export OPENVINO_TELEMETRY_OPTOUT := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test lint bench accuracy conformance
+.PHONY: demo test lint bench bench-plans accuracy conformance
 
 demo: $(DEMO)/.installed
 	$(DEMO)/plait run hf://Xenova/all-MiniLM-L6-v2 examples/sentences.txt --pool mean \
@@ -25,6 +25,9 @@ lint: $(DEV)/.installed
 
 bench: $(DEV)/.installed
 	$(DEV)/python -m benchmarks.table
+
+bench-plans: $(DEV)/.installed
+	$(DEV)/python -m benchmarks.plans
 
 accuracy: $(DEV)/.installed
 	$(DEV)/python -m benchmarks.accuracy

@@ -61,7 +61,7 @@ def test_a_crash_is_an_error_and_not_a_hang():
 
 def test_a_missing_extra_names_its_remedy(plait, monkeypatch):
     monkeypatch.setitem(sys.modules, "openvino", None)
-    assert "pip install 'plait[openvino]'" in plait.error("bench model.onnx --against openvino")
+    assert "pip install openvino" in plait.error("bench model.onnx --against openvino")
 
 
 @pytest.mark.parametrize(

@@ -34,7 +34,7 @@ def trace_events(call: Span, memory: Sequence[tuple[float, int]]) -> Iterator[di
             start += seconds
         # A loop's kernels are summed over its trips, so each starts where the one before ends.
         start = span.end - span.phases[-1]
-        for kernel in span.kernels:
+        for kernel in span.kernel_runs:
             start = min(max(start, kernel.start), span.end)
             seconds = min(kernel.seconds, span.end - start)
             nodes = [source.name for source in kernel.sources]

@@ -102,7 +102,7 @@ def _cluster(step: Step, after: list[str], runs: Sequence[Span], total: int) -> 
         if node.reason:
             reasons[node.reason].append(node.sources)
     # Only a backend that tells of its kernels shows more than the rewrites have merged.
-    kernels = {kernel.sources: kernel.name for span in runs for kernel in span.kernels}
+    kernels = {kernel.sources: kernel.name for span in runs for kernel in span.kernel_runs}
     groups = kernels or {node.sources: node.op for node in step.nodes}
     flops = sum(span.flops for span in runs)
     return {
@@ -128,7 +128,7 @@ def _cluster(step: Step, after: list[str], runs: Sequence[Span], total: int) -> 
 
 def _transfer(step: Move, runs: Sequence[Span]) -> dict[str, Any]:
     source, target = (device.name for device in step.devices)
-    moved = sum(span.written_bytes for span in runs)
+    moved = sum(span.moved_bytes for span in runs)
     return {"tensor": step.cargo, "from": source, "to": target, "runs": len(runs), "bytes": moved}
 
 

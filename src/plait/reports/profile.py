@@ -80,7 +80,7 @@ def _cluster(step: Step, spans: Sequence[Span]) -> dict[str, Any]:
 def _kernels(step: Step, spans: Sequence[Span]) -> Iterator[dict[str, Any]]:
     """A node's runs of one kernel are one row: its trips round a loop, or a border's sides."""
     groups: dict[object, list[KernelRun]] = defaultdict(list)
-    for kernel in (kernel for span in spans for kernel in span.kernels):
+    for kernel in (kernel for span in spans for kernel in span.kernel_runs):
         groups[kernel.name, kernel.sources].append(kernel)
     for runs in groups.values():
         nanoseconds = max(1e9 * sum(run.seconds for run in runs), 1)

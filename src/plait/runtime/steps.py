@@ -69,6 +69,7 @@ class Move(Step):
         source, target = self.devices = transfer
         self.where = f"{source.name} -> {target.name}"
         self.cargo = f"a result of {describe(sources)}" if sources else f"the input {input_name!r}"
+        (self.host_slot,) = task.writes if target is HOST else task.reads
         self._move = source.download if target is HOST else target.upload
 
     def run(self, slots: Slots, symbols: Symbols, watch: Watch) -> None:
@@ -172,9 +173,8 @@ class Segment(ClusterStep):
         except (DeadlineError, MemoryError):
             raise
         except InputError as error:
-            error.add_note(
-                f"in cluster {self.name} on {self.where!r}"
-            )  # It names the very node already.
+            # It names the very node already.
+            error.add_note(f"in cluster {self.name} on {self.where!r}")
             raise
         except Exception as error:
             raise self._failure(error) from error

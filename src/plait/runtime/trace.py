@@ -8,14 +8,15 @@ import time
 import weakref
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from plait.backends.watch import Probe, Watch
+from plait.backends.watch import KernelRun, Probe, Watch
 from plait.ir import Sizes
 from plait.runtime.sizes import Symbols
-from plait.runtime.steps import Segment, Slots, Step
+from plait.runtime.steps import Move, Segment, Slots, Step
 
 if TYPE_CHECKING:
     from plait.runtime.machine import Routine
@@ -29,8 +30,8 @@ class Span(Probe):
     start: float = field(default_factory=time.perf_counter)
     end: float = 0
     thread: int = field(default_factory=threading.get_native_id)
-    flops: int = 0
-    written_bytes: int = 0
+    symbols: Symbols = field(default_factory=dict)
+    moved_bytes: int = 0  # By a transfer.
     inner: list[Span] = field(default_factory=list)
     routine: Routine | None = None  # The last that ran inside it.
     race: Mapping[str, float] = field(default_factory=dict)  # The plans that were timed.
@@ -47,6 +48,21 @@ class Span(Probe):
         found = self.looked_up_at or self.start
         ready = self.set_up_at or found
         return found - self.start, ready - found, self.end - ready
+
+    @cached_property
+    def kernel_runs(self) -> list[KernelRun]:
+        """Worked out after the call, so that its time does not include them."""
+        return list(self.kernels)
+
+    @cached_property
+    def flops(self) -> int:
+        if not isinstance(self.step, Segment):
+            return 0
+        # Only the kernels know how often a loop that was sunk went round.
+        sizes = Sizes(self.symbols)
+        return sum(kernel.flops * kernel.runs for kernel in self.kernel_runs) or sum(
+            math.prod(map(sizes, node.flops)) for node in self.step.nodes
+        )
 
     def descendants(self) -> Iterator[Span]:
         for span in self.inner:
@@ -74,14 +90,10 @@ def traced(step: Step, slots: Slots, symbols: Symbols, watch: Watch) -> None:
 
     if isinstance(step, Segment):
         span.hold(span.arena_bytes, span.start)
-        span.kernels = list(span.kernels)
-        # Only the kernels know how often a loop that was sunk went round.
-        sizes = Sizes(symbols)
-        span.flops = sum(kernel.flops * kernel.runs for kernel in span.kernels) or sum(
-            math.prod(map(sizes, node.flops)) for node in step.nodes
-        )
+        span.symbols = symbols.copy()
+    elif isinstance(step, Move):
+        span.moved_bytes = slots[step.host_slot].nbytes
     for result in (slots[slot] for slot in step.writes):
-        span.written_bytes += getattr(result, "nbytes", 0)
         # What a region made has been counted there.
         if isinstance(result, np.ndarray) and id(result) not in given and not span.inner:
             span.memory.append((span.start, result.nbytes))

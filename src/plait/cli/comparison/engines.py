@@ -19,7 +19,7 @@ from plait.ir import Array
 from plait.options import Options
 
 PLAIT = "plait"
-# Each is the name of a module, of its distribution, and of the extra that installs it.
+# Each is the name of a module, and of its distribution.
 PEERS = ("onnxruntime", "openvino")
 # Seconds for which each of an engine's candidate settings is tried.
 TRIAL = 0.15
@@ -74,8 +74,7 @@ def check_peers(names: tuple[str, ...]) -> None:
             raise InputError(f"there is no engine {name!r}: choose from {', '.join(PEERS)}")
     if missing := [name for name in names if name not in installed_peers()]:
         raise BackendError(
-            f"cannot compare without {' and '.join(missing)}: "
-            f"run `pip install 'plait[{','.join(missing)}]'`"
+            f"cannot compare without {' and '.join(missing)}: run `pip install {' '.join(missing)}`"
         )
 
 

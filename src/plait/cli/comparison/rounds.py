@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 import statistics
 import time
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 
@@ -38,8 +39,7 @@ class Comparison:
 
     def speedup(self, peer: str) -> float:
         """How many times faster Plait is: the median of the rounds' ratios."""
-        rounds = zip(self.times[peer], self.times[PLAIT], strict=True)
-        return statistics.median(theirs / ours for theirs, ours in rounds)
+        return median_ratio(self.times[peer], self.times[PLAIT])
 
     @property
     def fastest_peer(self) -> str:
@@ -53,16 +53,25 @@ def compare(job: Job, peers: tuple[str, ...]) -> Comparison:
         workers = [stack.enter_context(Worker(name)) for name in (PLAIT, *peers)]
         outputs = {worker.name: worker.load(job) for worker in workers}
         errors = {name: _checked_error(outputs, name, peers[0]) for name in outputs}
+        return Comparison(peers[0], errors, take_turns({w.name: w.time for w in workers}))
 
-        times: dict[str, list[float]] = {name: [] for name in outputs}
-        with progress(ROUNDS, "rounds") as advance:
-            for index in range(ROUNDS):
-                first = index % len(workers)
-                for worker in workers[first:] + workers[:first]:
-                    time.sleep(PAUSE)
-                    times[worker.name].append(worker.time(TURN))
-                advance(1)
-    return Comparison(peers[0], errors, times)
+
+def take_turns(timers: Mapping[str, Callable[[float], float]]) -> dict[str, list[float]]:
+    """Each one's seconds in every round. A timer is given the length of its turn."""
+    times: dict[str, list[float]] = {name: [] for name in timers}
+    order = deque(timers)
+    with progress(ROUNDS, "rounds") as advance:
+        for _ in range(ROUNDS):
+            for name in order:
+                time.sleep(PAUSE)
+                times[name].append(timers[name](TURN))
+            order.rotate(-1)
+            advance(1)
+    return times
+
+
+def median_ratio(above: Sequence[float], below: Sequence[float]) -> float:
+    return statistics.median(a / b for a, b in zip(above, below, strict=True))
 
 
 def _checked_error(

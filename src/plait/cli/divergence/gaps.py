@@ -67,7 +67,7 @@ def jittered(feeds: Tensors, spare_whole_numbers: bool) -> Iterator[Tensors]:
     }
     random = np.random.default_rng(0)
     for _ in range(3 if loose else 0):
-        noise = {name: random.standard_normal(array.shape) for name, array in loose.items()}
+        noise = {name: np.asarray(random.standard_normal(x.shape)) for name, x in loose.items()}
         for sign in (1, -1):
             yield {**feeds, **{name: _nudged(loose[name], sign * noise[name]) for name in loose}}
 

@@ -1,0 +1,49 @@
+"""What the benchmarks that compare Plait with itself have in common."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+
+from benchmarks.cases import THREADS
+from plait.cli.comparison.agreement import relative_error
+from plait.cli.comparison.engines import Tensors, median_time
+from plait.cli.comparison.rounds import TOLERANCE, take_turns
+from plait.cli.messages import plain_errors
+from plait.hardware import cpu_name
+
+# Yields the headings, and then the rows.
+Table = Callable[[], Iterator[Sequence[object]]]
+
+
+def check_agreement(results: Iterable[Tensors]) -> None:
+    """A wrong result has no speed."""
+    first, *others = results
+    for other in others:
+        if (error := max(relative_error(other[name], first[name]) for name in first)) > TOLERANCE:
+            raise SystemExit(f"the results differ by {error:.1e}, so nothing was timed")
+
+
+def race(calls: Mapping[str, Callable[[], Tensors]]) -> dict[str, list[float]]:
+    """Each one's seconds in every round, in this process."""
+    check_agreement(call() for call in calls.values())
+    return take_turns({name: partial(median_time, call) for name, call in calls.items()})
+
+
+def print_tables(tables: Sequence[Table], description: str | None) -> None:
+    """Those that the command line names, or all, in Markdown."""
+    by_name = {table.__name__: table for table in tables}
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("tables", nargs="*", help=f"any of {', '.join(by_name)}")
+    names = parser.parse_args().tables or list(by_name)
+    if unknown := set(names).difference(by_name):
+        parser.error(f"there is no table {min(unknown)!r}")
+    with plain_errors():
+        for name in names:
+            for number, row in enumerate(by_name[name]()):
+                print(f"| {' | '.join(map(str, row))} |", flush=True)
+                if number == 0:
+                    print("|---|" + "--:|" * (len(row) - 1))
+            print()
+    print(f"{cpu_name()}, {THREADS} threads unless stated, f32.")

@@ -1,0 +1,34 @@
+"""`plait explain` and `plait profile`."""
+
+import json
+from pathlib import Path
+
+import onnx
+import pytest
+
+from tests.models import model, noise
+
+
+@pytest.fixture(autouse=True)
+def _model(plait):
+    source = model("a = x @ W; y = Softmax(a)", x="float32[batch, 8]", W=noise(8, 16))
+    onnx.save(source, "model.onnx")
+
+
+def test_explain_follows_the_flags_and_writes_graphviz(plait):
+    printed = plait("explain model.onnx --pin Softmax=reference --shape x=5,8 --json -o plan.dot")
+    report = json.loads(printed.out)
+    assert report["placement"] == {"a": "cpu", "y": "reference"}
+    assert report["clusters"][0]["flops"] == 2 * 5 * 8 * 16
+    assert '"1" -> "2"' in Path("plan.dot").read_text()
+
+
+def test_profile_prints_kernels_and_writes_a_trace(plait):
+    printed = plait("profile model.onnx -o trace.json").out
+    assert "softmax" in printed and "the ceiling of cpu is" in printed
+    assert json.loads(Path("trace.json").read_text())["traceEvents"][0]["name"] == "call"
+
+
+@pytest.mark.parametrize("command", ["explain", "profile"])
+def test_a_pin_on_nothing_is_an_error(plait, command):
+    assert "closest are 'Softmax'" in plait.error(f"{command} model.onnx --pin softmax=reference")
