@@ -48,7 +48,7 @@ class OnnxRuntimeBackend(Backend):
         except ImportError as error:
             raise BackendError(
                 f"the backend 'onnxruntime' cannot start ({error}): "
-                "install it with `pip install 'plait[onnxruntime]'`"
+                "install it with `pip install onnxruntime`"
             ) from error
         self._ort.disable_telemetry_events()
         self.version = self._ort.__version__

@@ -172,8 +172,13 @@ class Writer:
     def named(
         self, results: Iterable[Value | Tensor], outputs: Iterable[Value]
     ) -> dict[Tensor, Shape]:
-        """Outputs need names of their own, since one may be an input, a constant or a repeat."""
-        return {self.op("Identity", x): y.shape for x, y in zip(results, outputs, strict=True)}
+        """An output that is an outer tensor, a constant or a repeat needs a name of its own."""
+        unclaimed = {tensor for operator in self.operators for tensor in operator.outputs}
+        shapes = {}
+        for tensor, value in zip(map(self.tensor, results), outputs, strict=True):
+            shapes[tensor if tensor in unclaimed else self.op("Identity", tensor)] = value.shape
+            unclaimed.discard(tensor)
+        return shapes
 
     def feeder(self, value: Value, op_type: type[AnyOp]) -> tuple[AnyOp, Sequence[Value]] | None:
         """The op that makes `value` and its inputs, if it is of this type and has one reader."""

@@ -1,0 +1,132 @@
+"""Mends the operations of a model that OpenVINO has read, where their results would be wrong.
+
+Networks are full of them, so refusing them would leave little to delegate.
+"""
+
+from __future__ import annotations
+
+import math
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from plait.backends.openvino import library
+
+# These give a number for NaN.
+_FORGETFUL = ("Relu", "Clamp", "Maximum", "Minimum", "HardSigmoid", "Exp")
+_CONVOLUTIONS = ("Convolution", "GroupConvolution")
+_INFINITY = np.float32(math.inf)
+
+
+def repair(model: Any) -> None:
+    ov, mender = library.load(), _Mender()
+    for node in model.get_ordered_ops():
+        mender.note(node)
+        if node.get_input_size() and node.get_output_element_type(0) == ov.Type.f32:
+            readers = node.output(0).get_target_inputs()
+            if (mended := mender.replacement(node, readers)) is not None:
+                if mender.varies(node):
+                    mender.varying.add(mended.get_name())
+                for reader in readers:
+                    reader.replace_source_output(mended.output(0))
+
+
+class _Mender:
+    """It is shown each node after those that feed it."""
+
+    def __init__(self) -> None:
+        self._opset = library.load().opset13
+        # The nodes that cannot be folded into constants, even for fixed shapes.
+        self.varying: set[str] = set()
+        # Along a chain such as min(max(x, 0), 6), it is enough to bring NaN back at the end.
+        self._owed: dict[str, list[Any]] = {}
+
+    def note(self, node: Any) -> None:
+        kind, feeders = node.get_type_name(), (x.get_node() for x in node.input_values())
+        if kind == "Parameter" or (kind != "ShapeOf" and any(map(self.varies, feeders))):
+            self.varying.add(node.get_name())
+
+    def varies(self, node: Any) -> bool:
+        return node.get_name() in self.varying
+
+    def replacement(self, node: Any, readers: Any) -> Any:
+        """The node that its readers should read instead, if any."""
+        opset, x = self._opset, node.input_value(0)
+        match node.get_type_name():
+            case "Relu" if _ends_convolution(x):
+                # This keeps NaN and still fuses. The like for a clamp is slower than a second pass.
+                return opset.abs(opset.elu(x, 0.0))
+            case kind if kind in _FORGETFUL:
+                return self._with_nan_restored(node, readers)
+            case "Divide":
+                self._keep_division(node)
+            case "MatMul" if self._has_constant_stack(node):
+                # Its kernel for three axes mishandles broadcasts. With four it takes another.
+                stack = opset.unsqueeze(node.input_value(1), [0])
+                return opset.squeeze(opset.matmul(x, stack, False, False), [0])
+            case "Gelu":  # It gives NaN for infinity.
+                return opset.select(opset.equal(x, _INFINITY), x, node)
+            case "ReduceMax" | "ReduceMin" as kind:
+                # It gives the greatest finite number for infinity. Only that overflows if doubled.
+                extreme = opset.reduce_max if kind == "ReduceMax" else opset.reduce_min
+                halves = opset.multiply(x, np.float32(0.5))
+                half = extreme(halves, node.input_value(1), node.get_keep_dims())
+                whole = opset.add(half, half)
+                return opset.select(opset.equal(opset.abs(whole), _INFINITY), whole, node)
+            case "Softmax" if not _only_mixed(node, readers):
+                # Beside a NaN it may give zeros, where the whole row should be NaN.
+                axes = [node.get_attributes()["axis"]]
+                return self._or_nan(node, opset.reduce_sum(node, axes, keep_dims=True))
+        return None
+
+    def _or_nan(self, y: Any, suspect: Any) -> Any:
+        return self._opset.select(self._opset.not_equal(suspect, suspect), suspect, y)
+
+    def _with_nan_restored(self, node: Any, readers: Any) -> Any:
+        suspects = [
+            origin
+            for operand in node.input_values()
+            for origin in self._owed.pop(operand.get_node().get_name(), [operand])
+            if _may_be_nan(origin)
+        ]
+        kinds = [reader.get_node().get_type_name() for reader in readers]
+        if len(kinds) == 1 and kinds[0] in _FORGETFUL:
+            self._owed[node.get_name()] = suspects
+            return None
+        return reduce(self._or_nan, suspects, node)
+
+    def _keep_division(self, node: Any) -> None:
+        # As a product with the reciprocal, 41 / 41 would not be 1.
+        node.get_rt_info()["nonconvertable_divide_0"] = True
+        dividend, divisor = node.input_values()
+        if self.varies(divisor.get_node()) and not self.varies(dividend.get_node()):
+            # Fused into the kernel that makes x, c / x would become x / c. So c must depend on x.
+            node.input(0).replace_source_output(self._or_nan(dividend, divisor).output(0))
+
+    def _has_constant_stack(self, product: Any) -> bool:
+        weights = product.input_value(1)
+        ranks = len(weights.get_partial_shape()), len(product.get_output_partial_shape(0))
+        return ranks == (3, 3) and not self.varies(weights.get_node())
+
+
+def _ends_convolution(port: Any, sums: int = 2) -> bool:
+    """Whether it is the result of a convolution, perhaps with a bias and a residual added."""
+    node = port.get_node()
+    if sums and node.get_type_name() == "Add":
+        return any(_ends_convolution(operand, sums - 1) for operand in node.input_values())
+    return node.get_type_name() in _CONVOLUTIONS
+
+
+def _may_be_nan(port: Any) -> bool:
+    node = port.get_node()
+    return node.get_type_name() != "Constant" or bool(np.isnan(node.data).any())
+
+
+def _only_mixed(softmax: Any, readers: Any) -> bool:
+    """As in attention, which must stay fusable: a product spreads a NaN over the row by itself."""
+    rank = len(softmax.get_output_partial_shape(0))
+    return softmax.get_attributes()["axis"] % rank == rank - 1 and all(
+        (reader.get_node().get_type_name(), reader.get_index()) == ("MatMul", 0)
+        for reader in readers
+    )
