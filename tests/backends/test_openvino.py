@@ -132,7 +132,21 @@ def test_it_convolves_in_bytes_between_quantisation_pairs(compilations, form, ze
     x, y = noise(1, 16, 8, 8), np.empty((1, 16, 6, 6), "f4")
     bound(NAME, source)([x], [y], UNWATCHED)
     assert_agree([y], [plait.load(source, backends=["reference"])(x)])
-    assert {("Convolution", "u8"), ("Convolution", "i8")} & set(kernels(compilations[0]))
+    precision = dict(kernels(compilations[0]))["Convolution"]
+    assert precision in (["f32"] if network._bytes_saturate() else ["u8", "i8"])
+
+
+def test_products_of_bytes_do_not_saturate_without_vnni():
+    code = """if True:
+        from tests.backends.test_openvino import NAME, UNWATCHED, bound, model, np
+        text = "y = Conv(DequantizeLinear(QuantizeLinear(x, 1.0), 1.0), DequantizeLinear(W, 2.0))"
+        source = model(text, x="float32[1, 16, 3, 3]", W=np.full((16, 16, 3, 3), 127, "i1"))
+        y = np.empty((1, 16, 1, 1), "f4")
+        bound(NAME, source)([np.full((1, 16, 3, 3), 255, "f4")], [y], UNWATCHED)
+        assert (y == 144 * 255 * 127 * 2).all(), y
+    """
+    settings = {"ONEDNN_MAX_CPU_ISA": "AVX2", "PYTHONPATH": os.pathsep.join(sys.path)}
+    subprocess.run([sys.executable, "-c", code], env=os.environ | settings, check=True)
 
 
 @pytest.mark.parametrize("zero", [0, 9])

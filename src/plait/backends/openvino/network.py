@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from functools import cache
 from typing import Any
 
+import numpy as np
 import onnx
 
 from plait.backends.openvino import library
@@ -28,6 +30,9 @@ def compiled(exported: Exported, threads: int) -> Any:
     try:
         model = _read(exported)
         repair(model)
+        op_types = {node.op_type for node in exported.model.graph.node}
+        if op_types & {"QuantizeLinear", "DequantizeLinear"} and _bytes_saturate():
+            settings["LP_TRANSFORMS_MODE"] = False
         return core.compile_model(model, "CPU", settings | {"ENABLE_HYPER_THREADING": True})
     except Exception as error:  # Its errors have no base of their own.
         raise BackendError(f"openvino cannot compile it: {gist(error)}") from error
@@ -37,6 +42,20 @@ def gist(error: Exception) -> str:
     """Its messages start with a line for each source file that passed them on."""
     lines = (line.strip() for line in str(error).splitlines())
     return " ".join(line for line in lines if line and not line.startswith("Exception from"))
+
+
+@cache
+def _bytes_saturate() -> bool:
+    """On x86 without VNNI, its kernels add pairs of products of bytes in 16 bits."""
+    ov, shape = library.load(), (1, 16, 4, 4)
+    opset, limits = ov.opset13, [np.array(limit, np.float32) for limit in (0, 255, 0, 255)]
+    x = opset.parameter(shape, np.float32)
+    steps = opset.convert(opset.constant(np.full((16, 16, 1, 1), 127, np.int8)), "f32")
+    operands = opset.fake_quantize(x, *limits, 256), opset.multiply(steps, np.float32(2))
+    y = opset.convolution(*operands, [1, 1], [0, 0], [0, 0], [1, 1])
+    settings = _SETTINGS | {"INFERENCE_NUM_THREADS": 1}
+    probe = library.core().compile_model(ov.Model([y], [x]), "CPU", settings)
+    return bool((probe(np.full(shape, 255, np.float32))[0] != 16 * 255 * 127 * 2).any())
 
 
 def _read(exported: Exported) -> Any:
