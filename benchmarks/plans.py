@@ -25,6 +25,7 @@ from plait.options import Options
 from plait.plan.partition import partition
 from plait.plan.placement import Placement
 from plait.plan.tasks import Plan
+from plait.runtime.arena import Arena
 from tests.models import model, noise
 
 BACKENDS = ("onnxruntime", "openvino", "cpu")
@@ -87,19 +88,20 @@ def arena() -> Iterator[Sequence[object]]:
 
 
 def partitioning() -> Iterator[Sequence[object]]:
-    """Each node reads two of the last 16, and has one of three backends at random."""
+    """With the arena's plan. Each node reads the last and any other, on one of three backends."""
     yield "Nodes", "Clusters", "Seconds", "µs for each node"
     backends = [start("reference", Options()) for _ in range(3)]
     for count in (1_000, 10_000, 100_000):
         random, b = np.random.default_rng(0), ops.Builder()
         values = [Value(TensorType(F32, (4,)), name="x")]
-        for back in random.integers(1, 17, count):
-            values.append(b.add(values[-1], values[max(len(values) - back, 0)]))
+        for fraction in random.random(count):
+            values.append(b.add(values[-1], values[int(fraction * len(values))]))
         graph = b.graph(values[:1], values[-1:])
         homes = zip(graph.nodes, random.integers(3, size=count), strict=True)
         placements = {node: Placement(backends[home]) for node, home in homes}
         started = time.perf_counter()
         plan = Plan(graph, partition(graph, placements))
+        Arena(plan, in_order=True).layout({})
         seconds = time.perf_counter() - started
         yield f"{count:,}", f"{len(plan.tasks):,}", f"{seconds:.2f}", f"{1e6 * seconds / count:.0f}"
 

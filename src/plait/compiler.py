@@ -13,6 +13,7 @@ from plait.errors import UnsupportedError, warn
 from plait.ir import Graph, Module, show, verify
 from plait.ir.printer import dump, dumping
 from plait.options import Options
+from plait.passes import simplify
 from plait.passes.fence import fenced, unfenced
 from plait.plan.checks import schedule_checks
 from plait.plan.partition import partition, without_slivers
@@ -20,6 +21,7 @@ from plait.plan.pins import NO_PINS, Pins
 from plait.plan.placement import Placements, Policy
 from plait.plan.strands import strands
 from plait.plan.tasks import Plan
+from plait.plan.views import as_views
 from plait.runtime.assembly import assemble
 from plait.runtime.fallback import ClusterCompiler
 from plait.runtime.machine import Routine, Runnable
@@ -37,6 +39,8 @@ def compile_module(module: Module, options: Options, *, optimise: bool = True) -
     compiler = Compiler(named, options, pins, optimise)
 
     graph = compiler.optimise(module.graph, compiler.policy)
+    for surprise in compiler.policy.surprises(graph, options.placement == "priority"):
+        warn(surprise)
     # Those that the inputs alone decide are reported in terms of the inputs.
     first = schedule_checks(graph)[None]
     rest = replace(graph, checks=tuple(c for c in graph.checks if c not in first))
@@ -67,10 +71,12 @@ class Compiler:
     def optimise(self, graph: Graph, policy: Policy) -> Graph:
         graph = _checked("imported", graph)
         if self._rewrite:
+            quantised = any(backend.runs_quantised for backend in policy.named)
+            basics = simplify.KEEPING_QUANTISED_WEIGHTS if quantised else simplify.RULES
             graph = fenced(graph, policy.pins.of) if policy.pins else graph
-            graph = _checked("simplified", passes.simplified(graph))
-            graph = _checked("composites", passes.with_composites(graph))
-            graph = _checked("norms-absorbed", passes.with_norms_absorbed(graph))
+            graph = _checked("simplified", passes.simplified(graph, basics))
+            graph = _checked("composites", passes.with_composites(graph, basics))
+            graph = _checked("norms-absorbed", passes.with_norms_absorbed(graph, basics))
             graph = unfenced(graph) if policy.pins else graph
         if listing := "".join(f"\n  {line}" for line in policy.fallbacks(graph)):
             if self._options.strict:
@@ -85,6 +91,8 @@ class Compiler:
     ) -> Routine:
         """`prefix` starts the names of its clusters."""
         placements = self._place(graph, policy) if placements is None else placements
+        if len({(each.backend, each.strand) for each in placements.values() if each.backend}) > 1:
+            placements = placements | as_views(graph, partition(graph, placements))
         clusters, executables = self._clusters.compile(graph, placements, policy)
 
         def region(inner: Graph, policy: Policy, prefix: str, is_new: bool) -> Routine:

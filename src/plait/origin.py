@@ -63,7 +63,7 @@ class Origin:
 
         if self._file_stamp() != self._stamp:
             raise ModelError(f"{str(self._source)!r} has changed since it was loaded")
-        return import_model(self._source, outputs)
+        return import_model(self._source, outputs, self.options.pin)
 
     def _file_stamp(self) -> tuple[int, int] | None:
         try:

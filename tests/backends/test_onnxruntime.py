@@ -44,7 +44,7 @@ def fused(monkeypatch, tmp_path):
     def op_types(source):
         with monkeypatch.context() as patch:
             patch.setattr(native, "SessionOptions", saving)
-            compiled(NAME, source)
+            load(NAME, source)
         return {node.op_type for node in onnx.load(path, load_external_data=False).graph.node}
 
     return op_types

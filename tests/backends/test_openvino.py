@@ -129,9 +129,7 @@ def test_it_convolves_in_bytes_between_quantisation_pairs(compilations, form, ze
     """
     weights = {"W": noise(16, 16, 3, 3, dtype="int8"), "S": np.full(16, 1 / 16, "f4")}
     source = model(text, x="float32[1, 16, 8, 8]", Z=np.uint8(zero), **weights)
-    x, y = noise(1, 16, 8, 8), np.empty((1, 16, 6, 6), "f4")
-    bound(NAME, source)([x], [y], UNWATCHED)
-    assert_agree([y], [plait.load(source, backends=["reference"])(x)])
+    agrees([NAME], source, {"x": noise(1, 16, 8, 8)})
     precision = dict(kernels(compilations[0]))["Convolution"]
     assert precision in (["f32"] if network._bytes_saturate() else ["u8", "i8"])
 

@@ -1,10 +1,12 @@
 """The arena planner."""
 
 from itertools import combinations
+from unittest.mock import patch
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from plait.plan import memory
 from plait.plan.memory import (
     ALIGNMENT,
     ArenaPlanner,
@@ -86,3 +88,19 @@ def test_a_chain_needs_two_buffers():
     after = [[], *([i] for i in range(count))]
     in_any = conflicts_in_any_order([[i, i + 1] for i in range(count)], after)
     assert [spans_of([640] * count, each)[1] for each in (in_order, in_any)] == [1280, 1280]
+
+
+@given(task_graphs())
+def test_a_crowd_gets_memory_of_its_own_and_still_never_overlaps(graph):
+    after, users = graph
+    lifetimes, sizes = [Lifetime(tasks[0], tasks[-1]) for tasks in users], [64] * len(users)
+    for find in (
+        lambda: conflicts_in_any_order(users, after),
+        lambda: conflicts_in_sequence(lifetimes),
+    ):
+        together = list(find())
+        with patch.object(memory, "CROWD", 2):
+            conflicts = list(find())
+        assert len(conflicts) <= 3 * len(users)
+        spans, _ = spans_of(sizes, conflicts)
+        assert all(set(spans[a]).isdisjoint(spans[b]) for a, b in together)

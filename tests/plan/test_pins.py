@@ -82,7 +82,6 @@ def test_pins_reach_into_a_loop(pin, expected):
         ({"Expp": "cpu"}, plait.InputError, "no node or op type 'Expp'; the closest are 'Exp'"),
         ({"Exp": "gpu"}, plait.BackendError, "there is no backend 'gpu'"),
         ({"Exp": "idle"}, plait.UnsupportedError, "pinned to 'idle', which refuses it: not to its"),
-        ({"a": "cpu", "b": "reference"}, plait.InputError, "one and the same value"),
         (["Exp"], plait.InputError, "pin must be a dict"),
     ],
 )
@@ -90,3 +89,23 @@ def test_a_pin_that_cannot_hold_is_an_error(monkeypatch, pin, error, message):
     install(monkeypatch, Fake("idle", lambda node: False))
     with pytest.raises(error, match=message):
         plait.load(model("a = Exp(x); b = Exp(x); y = a + b", x="float32[2]"), pin=pin)
+
+
+@pytest.mark.parametrize(
+    ("pin", "expected"),
+    [
+        ({"a": "reference"}, ("reference", "cpu")),
+        ({"a": "cpu", "b": "reference"}, ("cpu", "reference")),
+        ({"Exp": "reference", "a": "cpu"}, ("cpu", "reference")),
+    ],
+)
+def test_equal_nodes_keep_their_own_pins(pin, expected):
+    loaded = plait.load(model("a = Exp(x); b = Exp(x); y = a + b", x="float32[2]"), pin=pin)
+    placement = loaded.explain({"x": noise(2)}).placement
+    assert (placement["a"], placement["b"]) == expected
+
+
+def test_a_pin_on_a_node_that_is_folded_away_is_reported():
+    source = model("y = x + Erf(W)", x="float32[2]", W=noise(2))
+    with pytest.warns(UserWarning, match="the pin on 'Erf' has no effect"):
+        plait.load(source, pin={"Erf": "reference"})

@@ -100,3 +100,9 @@ def test_bad_data_names_its_node_and_notes_its_cluster():
     with pytest.raises(plait.InputError, match=r"node 'y' \(Gather\)") as caught:
         loaded(noise(2), [2])
     assert caught.value.__notes__ == ["in cluster 1 on 'cpu'"]
+
+
+def test_a_first_choice_that_takes_nothing_is_reported(monkeypatch):
+    install(monkeypatch, Fake("idle", lambda node: False))
+    with pytest.warns(UserWarning, match="'idle' takes no node of this model: not to its taste"):
+        plait.load(model("y = Exp(x)", x="float32[2]"), backends=["idle", "cpu"])

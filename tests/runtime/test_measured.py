@@ -158,3 +158,26 @@ def test_bad_input_spoils_no_later_call():
         with pytest.raises(plait.InputError, match="Gather"):
             loaded(noise(2), [0, 0, 1])
         assert_agree([loaded(noise(2), [0, 1])], [np.exp(noise(2))[None, 1:]])
+
+
+def test_a_trial_that_left_a_backend_out_is_not_kept(monkeypatch, clock, tmp_path):
+    def crash(cluster, watch):
+        raise RuntimeError("lost")
+
+    slow, fast = clock.costing(MatMul=5, Conv=5), clock.costing(MatMul=1, Conv=1)
+    install(monkeypatch, Fake("a", before=crash), Fake("b", before=slow))
+    with pytest.warns(UserWarning, match="leaves out 'a'"):
+        measured(tmp_path)
+    install(monkeypatch, Fake("a", before=fast), Fake("b", before=slow))
+    assert places(measured(tmp_path)) == "aaa"
+
+
+def test_a_call_with_a_timeout_holds_no_trial(monkeypatch, clock):
+    costs = {"a": clock.costing(MatMul=5, Conv=5), "b": clock.costing(MatMul=1, Conv=1)}
+    install(monkeypatch, *(Fake(name, before=costs[name]) for name in "ab"))
+    loaded = plait.load(SOURCE, backends=["a", "b"], placement="measured", cache_dir=False)
+    with pytest.warns(UserWarning, match="until `warmup`"):
+        loaded.run({"x": X}, timeout=60)
+    assert clock.now == pytest.approx(0.015, abs=1e-3)
+    loaded.warmup({"x": X})
+    assert loaded.explain({"x": X}).to_dict()["race_winner"] == "b"

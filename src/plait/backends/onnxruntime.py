@@ -40,6 +40,7 @@ _code = cache(onnx.helper.np_dtype_to_tensor_dtype)
 
 class OnnxRuntimeBackend(Backend):
     name = "onnxruntime"
+    runs_quantised = True
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)

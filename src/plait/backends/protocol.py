@@ -47,6 +47,7 @@ class Backend(ABC):
     name: str
     version = ""  # Of whatever decides its speed. Timings of another version are not reused.
     on_host = True  # Whether it works on the CPU's cores.
+    runs_quantised = False  # Whether it wants quantised weights as they are, and not as floats.
     seconds_per_node = 0.0  # What the smallest node costs it.
 
     def __init__(self, options: Options) -> None:

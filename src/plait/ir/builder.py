@@ -29,7 +29,7 @@ class GraphBuilder:
         self.definitions: list[Value] = []
         self.captures: dict[Value, Value] = {}
         self._own: set[Value] = set()
-        self._nodes: dict[tuple[Op, tuple[Value, ...]], Node] = {}
+        self._nodes: dict[tuple[Op, tuple[Value, ...], str], Node] = {}
         self._constants: dict[Hashable, Value] = {}
 
     @property
@@ -46,11 +46,12 @@ class GraphBuilder:
 
     def node(self, op: Op, inputs: Sequence[Value], types: Iterable[TensorType]) -> Node:
         """The node for `op` on `inputs`, whose result types are already known."""
-        key = (op, tuple(map(self._local, inputs) if self.parent else inputs))
+        operands = tuple(map(self._local, inputs) if self.parent else inputs)
+        key = op, operands, self.sources[0].pin if self.sources else ""
         if existing := self._nodes.get(key):
             existing.sources = merge(existing.sources, self.sources)
         else:
-            self._nodes[key] = Node(*key, types, self.sources)
+            self._nodes[key] = Node(op, operands, types, self.sources)
             self._own.update(self._nodes[key].outputs)
         return self._nodes[key]
 

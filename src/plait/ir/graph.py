@@ -7,7 +7,7 @@ gone as soon as nothing points at it, and a pass makes a new graph without harmi
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -92,6 +92,13 @@ class Graph:
                 stack.append((node, True))
                 stack.extend((value.node, False) for value in reversed(node.inputs) if value.node)
         return tuple(order)
+
+    def all_nodes(self) -> Iterator[Node]:
+        """Those in its regions too."""
+        for node in self.nodes:
+            yield node
+            for region in node.op.regions:
+                yield from region.all_nodes()
 
     @property
     def symbols(self) -> set[str]:

@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple, TypeAlias
+from collections.abc import Mapping
+from typing import NamedTuple, TypeAlias, TypeVar
+
+T = TypeVar("T")
 
 
 class Source(NamedTuple):
     name: str
     op_type: str
+    pin: str = ""  # Equal nodes that are pinned to different backends are not merged.
+
+    def choice_among(self, pins: Mapping[str, T]) -> T | None:
+        """A pin by name beats one by op type."""
+        return pins.get(self.name) or pins.get(self.op_type)
 
     def __str__(self) -> str:
         return f"{self.name!r} ({self.op_type})"

@@ -9,6 +9,7 @@ import numpy as np
 from plait import ops
 from plait.ir import BOOL, Op, Shape, Value, dims, elements
 from plait.ops import Builder
+from plait.ops.quantise import Dequantise
 from plait.passes import widen
 from plait.passes.patterns import const, op, var
 from plait.passes.rewrite import rule
@@ -25,8 +26,15 @@ def fold_constants(b: Builder, root: Value) -> Value | None:
     inputs = root.node.inputs
     sizes = [value.data.size for value in inputs if value.data is not None]
     if isinstance(root.op, ops.Composite) and len(sizes) == len(inputs):
-        return root.op.decompose(b, *inputs)
+        return None if isinstance(root.op, Dequantise) else root.op.decompose(b, *inputs)
     return b.fold(root.node.op, inputs, root.type, max(FOLD_LIMIT, sum(sizes)))
+
+
+@rule(op(Dequantise, name="kind"))
+def dequantise_weights(b: Builder, root: Value, kind: Dequantise) -> Value | None:
+    assert root.node
+    known = all(value.data is not None for value in root.node.inputs)
+    return kind.decompose(b, *root.node.inputs) if known else None
 
 
 @rule(op(ops.Expand, x) | op(ops.Concat, x) | op(ops.Pad, x, var("fill")) | op(ops.Cast, x))
@@ -141,7 +149,7 @@ def pad_into_conv(
     return b.apply(replace(conv, window=window), x, filters)
 
 
-RULES = (
+KEEPING_QUANTISED_WEIGHTS = (
     fold_constants,
     drop_idle_op,
     drop_whole_slice,
@@ -157,3 +165,4 @@ RULES = (
     pad_into_conv,
     *widen.RULES,
 )
+RULES = (dequantise_weights, *KEEPING_QUANTISED_WEIGHTS)

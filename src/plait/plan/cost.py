@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 from plait import ops
 from plait.ir import Node, Shape, Value, dims
+from plait.ops.control import FOREVER, Loop
 from plait.ops.window import ConvTranspose
 
 # Round figures for one core. They decide only what is tiny and what is large.
@@ -33,6 +34,15 @@ def flops(node: Node) -> Shape:
         case ops.Elementwise() | ops.Composite(), _:
             return node.output.shape
     return (0,)
+
+
+def flops_within(node: Node) -> Shape:
+    """With its regions': the first branch, and one trip of a loop whose limit is not known."""
+    if not node.op.regions:
+        return flops(node)
+    once = sum(dims.product(flops_within(inner)) for inner in node.op.regions[0].nodes)
+    limit = ops.contents(node.inputs[0]) if isinstance(node.op, Loop) else None
+    return (once,) if limit is None or limit.item() == FOREVER else (once, limit.item())
 
 
 def typical_bytes(values: Iterable[Value]) -> int:

@@ -9,7 +9,11 @@ from typing import NamedTuple, TypeAlias
 
 ALIGNMENT = 64
 
-# Two buffers, by number, that may be alive at once.
+# With more buffers alive than this, the longest-lived gets memory of its own. That keeps the number
+# of conflicts linear in the number of buffers.
+CROWD = 128
+
+# Two buffers, by number, that may be alive at once. One paired with itself shares with none.
 Conflict: TypeAlias = tuple[int, int]
 
 
@@ -26,6 +30,9 @@ def conflicts_in_sequence(lifetimes: Sequence[Lifetime]) -> Iterator[Conflict]:
         alive = [other for other in alive if lifetimes[other].last >= lifetimes[index].first]
         yield from ((other, index) for other in alive)
         alive.append(index)
+        if len(alive) > CROWD:
+            alive.remove(loner := max(alive, key=lambda other: lifetimes[other].last))
+            yield loner, loner
 
 
 def conflicts_in_any_order(
@@ -54,6 +61,10 @@ def conflicts_in_any_order(
             yield from ((other, buffer) for other in alive)
             alive.append(buffer)
             born |= 1 << buffer
+            if len(alive) > CROWD:
+                alive.remove(loner := max(alive, key=lambda other: users[other][-1]))
+                born ^= 1 << loner
+                yield loner, loner
 
 
 def _members(bits: int) -> Iterator[int]:
@@ -75,9 +86,12 @@ class ArenaPlanner:
     def __init__(self, count: int, conflicts: Iterable[Conflict]) -> None:
         self._conflicts: list[list[int]] = [[] for _ in range(count)]
         self._last: tuple[list[int], tuple[list[int], int]] | None = None
+        self._loners: set[int] = set()
         for a, b in conflicts:
             self._conflicts[a].append(b)
             self._conflicts[b].append(a)
+            if a == b:
+                self._loners.add(a)
 
     def place(self, sizes: Sequence[int]) -> tuple[list[int], int]:
         """Each buffer's offset, and the arena's size. The largest go first, each lowest it fits."""
@@ -89,15 +103,18 @@ class ArenaPlanner:
 
     def _place(self, sizes: Sequence[int]) -> tuple[list[int], int]:
         spans: dict[int, tuple[int, int]] = {}
-        for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
+        sharers = (index for index in range(len(sizes)) if index not in self._loners)
+        for index in sorted(sharers, key=lambda index: -sizes[index]):
             size, offset = sizes[index], 0
             for start, end in sorted(spans[i] for i in self._conflicts[index] if i in spans):
                 if offset + size <= start:
                     break
                 offset = max(offset, end)
             spans[index] = offset, offset + size
-        offsets = [spans[index][0] for index in range(len(sizes))]
-        return offsets, max((end for _, end in spans.values()), default=0)
+        top = max((end for _, end in spans.values()), default=0)
+        for index in self._loners:
+            spans[index] = top, (top := top + sizes[index])
+        return [spans[index][0] for index in range(len(sizes))], top
 
 
 def aligned(size: int) -> int:

@@ -12,7 +12,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from plait.backends.protocol import Backend
-from plait.ir import Graph, Node, Value
+from plait.ir import Graph, Node, Poly, Value
 from plait.plan import cost
 from plait.plan.checks import awaited_definers
 from plait.plan.placement import Placement, Placements, Policy
@@ -161,7 +161,9 @@ def without_slivers(clusters: Sequence[Cluster], policy: Policy) -> Placements:
     seconds = {cluster: sum(map(cost.typical_seconds, cluster.nodes)) for cluster in neighbours}
     for cluster in sorted(seconds, key=seconds.__getitem__):
         fixed = any(each.pinned for each in cluster.placements.values())
-        if fixed or cluster in settled or not cluster.backend:
+        # One whose sizes vary may turn out to be large.
+        varies = any(isinstance(n, Poly) for v in cluster.reads + cluster.writes for n in v.shape)
+        if fixed or varies or cluster in settled or not cluster.backend:
             continue
         for host in neighbours[cluster]:
             backend = host.backend

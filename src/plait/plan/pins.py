@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 
 from plait.backends.protocol import Backend
 from plait.errors import InputError
-from plait.ir import Node, Sources
+from plait.ir import Node, Source, Sources
 
 
 class Pins:
     def __init__(self, pins: Mapping[str, Backend], sources: Sources) -> None:
         self._pins = pins
-        known = {word for source in sources for word in source} if pins else set()
+        known = _words(sources) if pins else set()
         for word in pins:
             if word not in known:
                 close = ", ".join(map(repr, get_close_matches(word, known)))
@@ -24,22 +24,22 @@ class Pins:
         return bool(self._pins)
 
     def of(self, node: Node) -> Backend | None:
-        """A pin by name beats one by op type."""
         if not self._pins:
             return None
-        for words in zip(*node.sources, strict=True):
-            found = {self._pins[word]: word for word in words if word in self._pins}
-            if len(found) > 1:
-                both = " and ".join(f"{word!r} to {b.name!r}" for b, word in found.items())
-                raise InputError(f"pin gives {both}, but they compute one and the same value")
-            if found:
-                return next(iter(found))
-        return None
+        return next(filter(None, (each.choice_among(self._pins) for each in node.sources)), None)
+
+    def unused(self, nodes: Iterable[Node]) -> list[str]:
+        known = _words(source for node in nodes for source in node.sources) if self else set()
+        return [word for word in self._pins if word not in known]
 
     def inside(self, node: Node) -> set[Backend]:
         """Those that the nodes in its regions are pinned to."""
-        inner = [each for region in node.op.regions for each in region.nodes] if self else []
-        return set(filter(None, map(self.of, inner))).union(*map(self.inside, inner))
+        inner = (each for region in node.op.regions for each in region.all_nodes())
+        return set(filter(None, map(self.of, inner))) if self else set()
+
+
+def _words(sources: Iterable[Source]) -> set[str]:
+    return {word for source in sources for word in (source.name, source.op_type)}
 
 
 NO_PINS = Pins({}, ())

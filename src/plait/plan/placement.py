@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import TypeAlias
@@ -9,7 +10,7 @@ from typing import TypeAlias
 from plait.backends.protocol import Backend
 from plait.errors import UnsupportedError
 from plait.ir import Graph, Node, describe
-from plait.ops.host import HostOp, Opaque
+from plait.ops.host import Deferred, HostOp, Opaque
 from plait.plan.pins import NO_PINS, Pins
 
 
@@ -73,6 +74,19 @@ class Policy:
             elif placement.backend is None:
                 for region in node.op.regions:
                     yield from self.within(node).fallbacks(region)
+
+    def surprises(self, graph: Graph, in_order: bool) -> Iterator[str]:
+        """What was asked for and has no effect. The backends may be `in_order` of preference."""
+        nodes = list(graph.all_nodes())
+        if any(isinstance(node.op, Deferred) for node in nodes):
+            return  # More nodes are to come.
+        for word in self.pins.unused(nodes):
+            yield f"the pin on {word!r} has no effect: it was folded away, or no output needs it"
+        if in_order and len(self.named) > 1:
+            first = self.named[0]
+            refusals = Counter(self.refusal(first, n) for n in nodes if not self.pins.of(n))
+            if refusals and None not in refusals:
+                yield f"{first.name!r} takes no node of this model: {refusals.most_common()[0][0]}"
 
     def _pinned(self, node: Node, pin: Backend) -> Placement:
         if not (refusal := self.refusal(pin, node)):

@@ -49,6 +49,7 @@ class Explanation:
             ],
             "arena_bytes": _arena_bytes(call),
             "race_ms": {name: 1e3 * seconds for name, seconds in call.race.items()},
+            "race_winner": call.winner,
             "placement": self.placement,
         }
 
@@ -103,8 +104,9 @@ def _cluster(step: Step, after: list[str], runs: Sequence[Span], total: int) -> 
             reasons[node.reason].append(node.sources)
     # Only a backend that tells of its kernels shows more than the rewrites have merged.
     kernels = {kernel.sources: kernel.name for span in runs for kernel in span.kernel_runs}
-    groups = kernels or {node.sources: node.op for node in step.nodes}
+    groups = kernels or {node.sources: node.op for node in step.nodes if node.flops != (0,)}
     flops = sum(span.flops for span in runs)
+    told = not any(span.is_opaque for span in runs)
     return {
         "name": step.name,
         "backend": step.where,
@@ -113,7 +115,7 @@ def _cluster(step: Step, after: list[str], runs: Sequence[Span], total: int) -> 
         "runs": len(runs),
         "flops": flops,
         "share": flops / total,
-        "arena_bytes": max((span.arena_bytes for span in runs), default=0),
+        "arena_bytes": max((span.arena_bytes for span in runs), default=0) if told else None,
         "reasons": [
             {"reason": reason, "nodes": _names(merge(*sources))}
             for reason, sources in reasons.items()
@@ -133,8 +135,11 @@ def _transfer(step: Move, runs: Sequence[Span]) -> dict[str, Any]:
 
 
 def _arena_bytes(span: Span) -> int:
-    """The tensors between clusters, and the largest of the clusters' own, which take turns."""
-    return span.arena_bytes + max(map(_arena_bytes, span.inner), default=0)
+    """The tensors between clusters, and the clusters' own, which take turns on each thread."""
+    largest: Counter[int] = Counter()
+    for inner in span.inner:
+        largest[inner.thread] = max(largest[inner.thread], _arena_bytes(inner))
+    return span.arena_bytes + largest.total()
 
 
 def _names(sources: Sources) -> list[str]:
@@ -170,7 +175,9 @@ def _sections(report: dict[str, Any]) -> Iterator[str]:
             ((t["tensor"], t["from"], t["to"], text.size(t["bytes"])) for t in report["transfers"]),
         )
     if race := report["race_ms"]:
-        yield text.table(["plan", ">ms"], ((name, f"{ms:.3f}") for name, ms in race.items()))
+        marks = {report["race_winner"]: "chosen"}
+        plans = ((name, f"{ms:.3f}", marks.get(name, "")) for name, ms in race.items())
+        yield text.table(["measured plan", ">ms", ""], plans)
     yield (
         f"executor {report['executor']}, arena {text.size(report['arena_bytes'])}, "
         f"transfers {len(report['transfers'])}"

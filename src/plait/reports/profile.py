@@ -72,8 +72,8 @@ def _cluster(step: Step, spans: Sequence[Span]) -> dict[str, Any]:
         "set_up_ms": set_up,
         "execution_ms": execution,
         "flops": sum(span.flops for span in spans),
-        "arena_bytes": largest.arena_bytes,
-        "live_bytes": largest.live_bytes,
+        "arena_bytes": None if largest.is_opaque else largest.arena_bytes,
+        "live_bytes": None if largest.is_opaque else largest.live_bytes,
     }
 
 
@@ -130,6 +130,8 @@ def _sections(report: dict[str, Any]) -> Iterator[str]:
             )
         yield text.table(["kernel", ">runs", ">ms", ">share", ">GFLOP/s", ">GB/s", "nodes"], rows)
     lines = [f"{report['ms']:.3f} ms, with a peak of {text.size(report['peak_bytes'])} in tensors"]
+    if opaque := {row["backend"] for row in report["clusters"] if row["arena_bytes"] is None}:
+        lines.append(f"the kernels and memory inside {', '.join(sorted(opaque))} cannot be seen")
     for name, best in report["ceilings"].items():
         rates = f"{best['gflops']:.0f} GFLOP/s, and {best['gbps']:.0f} GB/s from memory"
         lines.append(f"the ceiling of {name} is {rates}")

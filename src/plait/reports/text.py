@@ -29,7 +29,9 @@ def some(names: Sequence[str], most: int = 3) -> str:
     return ", ".join(names[:most]) + more
 
 
-def size(count: float) -> str:
+def size(count: float | None) -> str:
+    if count is None:
+        return "?"
     for unit in ("B", "kB", "MB"):
         if count < 999.5:
             return f"{count:.3g} {unit}"

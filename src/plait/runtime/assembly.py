@@ -10,6 +10,7 @@ from weakref import WeakValueDictionary
 
 from plait.backends.protocol import Executable
 from plait.ir import Check, Graph
+from plait.ops import Concat, Slice
 from plait.plan.checks import schedule_checks
 from plait.plan.partition import Cluster
 from plait.plan.placement import Policy
@@ -18,7 +19,7 @@ from plait.runtime.executors import default_executor
 from plait.runtime.host import host_action
 from plait.runtime.machine import Routine
 from plait.runtime.sizes import Checker
-from plait.runtime.steps import HostStep, Move, Segment, Step
+from plait.runtime.steps import HostStep, Join, Move, Part, Segment, Step
 
 # Takes a graph, its policy, the prefix of its clusters' names, and whether it is newly imported.
 CompileRegion: TypeAlias = Callable[[Graph, Policy, str, bool], Routine]
@@ -41,10 +42,14 @@ def assemble(
             steps.append(Move(task, work, value.node.sources if value.node else (), value.name))
             continue
         name = f"{prefix}{next(numbers)}"
+        node = work.nodes[0]
         if work.backend:
             steps.append(Segment(task, work, name, executables[work], backends))
+        elif isinstance(node.op, Concat):
+            steps.append(Join(task, work, name, node.op))
+        elif isinstance(node.op, Slice):
+            steps.append(Part(task, work, name, node.op))
         else:
-            (node,) = work.nodes
             within = policy.within(node)
             steps.append(_host_step(task, work, name, checks[node], within, compile_region))
     return Routine(plan, steps, checks[None], executor or default_executor(steps))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, Protocol
 
@@ -61,6 +61,13 @@ class Routine:
             if isinstance(step, Segment):
                 step.tune(symbols)
         self.run(inputs, symbols, watch)
+
+    def all_steps(self) -> Iterator[Step]:
+        """Those of its regions too."""
+        for step in self.steps:
+            yield step
+            for region in step.regions():
+                yield from region.all_steps()
 
     def _trace(self, slots: Slots, symbols: Symbols, watch: Watch) -> None:
         span = watch.probe

@@ -7,18 +7,20 @@ import re
 import threading
 from collections.abc import Hashable, Sequence
 from dataclasses import asdict
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from plait.backends.watch import Watch
+from plait.errors import warn
 from plait.hardware import cpu_name
 from plait.ir import show
 from plait.runtime import disk
 from plait.runtime.machine import Routine
 from plait.runtime.sizes import Symbols
 from plait.runtime.trace import Span
-from plait.runtime.trial import Choices, Timings, Trial
+from plait.runtime.trial import MIXED, Choices, Timings, Trial
 
 
 class _Decision(NamedTuple):
@@ -36,13 +38,15 @@ class Measured:
         self._deciding = threading.Lock()
 
     def run(self, inputs: Sequence[Any], symbols: Symbols, watch: Watch) -> list[Any]:
+        if not self._decisions and watch.is_armed:
+            return self._unmeasured.run(inputs, symbols, watch)
         if not self._decisions:
             with self._deciding:
                 if not self._decisions:
                     self._decide(inputs, symbols, watch)
         decision = self._nearest(inputs)
         if isinstance(watch.probe, Span):
-            watch.probe.race = decision.timings.race
+            watch.probe.race, watch.probe.winner = decision.timings.race, decision.timings.winner
         return decision.routine.run(inputs, symbols, watch)
 
     def warm_up(self, inputs: Sequence[Any], symbols: Symbols, watch: Watch) -> None:
@@ -51,6 +55,11 @@ class Measured:
                 known.routine.warm_up(inputs, symbols, watch)
             else:
                 self._decide(inputs, symbols, watch)
+
+    @cached_property
+    def _unmeasured(self) -> Routine:
+        warn("a trial would outlast a timeout, so until `warmup` the placement is by priority")
+        return self._choices.build(self._choices.policy, None)
 
     def _nearest(self, inputs: Sequence[Any]) -> _Decision:
         first, *others = self._decisions.values()
@@ -67,7 +76,7 @@ class Measured:
         path = folder / "timings" / f"{self._key(inputs)}.json" if folder else None
         if not (timings := self._if_sound(path and disk.read_json(path))):
             timings = trial.measure()
-            if path:
+            if path and self._if_sound(asdict(timings)):
                 disk.write_json(path, asdict(timings))
         decision = _Decision(_elements(inputs), timings, trial.winner(timings))
         # A new dict, since other threads may be reading the old one.
@@ -84,10 +93,12 @@ class Measured:
     def _if_sound(self, content: Any) -> Timings | None:
         try:
             timings = Timings(**content)
-            named = {timings.best_single, *timings.schedule} - {None}
+            # A backend that was left out has been warned of, and may work the next time.
+            raced = timings.race.keys() - {MIXED}
+            named = set(timings.schedule) - {None}
             fits = len(timings.schedule) == len(timings.pieces) == len(self._choices.pieces)
             times = (t for each in (timings.race, *timings.pieces) for t in each.values())
-            sound = fits and named <= self._choices.backends.keys() and all(t > 0 for t in times)
+            sound = fits and named <= raced == self._choices.backends.keys() and min(times) > 0
         except (TypeError, ValueError, AttributeError):
             return None
         return timings if sound else None

@@ -10,12 +10,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
+import numpy as np
+
 from plait.backends.device import HOST, Device
+from plait.backends.memory import address_of
 from plait.backends.protocol import Backend, Bound, Executable
 from plait.backends.watch import Watch
 from plait.errors import BackendError, DeadlineError, InputError, warn
 from plait.ir import DType, Node, Shape, Sizes, Sources, describe
 from plait.ir.source import listed, merge
+from plait.ops import Concat, Slice
 from plait.ops.host import Opaque
 from plait.plan import cost
 from plait.plan.partition import Cluster
@@ -90,7 +94,7 @@ class ClusterStep(Step):
                 n.op.name,
                 n.sources,
                 _inside(n) if place.backend else (),
-                cost.flops(n),
+                cost.flops_within(n) if place.backend else (0,),
                 place.reason,
             )
             for n, place in cluster.placements.items()
@@ -122,6 +126,41 @@ class HostStep(ClusterStep):
 
     def regions(self) -> Iterable[Routine]:
         return list(self._regions.values())
+
+
+class Join(ClusterStep):
+    """A concatenation. The arena lays its parts into the result, and any other is copied there."""
+
+    where = "host"
+
+    def __init__(self, task: Task, cluster: Cluster, name: str, op: Concat) -> None:
+        super().__init__(task, cluster, name)
+        self._axis = op.axis
+
+    def run(self, slots: Slots, symbols: Symbols, watch: Watch) -> None:
+        parts, whole = [slots[slot] for slot in self.reads], slots[self.writes[0]]
+        if whole is None:
+            slots[self.writes[0]] = np.concatenate(parts, self._axis)
+            return
+        elements, start = whole.reshape(-1), 0
+        for part in parts:
+            place = elements[start : (start := start + part.size)]
+            if address_of(place) != address_of(part):
+                place[:] = part.reshape(-1)
+
+
+class Part(ClusterStep):
+    """A contiguous slice, as a view."""
+
+    where = "host"
+
+    def __init__(self, task: Task, cluster: Cluster, name: str, op: Slice) -> None:
+        super().__init__(task, cluster, name)
+        self._before, self._ends = (slice(None),) * op.axis, (op.start, op.start + op.count)
+
+    def run(self, slots: Slots, symbols: Symbols, watch: Watch) -> None:
+        index = *self._before, slice(*Sizes(symbols).shape(self._ends))
+        slots[self.writes[0]] = slots[self.reads[0]][index]
 
 
 class _Binding(NamedTuple):
@@ -212,8 +251,8 @@ class Segment(ClusterStep):
 
 
 def _inside(node: Node) -> Sources:
-    inner = (each for region in node.op.regions for each in region.nodes)
-    return merge(*(each.sources + _inside(each) for each in inner))
+    inner = (each for region in node.op.regions for each in region.all_nodes())
+    return merge(*(each.sources for each in inner))
 
 
 def cause_of(error: Exception) -> str:

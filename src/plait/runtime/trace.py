@@ -35,6 +35,7 @@ class Span(Probe):
     inner: list[Span] = field(default_factory=list)
     routine: Routine | None = None  # The last that ran inside it.
     race: Mapping[str, float] = field(default_factory=dict)  # The plans that were timed.
+    winner: str | None = None
     # When bytes were taken or released. A whole call shares one list.
     memory: list[tuple[float, int]] = field(default_factory=list)
 
@@ -48,6 +49,11 @@ class Span(Probe):
         found = self.looked_up_at or self.start
         ready = self.set_up_at or found
         return found - self.start, ready - found, self.end - ready
+
+    @property
+    def is_opaque(self) -> bool:
+        """Whether it is a backend's that tells nothing of its kernels and its memory."""
+        return isinstance(self.step, Segment) and self.kernels == ()
 
     @cached_property
     def kernel_runs(self) -> list[KernelRun]:

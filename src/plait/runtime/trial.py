@@ -123,8 +123,11 @@ class Trial:
         for name in choices.backends:
             try:
                 single = self._warm(name, partial(choices.single, name))
-                self._time_pieces(name, seconds)
-                singles[name] = single
+                # One that is left with no node would only race the others under its own name.
+                used = {step.where for step in single.all_steps()}
+                if name in used or used.isdisjoint(choices.backends):
+                    self._time_pieces(name, seconds)
+                    singles[name] = single
             except BackendError as error:
                 failures[name] = error
         for name, failure in failures.items():

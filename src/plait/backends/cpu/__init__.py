@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import llvmlite
 
+from plait import passes
 from plait.backends.cpu import support
 from plait.backends.cpu.ceiling import measure_ceiling
 from plait.backends.cpu.executable import CpuExecutable, Memory
@@ -15,6 +16,7 @@ from plait.backends.memory import Blocks
 from plait.backends.protocol import Backend, Ceiling
 from plait.ir import Graph, Node, show
 from plait.ir.printer import dump, dumping
+from plait.ops.quantise import Dequantise
 from plait.options import Options
 from plait.passes.decompose import decompose
 
@@ -33,6 +35,8 @@ class CpuBackend(Backend):
         return support.refusal(node) or True
 
     def prepare(self, cluster: Graph) -> Schedule:
+        if any(isinstance(node.op, Dequantise) for node in cluster.all_nodes()):
+            cluster = passes.simplified(cluster)  # Weights may have been kept for another backend.
         fused = fuse(decompose(cluster, keep=support.runs_whole))
         if dumping():
             dump("fused.txt", show(fused))

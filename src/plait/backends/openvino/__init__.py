@@ -12,6 +12,7 @@ from plait.passes.decompose import decompose
 
 class OpenVinoBackend(Backend):
     name = "openvino"
+    runs_quantised = True
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)

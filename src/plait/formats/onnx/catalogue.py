@@ -13,8 +13,8 @@ from plait.errors import ModelError, UnsupportedError
 from plait.formats.onnx import opaque
 from plait.formats.onnx.operators import find_lowering
 from plait.formats.onnx.operators.registry import Lowering
-from plait.formats.onnx.structure import subgraphs
-from plait.ir import BOX, Value
+from plait.formats.onnx.structure import source_of, subgraphs
+from plait.ir import BOX, Source, Value
 
 OLDEST_OPSET = 7
 _PLAIN_TENSOR = onnx.helper.make_tensor("", onnx.TensorProto.FLOAT, [], [0])
@@ -36,9 +36,15 @@ def full_name(node: onnx.NodeProto) -> str:
 
 
 class Catalogue:
-    def __init__(self, model: onnx.ModelProto, folder: Path | None) -> None:
-        self.folder = folder
+    def __init__(
+        self, model: onnx.ModelProto, folder: Path | None, pins: Mapping[str, str]
+    ) -> None:
+        self.folder, self._pins = folder, pins
         self._functions = {(f.domain, f.name, f.overload): deepcopy(f) for f in model.functions}
+
+    def source(self, node: onnx.NodeProto) -> Source:
+        source = source_of(node)
+        return source._replace(pin=source.choice_among(self._pins) or "")
 
     def local_function(self, node: onnx.NodeProto) -> onnx.FunctionProto | None:
         return self._functions.get((node.domain, node.op_type, node.overload))

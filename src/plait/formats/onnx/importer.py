@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import onnx
@@ -20,9 +20,11 @@ from plait.ops import Builder
 Source = str | os.PathLike[str] | bytes | onnx.ModelProto
 
 
-def import_model(source: Source, outputs: Sequence[str] = ()) -> Module:
+def import_model(
+    source: Source, outputs: Sequence[str] = (), pins: Mapping[str, str] = {}
+) -> Module:
     """`outputs` names tensors of the outermost graph, to give in place of the model's own."""
-    return import_proto(*open_model(source), outputs)
+    return import_proto(*open_model(source), outputs, pins)
 
 
 def open_model(source: Source) -> tuple[onnx.ModelProto, Path | None]:
@@ -38,11 +40,14 @@ def open_model(source: Source) -> tuple[onnx.ModelProto, Path | None]:
 
 
 def import_proto(
-    model: onnx.ModelProto, folder: Path | None, outputs: Sequence[str] = ()
+    model: onnx.ModelProto,
+    folder: Path | None,
+    outputs: Sequence[str] = (),
+    pins: Mapping[str, str] = {},
 ) -> Module:
     graph, opsets = model.graph, opsets_of(model.opset_import)
     check_names(graph)
-    catalogue = Catalogue(model, folder)
+    catalogue = Catalogue(model, folder, pins)
     catalogue.refuse_unknown(graph.node, opsets)
 
     # Old files list their weights among the inputs too.

@@ -23,7 +23,7 @@ from plait.formats.onnx.catalogue import Catalogue, Opsets, check_against_schema
 from plait.formats.onnx.declarations import declared_as
 from plait.formats.onnx.functions import bound_nodes
 from plait.formats.onnx.operators.registry import NoLowering, NotYetKnown, Subgraph
-from plait.formats.onnx.structure import names_read, ordered_nodes, source_of, subgraphs
+from plait.formats.onnx.structure import names_read, ordered_nodes, subgraphs
 from plait.ir import BOX, Array, Graph, Sources, TensorType, Value, describe, dims
 from plait.ops import Builder, Extents
 from plait.ops.host import Deferred, Knowledge
@@ -93,7 +93,7 @@ class Scope:
                     aside._import(node)
 
     def _import(self, node: onnx.NodeProto) -> None:
-        self.b.sources = sources = self.caller or (source_of(node),)
+        self.b.sources = sources = self.caller or (self.catalogue.source(node),)
         try:
             if not self.catalogue.local_function(node):
                 check_against_schema(node, self.opsets)
@@ -223,7 +223,7 @@ class Scope:
         rest = _Remainder(
             self.catalogue, self.opsets, self.caller, deepcopy(nodes), outputs, known, types, wants
         )
-        self.b.sources = self.caller or (source_of(nodes[0]),)
+        self.b.sources = self.caller or (self.catalogue.source(nodes[0]),)
         op = Deferred((BOX,) * len(outputs), needs=wants, build=rest.build)
         self.values.update(zip(outputs, self.b.host(op, *passed), strict=True))
 
