@@ -51,8 +51,8 @@ def placement() -> Iterator[Sequence[object]]:
 def boundaries() -> Iterator[Sequence[object]]:
     """A chain of tiny nodes on two backends in turn. The time includes the other runtime's own."""
     yield "Chain of tiny nodes", "µs for each boundary"
-    links = "".join(f"t{i + 1} = Tanh(Neg(t{i}))\n" for i in range(LINKS))
-    source, feeds = model(f"{links}y = Abs(t{LINKS})", t0="float32[16]"), {"t0": noise(16)}
+    links = "".join(f"x{i + 1} = Tanh(Neg(x{i}))\n" for i in range(LINKS))
+    source, feeds = model(f"{links}y = Abs(x{LINKS})", x0="float32[16]"), {"x0": noise(16)}
     whole = plait.load(source, threads=THREADS)
     for other in ("onnxruntime", "openvino", "reference"):
         cut = plait.load(source, threads=THREADS, pin={"Neg": other})

@@ -10,9 +10,8 @@ import pytest
 
 import plait
 from plait.backends.openvino import network
-from plait.backends.watch import UNWATCHED
 from plait.options import allowed_threads
-from tests.backends.delegates import agrees, agrees_on, bound, load
+from tests.backends.delegates import agrees, agrees_on, load
 from tests.models import assert_agree, model, noise
 
 NAME = "openvino"
@@ -136,11 +135,10 @@ def test_it_convolves_in_bytes_between_quantisation_pairs(compilations, form, ze
 
 def test_products_of_bytes_do_not_saturate_without_vnni():
     code = """if True:
-        from tests.backends.test_openvino import NAME, UNWATCHED, bound, model, np
+        from tests.backends.test_openvino import NAME, load, model, np
         text = "y = Conv(DequantizeLinear(QuantizeLinear(x, 1.0), 1.0), DequantizeLinear(W, 2.0))"
         source = model(text, x="float32[1, 16, 3, 3]", W=np.full((16, 16, 3, 3), 127, "i1"))
-        y = np.empty((1, 16, 1, 1), "f4")
-        bound(NAME, source)([np.full((1, 16, 3, 3), 255, "f4")], [y], UNWATCHED)
+        y = load(NAME, source)(np.full((1, 16, 3, 3), 255, "f4"))
         assert (y == 144 * 255 * 127 * 2).all(), y
     """
     settings = {"ONEDNN_MAX_CPU_ISA": "AVX2", "PYTHONPATH": os.pathsep.join(sys.path)}
