@@ -4,6 +4,8 @@ import sys
 import warnings
 from dataclasses import dataclass
 from enum import IntEnum
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from unittest import mock
 
 import numpy as np
@@ -62,7 +64,11 @@ def judge(case):
 
 
 def _check(case):
-    with plait.load(case.model, backends=["cpu"]) as model:
+    with TemporaryDirectory() as folder:
+        # The second comes from the cache.
+        models = [plait.load(case.model, backends=["cpu"], cache_dir=folder) for _ in range(2)]
+        assert any(Path(folder, "programs").iterdir()), "it was not cached"
+    for model in models:
         for inputs, outputs in case.data_sets:
             names = (spec.name for spec in model.inputs)
             results = model.run(dict(zip(names, _plain(inputs), strict=True)))

@@ -1,6 +1,7 @@
 """Settings and fixtures for the whole suite."""
 
 import os
+from pathlib import Path
 
 # These libraries read their settings when they are imported.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -11,6 +12,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from plait.backends.cpu.target import host_targets
+from plait.cache.folder import Folder
 
 # Every run tries the same examples, and a busy machine fails none of them.
 settings.register_profile(
@@ -28,6 +30,14 @@ pytest.register_assert_rewrite("tests.models")
 def _own_cache_folder(tmp_path_factory):
     """The user's own cache is left alone."""
     os.environ["PLAIT_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def cache(_own_cache_folder):
+    """Each test starts with an empty one, since many change what the compiler does."""
+    folder = Folder(Path(os.environ["PLAIT_CACHE_DIR"]))
+    folder.clear()
+    return folder
 
 
 @pytest.fixture(params=["reference", *(f"cpu-{target.name}" for target in host_targets())])

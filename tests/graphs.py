@@ -9,6 +9,7 @@ from plait import ModelError, ops
 from plait.compiler import Compiler
 from plait.ir import F32, Module, Sizes, TensorType, Value, dims
 from plait.options import Options
+from plait.runtime.interface import Interface
 from plait.runtime.program import Program
 from tests.models import noise
 
@@ -22,7 +23,8 @@ def run(graph, inputs, backends=None, executor=None):
     routine = compiler.routine(graph, compiler.policy)
     feeds = {value.name: array for value, array in zip(graph.inputs, inputs, strict=True)}
     names = tuple(f"y{i}" for i in range(len(graph.outputs)))
-    return Program(Module(graph, names), routine, ()).run(feeds)
+    interface = Interface(Module(graph, names), (), "it was not asked for")
+    return Program(interface, routine, None, Options()).run(feeds)
 
 
 def inputs_for(graph, size=3):

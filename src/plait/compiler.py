@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 from plait import passes
 from plait.backends.protocol import Backend
@@ -14,23 +15,32 @@ from plait.ir import Graph, Module, show, verify
 from plait.ir.printer import dump, dumping
 from plait.options import Options
 from plait.passes import simplify
+from plait.passes.batch.search import given_batching, infer_batching
 from plait.passes.fence import fenced, unfenced
 from plait.plan.checks import schedule_checks
 from plait.plan.partition import partition, without_slivers
 from plait.plan.pins import NO_PINS, Pins
 from plait.plan.placement import Placements, Policy
+from plait.plan.sharding import CacheSized, Workload
 from plait.plan.strands import strands
 from plait.plan.tasks import Plan
 from plait.plan.views import as_views
 from plait.runtime.assembly import assemble
 from plait.runtime.fallback import ClusterCompiler
+from plait.runtime.interface import Interface
 from plait.runtime.machine import Routine, Runnable
 from plait.runtime.measured import Measured
 from plait.runtime.program import Program
 from plait.runtime.trial import Choices
 
 
-def compile_module(module: Module, options: Options, *, optimise: bool = True) -> Program:
+class Compiled(NamedTuple):
+    program: Program
+    warnings: list[str]  # They have been given, and a start from the cache gives them again.
+    has_failures: bool
+
+
+def compile_module(module: Module, options: Options, *, optimise: bool = True) -> Compiled:
     """Without `optimise`, the backends get the graph as it was imported."""
     names = dict.fromkeys([*options.backends, *options.pin.values()])
     started = {name: start(name, options) for name in names}
@@ -40,18 +50,24 @@ def compile_module(module: Module, options: Options, *, optimise: bool = True) -
 
     graph = compiler.optimise(module.graph, compiler.policy)
     for surprise in compiler.policy.surprises(graph, options.placement == "priority"):
-        warn(surprise)
+        compiler.warn(surprise)
+    axes = options.batch_axes
+    batching = infer_batching(module) if axes is None else given_batching(module, axes)
     # Those that the inputs alone decide are reported in terms of the inputs.
     first = schedule_checks(graph)[None]
+    interface = Interface(replace(module, graph=graph), first, batching)
+
     rest = replace(graph, checks=tuple(c for c in graph.checks if c not in first))
     runnable: Runnable
     if options.placement == "measured" and len(named) > 1:
-        runnable = Measured(
-            Choices(rest, compiler.policy, options, partial(compiler.routine, rest))
-        )
+        choices = Choices(rest, compiler.policy, options, partial(compiler.routine, rest))
+        runnable, may_overlap = Measured(choices), False
     else:
         runnable = compiler.routine(rest, compiler.policy)
-    return Program(replace(module, graph=graph), runnable, first)
+        may_overlap = all(step.may_overlap for step in runnable.all_steps())
+    sharding = CacheSized(Workload.of(graph), options, may_overlap)
+    program = Program(interface, runnable, sharding, options)
+    return Compiled(program, compiler.warnings, compiler.clusters.has_failures)
 
 
 class Compiler:
@@ -66,7 +82,12 @@ class Compiler:
         last_resort = None if has_reference else start("reference", options)
         self.policy = Policy(tuple(backends), last_resort, pins)
         self._options, self._rewrite = options, rewrite
-        self._clusters = ClusterCompiler(options.strict)
+        self.clusters = ClusterCompiler(options.strict)
+        self.warnings: list[str] = []
+
+    def warn(self, message: str) -> None:
+        self.warnings.append(message)
+        warn(message)
 
     def optimise(self, graph: Graph, policy: Policy) -> Graph:
         graph = _checked("imported", graph)
@@ -83,7 +104,7 @@ class Compiler:
                 raise UnsupportedError(
                     f"strict is set, and no backend that was named runs:{listing}"
                 )
-            warn(f"these nodes run on the slow reference backend:{listing}")
+            self.warn(f"these nodes run on the slow reference backend:{listing}")
         return graph
 
     def routine(
@@ -93,14 +114,15 @@ class Compiler:
         placements = self._place(graph, policy) if placements is None else placements
         if len({(each.backend, each.strand) for each in placements.values() if each.backend}) > 1:
             placements = placements | as_views(graph, partition(graph, placements))
-        clusters, executables = self._clusters.compile(graph, placements, policy)
-
-        def region(inner: Graph, policy: Policy, prefix: str, is_new: bool) -> Routine:
-            inner = self.optimise(inner, policy) if is_new else inner
-            return self.routine(inner, policy, prefix=prefix)
-
+        clusters, executables = self.clusters.compile(graph, placements, policy)
         plan = Plan(graph, clusters)
-        return assemble(plan, executables, policy, region, prefix, self._options.executor)
+        return assemble(plan, executables, policy, self._region, prefix, self._options.executor)
+
+    def _region(
+        self, policy: Policy, step: str, number: int, graph: Graph, is_new: bool
+    ) -> Routine:
+        graph = self.optimise(graph, policy) if is_new else graph
+        return self.routine(graph, policy, prefix=f"{step}.{number}.")
 
     def _place(self, graph: Graph, policy: Policy) -> Placements:
         placements = policy.place(graph)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import platform
 import re
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 
@@ -14,3 +15,18 @@ def cpu_name() -> str:
         if match := re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.M):
             return match[1]
     return platform.processor() or platform.machine()
+
+
+@cache
+def cache_bytes(level: int) -> int | None:
+    """The size of the first core's cache of level 2 or 3, which only Linux tells."""
+    try:
+        size = Path(f"/sys/devices/system/cpu/cpu0/cache/index{level}/size").read_text()
+        return int(size.strip().removesuffix("K")) << 10
+    except (OSError, ValueError):
+        return None
+
+
+def cache_bytes_per_core() -> int:
+    """Its own L2, and the share of L3 that is usual."""
+    return (cache_bytes(2) or 512 << 10) + (2 << 20)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+import numpy as np
 
 from plait.backends.watch import UNWATCHED, Watch
-from plait.errors import InputError, PlaitError
-from plait.options import Options, allowed_threads, cache_folder
+from plait.errors import InputError, PlaitError, warn
+from plait.options import Options
 from plait.origin import Origin
 from plait.reports import Explanation, Profile
 from plait.runtime.inputs import TensorSpec
@@ -16,6 +18,11 @@ from plait.runtime.program import Program
 
 if TYPE_CHECKING:
     import onnx
+    from numpy.typing import DTypeLike
+
+    from plait.workers.pool import Workers
+
+Report = TypeVar("Report", Explanation, Profile)
 
 
 def load(
@@ -27,6 +34,9 @@ def load(
     pin: Mapping[str, str] | None = None,
     executor: str | None = None,
     threads: int | None = None,
+    batch_size: int | None = None,
+    batch_axes: int | Mapping[str, int | None] | None = None,
+    workers: int = 0,
     cache_dir: str | os.PathLike[str] | bool | None = None,
 ) -> Model:
     """Read and compile a model.
@@ -41,31 +51,38 @@ def load(
         pin: The backend for a node's name, or for an op type.
         executor: `"linear"`, `"dataflow"` or `"parallel"`. By default Plait chooses.
         threads: CPU threads. By default, what the affinity mask and the cgroup quota allow.
+        batch_size: The rows in each shard of a large batch. By default Plait chooses.
+        batch_axes: The batch axis of each input and output, or None for one that has none. It is
+            a promise that the rows are independent, for a model in which Plait cannot prove that.
+        workers: Run the model in this many processes, which share the threads.
         cache_dir: By default `PLAIT_CACHE_DIR`, or the user's cache folder. `False` keeps nothing.
     """
-    options = Options(
+    options = Options.of(
         backends=_names(backends, "backends"),
         strict=strict,
-        threads=allowed_threads() if threads is None else threads,
+        threads=threads,
         placement=placement,
         pin={} if pin is None else pin,
         executor=executor,
-        cache_dir=cache_folder(cache_dir),
+        batch_size=batch_size,
+        batch_axes=batch_axes,
+        workers=workers,
+        cache_dir=cache_dir,
     )
-    origin = Origin(source, options)
-    return Model(origin.compile(), origin)
+    return open_model(Origin.of(source, options))
 
 
 class Model:
     """A compiled model, made by `plait.load`. Any number of threads may call it at once."""
 
-    def __init__(self, program: Program, origin: Origin | None = None) -> None:
+    def __init__(
+        self, program: Program, origin: Origin | None = None, workers: Workers | None = None
+    ) -> None:
         self._program: Program | None = program
-        self._origin = origin
-        self._inputs = program.inputs
-        self._outputs = program.outputs
-        self._input_names = [spec.name for spec in program.inputs]
-        self._output_names = [spec.name for spec in program.outputs]
+        self._origin, self._workers = origin, workers
+        self._inputs, self._outputs = program.interface.inputs, program.interface.outputs
+        self._input_names = [spec.name for spec in self._inputs]
+        self._output_names = [spec.name for spec in self._outputs]
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
@@ -112,7 +129,7 @@ class Model:
 
     def explain(self, feeds: Mapping[str, Any]) -> Explanation:
         """What runs where for these inputs, and why. It runs the model."""
-        return Explanation(self._open().trace(feeds))
+        return self._report(Explanation, feeds)
 
     def profile(
         self,
@@ -129,17 +146,35 @@ class Model:
         """
         if tensors is not None and on_tensor is None:
             raise InputError("tensors needs a function to receive them: pass on_tensor too")
-        origin, profile = self._origin, Profile(self._open().trace(feeds))
+        profile = self._report(Profile, feeds)
         if on_tensor:
-            assert origin
-            wanted = None if tensors is None else _names(tensors, "tensors")
-            for name, value in origin.tensors(wanted, feeds):
+            for name, value in self._tensors(
+                None if tensors is None else _names(tensors, "tensors"), feeds
+            ):
                 on_tensor(name, value)
         return profile
 
+    def buffer(self, shape: int | Sequence[int], dtype: DTypeLike) -> np.ndarray[Any, Any]:
+        """An array of zeros that the model reads in place, even from its worker processes."""
+        workers, _ = self._workers, self._open()
+        try:
+            form = np.broadcast_to(np.zeros((), dtype), shape)
+            if form.dtype.hasobject:
+                raise TypeError("objects cannot be shared")
+            return (workers.buffer if workers else np.zeros)(form.shape, form.dtype)
+        except (TypeError, ValueError, MemoryError) as error:
+            raise InputError(f"cannot make a buffer of {shape} and {dtype}: {error}") from None
+
     def close(self) -> None:
-        """Release the code, weights and arenas. Calls already under way still finish."""
-        self._program = self._origin = None
+        """Release the code, weights, arenas and workers. Calls already under way still finish."""
+        workers, self._program, self._origin, self._workers = self._workers, None, None, None
+        if workers:
+            workers.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """It pickles as its source and its options, and is loaded again: usually from the cache."""
+        origin, _ = self._origin, self._open()
+        return _unpickled, (origin,)
 
     def __enter__(self) -> Self:
         return self
@@ -150,11 +185,46 @@ class Model:
     def _run(self, feeds: Mapping[str, Any], watch: Watch = UNWATCHED) -> list[Any]:
         return self._open().run(feeds, watch)
 
+    def _report(self, kind: type[Report], feeds: Mapping[str, Any]) -> Report:
+        workers, program = self._workers, self._open()
+        if not workers:
+            return kind(program.trace(feeds))
+        report: Report = workers.call(("report", kind), program.interface.read(feeds), UNWATCHED)[0]
+        return report
+
+    def _tensors(
+        self, names: Sequence[str] | None, feeds: Mapping[str, Any]
+    ) -> Iterable[tuple[str, Any]]:
+        origin, workers, program = self._origin, self._workers, self._open()
+        if workers:
+            found = workers.call(("tensors", names), program.interface.read(feeds), UNWATCHED)
+            return zip(*found, strict=True)
+        assert origin
+        return origin.tensors(names, feeds)
+
     def _open(self) -> Program:
         program = self._program
         if program is None:
             raise PlaitError("the model is closed")
         return program
+
+
+def open_model(origin: Origin) -> Model:
+    if origin.options.workers:
+        # Imported here, because most programs start no process.
+        from plait.workers.pool import Workers
+
+        workers = Workers(origin)
+        program = workers.start()
+    else:
+        workers, program = None, origin.obtain().program
+    if origin.options.batch_size and isinstance(reason := program.interface.batching, str):
+        warn(f"batch_size has no effect without batch_axes, since {reason}")
+    return Model(program, origin, workers)
+
+
+def _unpickled(origin: Origin) -> Model:
+    return open_model(origin.elsewhere())
 
 
 def _names(given: Iterable[str], option: str) -> tuple[str, ...]:

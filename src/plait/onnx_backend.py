@@ -23,7 +23,7 @@ __all__ = [
     "supports_device",
 ]
 
-_LOAD_OPTIONS = ("backends", "strict", "threads")
+_LOAD_OPTIONS = load.__kwdefaults__ or {}
 
 
 class PlaitRep(base.BackendRep):

@@ -1,45 +1,62 @@
-"""Where a model came from and how it was loaded, which is kept so that it can be read again."""
+"""Where a model came from and how it was loaded, which is kept so that it can be loaded again."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from copy import deepcopy
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from plait.cache.folder import Folder
 from plait.errors import InputError, ModelError
+from plait.formats import digest, hub
 from plait.ir import Module
 from plait.options import Options
-from plait.runtime.program import Program
+from plait.reuse import Obtained, obtain
 
 if TYPE_CHECKING:
     from plait.formats.onnx.importer import Source
 
 
+@dataclass(frozen=True)
 class Origin:
-    """Its methods import the compiler when they need it: onnx and LLVM are slow to load."""
+    """Its methods import onnx and the compiler only when they need them, since both are slow."""
 
-    def __init__(self, source: Source, options: Options) -> None:
-        from plait.formats import hub
+    source: Any  # A path, a file's content, or a ModelProto that is too large to be one.
+    digest: str  # Empty if there is none.
+    options: Options
+    address: str | None = None  # On the hub.
 
-        if isinstance(source, str) and hub.is_address(source):
-            source = hub.fetch_model(source)
-        if isinstance(source, str | os.PathLike):
-            # Links stay unresolved: external data lies beside the link.
-            self._source: Any = Path(source).absolute()
-        else:
-            # A ModelProto's owner may go on to change it.
-            self._source = deepcopy(source) if hasattr(source, "graph") else source
-        self.options = options
-        self._stamp = self._file_stamp()
+    @staticmethod
+    def of(source: Source, options: Options) -> Origin:
+        address = source if isinstance(source, str) and hub.is_address(source) else None
+        kept = _kept(hub.fetch_model(address) if address else source)
+        return Origin(kept, _digest(kept, options), options, address)
 
-    def compile(self) -> Program:
-        from plait.compiler import compile_module
+    def elsewhere(self) -> Origin:
+        """For another process, which may have other cores and another disk."""
+        is_here = not self.address or self.source.exists()
+        source = self.source if is_here else hub.fetch_model(str(self.address))
+        return replace(self, source=source, options=self.options.afresh())
 
-        return compile_module(self._read(), self.options)
+    def obtain(self) -> Obtained:
+        folder = self.source.parent if isinstance(self.source, Path) else None
+        return obtain(self.digest, self.read, folder, self.options)
+
+    def read(self, outputs: Sequence[str] = ()) -> Module:
+        from plait.formats.onnx import import_model
+
+        module = import_model(self.source, outputs, self.options.pin)
+        # Asked afterwards, so that a file that changes meanwhile is not cached as the old one.
+        self.check_unchanged()
+        return module
+
+    def check_unchanged(self) -> None:
+        if isinstance(self.source, Path) and _digest(self.source, self.options) != self.digest:
+            raise ModelError(f"{str(self.source)!r} has changed since it was loaded")
 
     def tensors(
         self, names: Sequence[str] | None, feeds: Mapping[str, Any]
@@ -47,27 +64,40 @@ class Origin:
         """The values of tensors inside the model, in the order in which it computes them."""
         from plait.compiler import compile_module
 
-        known = [name for node in self._read().wiring for name in node.writes]
+        known = [name for node in self.read().wiring for name in node.writes]
         for name in set(names or ()).difference(known):
             close = ", ".join(map(repr, get_close_matches(name, known)))
             hint = f"; the closest are {close}" if close else ""
             raise InputError(f"the model's outputs need no tensor {name!r}{hint}")
         if wanted := known if names is None else [name for name in known if name in names]:
-            program = compile_module(
-                self._read(wanted), replace(self.options, placement="priority")
-            )
+            options = replace(self.options, placement="priority", batch_size=None, batch_axes=None)
+            program = compile_module(self.read(wanted), options).program
             yield from zip(wanted, program.run(feeds), strict=True)
 
-    def _read(self, outputs: Sequence[str] = ()) -> Module:
-        from plait.formats.onnx import import_model
 
-        if self._file_stamp() != self._stamp:
-            raise ModelError(f"{str(self._source)!r} has changed since it was loaded")
-        return import_model(self._source, outputs, self.options.pin)
+def _kept(source: Any) -> Any:
+    """In a form that can be read again, and that the caller cannot change unnoticed."""
+    if isinstance(source, bytes):
+        return source
+    if isinstance(source, str | os.PathLike):
+        # Links stay unresolved: external data lies beside the link.
+        path = Path(source).absolute()
+        return path.read_bytes() if os.path.exists(path) and path.is_fifo() else path
 
-    def _file_stamp(self) -> tuple[int, int] | None:
-        try:
-            status = self._source.stat() if isinstance(self._source, Path) else None
-        except (OSError, ValueError):
-            return None
-        return status and (status.st_size, status.st_mtime_ns)
+    import onnx
+    from google.protobuf.message import EncodeError
+
+    if not isinstance(source, onnx.ModelProto):
+        return source  # Importing it says what is wrong.
+    try:
+        return source.SerializeToString(deterministic=True)
+    except EncodeError:
+        return deepcopy(source)
+
+
+def _digest(source: Any, options: Options) -> str:
+    folder = Folder(options.cache_dir) if options.cache_dir else None
+    try:
+        return digest.digest(source, folder) if isinstance(source, Path | bytes) else ""
+    except (OSError, ValueError):
+        return ""  # Importing it says what is wrong.

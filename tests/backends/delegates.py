@@ -1,5 +1,7 @@
 """The means to run a model on a delegate, and to compare it with the reference backend."""
 
+import warnings
+
 import pytest
 
 import plait
@@ -34,7 +36,9 @@ def bound(delegate, source, **sizes):
 
 def agrees(backends, source, *feeds):
     """Nothing may run on a backend that is not among `backends`."""
-    delegated = plait.load(source, backends=backends, strict=True, threads=2)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".* takes no node")
+        delegated = plait.load(source, backends=backends, strict=True, threads=2)
     reference = plait.load(source, backends=["reference"])
     for each in feeds:
         assert_agree(delegated.run(each).values(), reference.run(each).values())

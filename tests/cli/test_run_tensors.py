@@ -139,7 +139,7 @@ def test_an_error_is_one_line_with_no_traceback():
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 1
     (line,) = done.stderr.splitlines()
-    assert line.startswith("error: 'model.onnx' is a Git LFS pointer")
+    assert line.startswith("error: ") and "model.onnx' is a Git LFS pointer" in line
 
 
 def test_starting_the_command_loads_nothing_heavy():

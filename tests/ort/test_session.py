@@ -12,6 +12,7 @@ import pytest
 import plait.ort
 from benchmarks import exports, inputs
 from plait import InputError, PlaitError, UnsupportedError
+from plait.ort import loading
 from tests.models import assert_agree, noise
 
 X = noise(3, 2)
@@ -141,7 +142,7 @@ def test_every_setting_is_there_with_its_default(kind):
         ours.misspelt = 1
 
 
-def test_options_fix_sizes_and_replace_weights(ort, errors):
+def test_options_fix_sizes_and_replace_weights(ort):
     options, weight = ort.SessionOptions(), ort.OrtValue.ortvalue_from_numpy(-W)
     options.add_free_dimension_override_by_name("n", 3)
     options.add_initializer("w", weight)
@@ -149,8 +150,6 @@ def test_options_fix_sizes_and_replace_weights(ort, errors):
     session = ort.InferenceSession(content(), options)
     assert session.get_inputs()[0].shape == [3, None]
     assert_agree(session.run(["y"], FEEDS), [X - W])
-    with pytest.raises(errors.InvalidArgument):
-        session.run(None, FEEDS | {"x": X[:2]})
     kept = session.get_session_options()
     assert kept.get_session_config_entry("session.intra_op.allow_spinning") == "0"
     with pytest.raises(RuntimeError, match="unset"):
@@ -219,19 +218,28 @@ def test_a_bound_output_must_fit(ort, session, shape, dtype):
 
 
 def test_the_thread_count_is_honoured(monkeypatch):
-    monkeypatch.setattr("plait.ort.loading.allowed_threads", lambda: 7)
-    compile_module, counts = plait.ort.loading.compile_module, []
-
-    def counting(module, options):
-        counts.append(options.threads)
-        return compile_module(module, options)
-
-    monkeypatch.setattr("plait.ort.loading.compile_module", counting)
+    monkeypatch.setattr("plait.options.allowed_threads", lambda: 7)
+    obtain, counts = loading.obtain, []
+    monkeypatch.setattr(
+        loading, "obtain", lambda *all: counts.append(all[-1].threads) or obtain(*all)
+    )
     for threads in (0, 1):
         plait.ort.InferenceSession(
             content(), plait.ort.SessionOptions(intra_op_num_threads=threads)
         )
     assert counts == [7, 1]
+
+
+def test_each_set_of_edits_has_its_own_place_in_the_cache(cache):
+    for size, weight in [(3, W), (4, W), (3, -W), (3, W)]:
+        options = plait.ort.SessionOptions()
+        options.add_free_dimension_override_by_name("n", size)
+        if weight is not W:
+            options.add_initializer("w", plait.ort.OrtValue.ortvalue_from_numpy(weight))
+        session = plait.ort.InferenceSession(content(), options)
+        assert session.get_inputs()[0].shape[0] == size
+        assert_agree(session.run(["y"], FEEDS), [X + weight])
+    assert len(list(cache.files())) == 2
 
 
 def test_what_cannot_be_honoured_is_said():

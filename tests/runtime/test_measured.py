@@ -1,6 +1,5 @@
 """Measured placement, on backends whose times are made up: the clock moves only when they run."""
 
-import json
 import time
 import warnings
 
@@ -129,10 +128,8 @@ def test_timings_are_kept_and_damaged_ones_are_taken_again(monkeypatch, clock, t
 
     cold = load()
     assert load() == 3 < cold
-    (path,) = tmp_path.glob("timings/*.json")
-    sound = json.loads(path.read_text())
-    damaged = [{**sound, "schedule": ["a"]}, {**sound, "race": {"z": 1}}, {**sound, "race": 1}, [1]]
-    for content in ("", "{", *map(json.dumps, damaged)):
+    (path,) = tmp_path.glob("timings/*")
+    for content in ("", "{", path.read_text().replace('"a"', '"z"')):
         path.write_text(content)
         assert load() == cold
     assert load(threads=7) == cold

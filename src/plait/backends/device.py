@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -18,7 +19,7 @@ class Device(Protocol):
         """An uninitialised tensor."""
 
     def upload(self, array: Array) -> Any:
-        """A tensor with the elements of a row-major array. Nothing will write to either."""
+        """A tensor with the elements of an array, of any strides. Nothing will write to either."""
 
     def download(self, tensor: Any) -> Array:
         """A fresh row-major array, once the work that writes the tensor has ended."""
@@ -36,13 +37,16 @@ class Host:
         return np.empty(shape, dtype)
 
     def upload(self, array: Array) -> Array:
-        return array
+        return np.asarray(array, order="C")
 
     def download(self, tensor: Array) -> Array:
         return tensor.copy()
 
     def synchronise(self) -> None:
         pass
+
+    def recipe(self) -> Sequence[object]:
+        return _built_in, self.name
 
 
 class ChannelsLast(Host):
@@ -61,3 +65,7 @@ class ChannelsLast(Host):
 
 
 HOST, CHANNELS_LAST = Host(), ChannelsLast()
+
+
+def _built_in(name: str) -> Host:
+    return {device.name: device for device in (HOST, CHANNELS_LAST)}[name]

@@ -22,6 +22,10 @@ from plait.options import Options
 Bound: TypeAlias = Callable[[Sequence[Any], Sequence[Any], Watch], None]
 
 
+# Among the sizes of a call: how many threads it may use. Shards that run at once get one each.
+THREADS = "#threads"
+
+
 class Ceiling(NamedTuple):
     flops_per_second: float
     bytes_per_second: float
@@ -45,8 +49,10 @@ class Backend(ABC):
     """Each model starts its own. One that cannot start raises a `BackendError` that says why."""
 
     name: str
-    version = ""  # Of whatever decides its speed. Timings of another version are not reused.
+    version = ""  # Of whatever decides its code. Nothing cached for another version is reused.
     on_host = True  # Whether it works on the CPU's cores.
+    follows_threads = False  # Whether a call keeps to its `THREADS`, and releases the GIL.
+    is_storable = False  # Whether its executables are plain data, which the cache can hold.
     runs_quantised = False  # Whether it wants quantised weights as they are, and not as floats.
     seconds_per_node = 0.0  # What the smallest node costs it.
 
@@ -71,6 +77,10 @@ class Backend(ABC):
     def ceiling(self) -> Ceiling | None:
         """What its hardware can do at best, for `profile`."""
         return None
+
+    def recipe(self) -> Sequence[object]:
+        """A program from the cache starts its own."""
+        return type(self), self.options
 
     def rest(self) -> None:  # noqa: B027
         """Another backend is about to run: let any threads that are spinning sleep."""

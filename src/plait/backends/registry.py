@@ -13,7 +13,7 @@ from plait.options import Options
 GROUP = "plait.backends"
 
 # Not entry points themselves, so that Plait also runs from a source tree.
-_BUILT_IN = {
+BUILT_IN = {
     "cpu": "plait.backends.cpu:CpuBackend",
     "openvino": "plait.backends.openvino:OpenVinoBackend",
     "onnxruntime": "plait.backends.onnxruntime:OnnxRuntimeBackend",
@@ -22,7 +22,7 @@ _BUILT_IN = {
 
 
 def start(name: str, options: Options) -> Backend:
-    load = partial(resolve_name, _BUILT_IN[name]) if name in _BUILT_IN else _plug_in(name)
+    load = partial(resolve_name, BUILT_IN[name]) if name in BUILT_IN else _plug_in(name)
     try:
         backend = load()(options)
     except PlaitError:
@@ -41,6 +41,6 @@ def _plug_in(name: str) -> Callable[[], Callable[[Options], object]]:
 
     found = entry_points(group=GROUP)
     if name not in found.names:
-        choices = ", ".join(map(repr, dict.fromkeys([*_BUILT_IN, *sorted(found.names)])))
+        choices = ", ".join(map(repr, dict.fromkeys([*BUILT_IN, *sorted(found.names)])))
         raise BackendError(f"there is no backend {name!r}: choose from {choices}")
     return found[name].load

@@ -29,6 +29,7 @@ class Probe:
     """What a backend may tell of one run of a cluster. Every part is optional."""
 
     wants_kernels: bool = True  # Timing each one costs a little.
+    was_planned: bool = True  # Whether its sizes had been met before.
     looked_up_at: float | None = None
     set_up_at: float | None = None
     kernels: Iterable[KernelRun] = ()  # Read once the run has been timed.
@@ -54,10 +55,20 @@ class Watch:
         self._start = time.monotonic()
 
     def check(self) -> None:
-        if self._timeout is not None and time.monotonic() - self._start > self._timeout:
+        if self._timeout is not None and self.has_run_out:
             raise DeadlineError(f"the call did not finish within its timeout of {self._timeout} s")
         if self._cancelled and self._cancelled():
             raise DeadlineError("the call was cancelled")
+
+    @property
+    def has_run_out(self) -> bool:
+        return self._timeout is not None and time.monotonic() - self._start >= self._timeout
+
+    def renewed(self) -> Watch:
+        """The same watch, with its whole timeout ahead of it."""
+        watch = copy(self)
+        watch._start = time.monotonic()
+        return watch
 
     def or_when(self, cancelled: Callable[[], bool]) -> Watch:
         """The same watch, with one more reason to stop."""

@@ -6,7 +6,9 @@ from collections.abc import Sequence
 
 import typer
 
+from plait.cli import cache
 from plait.cli.bench import bench
+from plait.cli.compile import compile_model
 from plait.cli.explain import explain
 from plait.cli.messages import plain_errors
 from plait.cli.profile import profile
@@ -26,6 +28,8 @@ app.command()(bench)
 app.command()(explain)
 app.command()(profile)
 app.command()(verify)
+app.command("compile")(compile_model)
+app.add_typer(cache.app, name="cache")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

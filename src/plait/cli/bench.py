@@ -32,9 +32,14 @@ def bench(
     placement: flags.Placement = "priority",
     pin: flags.Pin = None,
     executor: flags.Executor = None,
+    cache_dir: flags.CacheDir = None,
+    batch_size: flags.BatchSize = None,
+    workers: flags.Workers = 0,
 ) -> None:
     """Time a model in Plait and in other engines, after checking that they agree."""
-    options = flags.as_options(backends, strict, threads, placement, pin, executor)
+    options = flags.as_options(
+        backends, strict, threads, placement, pin, executor, cache_dir, batch_size, workers
+    )
     # With none installed, asking for all of them gives the message that says how to get them.
     peers = flags.split_names(against or "") or engines.installed_peers() or engines.PEERS
     engines.check_peers(peers)

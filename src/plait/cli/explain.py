@@ -27,9 +27,14 @@ def explain(
     placement: flags.Placement = "priority",
     pin: flags.Pin = None,
     executor: flags.Executor = None,
+    cache_dir: flags.CacheDir = None,
+    batch_size: flags.BatchSize = None,
+    workers: flags.Workers = 0,
 ) -> None:
     """Show a model's clusters, their backends, and the reason for each choice."""
-    options = flags.as_options(backends, strict, threads, placement, pin, executor)
+    options = flags.as_options(
+        backends, strict, threads, placement, pin, executor, cache_dir, batch_size, workers
+    )
     loaded, feeds = warm_model(model, shape, inputs, options)
     explanation = loaded.explain(feeds)
     print(json.dumps(explanation.to_dict(), indent=2) if as_json else explanation)

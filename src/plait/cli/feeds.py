@@ -67,15 +67,23 @@ def complete_shapes(specs: Sequence[RankedSpec], given: Shapes) -> Shapes:
     if unknown := [name for name in given if name not in names]:
         raise InputError(f"there is no input {unknown[0]!r}; the model takes {names}")
     named = [spec for spec in specs if spec.name in given]
+    # The model judges a fixed first size, since it may take any batch.
+    named = [
+        replace(spec, shape=_loosened(spec)) if len(spec.shape) > 1 else spec for spec in named
+    ]
     sizes = dict(bind_sizes(named, [given[spec.name] for spec in named], ()).values)
 
     def size(spec: RankedSpec, axis: int) -> int:
         declared = spec.shape[axis]
         if isinstance(declared, int):
-            return declared
+            return sizes.get(str(_loosened(spec)[axis]), declared)
         if declared not in sizes:
             # Inputs of one form, such as ids and their mask, agree even where no name says so.
-            alike = (given[other.name] for other in named if _form(other) == _form(spec))
+            alike = (
+                given[other.name]
+                for other in specs
+                if other.name in given and _form(other) == _form(spec)
+            )
             usual = next(alike, None) or _USUAL.get((spec.dtype.kind, len(spec.shape)), (1,))
             if axis >= len(usual):
                 raise InputError(
@@ -86,6 +94,11 @@ def complete_shapes(specs: Sequence[RankedSpec], given: Shapes) -> Shapes:
         return sizes[declared]
 
     return {s.name: tuple(size(s, axis) for axis in range(len(s.shape))) for s in specs}
+
+
+def _loosened(spec: RankedSpec) -> tuple[int | str, ...]:
+    first, *rest = spec.shape
+    return f"any batch of {first}" if isinstance(first, int) else first, *rest
 
 
 def _form(spec: RankedSpec) -> list[int | None]:

@@ -9,7 +9,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from plait.errors import InputError
-from plait.options import EXECUTORS, PLACEMENTS, Options, allowed_threads, cache_folder
+from plait.options import EXECUTORS, PLACEMENTS, Options
 
 Source = Annotated[
     str, Argument(metavar="MODEL", help="An ONNX file, or hf://org/repo[@revision][/file].")
@@ -34,6 +34,14 @@ Executor = Annotated[
     str | None,
     Option(metavar="|".join(EXECUTORS), help="How clusters are run. By default, Plait chooses."),
 ]
+CacheDir = Annotated[
+    Path | None,
+    Option(metavar="DIR", help="The cache. By default, PLAIT_CACHE_DIR or the user's own."),
+]
+BatchSize = Annotated[
+    int | None, Option(metavar="N", help="The rows in each shard. By default, Plait chooses.")
+]
+Workers = Annotated[int, Option(metavar="N", help="Run the model in this many processes.")]
 Shape = Annotated[
     list[str] | None,
     Option(metavar="NAME=1,128", help="The shape of an input. Repeat it for several."),
@@ -51,15 +59,20 @@ def as_options(
     placement: str,
     pin: Sequence[str] | None,
     executor: str | None,
+    cache_dir: Path | None = None,
+    batch_size: int | None = None,
+    workers: int = 0,
 ) -> Options:
-    return Options(
+    return Options.of(
         backends=split_names(backends),
         strict=strict,
-        threads=allowed_threads() if threads is None else threads,
+        threads=threads,
         placement=placement,
         pin=_parse_pins(pin or ()),
         executor=executor,
-        cache_dir=cache_folder(None),
+        batch_size=batch_size,
+        workers=workers,
+        cache_dir=cache_dir,
     )
 
 

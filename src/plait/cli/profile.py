@@ -27,9 +27,14 @@ def profile(
     placement: flags.Placement = "priority",
     pin: flags.Pin = None,
     executor: flags.Executor = None,
+    cache_dir: flags.CacheDir = None,
+    batch_size: flags.BatchSize = None,
+    workers: flags.Workers = 0,
 ) -> None:
     """Time one call, by cluster and by kernel."""
-    options = flags.as_options(backends, strict, threads, placement, pin, executor)
+    options = flags.as_options(
+        backends, strict, threads, placement, pin, executor, cache_dir, batch_size, workers
+    )
     loaded, feeds = warm_model(model, shape, inputs, options)
     report = loaded.profile(feeds)
     print(json.dumps(report.to_dict(), indent=2) if as_json else report)

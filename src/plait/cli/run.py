@@ -50,12 +50,17 @@ def run(
     placement: flags.Placement = "priority",
     pin: flags.Pin = None,
     executor: flags.Executor = None,
+    cache_dir: flags.CacheDir = None,
+    batch_size: flags.BatchSize = None,
+    workers: flags.Workers = 0,
 ) -> None:
     """Run a model over a file, and write one row for each line or item of the batch."""
     started = time.perf_counter()
     destination = Destination.checked(output, overwrite)
     finish = Finish(pool, normalize)
-    options = flags.as_options(backends, strict, threads, placement, pin, executor)
+    options = flags.as_options(
+        backends, strict, threads, placement, pin, executor, cache_dir, batch_size, workers
+    )
 
     # The input is read first, since a download and a compilation take much longer to fail.
     if data.suffix.lower() in TEXT_SUFFIXES:

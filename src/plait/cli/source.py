@@ -8,7 +8,7 @@ from pathlib import Path
 
 from plait.formats import hub
 from plait.ir import Array
-from plait.model import Model
+from plait.model import Model, open_model
 from plait.options import Options
 from plait.origin import Origin
 
@@ -34,8 +34,7 @@ def locate(source: str) -> ModelFiles:
 
 def load_model(path: Path, options: Options) -> Model:
     """`plait.load`, for options that have been checked already."""
-    origin = Origin(path, options)
-    return Model(origin.compile(), origin)
+    return open_model(Origin.of(path, options))
 
 
 def warm_model(

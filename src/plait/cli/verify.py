@@ -87,7 +87,7 @@ def _report(
     feeds.named_sizes(module.graph, tensors)  # Refuses bad shapes in the user's own terms.
 
     oracle = Reference(folder) if against == "reference" else OnnxRuntime(folder, options.threads)
-    with Model(compile_module(module, options)) as real:
+    with Model(compile_module(module, options).program) as real:
         search = Search(Cutter(proto, module.wiring, tensors), oracle, tolerance)
         if lacking := [name for name in module.output_names if name not in search.expected]:
             raise UnsupportedError(f"{against} gives no array for the output {lacking[0]!r}")

@@ -10,21 +10,16 @@ from __future__ import annotations
 import hashlib
 import json
 import logging
-import mmap
 import re
 import uuid
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from http import HTTPStatus
 from pathlib import Path, PurePosixPath
-from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
 from plait.errors import ModelError
-
-if TYPE_CHECKING:
-    import onnx
+from plait.formats.digest import data_locations
 
 DEFAULT_FILE = "onnx/model.onnx"
 # Seconds to wait for the listing: briefly, where an earlier download can serve instead.
@@ -33,8 +28,6 @@ TIMEOUT, TIMEOUT_WHEN_CACHED = 30.0, 2.0
 _ADDRESS = re.compile(
     r"hf://(?P<repo>[^/@]+/[^/@]+)(?:@(?P<revision>refs/pr/\d+|[^/]+))?(?:/(?P<file>.*))?"
 )
-# How protobuf spells the key that every tensor with external data has.
-_LOCATION_KEY = b"\x0a\x08location"
 
 _log = logging.getLogger(__name__)
 
@@ -119,7 +112,7 @@ def open_model(text: str) -> HubModel:
         # By name, so that the cache records the branch: it prunes commits that nothing names.
         snapshot.fetch(file, address.revision)
     path = snapshot.fetch(file)
-    for location in _data_locations(path):
+    for location in data_locations(path):
         data = str(PurePosixPath(file).parent / location)
         if not snapshot.outage and data not in snapshot.files:
             raise ModelError(f"{address} keeps its weights in {data!r}, which the repository lacks")
@@ -184,29 +177,6 @@ def _model_file(address: Address, files: tuple[str, ...]) -> str:
         raise ModelError(f"{repository} has no {repr(wanted) if address.file else '.onnx file'}")
     listing = "".join(f"\n  {repository}/{file}" for file in models)
     raise ModelError(f"{repository} has no {wanted!r}; name one of its models:{listing}")
-
-
-def _data_locations(path: Path) -> list[str]:
-    # A search for the key spares a model that holds its own weights a second parse.
-    if not path.stat().st_size:
-        return []
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        if content.find(_LOCATION_KEY) < 0:
-            return []
-
-    from plait.formats.onnx import files
-
-    tensors = _tensors(files.read_model(path).graph)
-    return sorted({files.external_location(t) for t in tensors if t.data_location == t.EXTERNAL})
-
-
-def _tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
-    yield from graph.initializer
-    for node in graph.node:
-        for attribute in node.attribute:
-            yield from (attribute.t, *attribute.tensors)
-            for inner in (attribute.g, *attribute.graphs):
-                yield from _tensors(inner)
 
 
 def _record(address: Address) -> Path:

@@ -2,7 +2,7 @@
 
 from plait.ir.checks import Check, Needs
 from plait.ir.dims import Dim, Poly, Shape, Sizes
-from plait.ir.graph import Graph, Module, Node, Value
+from plait.ir.graph import Batching, Graph, Module, Node, Value
 from plait.ir.op import Op
 from plait.ir.printer import show
 from plait.ir.source import Source, Sources, describe
@@ -10,7 +10,7 @@ from plait.ir.types import BOOL, BOX, F32, F64, I32, I64, Array, Declared, DType
 from plait.ir.verify import verify
 
 __all__ = [
-    "BOOL", "BOX", "F32", "F64", "I32", "I64", "Array", "Check", "DType", "Declared", "Dim",
-    "Graph", "Module", "Needs", "Node", "Op", "Poly", "Shape", "Sizes", "Source", "Sources",
+    "BOOL", "BOX", "F32", "F64", "I32", "I64", "Array", "Batching", "Check", "DType", "Declared",
+    "Dim", "Graph", "Module", "Needs", "Node", "Op", "Poly", "Shape", "Sizes", "Source", "Sources",
     "TensorType", "Value", "describe", "show", "verify",
 ]  # fmt: skip

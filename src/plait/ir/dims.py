@@ -14,7 +14,7 @@ import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache, reduce
 from typing import TypeAlias
 
 
@@ -111,8 +111,20 @@ _fresh_numbers = itertools.count(1)
 
 def fresh(*, signed: bool = False) -> Poly:
     """A new symbol, for a number that a call finds on its way. A size is never `signed`."""
-    name = f"#{next(_fresh_numbers)}"
+    # Facts about a symbol are remembered by its name, which a stored program's may have too.
+    name = f"#{next(_fresh_numbers)}{'s' * signed}"
     return _poly(Atom(name, name, symbols=frozenset([name]), signed=signed))
+
+
+def fresh_mark() -> int:
+    """A number above those of all the fresh symbols so far."""
+    return next(_fresh_numbers)
+
+
+def skip_fresh(mark: int) -> None:
+    """Keep later symbols apart from those that another process made before its `mark`."""
+    while next(_fresh_numbers) < mark:
+        pass
 
 
 def symbol_name(dim: Dim) -> str | None:
@@ -184,6 +196,37 @@ def at_most(a: Dim, b: Dim) -> bool | None:
     if _lowest(b - a) >= 0:
         return True
     return False if _lowest(a - b) > 0 else None
+
+
+def substitution(values: Mapping[str, Dim]) -> Callable[[Dim], Dim]:
+    """A function that puts other dimensions in place of some symbols, and simplifies again."""
+    values = {name: dim for name, dim in values.items() if symbol_name(dim) != name}
+    builders: dict[object, Callable[[Dim, Dim], Dim]] = {
+        min: minimum,
+        max: maximum,
+        _broadcast: broadcast,
+        operator.floordiv: operator.floordiv,
+    }
+
+    @cache
+    def of_atom(atom: Atom) -> Dim:
+        if atom.symbols.isdisjoint(values):
+            return _poly(atom)
+        if atom.function is None:
+            return values[atom.name]
+        args = list(map(of_dim, atom.args))
+        if atom.function is operator.floordiv and args[1] == 0:
+            return _poly(atom)
+        build = builders.get(atom.function)
+        return reduce(build, args) if build else call(atom.function, *args)
+
+    @cache
+    def of_dim(dim: Dim) -> Dim:
+        if symbols(dim).isdisjoint(values):
+            return dim
+        return sum(product(map(of_atom, m)) * coefficient for m, coefficient in _terms(dim))
+
+    return of_dim
 
 
 class Sizes:

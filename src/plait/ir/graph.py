@@ -7,9 +7,10 @@ gone as soon as nothing points at it, and a pass makes a new graph without harmi
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 from plait.ir import dims
 from plait.ir.checks import Check
@@ -109,9 +110,43 @@ class Graph:
             *map(dims.symbols, sizes), *(op.symbols for op in {node.op for node in self.nodes})
         )
 
+    def recipe(self) -> Sequence[object]:
+        """For the cache: flat, since nodes and values point at each other, and in long chains."""
+        read = (*self.outputs, *(value for node in self.nodes for value in node.inputs))
+        given = dict.fromkeys([*self.inputs, *(value for value in read if not value.node)])
+        values = [*given, *(value for node in self.nodes for value in node.outputs)]
+        numbers = {value: number for number, value in enumerate(values)}
+        rows = [
+            (n.op, [numbers[x] for x in n.inputs], [y.type for y in n.outputs], n.sources)
+            for n in self.nodes
+        ]
+        ends = [
+            [numbers[x] for x in each] for each in (self.inputs, self.outputs, self.definitions)
+        ]
+        return _from_rows, list(given), rows, ends, self.checks
+
     def use_counts(self) -> Counter[Value]:
         """How often each value is read. Being an output counts."""
         return Counter([*self.outputs, *(value for node in self.nodes for value in node.inputs)])
+
+
+def _from_rows(
+    values: list[Value], rows: Sequence[Any], ends: Sequence[list[int]], checks: tuple[Check, ...]
+) -> Graph:
+    for op, reads, types, sources in rows:
+        values += Node(op, tuple(values[number] for number in reads), types, sources).outputs
+    inputs, outputs, definitions = (tuple(values[number] for number in each) for each in ends)
+    return Graph(inputs, outputs, checks, definitions)
+
+
+@dataclass(frozen=True)
+class Batching:
+    """The axis along which each input and output has its rows, of which none affects another."""
+
+    inputs: tuple[int | None, ...]
+    outputs: tuple[int | None, ...]
+    fixed: int | None  # The one number of rows that the graph takes, if it takes only one.
+    basis: str  # Why that is believed.
 
 
 @dataclass(frozen=True)

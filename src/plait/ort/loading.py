@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import os
 import warnings
+from functools import partial
 from pathlib import Path
 
 import onnx
 
-from plait.compiler import compile_module
+from plait.cache.folder import key_of
 from plait.errors import InputError
 from plait.formats.onnx.importer import import_proto, open_model
-from plait.options import MAX_THREADS, Options, allowed_threads
+from plait.options import MAX_THREADS, Options
+from plait.origin import Origin
 from plait.ort.options import Edits, SessionOptions
 from plait.ort.values import outline
+from plait.reuse import obtain
 from plait.runtime.program import Program
 
 # Where a model that is given as bytes keeps its external data.
@@ -30,14 +33,21 @@ def load(
         if getattr(options, setting):
             warnings.warn(f"Plait ignores {setting}, and writes no file", stacklevel=3)
 
-    model, folder = open_model(source)
+    asked, edits = options.intra_op_num_threads, options._edits
+    origin = Origin.of(source, Options.of(threads=min(asked, MAX_THREADS) if asked > 0 else None))
+    model, folder = open_model(origin.source)
+    origin.check_unchanged()
+    # Weights from elsewhere would have to be hashed too.
+    is_whole = origin.digest and not edits.weights and _DATA_FOLDER not in options._entries
+    sizes = sorted(edits.sizes_by_name.items()), sorted(edits.sizes_by_denotation.items())
+    digest = (key_of(origin.digest, sizes) if any(sizes) else origin.digest) if is_whole else ""
     if _DATA_FOLDER in options._entries:
         folder = Path(options._entries[_DATA_FOLDER])
-    _fix_sizes(model.graph, options._edits)
-    _replace_weights(model.graph, options._edits)
-    asked = options.intra_op_num_threads
-    threads = min(asked, MAX_THREADS) if asked > 0 else allowed_threads()
-    return model, compile_module(import_proto(model, folder), Options(("cpu",), False, threads))
+    _fix_sizes(model.graph, edits)
+    _replace_weights(model.graph, edits)
+    return model, obtain(
+        digest, partial(import_proto, model, folder), folder, origin.options
+    ).program
 
 
 def _fix_sizes(graph: onnx.GraphProto, edits: Edits) -> None:

@@ -48,9 +48,11 @@ class InferenceSession:
 
         inputs = {info.name: info.type for info in model.graph.input}
         outputs = {info.name: info.type for info in model.graph.output}
-        self.__inputs = [node_arg(inputs[spec.name], spec) for spec in program.inputs]
-        self.__outputs = [node_arg(outputs[spec.name], spec) for spec in program.outputs]
-        self.__positions = {spec.name: index for index, spec in enumerate(program.outputs)}
+        self.__inputs = [node_arg(inputs[spec.name], spec) for spec in program.interface.inputs]
+        self.__outputs = [node_arg(outputs[spec.name], spec) for spec in program.interface.outputs]
+        self.__positions = {
+            spec.name: index for index, spec in enumerate(program.interface.outputs)
+        }
         self.__metadata = metadata_of(model)
         self.__program = program
 

@@ -48,6 +48,7 @@ class Explanation:
                 _transfer(step, runs[step]) for step, _ in steps if isinstance(step, Move)
             ],
             "arena_bytes": _arena_bytes(call),
+            "batch": call.batch,
             "race_ms": {name: 1e3 * seconds for name, seconds in call.race.items()},
             "race_winner": call.winner,
             "placement": self.placement,
@@ -178,6 +179,7 @@ def _sections(report: dict[str, Any]) -> Iterator[str]:
         marks = {report["race_winner"]: "chosen"}
         plans = ((name, f"{ms:.3f}", marks.get(name, "")) for name, ms in race.items())
         yield text.table(["measured plan", ">ms", ""], plans)
+    yield text.batch(report["batch"])
     yield (
         f"executor {report['executor']}, arena {text.size(report['arena_bytes'])}, "
         f"transfers {len(report['transfers'])}"

@@ -7,7 +7,6 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from copy import deepcopy
-from itertools import accumulate
 from typing import Any
 
 from plait.backends.watch import KernelRun
@@ -29,16 +28,17 @@ class Profile:
             runs[span.step].append(span)
         backends = {step.backend for step in runs if isinstance(step, Segment)}
         ceilings = {backend.name: backend.ceiling() for backend in backends}
-        changes = sorted(change for change in call.memory if change[0] <= call.end)
-        levels = list(
-            zip((at for at, _ in changes), accumulate(n for _, n in changes), strict=True)
-        )
+        levels, lanes = call.memory_levels(), call.batch["at_once"]
         self._events = list(trace_events(call, levels))
         self._report = {
             "ms": 1e3 * call.seconds,
             "peak_bytes": max((level for _, level in levels), default=0),
+            "batch": call.batch,
             "ceilings": {
-                name: {"gflops": best.flops_per_second / 1e9, "gbps": best.bytes_per_second / 1e9}
+                name: {
+                    "gflops": best.flops_per_second / 1e9 / lanes,
+                    "gbps": best.bytes_per_second / 1e9,
+                }
                 for name, best in ceilings.items()
                 if best
             },
@@ -130,6 +130,8 @@ def _sections(report: dict[str, Any]) -> Iterator[str]:
             )
         yield text.table(["kernel", ">runs", ">ms", ">share", ">GFLOP/s", ">GB/s", "nodes"], rows)
     lines = [f"{report['ms']:.3f} ms, with a peak of {text.size(report['peak_bytes'])} in tensors"]
+    if report["batch"]["shards"] > 1:
+        lines.append(f"that is one shard alone, of {text.shards(report['batch'])}")
     if opaque := {row["backend"] for row in report["clusters"] if row["arena_bytes"] is None}:
         lines.append(f"the kernels and memory inside {', '.join(sorted(opaque))} cannot be seen")
     for name, best in report["ceilings"].items():

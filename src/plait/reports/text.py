@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from plait.errors import InputError
 
@@ -37,6 +38,19 @@ def size(count: float | None) -> str:
             return f"{count:.3g} {unit}"
         count /= 1000
     return f"{count:,.2f} GB"
+
+
+def shards(facts: Mapping[str, Any]) -> str:
+    order = f"{facts['at_once']} at a time" if facts["at_once"] > 1 else "one after another"
+    return f"{facts['shards']} of up to {facts['shard_size']} rows, {order}"
+
+
+def batch(facts: Mapping[str, Any]) -> str:
+    if facts["axes"] is None:
+        return f"a batch is never split, since {facts['reason']}"
+    axes = some([f"{name}[{axis}]" for name, axis in facts["axes"].items() if axis is not None])
+    cut = f"\nthe above is one shard, of {shards(facts)}" if facts["shards"] > 1 else ""
+    return f"the batch is {axes}: {facts['reason']}{cut}"
 
 
 def write(path: str | os.PathLike[str], text: str) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from typing import Generic, TypeVar
 
@@ -43,6 +43,15 @@ class Lru(Generic[Key, Item]):
                 return item
             finally:
                 self._makers.pop(claim, None)
+
+    def __contains__(self, key: Key) -> bool:
+        return key in self._items
+
+    def values(self) -> list[Item]:
+        return list(self._items.copy().values())
+
+    def recipe(self) -> Sequence[object]:
+        return Lru, self._capacity
 
     def put(self, key: Key, item: Item) -> None:
         self._items[key] = item

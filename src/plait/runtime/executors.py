@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import os
-import threading
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from functools import cache
+from functools import cached_property
 from heapq import heappop, heappush
 from typing import TypeAlias
 
 from plait.backends.watch import Watch
-from plait.options import MAX_THREADS, allowed_threads
+from plait.options import allowed_threads
 from plait.plan.tasks import ranks
+from plait.runtime.crew import Crew
 from plait.runtime.sizes import Symbols
 from plait.runtime.steps import Segment, Slots, Step
 
@@ -101,83 +98,14 @@ class Parallel(Dataflow):
 
     name = "parallel"
 
-    def __init__(self, steps: Sequence[Step], kept: Collection[int]) -> None:
-        super().__init__(steps, kept)
-        self._helpers = max(allowed_threads() - 1, 1)
+    @cached_property
+    def _helpers(self) -> int:
+        return max(allowed_threads() - 1, 1)
 
     def walk(self, runs: Sequence[Run], slots: Slots, symbols: Symbols, watch: Watch) -> None:
-        crew = _Crew(_Agenda(self, slots), self._helpers, watch)
+        crew = Crew(_Agenda(self, slots), self._helpers, watch)
         crew.lead(lambda number, watch: runs[number](slots, symbols, watch))
 
-
-class _Crew:
-    """The calling thread, and the helpers that it invites while steps are left waiting.
-
-    The caller could do all the work itself, so a helper that is busy or late stalls nobody.
-    """
-
-    def __init__(self, agenda: _Agenda, helpers: int, watch: Watch) -> None:
-        self._agenda, self._uninvited, self._running = agenda, helpers, 0
-        self._errors: list[BaseException] = []
-        self._watch = watch.or_when(lambda: bool(self._errors))
-        self._changed = threading.Condition()
-
-    def lead(self, run: Callable[[int, Watch], None]) -> None:
-        """Returns or raises only once no step is running, since the caller then reuses memory."""
-        while True:
-            try:
-                self._work(run)
-                with self._changed:
-                    self._changed.wait_for(lambda: self._has_work() or not self._running)
-                    if not self._has_work():
-                        break
-            except KeyboardInterrupt as interrupt:
-                self._errors.append(interrupt)
-        if self._errors:
-            raise self._errors[0]
-
-    def _has_work(self) -> bool:
-        return bool(self._agenda.ready) and not self._errors
-
-    def _help(self, run: Callable[[int, Watch], None]) -> None:
-        self._work(run)
-        with self._changed:
-            self._uninvited += 1
-
-    def _work(self, run: Callable[[int, Watch], None]) -> None:
-        while True:
-            number = None
-            try:
-                with self._changed:
-                    if not self._has_work():
-                        return
-                    number = self._agenda.take()
-                    self._running += 1
-                    self._invite(run)
-                run(number, self._watch)
-            except BaseException as error:
-                self._errors.append(error)  # The first cancels the rest.
-            finally:
-                if number is not None:
-                    with self._changed:
-                        self._running -= 1
-                        self._agenda.finish(number)
-                        self._changed.notify()
-
-    def _invite(self, run: Callable[[int, Watch], None]) -> None:
-        if self._agenda.ready and self._uninvited:
-            self._uninvited -= 1
-            with suppress(RuntimeError):  # No thread can start, as while Python exits.
-                helper_threads().submit(self._help, run)
-
-
-@cache
-def helper_threads() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(MAX_THREADS, "plait")
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=helper_threads.cache_clear)
 
 EXECUTORS: dict[str, type[Executor]] = {kind.name: kind for kind in (Linear, Dataflow, Parallel)}
 

@@ -12,6 +12,7 @@ from plait.ir import Graph, Node
 from plait.ir.source import listed, merge
 from plait.plan.partition import Cluster, partition
 from plait.plan.placement import Placements, Policy
+from plait.runtime.foreign import compile_cluster
 from plait.runtime.steps import cause_of
 
 
@@ -21,6 +22,10 @@ class ClusterCompiler:
     def __init__(self, strict: bool) -> None:
         self._strict = strict
         self._reported: set[tuple[Backend, str]] = set()
+
+    @property
+    def has_failures(self) -> bool:
+        return bool(self._reported)
 
     def compile(
         self, graph: Graph, placements: Placements, policy: Policy
@@ -36,7 +41,7 @@ class ClusterCompiler:
                 key = backend, cluster.nodes, cluster.writes
                 try:
                     if key not in compiled:
-                        compiled[key] = backend.compile(backend.prepare(cluster.graph))
+                        compiled[key] = compile_cluster(backend, cluster.graph)
                     executables[cluster] = compiled[key]
                 except InputError:
                     raise  # A setting is at fault, and not the cluster.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -21,21 +22,23 @@ from plait.runtime.steps import Action
 # How many versions of a deferred graph stay compiled.
 SPECIALISATIONS = 32
 
-Compile: TypeAlias = Callable[[Graph], Routine]
+# Takes a region's number and its graph, and whether that is newly imported.
+Compile: TypeAlias = Callable[[int, Graph, bool], Routine]
 
 
-def host_action(node: Node, compile_region: Compile, compile_deferred: Compile) -> Action:
+def host_action(node: Node, compile_region: Compile) -> Action:
+    routines = [compile_region(n, region, False) for n, region in enumerate(node.op.regions, 1)]
     match node.op:
         case ReadSizes(defines=names):
-            return _read_sizes(names)
+            return _ReadSizes(names)
         case If() as op:
-            return _branch(op, [compile_region(region) for region in op.regions])
+            return _Branch(op, routines)
         case Loop() as op:
-            return _loop(op, compile_region(op.regions[0]), node.sources)
+            return _Loop(op, routines, node.sources)
         case Deferred() as op:
-            return _Specialiser(op, compile_deferred)
+            return _Specialiser(op, compile_region)
         case Call() as op:
-            return _call(op, node.sources)
+            return _Call(op, node.sources)
     raise AssertionError(f"the host cannot run {node.op.name}")
 
 
@@ -56,26 +59,29 @@ class _Definer:
         return values
 
 
-def _read_sizes(names: Sequence[str]) -> Action:
-    def run(inputs: list[Any], symbols: Symbols, watch: Watch) -> Sequence[Any]:
-        symbols.update(zip(names, inputs[0].ravel().tolist(), strict=True))
+@dataclass
+class _ReadSizes(Action):
+    names: Sequence[str]
+
+    def __call__(self, inputs: list[Any], symbols: Symbols, watch: Watch) -> Sequence[Any]:
+        symbols.update(zip(self.names, inputs[0].ravel().tolist(), strict=True))
         return inputs
 
-    return run
 
+@dataclass
+class _Call(Action):
+    op: Call
+    sources: Sources
 
-def _call(op: Call, sources: Sources) -> Action:
-    def run(inputs: list[Any], symbols: Symbols, watch: Watch) -> Sequence[Any]:
+    def __call__(self, inputs: list[Any], symbols: Symbols, watch: Watch) -> Sequence[Any]:
         try:
-            results = [_well_laid(result) for result in op.function(*inputs)]
-            for result, type_ in zip(results, op.results, strict=True):
+            results = [_well_laid(result) for result in self.op.function(*inputs)]
+            for result, type_ in zip(results, self.op.results, strict=True):
                 if type_ != BOX and result.dtype != type_.dtype:
                     raise ValueError(f"expected {type_.dtype}, found {result.dtype}")
         except (ValueError, IndexError) as error:
-            raise bad_input(sources, error) from None
+            raise bad_input(self.sources, error) from None
         return results
-
-    return run
 
 
 def _well_laid(value: Any) -> Any:
@@ -85,51 +91,54 @@ def _well_laid(value: Any) -> Any:
     return value
 
 
-def _branch(op: If, arms: Sequence[Routine]) -> Action:
-    define = _Definer(op.results, op.defines)
-    captures = op.captures(range(1 + sum(len(region.inputs) for region in op.regions)))
+class _Branch(Action):
+    def __init__(self, op: If, arms: Sequence[Routine]) -> None:
+        self._routines, self._define = arms, _Definer(op.results, op.defines)
+        self._captures = op.captures(range(1 + sum(len(region.inputs) for region in op.regions)))
 
-    def run(inputs: list[Any], symbols: Symbols, watch: Watch) -> Sequence[Any]:
+    def __call__(self, inputs: list[Any], symbols: Symbols, watch: Watch) -> Sequence[Any]:
         arm = 0 if inputs[0] else 1
-        return define(arms[arm].run([inputs[i] for i in captures[arm]], symbols, watch), symbols)
+        captured = [inputs[i] for i in self._captures[arm]]
+        return self._define(self._routines[arm].run(captured, symbols, watch), symbols)
 
-    return run
 
+class _Loop(Action):
+    def __init__(self, op: Loop, routines: Sequence[Routine], sources: Sources) -> None:
+        self._routines, self._sources, self._defines = routines, sources, op.defines
+        self._carried, self._stacked, self._empty = op.carried, op.results[op.carried :], op.empty
+        self._define_carried = _Definer(op.results[: op.carried], op.defines)
+        self._define = _Definer(op.results, op.defines)
 
-def _loop(op: Loop, body: Routine, sources: Sources) -> Action:
-    count, defines = op.carried, op.defines
-    stacked_types = op.results[count:]
-    define_carried, define = _Definer(op.results[:count], defines), _Definer(op.results, defines)
-
-    def stack(position: int, rows: list[Any], symbols: Symbols) -> Any:
-        type_, sizes = stacked_types[position], Sizes(symbols)
-        known = [None if dims.symbols(n).intersection(defines) else sizes(n) for n in type_.shape]
-        if not rows:
-            return _empty_stack(type_, known, op.empty[position] if op.empty else np.empty(0))
-        if len(shapes := {np.shape(row) for row in rows}) > 1:
-            raise InputError(f"{describe(sources)}: cannot stack the shapes {sorted(shapes)[:4]}")
-        spare = known[0] - len(rows) if known and known[0] else 0
-        return np.stack(rows + rows[-1:] * spare)
-
-    def run(inputs: list[Any], symbols: Symbols, watch: Watch) -> Sequence[Any]:
-        limit, go = inputs[:2]
+    def __call__(self, inputs: list[Any], symbols: Symbols, watch: Watch) -> Sequence[Any]:
+        (body,), count, (limit, go) = self._routines, self._carried, inputs[:2]
         carried, captured = inputs[2 : 2 + count], inputs[2 + count :]
-        scans: list[list[Any]] = [[] for _ in stacked_types]
+        scans: list[list[Any]] = [[] for _ in self._stacked]
         for iteration in range(int(limit)):
             if not go:
                 break
             watch.check()
-            define_carried(carried, symbols)
+            self._define_carried(carried, symbols)
             go, *results = body.run(
                 [np.array(iteration, np.int64), *carried, *captured], symbols, watch
             )
             carried = results[:count]
             for rows, row in zip(scans, results[count:], strict=True):
                 rows.append(row)
-        stacked = (stack(position, rows, symbols) for position, rows in enumerate(scans))
-        return define([*carried, *stacked], symbols)
+        stacked = (self._stack(position, rows, symbols) for position, rows in enumerate(scans))
+        return self._define([*carried, *stacked], symbols)
 
-    return run
+    def _stack(self, position: int, rows: list[Any], symbols: Symbols) -> Any:
+        type_, sizes = self._stacked[position], Sizes(symbols)
+        known = [
+            sizes(n) if dims.symbols(n).isdisjoint(self._defines) else None for n in type_.shape
+        ]
+        if not rows:
+            return _empty_stack(type_, known, self._empty[position] if self._empty else np.empty(0))
+        if len(shapes := {np.shape(row) for row in rows}) > 1:
+            complaint = f"cannot stack the shapes {sorted(shapes)[:4]}"
+            raise InputError(f"{describe(self._sources)}: {complaint}")
+        spare = known[0] - len(rows) if known and known[0] else 0
+        return np.stack(rows + rows[-1:] * spare)
 
 
 def _empty_stack(type_: TensorType, known: Sequence[int | None], declared: Array) -> Array:
@@ -141,12 +150,11 @@ def _empty_stack(type_: TensorType, known: Sequence[int | None], declared: Array
     )
 
 
-class _Specialiser:
+class _Specialiser(Action):
     """Compiles a deferred graph once for each way in which its inputs turn out."""
 
-    def __init__(self, op: Deferred, compile_graph: Compile) -> None:
-        self._op = op
-        self._compile = compile_graph
+    def __init__(self, op: Deferred, compile_region: Compile) -> None:
+        self._op, self._compile, self._compiled = op, compile_region, 0
         self._versions: Lru[Hashable, tuple[_Definer, Routine]] = Lru(SPECIALISATIONS)
 
     def __call__(self, inputs: list[Any], symbols: Symbols, watch: Watch) -> Sequence[Any]:
@@ -154,10 +162,14 @@ class _Specialiser:
         define, routine = self._versions.get(key, lambda _: self._specialise(inputs))
         return routine.run(define(inputs, symbols), symbols, watch)
 
+    def routines(self) -> Sequence[Routine]:
+        return [routine for _, routine in self._versions.values()]
+
     def _specialise(self, inputs: Sequence[Any]) -> tuple[_Definer, Routine]:
+        self._compiled += 1
         try:
             graph = self._op.build(inputs)
-            routine = self._compile(graph)
+            routine = self._compile(self._compiled, graph, True)
         except ModelError as error:
             # The model may be sound for other inputs.
             raise InputError(str(error)) from None

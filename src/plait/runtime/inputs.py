@@ -47,16 +47,17 @@ def as_boxed_input(spec: TensorSpec, given: Any) -> Any:
         raise InputError(
             f"input {spec.name!r}: expected a {spec.kind}, found {type(given).__name__}"
         )
-    return dict(given) if isinstance(given, Mapping) else [as_input(spec, item) for item in given]
+    if isinstance(given, Mapping):
+        return dict(given)
+    return [np.require(as_input(spec, item), requirements=["C", "A"]) for item in given]
 
 
 def as_input(spec: TensorSpec, given: Any) -> Array:
-    """A contiguous array of the input's type: `given` itself, where it is one."""
+    """An array of the input's type: `given` itself, where it is one."""
     array = given if type(given) is np.ndarray else _as_array(spec, given)
     if spec.dtype is not None and (array.dtype != spec.dtype or spec.dtype.kind == "O"):
         array = _converted(spec.name, array, spec.dtype)
-    flags = array.flags
-    return array if flags.c_contiguous and flags.aligned else np.array(array, order="C")
+    return array
 
 
 def _as_array(spec: TensorSpec, given: Any) -> Array:

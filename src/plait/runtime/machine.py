@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, Protocol
 
@@ -13,13 +13,20 @@ from plait.plan.tasks import Plan
 from plait.runtime.arena import Arena
 from plait.runtime.executors import EXECUTORS, Linear
 from plait.runtime.sizes import Checker, Symbols
-from plait.runtime.steps import Segment, Slots, Step
+from plait.runtime.steps import HostStep, Move, Segment, Slots, Step
 from plait.runtime.trace import Span, traced
 
 
 class Runnable(Protocol):
-    def run(self, inputs: Sequence[Any], symbols: Symbols, watch: Watch) -> list[Any]:
-        """The results may be inputs or constants. A constant is read-only."""
+    # Whether a result may be an input, a repeat, or a constant, which is read-only.
+    may_share: bool
+    # The inputs that it only copies to another device or layout, and so takes with any strides.
+    uploaded: Collection[int]
+
+    def run(
+        self, inputs: Sequence[Any], symbols: Symbols, watch: Watch, into: Sequence[Any] = ()
+    ) -> list[Any]:
+        """Where it can, it writes results into the row-major arrays that `into` has for them."""
 
     def warm_up(self, inputs: Sequence[Any], symbols: Symbols, watch: Watch) -> None:
         """Spend whatever it takes to make such calls fast."""
@@ -38,11 +45,21 @@ class Routine:
         kind = EXECUTORS[executor] if len(steps) > 1 else Linear
         self._walk = kind(steps, set(plan.results)).walk
         self._arena = Arena(plan, in_order=kind is Linear) or None
+        fresh = {slot for step in steps if not isinstance(step, HostStep) for slot in step.writes}
+        self.may_share = len(fresh.intersection(plan.results)) < len(plan.results)
+        read = {slot for step in steps if not isinstance(step, Move) for slot in step.reads}
+        self.uploaded: Collection[int] = {*range(len(plan.graph.inputs))} - read - {*plan.results}
 
-    def run(self, inputs: Iterable[Any], symbols: Symbols, watch: Watch) -> list[Any]:
+    def run(
+        self, inputs: Iterable[Any], symbols: Symbols, watch: Watch, into: Sequence[Any] = ()
+    ) -> list[Any]:
         if self._check:
             self._check(symbols)
         slots = [*inputs, *self._initial]
+        if into:
+            for slot, place in zip(self._results, into, strict=True):
+                if slots[slot] is None:
+                    slots[slot] = place
         loan = self._arena and self._arena.lend(slots, symbols)
         if watch.probe:
             self._trace(slots, symbols, watch)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
+import os
 import re
 import threading
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import asdict
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -13,14 +14,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from plait.backends.watch import Watch
+from plait.cache.folder import Folder, key_of
+from plait.cache.programs import code_digest
 from plait.errors import warn
 from plait.hardware import cpu_name
 from plait.ir import show
-from plait.runtime import disk
 from plait.runtime.machine import Routine
 from plait.runtime.sizes import Symbols
 from plait.runtime.trace import Span
-from plait.runtime.trial import MIXED, Choices, Timings, Trial
+from plait.runtime.trial import Choices, Timings, Trial
 
 
 class _Decision(NamedTuple):
@@ -32,14 +34,24 @@ class _Decision(NamedTuple):
 class Measured:
     """Decides at the first call and at each warm-up. Other calls follow the nearest in size."""
 
+    may_share = True
+    uploaded: Collection[int] = ()
+
     def __init__(self, choices: Choices) -> None:
         self._choices = choices
         self._decisions: dict[Hashable, _Decision] = {}
-        self._deciding = threading.Lock()
+        self._locks: dict[int, threading.Lock] = {}
 
-    def run(self, inputs: Sequence[Any], symbols: Symbols, watch: Watch) -> list[Any]:
+    @property
+    def _deciding(self) -> threading.Lock:
+        """A forked child has none of the threads that held its parent's lock."""
+        return self._locks.setdefault(os.getpid(), threading.Lock())
+
+    def run(
+        self, inputs: Sequence[Any], symbols: Symbols, watch: Watch, into: Sequence[Any] = ()
+    ) -> list[Any]:
         if not self._decisions and watch.is_armed:
-            return self._unmeasured.run(inputs, symbols, watch)
+            return self._unmeasured.run(inputs, symbols, watch, into)
         if not self._decisions:
             with self._deciding:
                 if not self._decisions:
@@ -47,7 +59,7 @@ class Measured:
         decision = self._nearest(inputs)
         if isinstance(watch.probe, Span):
             watch.probe.race, watch.probe.winner = decision.timings.race, decision.timings.winner
-        return decision.routine.run(inputs, symbols, watch)
+        return decision.routine.run(inputs, symbols, watch, into)
 
     def warm_up(self, inputs: Sequence[Any], symbols: Symbols, watch: Watch) -> None:
         with self._deciding:
@@ -72,12 +84,14 @@ class Measured:
     def _decide(self, inputs: Sequence[Any], symbols: Symbols, watch: Watch) -> None:
         kept = {each.timings.winning_plan: each.routine for each in self._decisions.values()}
         trial = Trial(self._choices, kept, inputs, symbols, watch)
-        folder = self._choices.options.cache_dir
-        path = folder / "timings" / f"{self._key(inputs)}.json" if folder else None
-        if not (timings := self._if_sound(path and disk.read_json(path))):
+        root, key = self._choices.options.cache_dir, self._key(inputs)
+        if root and (content := Folder(root).read_json("timings", key)):
+            timings = Timings(**content)
+        else:
             timings = trial.measure()
-            if path and self._if_sound(asdict(timings)):
-                disk.write_json(path, asdict(timings))
+            # A backend that was left out has been warned of, and may work the next time.
+            if root and timings.race.keys() >= self._choices.backends.keys():
+                Folder(root).write_json("timings", key, asdict(timings))
         decision = _Decision(_elements(inputs), timings, trial.winner(timings))
         # A new dict, since other threads may be reading the old one.
         self._decisions = {**self._decisions, _signature(inputs): decision}
@@ -88,20 +102,7 @@ class Measured:
         text = re.sub(r"#\d+", "#", show(choices.graph))
         versions = [(backend.name, backend.version) for backend in choices.policy.named]
         settings = options.threads, options.executor, sorted(options.pin.items())
-        return disk.key_of(text, _signature(inputs), versions, settings, cpu_name())
-
-    def _if_sound(self, content: Any) -> Timings | None:
-        try:
-            timings = Timings(**content)
-            # A backend that was left out has been warned of, and may work the next time.
-            raced = timings.race.keys() - {MIXED}
-            named = set(timings.schedule) - {None}
-            fits = len(timings.schedule) == len(timings.pieces) == len(self._choices.pieces)
-            times = (t for each in (timings.race, *timings.pieces) for t in each.values())
-            sound = fits and named <= raced == self._choices.backends.keys() and min(times) > 0
-        except (TypeError, ValueError, AttributeError):
-            return None
-        return timings if sound else None
+        return key_of(text, _signature(inputs), versions, settings, cpu_name(), code_digest())
 
 
 def _signature(inputs: Sequence[Any]) -> Hashable:

@@ -2,89 +2,182 @@
 
 from __future__ import annotations
 
+import logging
 import time
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from plait.backends.protocol import THREADS
 from plait.backends.watch import UNWATCHED, Watch
 from plait.errors import BackendError, InputError
-from plait.ir import BOX, Check, Module
-from plait.ops.host import HostOp
+from plait.ir import Array, Batching
+from plait.options import Options
+from plait.plan.sharding import Cut, Sharding
+from plait.runtime import timing
 from plait.runtime.cache import Lru
-from plait.runtime.inputs import as_boxed_input, as_input, bind_sizes, spec_of
+from plait.runtime.interface import Interface, Shapes
 from plait.runtime.machine import Runnable
+from plait.runtime.shards import Shards
 from plait.runtime.sizes import Symbols
 from plait.runtime.trace import Span
 
+logger = logging.getLogger("plait.calls")
+
+# Another cut must beat the likeliest by more than timings wander.
+_MARGIN = 1.03
+# A race is held on about this many seconds of a larger batch.
+_RACE_SECONDS = 0.3
+
 
 class Program:
-    def __init__(self, module: Module, routine: Runnable, checks: Sequence[Check]) -> None:
-        """`checks` are those that the inputs' shapes decide. The routine makes the others."""
-        graph, declared = module.graph, module.declared
-        results = zip(module.output_names, graph.outputs, strict=True)
-        self.inputs = tuple(spec_of(v.name, v.type, declared.get(v.name)) for v in graph.inputs)
-        self.outputs = tuple(spec_of(name, v.type, declared.get(name)) for name, v in results)
-        self._routine = routine
-        self._names = {spec.name for spec in self.inputs}
-        self._readers = [
-            (spec, as_boxed_input if value.type == BOX else as_input)
-            for spec, value in zip(self.inputs, graph.inputs, strict=True)
-        ]
-        self._shaped = [i for i, value in enumerate(graph.inputs) if value.type != BOX]
-        self._checks = checks
-        self._symbols: Lru[tuple[tuple[int, ...], ...], Symbols] = Lru()
-        # Backends give fresh arrays. Anything else may be an input, a constant or a repeat.
-        self._may_share = len(set(graph.outputs)) < len(graph.outputs) or any(
-            value.node is None or isinstance(value.op, HostOp) for value in graph.outputs
-        )
+    def __init__(
+        self, interface: Interface, routine: Runnable, sharding: Sharding, options: Options
+    ) -> None:
+        self.interface, self.routine = interface, routine
+        self.sharding, self._options = sharding, options
+        # For each signature: the symbols of one call on the whole, or how it is cut.
+        self._ways: Lru[Shapes, Symbols | Shards] = Lru()
 
     def run(self, feeds: Mapping[str, Any], watch: Watch = UNWATCHED) -> list[Any]:
+        if logger.isEnabledFor(logging.DEBUG) and not watch.probe:
+            return self._logged(feeds, watch)
         try:
-            inputs, symbols = self._read(feeds)
-            results = self._routine.run(inputs, symbols, watch)
-            return _owned(results, _identities(inputs)) if self._may_share else results
+            inputs = self.interface.read(feeds)
+            way = self._ways.get(_shapes(inputs), self._first_way)
+            if isinstance(way, Shards):
+                return _owned(way.run(self._call, inputs, watch), _identities(inputs))
+            results = self._call(inputs, way.copy(), watch)
+            return _owned(results, _identities(inputs)) if self.routine.may_share else results
         except MemoryError as error:
             raise BackendError(f"out of memory: {error}") from None
 
     def warm_up(self, feeds: Mapping[str, Any]) -> None:
         try:
-            self._routine.warm_up(*self._read(feeds), UNWATCHED)
+            inputs = self.interface.read(feeds)
+            first, *others = ways = self._all_ways(shapes := _shapes(inputs))
+            for way in ways:
+                for number in way.unlike_shards() if isinstance(way, Shards) else [0]:
+                    shard, symbols = _shard(way, inputs, number)
+                    self.routine.warm_up(self._laid_out(shard), symbols, UNWATCHED)
+            self._ways.put(shapes, self._fastest(ways, inputs) if others else first)
         except MemoryError as error:
             raise BackendError(f"out of memory: {error}") from None
 
+    def check(self, feeds: Mapping[str, Any]) -> None:
+        """Refuse inputs as a call would before it starts."""
+        self._all_ways(_shapes(self.interface.read(feeds)))
+
     def trace(self, feeds: Mapping[str, Any]) -> Span:
-        """The record of a call, after one that has paid for whatever happens only once."""
-        self.run(feeds)
-        self.run(feeds, UNWATCHED.probed(Span()))
-        root = Span()
-        results = self.run(feeds, UNWATCHED.probed(root))
-        root.end = time.perf_counter()
+        """The record of one shard alone, after runs that have paid for what happens only once."""
+        try:
+            inputs = self.interface.read(feeds)
+            way = self._ways.get(_shapes(inputs), self._first_way)
+            self._call(*_shard(way, inputs, 0), UNWATCHED)
+            self._call(*_shard(way, inputs, 0), UNWATCHED.probed(Span()))
+            shard, root = _shard(way, inputs, 0), Span()
+            results = self._call(*shard, UNWATCHED.probed(root))
+        except MemoryError as error:
+            raise BackendError(f"out of memory: {error}") from None
+        root.end, root.batch = time.perf_counter(), self._batch_facts(way)
         del results
         return root
 
-    def _read(self, feeds: Mapping[str, Any]) -> tuple[list[Any], Symbols]:
-        if not isinstance(feeds, Mapping) or feeds.keys() != self._names:
-            self._check_names(feeds)
-        inputs = [read(spec, feeds.get(spec.name)) for spec, read in self._readers]
-        shapes = tuple([inputs[i].shape for i in self._shaped])
-        return inputs, self._symbols.get(shapes, self._bind).copy()
+    def _batch_facts(self, way: Symbols | Shards) -> dict[str, Any]:
+        interface, batching = self.interface, self.interface.batching
+        cut = (way.count, *way.cut) if isinstance(way, Shards) else (1, None, 1)
+        facts = dict(zip(("shards", "shard_size", "at_once"), cut, strict=True))
+        if isinstance(batching, str):
+            return {"axes": None, "reason": batching, **facts}
+        names = (spec.name for spec in interface.inputs + interface.outputs)
+        axes = dict(zip(names, batching.inputs + batching.outputs, strict=True))
+        return {"axes": axes, "reason": batching.basis, **facts}
 
-    def _bind(self, shapes: Sequence[tuple[int, ...]]) -> Symbols:
-        return dict(bind_sizes([self.inputs[i] for i in self._shaped], shapes, self._checks).values)
+    def _call(
+        self,
+        inputs: Sequence[Any],
+        symbols: Symbols,
+        watch: Watch,
+        into: Sequence[Array | None] = (),
+    ) -> list[Any]:
+        return self.routine.run(self._laid_out(inputs), symbols, watch, into)
 
-    def _check_names(self, feeds: Mapping[str, Any]) -> None:
-        names = [spec.name for spec in self.inputs]
-        if not isinstance(feeds, Mapping):
-            raise InputError(f"expected a dict of the inputs {names}, found {type(feeds).__name__}")
-        missing = (
-            spec.name for spec in self.inputs if spec.name not in feeds and not spec.optional
+    def _laid_out(self, inputs: Sequence[Any]) -> list[Any]:
+        """Row-major, but for those that are about to be copied into a backend's own layout."""
+        laid_out = list(inputs)
+        for position, x in enumerate(inputs):
+            is_scattered = type(x) is np.ndarray and not ((f := x.flags).c_contiguous and f.aligned)
+            if is_scattered and position not in self.routine.uploaded:
+                laid_out[position] = np.array(x, order="C")
+        return laid_out
+
+    def _first_way(self, shapes: Shapes) -> Symbols | Shards:
+        return self._all_ways(shapes)[0]
+
+    def _all_ways(self, shapes: Shapes) -> list[Symbols | Shards]:
+        interface, batching, threads = (
+            self.interface,
+            self.interface.batching,
+            self._options.threads,
         )
-        problems = [f"there is no input {name!r}" for name in feeds if name not in names]
-        problems += [f"input {name!r} is missing" for name in missing]
-        if problems:
-            raise InputError(f"{', '.join(problems)}; the model takes {names}")
+        interface.check(shapes)
+        rows = interface.rows(shapes)
+
+        def whole() -> Symbols:
+            return interface.symbols(shapes) | {THREADS: threads}
+
+        def way(cut: Cut) -> Symbols | Shards:
+            assert rows is not None
+            is_whole = cut.size >= rows and not fixed
+            return whole() if is_whole else Shards(interface, shapes, rows, cut, threads)
+
+        fixed = batching.fixed if isinstance(batching, Batching) else None
+        if rows is None or (rows == fixed if fixed else rows < 2):
+            return [whole()]
+        try:
+            cuts = self.sharding.cuts(rows, interface.symbols(shapes, fixed or 1), fixed)
+            return list(map(way, cuts))
+        except InputError:
+            if fixed:
+                raise
+            return [whole()]  # A check needs more rows than a shard has.
+
+    def _fastest(self, ways: Sequence[Symbols | Shards], inputs: Sequence[Any]) -> Symbols | Shards:
+        def run(way: Symbols | Shards) -> object:
+            if isinstance(way, Shards):
+                return way.run(self._call, inputs, UNWATCHED)
+            return self._call(inputs, way.copy(), UNWATCHED)
+
+        start = time.perf_counter()
+        run(ways[0])
+        if time.perf_counter() - start > _RACE_SECONDS:
+            return ways[0]
+        seconds = timing.race({number: partial(run, way) for number, way in enumerate(ways)})
+        seconds[0] /= _MARGIN
+        return ways[min(seconds, key=seconds.__getitem__)]
+
+    def _logged(self, feeds: Mapping[str, Any], watch: Watch) -> list[Any]:
+        root = Span(wants_kernels=False)
+        results = self.run(feeds, watch.probed(root))
+        root.end = time.perf_counter()
+        logger.debug("%(ms).3f ms" + _FACTS, root.summary())
+        return results
+
+
+_FACTS = (
+    " (look-up %(look_up_ms).3f, set-up %(set_up_ms).3f, execution %(execution_ms).3f),"
+    " peak %(peak_bytes)d B, plans: %(hits)d hits, %(misses)d misses"
+)
+
+
+def _shapes(inputs: Sequence[Any]) -> Shapes:
+    return tuple([x.shape if type(x) is np.ndarray else None for x in inputs])
+
+
+def _shard(way: Symbols | Shards, inputs: list[Any], number: int) -> tuple[list[Any], Symbols]:
+    return way.shard(inputs, number) if isinstance(way, Shards) else (inputs, way.copy())
 
 
 def _identities(values: Sequence[Any]) -> set[int]:

@@ -7,20 +7,20 @@ from __future__ import annotations
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from plait.backends.device import HOST, Device
 from plait.backends.memory import address_of
-from plait.backends.protocol import Backend, Bound, Executable
+from plait.backends.protocol import THREADS, Backend, Bound, Executable
 from plait.backends.watch import Watch
 from plait.errors import BackendError, DeadlineError, InputError, warn
 from plait.ir import DType, Node, Shape, Sizes, Sources, describe
 from plait.ir.source import listed, merge
 from plait.ops import Concat, Slice
-from plait.ops.host import Opaque
+from plait.ops.host import Call, Deferred, Opaque
 from plait.plan import cost
 from plait.plan.partition import Cluster
 from plait.plan.tasks import Task, Transfer
@@ -31,7 +31,6 @@ if TYPE_CHECKING:
     from plait.runtime.machine import Routine
 
 Slots: TypeAlias = list[Any]
-Action: TypeAlias = Callable[[list[Any], Symbols, Watch], Sequence[Any]]
 
 # Other backends' threads are put to sleep before a segment that lasts longer than waking them.
 _WORTH_A_REST = 100e-6
@@ -51,6 +50,7 @@ class Step(ABC):
     where: str  # A backend's name, or a transfer's two ends.
     nodes: Sequence[NodeFacts] = ()
     seconds = 0.0  # A guess.
+    may_overlap = True  # Whether shards gain by running it at once, each on one thread.
     devices: Sequence[Device] = ()  # Those that it may leave busy.
 
     def __init__(self, task: Task) -> None:
@@ -101,6 +101,18 @@ class ClusterStep(Step):
         ]
 
 
+class Action(ABC):
+    """What the host does for one of its ops."""
+
+    _routines: Sequence[Routine] = ()
+
+    @abstractmethod
+    def __call__(self, inputs: list[Any], symbols: Symbols, watch: Watch) -> Sequence[Any]: ...
+
+    def routines(self) -> Sequence[Routine]:
+        return self._routines
+
+
 class HostStep(ClusterStep):
     """One of the host's ops, and then the checks on the symbols that it has defined."""
 
@@ -111,11 +123,12 @@ class HostStep(ClusterStep):
         name: str,
         action: Action,
         check: Callable[[Symbols], None] | None,
-        regions: Mapping[int, Routine],
     ) -> None:
         super().__init__(task, cluster, name)
         self.where = "reference" if isinstance(cluster.nodes[0].op, Opaque) else "host"
-        self._action, self._check, self._regions = action, check, regions
+        # Random numbers must be drawn in the rows' order.
+        self.may_overlap = not isinstance(cluster.nodes[0].op, Call | Deferred)
+        self._action, self._check = action, check
 
     def run(self, slots: Slots, symbols: Symbols, watch: Watch) -> None:
         results = self._action([slots[slot] for slot in self.reads], symbols, watch)
@@ -125,7 +138,7 @@ class HostStep(ClusterStep):
             self._check(symbols)
 
     def regions(self) -> Iterable[Routine]:
-        return list(self._regions.values())
+        return self._action.routines()
 
 
 class Join(ClusterStep):
@@ -183,10 +196,10 @@ class Segment(ClusterStep):
         super().__init__(task, cluster, name)
         assert cluster.backend
         self.backend, self.where = cluster.backend, cluster.backend.name
-        self._executable = executable
+        self._executable, self.may_overlap = executable, self.backend.follows_threads
         self._types = [value.type for value in cluster.writes]
         self.devices = [self.backend.device(type_) for type_ in self._types]
-        self._symbols = sorted(cluster.graph.symbols)
+        self._symbols = sorted(cluster.graph.symbols) + [THREADS] * self.backend.follows_threads
         self._limit = SizeLimit(cluster.graph)
         self._bindings: Lru[tuple[int, ...], _Binding] = Lru()
         self._instrumented: Lru[tuple[int, ...], Bound | None] = Lru(_PROFILED_SIGNATURES)
@@ -198,6 +211,8 @@ class Segment(ClusterStep):
         """A result whose slot is filled already is written there."""
         try:
             key = tuple([symbols[name] for name in self._symbols])
+            if watch.probe:
+                watch.probe.was_planned = key in self._bindings
             bound, results, _ = self._bindings.get(key, self._bind)
             if watch.probe:
                 if watch.probe.wants_kernels:
@@ -241,10 +256,11 @@ class Segment(ClusterStep):
         try:
             self._limit.check(sizes)
             bound = self._executable.tune(sizes) if tune else self._executable.bind(sizes)
-        except ZeroDivisionError:
-            raise InputError(f"with {sizes.values}, the model divides a size by zero") from None
-        except OverflowError:
-            raise InputError(f"with {sizes.values}, a tensor is too large") from None
+        except (ZeroDivisionError, OverflowError) as error:
+            shown = {name: size for name, size in sizes.values.items() if name != THREADS}
+            is_large = isinstance(error, OverflowError)
+            fault = "a tensor is too large" if is_large else "the model divides a size by zero"
+            raise InputError(f"with {shown}, {fault}") from None
         places = zip(self.writes, self.devices, self._types, strict=True)
         results = [(slot, device, sizes.shape(t.shape), t.dtype) for slot, device, t in places]
         return _Binding(bound, results, tune)

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from functools import cache
 from itertools import pairwise
+from typing import TypeVar
 
 import numpy as np
 
@@ -17,6 +18,8 @@ from plait.ir import DType
 from plait.runtime.steps import ClusterStep
 from plait.runtime.trace import Span
 
+Key = TypeVar("Key")
+
 ROUNDS = 7
 _TRACES = 5
 _TURN_SECONDS = 0.01
@@ -24,7 +27,7 @@ _TURN_SECONDS = 0.01
 _SETTLING_SECONDS = 0.002
 
 
-def race(runners: Mapping[str, Callable[[], object]]) -> dict[str, float]:
+def race(runners: Mapping[Key, Callable[[], object]]) -> dict[Key, float]:
     """The seconds of a call of each. They take turns, so that the machine's drift falls on all."""
     rounds = [{name: _turn(run) for name, run in runners.items()} for _ in range(ROUNDS)]
     # Times relative to their round's are steadier than the times themselves.

@@ -9,7 +9,8 @@ import weakref
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING
+from itertools import accumulate
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -20,6 +21,8 @@ from plait.runtime.steps import Move, Segment, Slots, Step
 
 if TYPE_CHECKING:
     from plait.runtime.machine import Routine
+
+PHASES = ("look_up", "set_up", "execution")
 
 
 @dataclass(kw_only=True)
@@ -36,6 +39,8 @@ class Span(Probe):
     routine: Routine | None = None  # The last that ran inside it.
     race: Mapping[str, float] = field(default_factory=dict)  # The plans that were timed.
     winner: str | None = None
+    elsewhere: list[dict[str, float]] = field(default_factory=list)  # Workers' summaries.
+    batch: dict[str, Any] = field(default_factory=dict)  # How the call is cut. This is one shard.
     # When bytes were taken or released. A whole call shares one list.
     memory: list[tuple[float, int]] = field(default_factory=list)
 
@@ -69,6 +74,27 @@ class Span(Probe):
         return sum(kernel.flops * kernel.runs for kernel in self.kernel_runs) or sum(
             math.prod(map(sizes, node.flops)) for node in self.step.nodes
         )
+
+    def memory_levels(self) -> list[tuple[float, int]]:
+        """At the root: the bytes in use from each moment on."""
+        changes = sorted(change for change in self.memory if change[0] <= self.end)
+        return list(zip((at for at, _ in changes), accumulate(n for _, n in changes), strict=True))
+
+    def summary(self) -> dict[str, float]:
+        """At the root. The phases are summed over clusters, and over shards that overlap."""
+        segments = [span for span in self.descendants() if isinstance(span.step, Segment)]
+        hits = sum(span.was_planned for span in segments)
+        own = {
+            **{
+                f"{name}_ms": 1e3 * sum(span.phases[phase] for span in segments)
+                for phase, name in enumerate(PHASES)
+            },
+            "peak_bytes": max((level for _, level in self.memory_levels()), default=0),
+            "hits": hits,
+            "misses": len(segments) - hits,
+        }
+        totals = {name: sum(each[name] for each in (own, *self.elsewhere)) for name in own}
+        return {"ms": 1e3 * self.seconds, **totals}
 
     def descendants(self) -> Iterator[Span]:
         for span in self.inner:

@@ -5,7 +5,7 @@ import ctypes
 import pytest
 
 from plait.backends.cpu.dsl import Function, Kernel, Layout, TraceError, module_text
-from plait.backends.cpu.jit import Library
+from plait.backends.cpu.jit import Library, object_code
 from plait.backends.cpu.target import host_targets
 from plait.ir import F32
 
@@ -18,7 +18,7 @@ def f():
 
 
 def compiled(f):
-    library = Library(module_text({"test": f.finish()}), ["test"], TARGET)
+    library = Library(object_code(module_text({"test": f.finish()}), TARGET), ["test"])
     function = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(library.address("test"))
     function.library = library
     return function
@@ -71,6 +71,6 @@ def test_types_do_not_mix(f):
 
 
 def test_an_element_needs_an_index_for_each_axis():
-    k = Kernel(TARGET, 1, [Layout(F32, (2, 3), (3, 1))])
+    k = Kernel(TARGET, [Layout(F32, (2, 3), (3, 1))])
     with pytest.raises(TraceError, match="1 indices into a view of 2 axes"):
         k.operands[0][1]

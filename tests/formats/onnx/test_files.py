@@ -62,7 +62,7 @@ def test_a_path_that_is_not_a_file(tmp_path, name):
 
 @pytest.mark.parametrize("source", [None, 3, onnx.GraphProto(), onnx.ModelProto()])
 def test_something_else_altogether(source):
-    with pytest.raises(plait.ModelError, match=r"expected a path|no outputs"):
+    with pytest.raises(plait.ModelError, match=r"expected a path|is empty"):
         load(source)
 
 

@@ -2,50 +2,53 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 import llvmlite
 
-from plait import passes
-from plait.backends.cpu import support
-from plait.backends.cpu.ceiling import measure_ceiling
 from plait.backends.cpu.executable import CpuExecutable, Memory
-from plait.backends.cpu.fuse import fuse
 from plait.backends.cpu.pool import shared_pool
-from plait.backends.cpu.shapes import Schedule, fix_shapes
 from plait.backends.cpu.target import chosen_target
 from plait.backends.memory import Blocks
 from plait.backends.protocol import Backend, Ceiling
-from plait.ir import Graph, Node, show
-from plait.ir.printer import dump, dumping
-from plait.ops.quantise import Dequantise
+from plait.ir import Graph, Node
 from plait.options import Options
-from plait.passes.decompose import decompose
+
+if TYPE_CHECKING:
+    from plait.backends.cpu.shapes import Schedule
 
 
 class CpuBackend(Backend):
+    """Its methods import the kernels, since a start from the cache needs none."""
+
     name = "cpu"
+    follows_threads = is_storable = True
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)
-        self.target = chosen_target()
-        self.version = f"{self.target.name}, llvmlite {llvmlite.__version__}"
+        self.target = target = chosen_target()
+        self.version = f"{target.name}, {target.l2_bytes} B of L2, llvmlite {llvmlite.__version__}"
         # The model's clusters take turns with one arena, which then stays in the caches.
         self._frames = Blocks(Memory)
 
     def supports(self, node: Node) -> bool | str:
-        return support.refusal(node) or True
+        from plait.backends.cpu.support import refusal
+
+        return refusal(node) or True
 
     def prepare(self, cluster: Graph) -> Schedule:
-        if any(isinstance(node.op, Dequantise) for node in cluster.all_nodes()):
-            cluster = passes.simplified(cluster)  # Weights may have been kept for another backend.
-        fused = fuse(decompose(cluster, keep=support.runs_whole))
-        if dumping():
-            dump("fused.txt", show(fused))
-        return fix_shapes(fused, self.target)
+        from plait.backends.cpu.generate import scheduled
+
+        return scheduled(cluster, self.target)
 
     def compile(self, prepared: Schedule) -> CpuExecutable:
-        return CpuExecutable(prepared, self.options.threads, self._frames)
+        from plait.backends.cpu.generate import generate
+
+        return generate(prepared, self._frames)
 
     def ceiling(self) -> Ceiling:
+        from plait.backends.cpu.ceiling import measure_ceiling
+
         return measure_ceiling(self.target, self.options.threads)
 
     def rest(self) -> None:

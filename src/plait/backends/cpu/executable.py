@@ -9,21 +9,21 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import psutil
 
 from plait.backends.cpu.dispatch import Frame, Status
-from plait.backends.cpu.dsl import Code, Layout, module_text
+from plait.backends.cpu.dsl import Layout
 from plait.backends.cpu.jit import Library
-from plait.backends.cpu.plan import BoundPlan, Launch, PlanTemplate
-from plait.backends.cpu.pool import shared_pool
-from plait.backends.cpu.shapes import Schedule
+from plait.backends.cpu.plan import BoundPlan, PlanTemplate
+from plait.backends.cpu.pool import ThreadPool
 from plait.backends.cpu.stopwatch import Stopwatch
 from plait.backends.cpu.storage import ABSOLUTE, ARENA, EXTERNAL, Storage
 from plait.backends.memory import Blocks, address_of, allocate
 from plait.backends.protocol import Bound, Executable, bad_input
 from plait.backends.watch import KernelRun, Watch
 from plait.errors import BackendError, InputError, PlaitError
-from plait.ir import Array, Shape, Sizes, dims
+from plait.ir import Array, Check, Dim, Shape, Sizes, Sources
 from plait.plan.memory import aligned
 
 # How much work each thread does before native code pauses, in estimated cycles. A pause takes the
@@ -46,7 +46,7 @@ class _Binding:
     unfit: Mapping[range, Callable[[], PlaitError]]
 
 
-class _Facts(NamedTuple):
+class Facts(NamedTuple):
     """What is still wanted of a kernel once it has been compiled."""
 
     name: str
@@ -55,38 +55,25 @@ class _Facts(NamedTuple):
     fault: Callable[[int, int], Exception] | None
 
 
+class Guarded(NamedTuple):
+    """The steps of a branch or of a loop's body, and what they need of the sizes if they run."""
+
+    steps: range
+    checks: tuple[Check, ...]
+    buffers: set[Dim]  # The sizes of those that only they use.
+
+
+@dataclass(frozen=True)
 class CpuExecutable(Executable):
-    def __init__(self, schedule: Schedule, threads: int, frames: Blocks[Memory]) -> None:
-        self._pool, self._frames = shared_pool(), frames
+    """It holds no address, so the cache can store it."""
 
-        routines = dict.fromkeys(step.routine for step in schedule.steps)
-        traced = {routine: routine.trace(schedule.target, threads) for routine in routines}
-        names: dict[Code, str] = {}
-        for routine, kernel in traced.items():
-            names.setdefault(kernel.code, f"{routine.kernel.__name__}{len(names)}")
-        functions = {name: code for code, name in names.items()}
-        self._library = (
-            Library(module_text(functions), functions, schedule.target) if names else None
-        )
-
-        self._storage = Storage(schedule)
-        self._regions = [(r, self._storage.sizes_within(r.steps)) for r in schedule.regions]
-        launches = [
-            Launch(
-                self._library.address(names[traced[step.routine].code]),
-                traced[step.routine],
-                dims.product(step.operands[0].shape),
-                tuple(
-                    (home, x.offset * x.dtype.itemsize)
-                    for home, x in zip(homes, step.operands, strict=True)
-                ),
-            )
-            for step, homes in zip(schedule.steps, self._storage.homes, strict=True)
-            if self._library
-        ]
-        self._template = PlanTemplate(launches, schedule.jumps, self._storage.base_count, threads)
-        facts = {r: _Facts(k.name, k.flops, k.touched, k.fault) for r, k in traced.items()}
-        self._steps = [(step.sources, facts[step.routine]) for step in schedule.steps]
+    _library: Library | None
+    _storage: Storage
+    _template: PlanTemplate
+    _regions: Sequence[Guarded]  # Each is after those inside it.
+    _steps: Sequence[tuple[Sources, Facts]]
+    _pool: ThreadPool
+    _frames: Blocks[Memory]
 
     def bind(self, sizes: Sizes) -> Bound:
         return partial(self._run, self._binding(sizes))
@@ -107,27 +94,27 @@ class CpuExecutable(Executable):
             assert probe
             stopwatch = Stopwatch(binding.plan.launches, self._pool.ticks)
             self._run(binding, inputs, outputs, watch, address_of(stopwatch.record))
-            probe.kernels = kernels(stopwatch)
-            probe.arena_bytes, probe.live_bytes = binding.frame_size - binding.plan.arena, live
+            probe.kernels, probe.live_bytes = kernels(stopwatch), live
 
         return run
 
     def _binding(self, sizes: Sizes, stamp: int = 0) -> _Binding:
         unfit = self._unfit_regions(sizes)
         offsets, arena_size = self._storage.place(sizes, list(unfit))
-        plan = self._template.bind(sizes, offsets, unfit, self._pool.trap, stamp)
+        code = self._library.addresses if self._library else np.empty(0, np.int64)
+        plan = self._template.bind(sizes, code, offsets, unfit, self._pool.trap, stamp)
         return _Binding(plan, address_of(plan.table), plan.arena + arena_size, unfit)
 
     def _unfit_regions(self, sizes: Sizes) -> dict[range, Callable[[], PlaitError]]:
         """The branches and bodies that these sizes do not fit: an error only if one is entered."""
         unfit: dict[range, Callable[[], PlaitError]] = {}
-        for region, buffers in reversed(self._regions):
+        for region in reversed(self._regions):
             if any(region.steps.start in outer for outer in unfit):
                 continue
             failures = (check.failure(sizes) for check in region.checks)
             if failure := next(filter(None, failures), None):
                 unfit[region.steps] = partial(InputError, failure)
-            elif (largest := max(map(sizes, buffers), default=0)) > _MEMORY:
+            elif (largest := max(map(sizes, region.buffers), default=0)) > _MEMORY:
                 message = f"out of memory: a tensor in a branch or a loop takes {largest} bytes"
                 unfit[region.steps] = partial(BackendError, message)
         return unfit
@@ -154,6 +141,7 @@ class CpuExecutable(Executable):
             words[_BUDGET] = _UNLIMITED
         if watch.probe:
             words[Frame.RECORD] = record
+            watch.probe.arena_bytes = binding.frame_size - plan.arena
             watch.probe.set_up()
         try:
             while status := self._pool.run(frame.address, plan.lanes):

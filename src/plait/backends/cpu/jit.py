@@ -6,11 +6,12 @@ import itertools
 import os
 import threading
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any
 
 import llvmlite.binding as llvm
+import numpy as np
 
 from plait.backends.cpu.target import Target, host_architecture
 from plait.ir.printer import dump, dumping
@@ -25,20 +26,30 @@ if hasattr(os, "register_at_fork"):
 _library_numbers = itertools.count()
 
 
+def object_code(source: str, target: Target) -> bytes:
+    with lock:
+        if dumping():
+            dump("kernels.s", assembly(source, target))
+        return bytes(_machine(target).emit_object(_optimised(source, target)))
+
+
 class Library:
     """Loaded machine code, which is unloaded when this object goes."""
 
-    def __init__(self, source: str, names: Iterable[str], target: Target) -> None:
+    def __init__(self, code: bytes, names: Iterable[str]) -> None:
+        self.code, names = code, list(names)
         with lock:
-            if dumping():
-                dump("kernels.s", assembly(source, target))
-            code = _machine(target).emit_object(_optimised(source, target))
             # The process supplies what LLVM calls on older CPUs, such as `floorf`.
             builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
             for name in names:
                 builder.export_symbol(name)
             self._tracker = builder.link(_linker(), f"plait{next(_library_numbers)}")
         weakref.finalize(self, _unload, self._tracker).atexit = False
+        self._names = names
+        self.addresses = np.array([self.address(name) for name in names], np.int64)
+
+    def recipe(self) -> Sequence[object]:
+        return Library, self.code, self._names
 
     def address(self, name: str) -> int:
         return int(self._tracker[name])
@@ -84,4 +95,6 @@ def _machine(target: Target) -> Any:
 
 @cache
 def _linker() -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
     return llvm.create_lljit_compiler()

@@ -9,12 +9,13 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from plait.backends.cpu.dispatch import WORD, Frame, Plan, Step
 from plait.backends.cpu.dsl import LINE, Traced
-from plait.backends.cpu.storage import ARENA, Home
+from plait.backends.protocol import THREADS
 from plait.ir import Array, Dim, Poly, Sizes, dims
 from plait.plan.memory import aligned
 
@@ -30,14 +31,20 @@ _MOST_PIECES = 4096
 _MOST_CYCLES = 2**40
 
 
+class Operand(NamedTuple):
+    base: int
+    slot: int  # Among the offsets that only binding tells.
+    offset: Dim  # From there, in bytes.
+
+
 @dataclass(frozen=True)
 class Launch:
     """A step, without its buffers: some hold weights that have been packed since."""
 
-    address: int
+    function: int  # Its number in the cluster's library.
     kernel: Traced
     result_size: Dim
-    operands: tuple[tuple[Home, Dim], ...]  # With byte offsets.
+    operands: tuple[Operand, ...]
 
 
 @dataclass(frozen=True)
@@ -67,13 +74,14 @@ class _Formulas:
     """A vector of dimensions, each of which belongs to a launch."""
 
     def __init__(self, entries: Iterable[tuple[int, Dim]]) -> None:
-        self._entries = list(entries)
+        pairs = list(entries)
+        self._owners = np.array([owner for owner, _ in pairs], int)
+        formulas = [dim for _, dim in pairs]
         groups: dict[frozenset[str], list[Poly]] = defaultdict(list)
-        for poly in dict.fromkeys(dim for _, dim in self._entries if isinstance(dim, Poly)):
+        for poly in dict.fromkeys(dim for dim in formulas if isinstance(dim, Poly)):
             groups[frozenset(dims.symbols(poly))].append(poly)
         self._families = [_Family(*group) for group in groups.items()]
         places = {poly: i for i, poly in enumerate(p for f in self._families for p in f.polys)}
-        formulas = [dim for _, dim in self._entries]
         self._fixed = np.array([0 if isinstance(d, Poly) else d for d in formulas], np.int64)
         self._picks = np.array([places[d] if isinstance(d, Poly) else -1 for d in formulas], int)
 
@@ -82,20 +90,19 @@ class _Formulas:
             values = np.concatenate([*(family.evaluate(sizes) for family in self._families), [0]])
         except (ZeroDivisionError, OverflowError):
             # A step that will not run may have sizes that make no sense.
-            return np.array(
-                [sizes(d) if live[owner] else 0 for owner, d in self._entries], np.int64
-            )
+            needed = set(self._picks[live[self._owners]].tolist())
+            polys = enumerate(poly for family in self._families for poly in family.polys)
+            values = np.array([*(sizes(p) if i in needed else 0 for i, p in polys), 0], np.int64)
         result: Array = self._fixed + values[self._picks]
         return result
 
 
 class PlanTemplate:
     def __init__(
-        self, launches: Sequence[Launch], jumps: Mapping[int, int], base_count: int, threads: int
+        self, launches: Sequence[Launch], jumps: Mapping[int, int], base_count: int
     ) -> None:
-        self._threads = threads
         self._counters = aligned((Frame.BASES + base_count) * WORD)
-        self._addresses = np.array([launch.address for launch in launches], np.int64)
+        self._functions = np.array([launch.function for launch in launches], np.int64)
         self._targets = np.zeros(len(launches), int)
         self._targets[list(jumps)] = list(jumps.values())
         # No span of shared steps includes a jump, or is entered but at its start.
@@ -112,14 +119,13 @@ class PlanTemplate:
         self._scratch = column(lambda launch: launch.kernel.scratch_bytes)
 
         words: list[tuple[int, Dim]] = []
-        slots: list[int] = []  # Of the arena, whose offset a word includes. The last one's is zero.
+        slots: list[int] = []  # Whose offset each word includes. The last one's is zero.
         starts = []
         for number, launch in enumerate(launches):
             starts.append(len(words))
-            for home, offset in launch.operands:
-                in_arena = home.base == ARENA
-                words += (number, home.base), (number, offset if in_arena else offset + home.place)
-                slots += -1, home.place if in_arena else -1
+            for base, slot, offset in launch.operands:
+                words += (number, base), (number, offset)
+                slots += -1, slot
             words += ((number, dim) for dim in launch.kernel.dims)
             slots += [-1] * len(launch.kernel.dims)
         self._arguments = _Formulas(words)
@@ -128,6 +134,7 @@ class PlanTemplate:
     def bind(
         self,
         sizes: Sizes,
+        code: Array,
         offsets: Sequence[int],
         unfit: Iterable[range],
         trap: int,
@@ -135,18 +142,18 @@ class PlanTemplate:
     ) -> BoundPlan:
         """Steps with nothing to do are left out, and each `unfit` range becomes one `trap`.
 
-        With the address of `stamp`, that kernel runs between all the others.
+        `code` has the functions' addresses. Given that of `stamp`, it runs between all steps.
         """
-        threads, live, traps = self._threads, np.ones(len(self._addresses), bool), []
+        threads, live, traps = sizes.values[THREADS], np.ones(len(self._functions), bool), []
         for steps in unfit:
             live[steps.start : steps.stop] = False
             traps.append(steps.start)
         live &= self._result_sizes.evaluate(sizes, live) > 0
-        arguments = self._arguments.evaluate(sizes, live) + np.array([*offsets, 0])[self._slots]
+        arguments = self._arguments.evaluate(sizes, live) + np.array(offsets)[self._slots]
         per_lane = int(self._scratch.evaluate(sizes, live).max(where=live, initial=LINE))
         items = self._items.evaluate(sizes, live) * live
         cycles = np.clip(self._item_cycles.evaluate(sizes, live), 1, _MOST_CYCLES)
-        addresses = self._addresses.copy()
+        addresses = code[self._functions]
         addresses[traps], items[traps] = trap, 1
 
         # A long step is cut into pieces.

@@ -10,6 +10,7 @@ import ctypes
 import os
 import sys
 import threading
+from collections.abc import Sequence
 from ctypes import c_int, c_int64, c_ulong, c_void_p
 from typing import Any
 
@@ -30,10 +31,8 @@ _start_thread = ctypes.PYFUNCTYPE(c_ulong, c_void_p, c_void_p)(("PyThread_start_
 
 
 class ThreadPool:
-    def __init__(self) -> None:
-        target = host_targets()[-1]
-        functions = dispatch.functions(target)
-        self._library = jit.Library(module_text(functions), functions, target)
+    def __init__(self, library: jit.Library) -> None:
+        self._library = library
         self._words = allocate((Pool.WORKERS + MAX_THREADS * Worker.SIZE) * WORD).view(np.int64)
         self._address = address_of(self._words)
         self._words[Pool.ACQUIRE] = _function_address(_api.PyThread_acquire_lock)
@@ -62,6 +61,9 @@ class ThreadPool:
         """Idle workers sleep at once, until the next call."""
         self._words[Pool.RESTING] = 1
 
+    def recipe(self) -> Sequence[object]:
+        return shared_pool, self._library
+
     def _forget_workers(self) -> None:
         self._growing = threading.Lock()
         self._workers = self._words[Pool.WORKER_COUNT] = 0
@@ -82,11 +84,18 @@ class ThreadPool:
 _pool: ThreadPool | None = None
 
 
-def shared_pool() -> ThreadPool:
+def shared_pool(library: jit.Library | None = None) -> ThreadPool:
+    """A program from the cache brings the pool's code along."""
     global _pool
     with jit.lock:
-        _pool = _pool or ThreadPool()
+        _pool = _pool or ThreadPool(library or _generated())
         return _pool
+
+
+def _generated() -> jit.Library:
+    target = host_targets()[-1]
+    functions = dispatch.functions(target)
+    return jit.Library(jit.object_code(module_text(functions), target), functions)
 
 
 def _yield_function() -> Any:

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
 
-from plait.backends.cpu.shapes import Buffer, Schedule, Step
 from plait.backends.memory import address_of
 from plait.ir import Array, Dim, Sizes
 from plait.plan.memory import ALIGNMENT, ArenaPlanner, Lifetime, conflicts_in_sequence, peak_of_live
+
+if TYPE_CHECKING:
+    from plait.backends.cpu.shapes import Buffer, Schedule, Step
 
 # The indices of a frame's base addresses. The inputs follow, and then the outputs.
 ABSOLUTE, ARENA, EXTERNAL = range(3)
@@ -17,7 +21,7 @@ ABSOLUTE, ARENA, EXTERNAL = range(3)
 @dataclass(frozen=True)
 class Home:
     base: int
-    place: int = 0  # A constant's address, or the number of a slot in the arena.
+    place: int = 0  # The number of a constant, or of a slot in the arena.
 
 
 class Storage:
@@ -55,7 +59,11 @@ class Storage:
             data, unaligned = schedule.weights.allocate(len(data)), data
             data[:] = unaligned
         self._constants.append(data)
-        return address_of(data)
+        return len(self._constants) - 1
+
+    def slot_of(self, home: Home) -> int:
+        """Where a home's offset is among those that `place` gives. The last is zero."""
+        return {ARENA: home.place, ABSOLUTE: len(self._slots) + home.place}.get(home.base, -1)
 
     def sizes_within(self, steps: range) -> set[Dim]:
         """The sizes of the slots that only these steps use."""
@@ -63,8 +71,14 @@ class Storage:
         return {size for size, (first, last) in slots if first in steps and last in steps}
 
     def place(self, sizes: Sizes, skipped: Sequence[range] = ()) -> tuple[list[int], int]:
-        """The offset of each slot, and the size of the arena, if the `skipped` steps never run."""
-        return self._planner.place(self._needed(sizes, skipped))
+        """The homes' offsets, and the size of the arena, if the `skipped` steps never run."""
+        offsets, size = self._planner.place(self._needed(sizes, skipped))
+        return [*offsets, *self._addresses, 0], size
+
+    @cached_property
+    def _addresses(self) -> list[int]:
+        """Not found until a call, since the constants may come from the cache."""
+        return list(map(address_of, self._constants))
 
     def live_bytes(self, sizes: Sizes, skipped: Sequence[range] = ()) -> int:
         return peak_of_live(self._slots, self._needed(sizes, skipped))

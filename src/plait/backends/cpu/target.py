@@ -6,11 +6,11 @@ import os
 import platform
 from dataclasses import dataclass, replace
 from functools import cache
-from pathlib import Path
 
 import llvmlite.binding as llvm
 
 from plait.errors import BackendError
+from plait.hardware import cache_bytes
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Target:
     lanes: int  # Of 32 bits, in a vector register.
     registers: int
     spin_hint: tuple[str, tuple[int, ...]]  # An intrinsic and its arguments.
-    l2_bytes: int = 512 << 10
+    l2_bytes: int = 512 << 10  # Small enough to be safe, where the system does not tell.
 
 
 _PAUSE = ("llvm.x86.sse2.pause", ())
@@ -52,7 +52,7 @@ def host_targets() -> tuple[Target, ...]:
     ours = [t for t in TARGETS.values() if t.architecture == host_architecture()]
     features = llvm.get_host_cpu_features() if any(target.needs for target in ours) else {}
     runnable = (target for target in ours if all(features.get(name) for name in target.needs))
-    return tuple(replace(t, l2_bytes=_l2_bytes() or t.l2_bytes) for t in runnable)
+    return tuple(replace(t, l2_bytes=cache_bytes(2) or t.l2_bytes) for t in runnable)
 
 
 def chosen_target() -> Target:
@@ -64,12 +64,3 @@ def chosen_target() -> Target:
     if name not in targets:
         raise BackendError(f"PLAIT_CPU_TARGET is {name!r}, but this CPU runs {', '.join(targets)}")
     return targets[name]
-
-
-def _l2_bytes() -> int | None:
-    """Only Linux tells. Elsewhere the default is small enough to be safe."""
-    try:
-        size = Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text()
-        return int(size.strip().removesuffix("K")) << 10
-    except (OSError, ValueError):
-        return None

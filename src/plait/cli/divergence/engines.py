@@ -39,7 +39,7 @@ class Subject:
         options = replace(self.options, strict=False, cache_dir=None)
         with (
             warnings.catch_warnings(action="ignore"),
-            Model(compiler.compile_module(module, options)) as model,
+            Model(compiler.compile_module(module, options).program) as model,
         ):
             if self.warm:
                 model.warmup(piece.feeds)
@@ -52,7 +52,7 @@ class Reference:
 
     def __call__(self, piece: Piece) -> Tensors:
         module = import_proto(piece.model, self.folder)
-        program = compiler.compile_module(module, Options(("reference",)), optimise=False)
+        program = compiler.compile_module(module, Options(("reference",)), optimise=False).program
         return tensors_among(Model(program).run(piece.feeds))
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -35,30 +36,38 @@ def lower(
 ) -> Sequence[Value]:
     """Its results are boxes, so whatever reads them is typed by what they turn out to be."""
     try:
-        evaluator = _evaluator(node, opsets)
+        run = _Evaluation(node, dict(opsets))
     except (RuntimeError, TypeError, ValueError):
         raise UnsupportedError(reason) from None
-    names, outputs = names_read(node), list(node.output)
-    # An evaluator keeps state while it runs.
-    lock = threading.Lock()
+    op = Opaque((BOX,) * len(node.output), label=node.op_type, function=run, reason=reason)
+    return b.host(op, *(scope[name] for name in names_read(node)))
 
-    def run(*values: Any) -> list[Any]:
+
+class _Evaluation:
+    def __init__(self, node: onnx.NodeProto, opsets: dict[str, int]) -> None:
+        self._node, self._opsets = deepcopy(node), opsets
+        self._evaluator = _evaluator(node, opsets)
+        self._names, self._outputs = names_read(node), list(node.output)
+        # An evaluator keeps state while it runs.
+        self._lock = threading.Lock()
+
+    def __call__(self, *values: Any) -> list[Any]:
         # Some of its operators write to their inputs.
         feeds = {
             name: v.copy() if hasattr(v, "copy") else v
-            for name, v in zip(names, values, strict=True)
+            for name, v in zip(self._names, values, strict=True)
         }
         try:
-            with lock, np.errstate(all="ignore"):
-                results = iter(evaluator.run([name for name in outputs if name], feeds))
+            with self._lock, np.errstate(all="ignore"):
+                results = iter(self._evaluator.run(list(filter(None, self._outputs)), feeds))
         except MemoryError:
             raise
         except Exception as error:
             raise ValueError(f"onnx.reference failed: {error.__cause__ or error}") from None
-        return [next(results) if name else None for name in outputs]
+        return [next(results) if name else None for name in self._outputs]
 
-    op = Opaque((BOX,) * len(outputs), label=node.op_type, function=run, reason=reason)
-    return b.host(op, *(scope[name] for name in names))
+    def recipe(self) -> Sequence[object]:
+        return _Evaluation, self._node, self._opsets
 
 
 def _evaluator(node: onnx.NodeProto, opsets: Mapping[str, int]) -> Any:

@@ -17,6 +17,7 @@ from plait.backends.cpu.dsl.expr import Expr, Index, Operand
 from plait.backends.cpu.dsl.function import Function
 from plait.backends.cpu.dsl.view import Count, View
 from plait.backends.cpu.target import Target
+from plait.backends.protocol import THREADS
 from plait.ir import F32, I64, Dim, DType, Poly, Shape, Sizes, dims
 
 LINE = 64
@@ -92,9 +93,9 @@ class Tile:
 
 
 class Kernel(Function):
-    def __init__(self, target: Target, threads: int, layouts: Sequence[Layout]) -> None:
+    def __init__(self, target: Target, layouts: Sequence[Layout]) -> None:
         super().__init__(target, parameters=5)
-        self.threads = threads
+        self.threads = dims.symbol(THREADS)
         self._arguments, bases, self._begin, self._end, self._scratch = self.parameters
         self._dims: dict[Poly, Expr] = {}
         self._work: tuple[Dim, Dim] | None = None

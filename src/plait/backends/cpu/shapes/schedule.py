@@ -25,8 +25,8 @@ class Routine:
     layouts: tuple[Layout, ...]
     settings: tuple[tuple[str, Hashable], ...]
 
-    def trace(self, target: Target, threads: int) -> Traced:
-        k = Kernel(target, threads, self.layouts)
+    def trace(self, target: Target) -> Traced:
+        k = Kernel(target, self.layouts)
         self.kernel(k, *k.operands, **dict(self.settings))
         return k.traced(self.kernel.__name__)
 

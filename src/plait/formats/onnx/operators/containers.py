@@ -7,6 +7,7 @@ tensors a sequence holds, as when it splits a tensor and picks out the parts, no
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,12 +23,19 @@ from plait.ops.host import Call
 
 
 def _call(
-    b: Builder, function: Callable[..., Any], *inputs: Value, result: TensorType = BOX
+    b: Builder,
+    function: Callable[..., Any],
+    *inputs: Value,
+    settings: Sequence[object] = (),
+    result: TensorType = BOX,
 ) -> Value:
-    label = function.__name__.strip("_")
-    return b.host(
-        Call((result,), label=label, function=lambda *values: [function(*values)]), *inputs
-    )[0]
+    """The function takes the `settings`, and then the inputs."""
+    label, run = function.__name__.strip("_"), partial(_sole_result, function, *settings)
+    return b.host(Call((result,), label=label, function=run), *inputs)[0]
+
+
+def _sole_result(function: Callable[..., Any], *arguments: Any) -> list[Any]:
+    return [function(*arguments)]
 
 
 def _sequence(*items: Array) -> list[Array]:
@@ -64,9 +72,6 @@ def empty(b: Builder, *, dtype: int = 1) -> Value:
 
 @lowers("SequenceLength", takes_anything=True)
 def length(b: Builder, sequence: Value) -> Value:
-    def _length(box: Any) -> Array:
-        return np.array(len(_listed(box)), np.int64)
-
     items = _items(sequence)
     return (
         _call(b, _length, sequence, result=TensorType(I64, ()))
@@ -75,58 +80,67 @@ def length(b: Builder, sequence: Value) -> Value:
     )
 
 
+def _length(box: Any) -> Array:
+    return np.array(len(_listed(box)), np.int64)
+
+
 @lowers("SequenceAt", takes_anything=True)
 def at(b: Builder, sequence: Value, position: Value) -> Value:
-    def _at(box: Any, index: Array) -> Array:
-        return _listed(box)[_position(index, len(_listed(box)))]
-
     items, index = _items(sequence), position.scalar
     if items and index is not None and -len(items) <= index < len(items):
         return items[int(index)]
     return _call(b, _at, sequence, position)
 
 
+def _at(box: Any, index: Array) -> Array:
+    return _listed(box)[_position(index, len(_listed(box)))]
+
+
 def item_or_whole(b: Builder, x: Value, position: Value) -> Value:
     """An item of a sequence, or the whole of a tensor."""
-
-    def _item(box: Any, index: Array) -> Any:
-        return box[_position(index, len(box))] if isinstance(box, list) else box
 
     return _call(b, _item, x, position) if x.type == BOX else x
 
 
+def _item(box: Any, index: Array) -> Any:
+    return box[_position(index, len(box))] if isinstance(box, list) else box
+
+
 @lowers("SequenceInsert", takes_anything=True)
 def insert(b: Builder, sequence: Value, item: Value, position: Value | None = None) -> Value:
-    def _insert(box: Any, new: Array, index: Array | None = None) -> list[Array]:
-        old = _listed(box)
-        place = len(old) if index is None else _position(index, len(old), may_append=True)
-        return [*old[:place], new, *old[place:]]
-
     if (items := _items(sequence)) is not None and position is None:
         return construct(b, *items, item)
     return _call(b, _insert, *filter(None, (sequence, item, position)))
 
 
+def _insert(box: Any, new: Array, index: Array | None = None) -> list[Array]:
+    old = _listed(box)
+    place = len(old) if index is None else _position(index, len(old), may_append=True)
+    return [*old[:place], new, *old[place:]]
+
+
 @lowers("SequenceErase", takes_anything=True)
 def erase(b: Builder, sequence: Value, position: Value | None = None) -> Value:
-    def _erase(box: Any, index: Array) -> list[Array]:
-        rest = list(_listed(box))
-        del rest[_position(index, len(rest))]
-        return rest
-
     return _call(b, _erase, sequence, position or b.extents(-1))
+
+
+def _erase(box: Any, index: Array) -> list[Array]:
+    rest = list(_listed(box))
+    del rest[_position(index, len(rest))]
+    return rest
 
 
 @lowers("ConcatFromSequence", takes_anything=True)
 def concat_from_sequence(b: Builder, sequence: Value, *, axis: int, new_axis: int = 0) -> Value:
-    def _join(box: Any) -> Array:
-        return np.stack(_listed(box), axis) if new_axis else np.concatenate(_listed(box), axis)
-
     items = _items(sequence)
     if not items or any(item.type == BOX or item.dtype.kind == "O" for item in items):
-        return _call(b, _join, sequence)
+        return _call(b, _join, sequence, settings=(axis, new_axis))
     along = b.need.axis(axis, items[0].rank + bool(new_axis))
     return stack(b, items, along) if new_axis else b.apply(ops.Concat(along), *items)
+
+
+def _join(axis: int, new_axis: int, box: Any) -> Array:
+    return np.stack(_listed(box), axis) if new_axis else np.concatenate(_listed(box), axis)
 
 
 @lowers("SplitToSequence")
@@ -138,27 +152,28 @@ def split_to_sequence(
     split = split or b.extents(1)
     b.need.kind("i", split.type)
 
-    def _split(array: Array, sizes: Array) -> list[Array]:
-        total = array.shape[axis]
-        if sizes.min(initial=1) < (sizes.ndim == 0) or (sizes.ndim and sizes.sum() != total):
-            raise ValueError(f"{sizes.tolist()} does not split an axis of size {total}")
-        counts = sizes.tolist() if sizes.ndim else _chunks(total, int(sizes))
-        parts = np.split(array, np.cumsum(counts, dtype=int), axis)[:-1]
-        return [np.array(part.squeeze(axis) if squeeze else part, order="C") for part in parts]
-
     counts: Value | Sequence[int] = split
     count = split.type.size
     if split.rank == 0:
         if not isinstance(extent, int) or split.scalar is None or split.scalar < 1:
-            return _call(b, _split, x, split)
+            return _call(b, _split, x, split, settings=(axis, squeeze))
         counts = _chunks(extent, int(split.scalar))
         count = len(counts)
     if not isinstance(count, int) or not 0 < count <= SMALL:
-        return _call(b, _split, x, split)
+        return _call(b, _split, x, split, settings=(axis, squeeze))
     parts = split_tensor(b, x, counts, axis=axis, output_count=count)
     return construct(
         b, *(b.reshape(p, p.shape[:axis] + p.shape[axis + 1 :]) if squeeze else p for p in parts)
     )
+
+
+def _split(axis: int, squeeze: bool, array: Array, sizes: Array) -> list[Array]:
+    total = array.shape[axis]
+    if sizes.min(initial=1) < (sizes.ndim == 0) or (sizes.ndim and sizes.sum() != total):
+        raise ValueError(f"{sizes.tolist()} does not split an axis of size {total}")
+    counts = sizes.tolist() if sizes.ndim else _chunks(total, int(sizes))
+    parts = np.split(array, np.cumsum(counts, dtype=int), axis)[:-1]
+    return [np.array(part.squeeze(axis) if squeeze else part, order="C") for part in parts]
 
 
 def _chunks(total: int, size: int) -> list[int]:
@@ -178,35 +193,39 @@ def zip_map(
     b.need.that(x.rank in (1, 2), f"expected a vector or a matrix, found {x.type}")
     b.need.equal(len(labels), x.shape[-1], "there are {} labels for {} columns")
 
-    def _zip_map(scores: Array) -> list[dict[Any, float]]:
-        return [dict(zip(labels, row, strict=True)) for row in np.atleast_2d(scores).tolist()]
+    return _call(b, _zip_map, x, settings=[labels])
 
-    return _call(b, _zip_map, x)
+
+def _zip_map(labels: Sequence[int | str], scores: Array) -> list[dict[Any, float]]:
+    return [dict(zip(labels, row, strict=True)) for row in np.atleast_2d(scores).tolist()]
 
 
 @lowers("Optional", takes_anything=True)
 def optional(b: Builder, content: Value | None = None, *, type: object = None) -> Value:
-    def _nothing() -> None:
-        return None
-
     return content or _call(b, _nothing)
+
+
+def _nothing() -> None:
+    return None
 
 
 @lowers("OptionalHasElement", takes_anything=True)
 def has_element(b: Builder, maybe: Value | None = None) -> Value:
-    def _has_element(box: Any) -> Array:
-        return np.array(box is not None)
-
     if maybe is None or maybe.type != BOX:
         return b.constant(maybe is not None)
     return _call(b, _has_element, maybe, result=TensorType(BOOL, ()))
 
 
+def _has_element(box: Any) -> Array:
+    return np.array(box is not None)
+
+
 @lowers("OptionalGetElement", takes_anything=True)
 def get_element(b: Builder, maybe: Value) -> Value:
-    def _element(box: Any) -> Any:
-        if box is None:
-            raise ValueError("the optional is empty")
-        return box
-
     return _call(b, _element, maybe) if maybe.type == BOX else maybe
+
+
+def _element(box: Any) -> Any:
+    if box is None:
+        raise ValueError("the optional is empty")
+    return box

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
@@ -14,23 +15,30 @@ from plait.ops import Builder
 from plait.ops.cumulative import Cumulative
 from plait.ops.host import Call
 
-Generator = np.random.Generator
+
+class _Stream:
+    """A seed fixes it, and it goes on from call to call. `draw` is a method of NumPy's."""
+
+    def __init__(self, draw: str, dtype: DType, seed: float | None) -> None:
+        self._settings = draw, dtype, seed
+        generator = np.random.default_rng(
+            None if seed is None else np.float32(seed).view(np.uint32)
+        )
+        self._draw = partial(getattr(generator, draw), dtype=dtype)
+
+    def __call__(self, sizes: Array) -> list[Array]:
+        return [self._draw(tuple(sizes.tolist()))]
+
+    def recipe(self) -> Sequence[object]:
+        return _Stream, *self._settings
 
 
-def _drawn(
-    b: Builder, shape: Shape, dtype: DType, seed: float | None, draw: Callable[..., Array]
-) -> Value:
-    """A seed fixes the stream, which goes on from call to call."""
-    generator = np.random.default_rng(None if seed is None else np.float32(seed).view(np.uint32))
+def _drawn(b: Builder, shape: Shape, dtype: DType, seed: float | None, draw: str) -> Value:
     # Expand checks the sizes.
     type_ = b.apply(ops.Expand(shape), b.constant(0, dtype)).type
     b.need.kind("f", type_)
     work = F64 if dtype == F64 else F32
-
-    def function(sizes: Array) -> list[Array]:
-        return [draw(generator, tuple(sizes.tolist()), work)]
-
-    op = Call((TensorType(work, type_.shape),), label=draw.__name__, function=function)
+    op = Call((TensorType(work, type_.shape),), label=draw, function=_Stream(draw, work, seed))
     return b.host(op, b.extents(shape))[0]
 
 
@@ -98,7 +106,7 @@ def multinomial(
     # A sample's class is the number of running totals that its draw reaches.
     totals = b.apply(Cumulative(1, ops.Add()), b.apply(ops.Softmax(1), b.cast(logits, F32)))
     whole = b.apply(ops.Slice(1, classes - 1, 1), totals)
-    draws = b.mul(_drawn(b, (batch, sample_size), F32, seed, Generator.random), whole)
+    draws = b.mul(_drawn(b, (batch, sample_size), F32, seed, "random"), whole)
     reached = b.apply(
         ops.LessEqual(), b.reshape(totals, (batch, 1, classes)), b.reshape(draws, (*draws.shape, 1))
     )
@@ -110,13 +118,11 @@ def _normal(
     b: Builder, shape: Shape, dtype: DType, mean: float, scale: float, seed: float | None
 ) -> Value:
     return b.cast(
-        b.add(b.mul(_drawn(b, shape, dtype, seed, Generator.standard_normal), scale), mean), dtype
+        b.add(b.mul(_drawn(b, shape, dtype, seed, "standard_normal"), scale), mean), dtype
     )
 
 
 def _uniform(
     b: Builder, shape: Shape, dtype: DType, low: float, high: float, seed: float | None
 ) -> Value:
-    return b.cast(
-        b.add(b.mul(_drawn(b, shape, dtype, seed, Generator.random), high - low), low), dtype
-    )
+    return b.cast(b.add(b.mul(_drawn(b, shape, dtype, seed, "random"), high - low), low), dtype)

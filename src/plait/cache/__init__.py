@@ -1,0 +1,1 @@
+"""The cache on disk. It is disposable: whatever goes wrong there is only a miss."""

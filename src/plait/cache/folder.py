@@ -1,0 +1,119 @@
+"""The cache's folder: files that appear whole or not at all, and of which the oldest make room."""
+
+from __future__ import annotations
+
+import json
+import logging
+import math
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO, Literal, NamedTuple, TypeAlias
+
+import xxhash
+
+from plait.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+Kind: TypeAlias = Literal["programs", "timings", "locations"]
+KINDS: tuple[Kind, ...] = ("programs", "timings", "locations")
+DEFAULT_LIMIT_GB = 10
+
+_SUFFIX, _PARTIAL = ".plait", ".plait-partial"
+# A partial file that has not grown for this long has lost its writer.
+_ABANDONED_SECONDS = 3600
+
+
+def key_of(*facts: object) -> str:
+    return xxhash.xxh3_128_hexdigest(ascii(facts).encode())
+
+
+def limit() -> int:
+    """In bytes."""
+    text = os.environ.get("PLAIT_CACHE_GB", "").strip() or str(DEFAULT_LIMIT_GB)
+    with suppress(ValueError):
+        if 0 <= float(text) < math.inf:
+            return int(float(text) * 1e9)
+    raise InputError(f"PLAIT_CACHE_GB must be a number of gigabytes, found {text!r}")
+
+
+class File(NamedTuple):
+    used: float
+    size: int
+    kind: Kind
+    path: Path
+
+
+@dataclass(frozen=True)
+class Folder:
+    """It touches no file but its own, since the user may have named any folder."""
+
+    root: Path
+
+    def path(self, kind: Kind, key: str) -> Path:
+        return self.root / kind / f"{key}{_SUFFIX}"
+
+    def open(self, kind: Kind, key: str) -> BinaryIO:
+        path = self.path(kind, key)
+        with suppress(OSError):
+            os.utime(path)
+        return path.open("rb")
+
+    def write(self, kind: Kind, key: str, size: int, fill: Callable[[BinaryIO], object]) -> None:
+        """Raises `OSError`. Writers of one key may race, since all write the same thing."""
+        if size > (most := limit()):
+            raise OSError(f"it takes {size / 1e9:.3g} GB, and PLAIT_CACHE_GB is {most / 1e9:g}")
+        path = self.path(kind, key)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self._shrink(most - size)
+        partial = path.with_name(f"{key}.{os.urandom(8).hex()}{_PARTIAL}")
+        try:
+            with partial.open("xb") as file:
+                fill(file)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+    def read_json(self, kind: Kind, key: str) -> Any:
+        try:
+            with self.open(kind, key) as file:
+                checksum, _, text = file.read().partition(b"\n")
+        except OSError as error:
+            logger.debug("miss: %s", error)
+            return None
+        return json.loads(text) if checksum == key_of(key, text).encode() else None
+
+    def write_json(self, kind: Kind, key: str, content: object) -> None:
+        text = json.dumps(content).encode()
+        whole = b"%s\n%s" % (key_of(key, text).encode(), text)
+        try:
+            self.write(kind, key, len(whole), lambda file: file.write(whole))
+        except OSError as error:
+            logger.debug("not cached: %s", error)
+
+    def files(self) -> Iterator[File]:
+        for kind in KINDS:
+            with suppress(OSError):
+                for path in list((self.root / kind).iterdir()):
+                    with suppress(FileNotFoundError):
+                        if path.suffix in (_SUFFIX, _PARTIAL):
+                            status = path.stat()
+                            yield File(status.st_mtime, status.st_size, kind, path)
+
+    def clear(self) -> None:
+        """Processes that have mapped a file keep it."""
+        for file in self.files():
+            file.path.unlink(missing_ok=True)
+
+    def _shrink(self, room: int) -> None:
+        files = sorted(self.files())
+        excess = sum(file.size for file in files) - room
+        for file in files:
+            is_abandoned = file.used < time.time() - _ABANDONED_SECONDS
+            if is_abandoned if file.path.suffix == _PARTIAL else excess > 0:
+                file.path.unlink(missing_ok=True)
+                excess -= file.size

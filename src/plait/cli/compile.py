@@ -1,0 +1,43 @@
+"""`plait compile`: fills the cache, so that later loads start at once."""
+
+from __future__ import annotations
+
+import time
+
+from plait.cli import flags
+from plait.cli.messages import say
+from plait.cli.source import locate
+from plait.errors import BackendError
+from plait.origin import Origin
+from plait.reports.text import size
+
+
+def compile_model(
+    model: flags.Source,
+    shape: flags.Shape = None,
+    cache_dir: flags.CacheDir = None,
+    backends: flags.Backends = "cpu",
+    strict: flags.Strict = False,
+    threads: flags.Threads = None,
+    placement: flags.Placement = "priority",
+    pin: flags.Pin = None,
+    executor: flags.Executor = None,
+) -> None:
+    """Compile a model into the cache. With --shape, also check that it takes those sizes."""
+    started = time.perf_counter()
+    options = flags.as_options(backends, strict, threads, placement, pin, executor, cache_dir)
+    origin = Origin.of(locate(model).path, options)
+    program, path, is_new, trouble = origin.obtain()
+    if not path:
+        raise BackendError(f"the model compiles, but cannot be cached: {trouble}")
+    if shape:
+        # Imported here, because it brings in the ops, which are slow to load.
+        from plait.cli.feeds import feeds_for
+
+        feeds = feeds_for(origin.read(), shape, None)
+        if options.placement == "measured":
+            program.warm_up(feeds)
+        program.check(feeds)
+    seconds = time.perf_counter() - started
+    outcome = f"Compiled in {seconds:.1f} s" if is_new else "Already compiled"
+    say(f"{outcome}: {path} ({size(path.stat().st_size)}).")

@@ -1,0 +1,68 @@
+"""What identifies a model: a hash of its content, and of the files of data that it names."""
+
+from __future__ import annotations
+
+import mmap
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from plait.cache.folder import Folder, key_of
+
+_CHUNK = 256 << 10
+# How protobuf spells the key that every tensor with external data has.
+_LOCATION_KEY = b"\x0a\x08location"
+
+
+def digest(source: Path | bytes, folder: Folder | None) -> str:
+    """Raises `OSError`. The folder remembers a model's files, which only slow onnx can find."""
+    if isinstance(source, bytes):
+        return xxhash.xxh3_128_hexdigest(source)
+    own = _file_digest(source)
+    locations = folder.read_json("locations", own) if folder else None
+    if locations is None:
+        locations = data_locations(source)
+        if folder:
+            folder.write_json("locations", own, locations)
+    return (
+        key_of(own, [_file_digest(source.parent / each) for each in locations])
+        if locations
+        else own
+    )
+
+
+def data_locations(path: Path) -> list[str]:
+    """The files of a model's external data, relative to its folder."""
+    # A search for the key spares a model that holds its own weights a second parse.
+    if not path.stat().st_size:
+        return []
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        if content.find(_LOCATION_KEY) < 0:
+            return []
+
+    from plait.formats.onnx import files
+
+    tensors = _tensors(files.read_model(path))
+    return sorted({files.external_location(t) for t in tensors if t.data_location == t.EXTERNAL})
+
+
+def _tensors(message: Any) -> Iterator[Any]:
+    """Wherever they are: in graphs, attributes, functions and sparse tensors."""
+    if message.DESCRIPTOR.name == "TensorProto":
+        yield message
+        return
+    for field, value in message.ListFields():
+        if field.message_type and field.message_type.name != "ValueInfoProto":
+            for inner in [value] if hasattr(value, "DESCRIPTOR") else value:
+                yield from _tensors(inner)
+
+
+def _file_digest(path: Path) -> str:
+    # Not mapped, which would count the whole file against the process's memory.
+    hasher, buffer = xxhash.xxh3_128(), memoryview(bytearray(_CHUNK))
+    with path.open("rb", buffering=0) as file:
+        while count := file.readinto(buffer):
+            hasher.update(buffer[:count])
+    return hasher.hexdigest()

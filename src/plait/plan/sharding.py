@@ -1,0 +1,119 @@
+"""Chooses how a batch is cut into shards, and whether each core gets shards of its own."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from plait.hardware import cache_bytes_per_core
+from plait.ir import Dim, Graph, Sizes, Value, dims
+from plait.options import Options
+from plait.plan import cost
+
+# A shard outlasts its hand-over by far, and does this much arithmetic on each byte of the weights,
+# which every shard reads again.
+_LEAST_FLOPS, _FLOPS_PER_WEIGHT_BYTE = 100e6, 128
+# Cores that each take whole shards may idle for this much of the time, and still win.
+_IDLE_SHARE = 0.1
+
+
+class Cut(NamedTuple):
+    size: int  # The rows in each shard but the last.
+    lanes: int = 1  # How many shards run at once.
+
+
+class Sharding(Protocol):
+    @property
+    def workload(self) -> Workload: ...
+
+    def cuts(self, rows: int, one_row: Mapping[str, int], fixed: int | None) -> list[Cut]:
+        """The likeliest to be fastest, and then any others that are worth a race.
+
+        `one_row` has the symbols' values for the smallest shard: one row, or the `fixed` number.
+        """
+
+
+@dataclass(frozen=True)
+class Workload:
+    flops: Dim
+    activations: Dim  # The most bytes that one node reads and writes.
+    weights: int
+
+    @staticmethod
+    def of(graph: Graph) -> Workload:
+        def size(value: Value) -> Dim:
+            return value.type.size * value.dtype.itemsize
+
+        traffic = [
+            [value for value in node.inputs + node.outputs if value.data is None]
+            for node in graph.all_nodes()
+        ]
+        flops = [dims.product(cost.flops_within(node)) for node in graph.nodes]
+        # A table that is only looked up is not read whole.
+        arithmetic = (node for node in graph.all_nodes() if cost.flops(node) != (0,))
+        weights = {id(x.data): x.data for n in arithmetic for x in n.inputs if x.data is not None}
+        return Workload(
+            sum(flops),
+            sum(map(size, max(traffic, key=cost.typical_bytes, default=[]))),
+            sum(data.nbytes for data in weights.values()),
+        )
+
+
+@dataclass(frozen=True)
+class CacheSized:
+    """Shards whose activations stay in the caches, and which still pay for reading the weights."""
+
+    workload: Workload
+    options: Options
+    may_overlap: bool  # Whether shards can run at once, on one thread each.
+
+    def cuts(self, rows: int, one_row: Mapping[str, int], fixed: int | None) -> list[Cut]:
+        threads, work = self.options.threads, self.workload
+        sizes = _with_guesses(one_row)
+        flops, activations = max(sizes(work.flops), 1), max(sizes(work.activations), 1)
+        lanes = [threads, 1] if self.may_overlap and threads > 1 else [1]
+        if size := fixed or self.options.batch_size:
+            cuts = [Cut(size, count) for count in lanes]
+            is_worth_a_thread = flops * (1 if fixed else size) >= _LEAST_FLOPS / 10
+        else:
+            least = math.ceil(max(_LEAST_FLOPS, _FLOPS_PER_WEIGHT_BYTE * work.weights) / flops)
+            fitting = cache_bytes_per_core() // activations
+            cuts = [_even(rows, max(least, fitting * threads // n), n) for n in lanes]
+            is_worth_a_thread = cuts[0].size * 2 > least
+        if len(cuts) > 1 and not (is_worth_a_thread and _idle_share(rows, cuts[0]) <= _IDLE_SHARE):
+            cuts.reverse()
+        return [cut for cut in cuts if cut.lanes == 1 or cut.size < rows]
+
+
+@dataclass(frozen=True)
+class Spread:
+    """One shard for each worker process, which cuts it further as it sees fit."""
+
+    workload: Workload
+    workers: int
+
+    def cuts(self, rows: int, one_row: Mapping[str, int], fixed: int | None) -> list[Cut]:
+        step = fixed or 1
+        steps = max(math.ceil(rows / step), 1)
+        flops = _with_guesses(one_row)(self.workload.flops) * steps
+        lanes = max(min(self.workers, steps, int(flops / _LEAST_FLOPS)), 1)
+        return [Cut(math.ceil(steps / lanes) * step, lanes)]
+
+
+def _with_guesses(symbols: Mapping[str, int]) -> Sizes:
+    """For the sizes that data decides."""
+    return Sizes(defaultdict(lambda: 128, symbols))
+
+
+def _even(rows: int, size: int, lanes: int) -> Cut:
+    """Equal shards of about this size, of which each lane gets the same number."""
+    turns = max(round(rows / size / lanes), 1)
+    return Cut(math.ceil(rows / turns / lanes), lanes)
+
+
+def _idle_share(rows: int, cut: Cut) -> float:
+    turns = max(math.ceil(rows / cut.size / cut.lanes), 1)
+    return 1 - rows / (turns * cut.size * cut.lanes)

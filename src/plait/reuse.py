@@ -1,0 +1,63 @@
+"""Takes a model's program from the cache, or compiles it and puts it there."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from plait.backends.registry import BUILT_IN, start
+from plait.cache import programs
+from plait.cache.folder import Folder, key_of
+from plait.cache.records import Supplied, Unstorable
+from plait.errors import warn
+from plait.ir import Module, dims
+from plait.ir.printer import dumping
+from plait.options import Options
+from plait.runtime.program import Program
+
+logger = logging.getLogger("plait.cache")
+
+
+class Obtained(NamedTuple):
+    program: Program
+    path: Path | None  # In the cache.
+    is_new: bool = True
+    trouble: str = ""  # Why it is not in the cache.
+
+
+def obtain(
+    digest: str, read: Callable[[], Module], folder: Path | None, options: Options
+) -> Obtained:
+    """`digest` identifies the model that `read` imports, and `folder` holds its external data."""
+    names = sorted({*options.backends, *options.pin.values()})
+    others = [name for name in names if name not in BUILT_IN]
+    trouble = f"the code of the backend {others[0]!r} may change unnoticed" if others else ""
+    trouble = trouble if digest else "its content cannot be hashed"
+    cache = Folder(options.cache_dir) if options.cache_dir and not trouble else None
+    supplied: Supplied = {Options: options, Path: folder}
+    if cache:
+        versions = [start(name, options).version for name in names]
+        key = key_of(digest, options.compiled_in, versions, programs.code_digest())
+        if not dumping() and (stored := programs.fetch(cache, key, supplied)):
+            program, warnings, mark = stored
+            dims.skip_fresh(mark)
+            for warning in warnings:
+                warn(warning)
+            return Obtained(program, cache.path("programs", key), is_new=False)
+
+    # Imported here, because a start from the cache does not need it.
+    from plait.compiler import compile_module
+
+    program, warnings, has_failures = compile_module(read(), options)
+    if has_failures:
+        trouble = "a cluster failed to compile, and may not the next time"
+    elif cache:
+        try:
+            programs.store(cache, key, (program, warnings, dims.fresh_mark()), supplied)
+            return Obtained(program, cache.path("programs", key))
+        except (OSError, Unstorable, RecursionError) as error:
+            trouble = str(error)
+    logger.debug("not cached: %s", trouble or "the cache is off")
+    return Obtained(program, None, trouble=trouble)

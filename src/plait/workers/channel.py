@@ -1,0 +1,79 @@
+"""Messages between a worker and its parent, with their tensors in shared memory where possible."""
+
+from __future__ import annotations
+
+import pickle
+import socket
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from plait.backends.memory import address_of
+from plait.ir import Array
+from plait.plan.memory import aligned
+from plait.workers.shared import WINDOW, SharedMemory
+
+_HEADER, _FIRST_READ = 8, 1 << 12
+
+
+class Channel:
+    """The two ends take turns, so one window serves both directions.
+
+    If the socket has a timeout, `meanwhile` is called each time that it runs out.
+    """
+
+    def __init__(self, pipe: socket.socket, memory: SharedMemory | None, window: int) -> None:
+        self._pipe, self._memory, self._window = pipe, memory, window
+        self.close = pipe.close
+
+    def send(
+        self, message: object, tensors: Sequence[Any], meanwhile: Callable[[], None] = lambda: None
+    ) -> None:
+        body = pickle.dumps((message, [*self._stowed(tensors)]), pickle.HIGHEST_PROTOCOL)
+        rest = memoryview(len(body).to_bytes(_HEADER, "little") + body)
+        while rest:
+            try:
+                rest = rest[self._pipe.send(rest) :]
+            except TimeoutError:
+                meanwhile()
+
+    def receive(self, meanwhile: Callable[[], None] = lambda: None) -> tuple[Any, list[Any]]:
+        """Tensors may be views of the window, which last until this end sends again."""
+        content, filled, size = bytearray(_FIRST_READ), 0, _HEADER
+        while filled < size:
+            try:
+                count = self._pipe.recv_into(memoryview(content)[filled:])
+            except TimeoutError:
+                meanwhile()
+                continue
+            if not count:
+                raise ConnectionResetError
+            if filled < _HEADER <= filled + count:
+                size += int.from_bytes(content[:_HEADER], "little")
+                content += bytes(max(size - len(content), 0))
+            filled += count
+        message, tensors = pickle.loads(memoryview(content)[_HEADER:])
+        return message, [self._view(*x) if type(x) is tuple else x for x in tensors]
+
+    def _view(self, shape: tuple[int, ...], dtype: Any, offset: int) -> Array:
+        assert self._memory
+        return np.ndarray(shape, dtype, self._memory.bytes, offset)
+
+    def _stowed(self, tensors: Sequence[Any]) -> Iterator[Any]:
+        """With the arguments of `_view` for each that can be shared. No tensor is a tuple."""
+        memory, free, end = self._memory, self._window * WINDOW, (self._window + 1) * WINDOW
+        for x in tensors:
+            if not memory or type(x) is not np.ndarray or x.dtype.hasobject:
+                yield x
+                continue
+            dtype = x.dtype.str if x.dtype.isbuiltin == 1 else x.dtype
+            offset = address_of(x) - memory.address
+            if 0 <= offset < memory.bytes.size and x.flags.c_contiguous:
+                yield x.shape, dtype, offset
+            elif free + x.nbytes <= end:
+                self._view(x.shape, dtype, free)[...] = x
+                yield x.shape, dtype, free
+                free += aligned(x.nbytes)
+            else:
+                yield x
