@@ -8,7 +8,7 @@ export ORT_DISABLE_TELEMETRY := 1
 export OPENVINO_TELEMETRY_OPTOUT := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test lint bench bench-plans accuracy conformance
+.PHONY: demo test lint bench bench-plans bench-serving accuracy conformance
 
 demo: $(DEMO)/.installed
 	$(DEMO)/plait run hf://Xenova/all-MiniLM-L6-v2 examples/sentences.txt --pool mean \
@@ -28,6 +28,9 @@ bench: $(DEV)/.installed
 
 bench-plans: $(DEV)/.installed
 	$(DEV)/python -m benchmarks.plans
+
+bench-serving: $(DEV)/.installed
+	$(DEV)/python -m benchmarks.serving
 
 accuracy: $(DEV)/.installed
 	$(DEV)/python -m benchmarks.accuracy

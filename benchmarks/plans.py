@@ -49,8 +49,8 @@ def placement() -> Iterator[Sequence[object]]:
 
 
 def boundaries() -> Iterator[Sequence[object]]:
-    """A chain of tiny nodes on two backends in turn. The time includes the other runtime's own."""
-    yield "Chain of tiny nodes", "µs for each boundary"
+    """A chain of tiny nodes on two backends in turn. Plait's share leaves out their execution."""
+    yield "Chain of tiny nodes", "µs for each boundary", "Plait's share"
     links = "".join(f"x{i + 1} = Tanh(Neg(x{i}))\n" for i in range(LINKS))
     source, feeds = model(f"{links}y = Abs(x{LINKS})", x0="float32[16]"), {"x0": noise(16)}
     whole = plait.load(source, threads=THREADS)
@@ -60,7 +60,11 @@ def boundaries() -> Iterator[Sequence[object]]:
         count = len(cut.explain(feeds).to_dict()["clusters"]) - 1
         times = race({"whole": partial(whole.run, feeds), "cut": partial(cut.run, feeds)})
         extra = statistics.median(np.subtract(times["cut"], times["whole"]))
-        yield f"cpu and {other}", f"{1e6 * extra / count:.1f}"
+        clusters = cut.profile(feeds).to_dict()["clusters"]
+        theirs = statistics.median(c["execution_ms"] for c in clusters if c["backend"] == other)
+        each = 1e6 * extra / count
+        # Each of their clusters has two boundaries.
+        yield f"cpu and {other}", f"{each:.1f}", f"{each - 1e3 * theirs / 2:.1f}"
 
 
 def executors() -> Iterator[Sequence[object]]:

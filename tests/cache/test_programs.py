@@ -62,7 +62,7 @@ def test_a_start_from_the_cache_needs_neither_onnx_nor_the_compiler(path):
     script = f"""if True:
         import sys, numpy, plait
         print(plait.load({str(path)!r})(numpy.ones((1, 64))).sum())
-        slow = {{"onnx", "ml_dtypes", "plait.compiler", "plait.backends.cpu.kernels"}}
+        slow = {{"onnx", "ml_dtypes", "plait.compiler", "plait.backends.cpu.shapes"}}
         assert not (found := slow & sys.modules.keys()), found
     """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)

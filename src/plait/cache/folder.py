@@ -6,6 +6,7 @@ import json
 import logging
 import math
 import os
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -23,6 +24,7 @@ Kind: TypeAlias = Literal["programs", "timings", "locations"]
 KINDS: tuple[Kind, ...] = ("programs", "timings", "locations")
 DEFAULT_LIMIT_GB = 10
 
+_CHUNK = 120 << 10  # Below the size at which malloc maps fresh pages each time.
 _SUFFIX, _PARTIAL = ".plait", ".plait-partial"
 # A partial file that has not grown for this long has lost its writer.
 _ABANDONED_SECONDS = 3600
@@ -30,6 +32,15 @@ _ABANDONED_SECONDS = 3600
 
 def key_of(*facts: object) -> str:
     return xxhash.xxh3_128_hexdigest(ascii(facts).encode())
+
+
+def hash_of(file: BinaryIO, prefix: bytes = b"", size: int = sys.maxsize) -> bytes:
+    """Of up to `size` bytes. They are not mapped, which would make all of them resident."""
+    hasher = xxhash.xxh3_128(prefix)
+    while size > 0 and (chunk := file.read(min(size, _CHUNK))):
+        hasher.update(chunk)
+        size -= len(chunk)
+    return hasher.digest()
 
 
 def limit() -> int:

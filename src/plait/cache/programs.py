@@ -17,7 +17,7 @@ from typing import Any, BinaryIO
 import numpy as np
 import xxhash
 
-from plait.cache.folder import Folder, key_of
+from plait.cache.folder import Folder, hash_of, key_of
 from plait.cache.records import Encoder, Supplied, decode
 
 logger = logging.getLogger(__name__)
@@ -60,10 +60,8 @@ def fetch(folder: Folder, key: str, supplied: Supplied) -> Any:
     try:
         with folder.open("programs", key) as file:
             content = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
-        checksum = xxhash.xxh3_128(key.encode())
-        checksum.update(content[:-_CHECKSUM].data)
-        if checksum.digest() != content[-_CHECKSUM:].tobytes():
-            raise ValueError(f"{file.name} is damaged")
+            if hash_of(file, key.encode(), content.size - _CHECKSUM) != file.read():
+                raise ValueError(f"{file.name} is damaged")
         end = int.from_bytes(content[-_CHECKSUM - _WORD : -_CHECKSUM].tobytes(), "little")
         starts, sizes, rows = json.loads(content[end : -_CHECKSUM - _WORD].tobytes())
         arrays = [content[start : start + size] for start, size in zip(starts, sizes, strict=True)]

@@ -9,9 +9,8 @@ from typing import Any
 
 import xxhash
 
-from plait.cache.folder import Folder, key_of
+from plait.cache.folder import Folder, hash_of, key_of
 
-_CHUNK = 256 << 10
 # How protobuf spells the key that every tensor with external data has.
 _LOCATION_KEY = b"\x0a\x08location"
 
@@ -60,9 +59,5 @@ def _tensors(message: Any) -> Iterator[Any]:
 
 
 def _file_digest(path: Path) -> str:
-    # Not mapped, which would count the whole file against the process's memory.
-    hasher, buffer = xxhash.xxh3_128(), memoryview(bytearray(_CHUNK))
-    with path.open("rb", buffering=0) as file:
-        while count := file.readinto(buffer):
-            hasher.update(buffer[:count])
-    return hasher.hexdigest()
+    with path.open("rb") as file:
+        return hash_of(file).hex()

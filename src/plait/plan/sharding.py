@@ -79,7 +79,9 @@ class CacheSized:
             cuts = [Cut(size, count) for count in lanes]
             is_worth_a_thread = flops * (1 if fixed else size) >= _LEAST_FLOPS / 10
         else:
-            least = math.ceil(max(_LEAST_FLOPS, _FLOPS_PER_WEIGHT_BYTE * work.weights) / flops)
+            # Once activations outweigh the weights, more rows cost more traffic than they save.
+            paying = min(_FLOPS_PER_WEIGHT_BYTE * work.weights / flops, work.weights // activations)
+            least = math.ceil(max(_LEAST_FLOPS / flops, paying))
             fitting = cache_bytes_per_core() // activations
             cuts = [_even(rows, max(least, fitting * threads // n), n) for n in lanes]
             is_worth_a_thread = cuts[0].size * 2 > least

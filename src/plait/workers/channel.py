@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import pickle
+import select
 import socket
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -11,10 +13,13 @@ import numpy as np
 
 from plait.backends.memory import address_of
 from plait.ir import Array
+from plait.options import allowed_threads
 from plait.plan.memory import aligned
 from plait.workers.shared import WINDOW, SharedMemory
 
 _HEADER, _FIRST_READ = 8, 1 << 12
+# Waking a core that has gone idle takes about as long as a small request, so an end waits awake.
+_SPIN_SECONDS = 150e-6
 
 
 class Channel:
@@ -26,6 +31,9 @@ class Channel:
     def __init__(self, pipe: socket.socket, memory: SharedMemory | None, window: int) -> None:
         self._pipe, self._memory, self._window = pipe, memory, window
         self.close = pipe.close
+        poller = select.poll()
+        poller.register(pipe, select.POLLIN)
+        self._poll, self._spin = poller.poll, _SPIN_SECONDS * (allowed_threads() > 1)
 
     def send(
         self, message: object, tensors: Sequence[Any], meanwhile: Callable[[], None] = lambda: None
@@ -41,6 +49,9 @@ class Channel:
     def receive(self, meanwhile: Callable[[], None] = lambda: None) -> tuple[Any, list[Any]]:
         """Tensors may be views of the window, which last until this end sends again."""
         content, filled, size = bytearray(_FIRST_READ), 0, _HEADER
+        awake_until = time.perf_counter() + self._spin
+        while not self._poll(0) and time.perf_counter() < awake_until:
+            pass
         while filled < size:
             try:
                 count = self._pipe.recv_into(memoryview(content)[filled:])

@@ -4,8 +4,9 @@ import ctypes
 
 import pytest
 
-from plait.backends.cpu.dsl import Function, Kernel, Layout, TraceError, module_text
-from plait.backends.cpu.jit import Library, object_code
+from plait.backends.cpu.dsl import Function, Kernel, Layout, TraceError
+from plait.backends.cpu.jit import Library
+from plait.backends.cpu.machine_code import object_code
 from plait.backends.cpu.target import host_targets
 from plait.ir import F32
 
@@ -18,7 +19,7 @@ def f():
 
 
 def compiled(f):
-    library = Library(object_code(module_text({"test": f.finish()}), TARGET), ["test"])
+    library = Library(object_code([("test", f.finish())], TARGET), ["test"])
     function = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(library.address("test"))
     function.library = library
     return function

@@ -6,7 +6,7 @@ import pytest
 
 import plait
 from plait.backends import cpu
-from plait.backends.cpu import dispatch, jit
+from plait.backends.cpu import dispatch, machine_code
 from plait.backends.cpu.dsl import module_text
 from plait.backends.cpu.target import TARGETS, chosen_target
 from tests.backends.cpu.inspection import schedule
@@ -26,7 +26,7 @@ def assembly(monkeypatch, name, text, **tensors):
     monkeypatch.setattr(cpu, "chosen_target", lambda: target)
     routines = dict.fromkeys(step.routine for step in schedule(text, **tensors).steps)
     codes = {f"{r.kernel.__name__}{i}": r.trace(target).code for i, r in enumerate(routines)}
-    return jit.assembly(module_text(codes), target)
+    return machine_code.assembly(module_text(codes), target)
 
 
 @pytest.mark.parametrize("name", TARGETS)
@@ -68,7 +68,9 @@ def test_every_kernel_compiles(monkeypatch, name):
 
 @pytest.mark.parametrize(("name", "hint"), [("sse2", "pause"), ("neon", "yield")])
 def test_the_pool_compiles(name, hint):
-    assert hint in jit.assembly(module_text(dispatch.functions(TARGETS[name])), TARGETS[name])
+    assert hint in machine_code.assembly(
+        module_text(dispatch.functions(TARGETS[name])), TARGETS[name]
+    )
 
 
 def test_the_variable_chooses_the_target(target):

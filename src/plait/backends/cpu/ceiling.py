@@ -8,8 +8,9 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
-from plait.backends.cpu.dsl import Expr, Function, View, module_text
-from plait.backends.cpu.jit import Library, object_code
+from plait.backends.cpu.dsl import Expr, Function, View
+from plait.backends.cpu.jit import Library
+from plait.backends.cpu.machine_code import object_code
 from plait.backends.cpu.target import Target
 from plait.backends.memory import address_of, allocate
 from plait.backends.protocol import Ceiling
@@ -30,7 +31,7 @@ def measure_ceiling(target: Target, threads: int) -> Ceiling:
         f = Function(target, 2)
         body(f, *f.parameters)
         codes[body.__name__] = f.finish()
-    library = Library(object_code(module_text(codes), target), codes)
+    library = Library(object_code(codes.items(), target), codes)
     multiply, read = (
         ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(library.address(name))
         for name in codes

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from plait import passes
-from plait.backends.cpu.dsl import Code, module_text
+from plait.backends.cpu.dsl import Code, Traced
 from plait.backends.cpu.executable import CpuExecutable, Facts, Guarded, Memory
 from plait.backends.cpu.fuse import fuse
-from plait.backends.cpu.jit import Library, object_code
+from plait.backends.cpu.jit import Library
+from plait.backends.cpu.machine_code import object_code
 from plait.backends.cpu.plan import Launch, Operand, PlanTemplate
 from plait.backends.cpu.pool import shared_pool
-from plait.backends.cpu.shapes import Schedule, fix_shapes
+from plait.backends.cpu.shapes import Routine, Schedule, fix_shapes
 from plait.backends.cpu.storage import Storage
 from plait.backends.cpu.support import runs_whole
 from plait.backends.cpu.target import Target
@@ -30,16 +33,18 @@ def scheduled(cluster: Graph, target: Target) -> Schedule:
 
 
 def generate(schedule: Schedule, frames: Blocks[Memory]) -> CpuExecutable:
-    routines = dict.fromkeys(step.routine for step in schedule.steps)
-    traced = {routine: routine.trace(schedule.target) for routine in routines}
+    traced: dict[Routine, Traced] = {}
     numbers: dict[Code, int] = {}
-    functions: dict[str, Code] = {}
-    for kernel in traced.values():
-        if kernel.code not in numbers:
-            numbers[kernel.code] = number = len(numbers)
-            functions[f"{kernel.name}{number}"] = kernel.code
-    code = object_code(module_text(functions), schedule.target) if functions else None
+    names: list[str] = []
 
+    def functions() -> Iterator[tuple[str, Code]]:
+        for routine in dict.fromkeys(step.routine for step in schedule.steps):
+            kernel = traced[routine] = routine.trace(schedule.target)
+            if numbers.setdefault(kernel.code, len(names)) == len(names):
+                names.append(f"{kernel.name}{len(names)}")
+                yield names[-1], kernel.code
+
+    objects = object_code(functions(), schedule.target)
     storage = Storage(schedule)
     launches = [
         Launch(
@@ -55,7 +60,7 @@ def generate(schedule: Schedule, frames: Blocks[Memory]) -> CpuExecutable:
     ]
     facts = {r: Facts(k.name, k.flops, k.touched, k.fault) for r, k in traced.items()}
     return CpuExecutable(
-        Library(code, functions) if code else None,
+        Library(objects, names) if objects else None,
         storage,
         PlanTemplate(launches, schedule.jumps, storage.base_count),
         [Guarded(r.steps, r.checks, storage.sizes_within(r.steps)) for r in schedule.regions],

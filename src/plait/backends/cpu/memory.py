@@ -2,9 +2,16 @@
 
 from __future__ import annotations
 
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
 from plait.backends.memory import HUGE_PAGE, allocate
 from plait.ir import Array
+from plait.options import allowed_threads
 from plait.plan.memory import aligned
+
+_SHARED_BYTES = 1 << 20
 
 
 class Weights:
@@ -20,3 +27,14 @@ class Weights:
             self._free = allocate(max(size, min(4 * self._total, 32 * HUGE_PAGE)))
         block, self._free = self._free[:size], self._free[aligned(size) :]
         return block
+
+
+def pack(target: Array, source: Array | None) -> None:
+    """A copy, in which threads share the work of a large one."""
+    if target.nbytes < _SHARED_BYTES or source is None:
+        target[...] = source
+        return
+    axis = max(range(target.ndim), key=lambda axis: target.strides[axis] * (target.shape[axis] > 1))
+    count = min(allowed_threads(), target.nbytes * 2 // _SHARED_BYTES)
+    with ThreadPoolExecutor(count) as threads:
+        list(threads.map(np.copyto, *(np.array_split(x, count, axis) for x in (target, source))))

@@ -18,7 +18,7 @@ import numpy as np
 
 from plait.backends.cpu import dispatch, jit
 from plait.backends.cpu.dispatch import WORD, Pool, State, Worker
-from plait.backends.cpu.dsl import module_text
+from plait.backends.cpu.machine_code import object_code
 from plait.backends.cpu.target import host_targets
 from plait.backends.memory import address_of, allocate
 from plait.errors import BackendError
@@ -87,15 +87,17 @@ _pool: ThreadPool | None = None
 def shared_pool(library: jit.Library | None = None) -> ThreadPool:
     """A program from the cache brings the pool's code along."""
     global _pool
-    with jit.lock:
-        _pool = _pool or ThreadPool(library or _generated())
-        return _pool
+    if not _pool:
+        library = library or _generated()
+        with jit.lock:
+            _pool = _pool or ThreadPool(library)
+    return _pool
 
 
 def _generated() -> jit.Library:
     target = host_targets()[-1]
     functions = dispatch.functions(target)
-    return jit.Library(jit.object_code(module_text(functions), target), functions)
+    return jit.Library(object_code(functions.items(), target), functions)
 
 
 def _yield_function() -> Any:

@@ -28,7 +28,9 @@ class Tiling:
                 for height in (self.rows, rest)
                 if height and dims.at_most(height, total) is not False
             ]
-        return [self.rows, *(height for height in (4, 2, 1) if height < self.rows)]
+        # What is left over is a multiple of whatever divides both the tile and the total.
+        least = next(n for n in (4, 2, 1) if self.rows % n == 0 and total % n == 0)
+        return [self.rows, *(height for height in (4, 2, 1) if least <= height < self.rows)]
 
 
 def tallest(target: Target, vectors: int, limit: int = 12) -> Tiling:

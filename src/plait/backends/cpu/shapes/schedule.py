@@ -11,7 +11,7 @@ from plait.backends.cpu.dsl import Kernel, Layout, Traced
 from plait.backends.cpu.formula import Formula
 from plait.backends.cpu.kernels.elementwise import elementwise
 from plait.backends.cpu.kernels.movement import transpose
-from plait.backends.cpu.memory import Weights
+from plait.backends.cpu.memory import Weights, pack
 from plait.backends.cpu.shapes.tensor import Buffer, Tensor, coalesce
 from plait.backends.cpu.target import Target
 from plait.ir import Array, Check, DType, Shape, Sources, dims, elements
@@ -101,7 +101,7 @@ class Schedule:
         if x == out:
             return
         if (target := out.array()) is not None:
-            target[...] = x.array()
+            pack(target, x.array())
             return
         out, x = coalesce([t.transposed(out.order) for t in (out, x)], 0, out.rank)
         last = out.rank - 1

@@ -1,0 +1,110 @@
+"""From the DSL's functions to object code, on as many threads as the process may use."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from ctypes import string_at
+from functools import cache
+from typing import Any
+
+import llvmlite.binding as llvm
+from llvmlite.binding import ffi
+
+from plait.backends.cpu.dsl import Code, module_text
+from plait.backends.cpu.target import Target, host_architecture
+from plait.ir.printer import dump, dumping
+from plait.options import allowed_threads
+
+# Characters of LLVM IR that make a module, which then takes about a fifth of a second.
+_MODULE_SIZE = 250_000
+
+_compiling = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    # A fork waits until no other thread is inside LLVM, whose state the child could not mend.
+    os.register_at_fork(
+        before=_compiling.acquire,
+        after_in_parent=_compiling.release,
+        after_in_child=_compiling.release,
+    )
+
+
+def object_code(functions: Iterable[tuple[str, Code]], target: Target) -> list[bytes]:
+    """The first functions are compiled while the rest are still being traced."""
+    with _compiling, ThreadPoolExecutor(allowed_threads(), "plait-llvm") as threads:
+        jobs, small = [], []
+        for source in _modules(functions):
+            if dumping():
+                dump("kernels.s", assembly(source, target))
+            if len(source) < _MODULE_SIZE:
+                small.append(_compiled(source, target))
+            else:
+                jobs.append(threads.submit(_compiled, source, target))
+        return [*(job.result() for job in jobs), *small]
+
+
+def assembly(source: str, target: Target) -> str:
+    """The code for any target, whether or not this CPU can run it."""
+    with _compiling:
+        machine = _machine(target)
+        return str(machine.emit_assembly(_optimised(source, machine)))
+
+
+def _modules(functions: Iterable[tuple[str, Code]]) -> Iterator[str]:
+    group: dict[str, Code] = {}
+    for name, code in functions:
+        group[name] = code
+        if sum(len(each.text) for each in group.values()) >= _MODULE_SIZE:
+            yield module_text(group)
+            group = {}
+    if group:
+        yield module_text(group)
+
+
+def _compiled(source: str, target: Target) -> bytes:
+    """llvmlite takes one lock around every call, though LLVM needs none between its contexts."""
+    machine, emit = _machine(target), ffi.lib.LLVMPY_TargetMachineEmitToMemory
+    module = _optimised(source, machine)
+    with ffi.OutputString() as error:
+        if not (memory := getattr(emit, "_cfn", emit)(machine, module, True, error)):
+            raise RuntimeError(str(error))
+    try:
+        return string_at(
+            ffi.lib.LLVMPY_GetBufferStart(memory), ffi.lib.LLVMPY_GetBufferSize(memory)
+        )
+    finally:
+        ffi.lib.LLVMPY_DisposeMemoryBuffer(memory)
+
+
+def _optimised(source: str, machine: Any) -> Any:
+    module = llvm.parse_assembly(source, llvm.create_context())
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()
+    # Kernels are vectorised and unrolled as they are written, so only clean-up is left.
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_loop_rotate_pass()
+    passes.add_simplify_cfg_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(2)))
+    return module
+
+
+def _machine(target: Target) -> Any:
+    """Each module has its own, since one keeps state while it compiles."""
+    return _architecture(target.architecture).create_target_machine(
+        cpu=target.cpu, opt=2, reloc="pic", codemodel="small"
+    )
+
+
+@cache
+def _architecture(name: str) -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    native = name == host_architecture()
+    return llvm.Target.from_triple(
+        llvm.get_process_triple() if native else f"{name}-unknown-linux-gnu"
+    )
