@@ -94,9 +94,7 @@ def many_shapes() -> Iterator[Sequence[object]]:
     yield "Random shapes of the OCR detector", "Resident, MB", "Mappings"
     loaded, process = _load("ocr-detection"), psutil.Process()
     (image,) = inputs.images(1, 448, 448).values()
-    sizes = [
-        (h, w) for h in range(32, 449) for w in range(32, 449) if not (-h % 32 // 8 or -w % 32 // 8)
-    ]
+    sizes = [(h, w) for h in range(32, 449) for w in range(32, 449) if max(-h % 32, -w % 32) < 4]
     for count, (height, width) in enumerate(np.random.default_rng(0).permutation(sizes)[:2000], 1):
         loaded(image[..., :height, :width])
         if count in (1, 250, 500, 1000, 1500, 2000):

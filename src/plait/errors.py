@@ -2,6 +2,7 @@
 
 import inspect
 import warnings
+from collections.abc import Iterable
 
 
 class PlaitError(Exception):
@@ -26,6 +27,14 @@ class DeadlineError(PlaitError, TimeoutError):
 
 class BackendError(PlaitError):
     """A backend could not start, compile or run."""
+
+
+def closest(name: str, known: Iterable[str]) -> str:
+    """The end of a message about a name that is not among those known."""
+    from difflib import get_close_matches
+
+    close = ", ".join(map(repr, get_close_matches(name, known)))
+    return f"; the closest are {close}" if close else ""
 
 
 def warn(message: str) -> None:

@@ -27,6 +27,13 @@ def cache_bytes(level: int) -> int | None:
         return None
 
 
+@cache
+def memory_bytes() -> int:
+    import psutil  # Slow to load, and seldom needed.
+
+    return psutil.virtual_memory().total
+
+
 def cache_bytes_per_core() -> int:
     """Its own L2, and the share of L3 that is usual."""
     return (cache_bytes(2) or 512 << 10) + (2 << 20)

@@ -92,6 +92,15 @@ class Model:
     def outputs(self) -> tuple[TensorSpec, ...]:
         return self._outputs
 
+    @property
+    def threads(self) -> int:
+        """How many CPU threads it uses, in all its workers together."""
+        return self._origin.options.threads if self._origin else 1
+
+    @property
+    def workers(self) -> int:
+        return self._origin.options.workers if self._origin else 0
+
     def run(
         self,
         feeds: Mapping[str, Any],

@@ -6,13 +6,12 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
-from difflib import get_close_matches
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from plait.cache.folder import Folder
-from plait.errors import InputError, ModelError
-from plait.formats import digest, hub
+from plait.errors import InputError, ModelError, closest
+from plait.formats import digest, is_address
 from plait.ir import Module
 from plait.options import Options
 from plait.reuse import Obtained, obtain
@@ -32,14 +31,14 @@ class Origin:
 
     @staticmethod
     def of(source: Source, options: Options) -> Origin:
-        address = source if isinstance(source, str) and hub.is_address(source) else None
-        kept = _kept(hub.fetch_model(address) if address else source)
+        address = str(source) if is_address(source) else None
+        kept = _kept(_fetched(address) if address else source)
         return Origin(kept, _digest(kept, options), options, address)
 
     def elsewhere(self) -> Origin:
         """For another process, which may have other cores and another disk."""
         is_here = not self.address or self.source.exists()
-        source = self.source if is_here else hub.fetch_model(str(self.address))
+        source = self.source if is_here else _fetched(str(self.address))
         return replace(self, source=source, options=self.options.afresh())
 
     def obtain(self) -> Obtained:
@@ -66,13 +65,17 @@ class Origin:
 
         known = [name for node in self.read().wiring for name in node.writes]
         for name in set(names or ()).difference(known):
-            close = ", ".join(map(repr, get_close_matches(name, known)))
-            hint = f"; the closest are {close}" if close else ""
-            raise InputError(f"the model's outputs need no tensor {name!r}{hint}")
+            raise InputError(f"the model's outputs need no tensor {name!r}{closest(name, known)}")
         if wanted := known if names is None else [name for name in known if name in names]:
             options = replace(self.options, placement="priority", batch_size=None, batch_axes=None)
             program = compile_module(self.read(wanted), options).program
             yield from zip(wanted, program.run(feeds), strict=True)
+
+
+def _fetched(address: str) -> Path:
+    from plait.formats import hub
+
+    return hub.fetch_model(address)
 
 
 def _kept(source: Any) -> Any:

@@ -19,7 +19,7 @@ import pytest
 
 import plait
 from plait.plan import sharding
-from plait.workers import channel, process
+from plait.processes import channel, process
 from tests.models import assert_agree, model, noise
 from tests.test_control_flow import ENDLESS, parse
 

@@ -6,7 +6,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from plait.formats import hub
+from plait.formats import hub, is_address
 from plait.ir import Array
 from plait.model import Model, open_model
 from plait.options import Options
@@ -29,7 +29,7 @@ ModelFiles = LocalModel | hub.HubModel
 
 
 def locate(source: str) -> ModelFiles:
-    return hub.open_model(source) if hub.is_address(source) else LocalModel(Path(source))
+    return hub.open_model(source) if is_address(source) else LocalModel(Path(source))
 
 
 def load_model(path: Path, options: Options) -> Model:

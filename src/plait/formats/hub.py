@@ -84,10 +84,6 @@ class HubModel:
         return None
 
 
-def is_address(source: str) -> bool:
-    return source.startswith("hf://")
-
-
 def parse_address(text: str) -> Address:
     match = _ADDRESS.fullmatch(text)
     if not match:

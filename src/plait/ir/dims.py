@@ -7,7 +7,6 @@ symbols and calls such as floor division. `==` compares the canonical forms;
 
 from __future__ import annotations
 
-import hashlib
 import itertools
 import math
 import operator
@@ -16,6 +15,8 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cache, cached_property, lru_cache, reduce
 from typing import TypeAlias
+
+import xxhash
 
 
 @dataclass(frozen=True, order=True)
@@ -144,7 +145,7 @@ def call(function: Callable[..., int], *args: Dim) -> Dim:
     listed = ", ".join(map(str, args))
     if len(listed) > 120:
         # A layer may mention its input's size several times, so full texts grow exponentially.
-        listed = "..." + hashlib.blake2b(listed.encode(), digest_size=12).hexdigest()
+        listed = "..." + xxhash.xxh3_128_hexdigest(listed.encode())
     text = f"{function.__name__.lstrip('_')}({listed})"
     names = frozenset().union(*map(symbols, args))
     return _poly(Atom(text, function=function, args=args, symbols=names))

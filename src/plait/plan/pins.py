@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from difflib import get_close_matches
 
 from plait.backends.protocol import Backend
-from plait.errors import InputError
+from plait.errors import InputError, closest
 from plait.ir import Node, Source, Sources
 
 
@@ -16,8 +15,7 @@ class Pins:
         known = _words(sources) if pins else set()
         for word in pins:
             if word not in known:
-                close = ", ".join(map(repr, get_close_matches(word, known)))
-                hint = f"; the closest are {close}" if close else ""
+                hint = closest(word, known)
                 raise InputError(f"pin: the model has no node or op type {word!r}{hint}")
 
     def __bool__(self) -> bool:

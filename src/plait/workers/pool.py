@@ -17,17 +17,19 @@ import numpy as np
 
 from plait.backends.watch import UNWATCHED, Watch
 from plait.errors import BackendError, DeadlineError, PlaitError, warn
+from plait.hardware import memory_bytes
 from plait.ir import Array, DType
 from plait.origin import Origin
 from plait.plan.sharding import Spread
+from plait.processes.process import Lost, Process, Reply
+from plait.processes.shared import SharedMemory
 from plait.runtime.program import Program
 from plait.runtime.sizes import Symbols
 from plait.runtime.trace import Span
-from plait.workers.process import Lost, Process, Reply
-from plait.workers.shared import SharedMemory
 
 logger = logging.getLogger("plait.workers")
 
+_REPLICA = "plait.workers.replica:Replica"
 _POLL_SECONDS = 0.02
 
 
@@ -69,7 +71,7 @@ class Workers:
         """The first worker fills the cache, from which the others then load."""
         try:
             for post in self._posts:
-                post.process = Process(self._memory, post.number)
+                post.process = Process(_REPLICA, self._memory, post.number)
             replies = [
                 self._ask(post, ("load", post.origin), (), UNWATCHED) for post in self._posts
             ]
@@ -99,7 +101,7 @@ class Workers:
     def call(
         self, request: Sequence[Any], inputs: Sequence[Any], watch: Watch, into: Sequence[Any] = ()
     ) -> tuple[Any, list[Any]]:
-        """Have any worker run a method of `serve._Replica`."""
+        """Have any worker run a method of `Replica`."""
         post = self._take(watch)
         try:
             answer, tensors, warnings = self._ask(post, request, inputs, watch)
@@ -142,7 +144,7 @@ class Workers:
 
     def _replace(self, post: _Post, loads: bool) -> None:
         post.vacate()
-        post.process = Process(self._memory, post.number)
+        post.process = Process(_REPLICA, self._memory, post.number)
         try:
             if loads:
                 _unless_error(post.process.ask(("load", post.origin), (), UNWATCHED), UNWATCHED)
@@ -178,7 +180,7 @@ class Workers:
             if post.process:
                 post.process.disown()
             post.process = None
-        self._memory = SharedMemory.create(len(self._posts))
+        self._memory = SharedMemory.create(len(self._posts), memory_bytes())
         # The last to have worked is the first to work again, since its caches are warm.
         self._idle = self._posts[::-1]
         self._tickets: SimpleQueue[None] = SimpleQueue()

@@ -10,7 +10,6 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-import psutil
 
 from plait.backends.cpu.dispatch import Frame, Status
 from plait.backends.cpu.dsl import Layout
@@ -23,6 +22,7 @@ from plait.backends.memory import Blocks, address_of, allocate
 from plait.backends.protocol import Bound, Executable, bad_input
 from plait.backends.watch import KernelRun, Watch
 from plait.errors import BackendError, InputError, PlaitError
+from plait.hardware import memory_bytes
 from plait.ir import Array, Check, Dim, Shape, Sizes, Sources
 from plait.plan.memory import aligned
 
@@ -31,7 +31,6 @@ from plait.plan.memory import aligned
 _WATCHED_BUDGET = 10_000_000
 _MAIN_THREAD_BUDGET = 200_000_000
 _UNLIMITED = 2**63 - 1
-_MEMORY = psutil.virtual_memory().total
 
 # As plain integers, which index faster.
 _PLAN, _POSITION, _BUDGET = int(Frame.PLAN), int(Frame.POSITION), int(Frame.BUDGET)
@@ -114,7 +113,7 @@ class CpuExecutable(Executable):
             failures = (check.failure(sizes) for check in region.checks)
             if failure := next(filter(None, failures), None):
                 unfit[region.steps] = partial(InputError, failure)
-            elif (largest := max(map(sizes, region.buffers), default=0)) > _MEMORY:
+            elif (largest := max(map(sizes, region.buffers), default=0)) > memory_bytes():
                 message = f"out of memory: a tensor in a branch or a loop takes {largest} bytes"
                 unfit[region.steps] = partial(BackendError, message)
         return unfit

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from plait.backends.delegation import Guards, run_watched
+from plait.backends.memory import address_of
 from plait.backends.openvino import library, network
 from plait.backends.watch import Watch
 from plait.errors import BackendError, PlaitError
@@ -25,14 +26,15 @@ class Compilation:
         # For each of its inputs, which of ours. It drops those that nothing reads.
         places = {name: i for i, name in enumerate([*exported.inputs, *exported.sizes])}
         self.feeds = [places[min(port.get_names() & places.keys())] for port in self._model.inputs]
-        self.idle: list[Any] = []  # A request serves one call at a time.
+        # A request serves one call at a time. With each is what it was last pointed at.
+        self.idle: list[tuple[Any, object]] = []
 
-    def borrow(self) -> Any:
+    def borrow(self) -> tuple[Any, object]:
         try:
             return self.idle.pop()
         except IndexError:
             # The base class's requests are spared the Python wrapper's conversions.
-            return library.load()._pyopenvino.CompiledModel.create_infer_request(self._model)
+            return library.load()._pyopenvino.CompiledModel.create_infer_request(self._model), None
 
 
 class Call:
@@ -41,6 +43,7 @@ class Call:
     def __init__(self, compilation: Compilation, graph: Graph, sizes: Sizes) -> None:
         ov, exported = library.load(), compilation.exported
         self._compilation, self._tensor = compilation, ov.Tensor
+        self._identity = object()  # Not itself, which would make a cycle.
         self._given = [np.array([sizes(size)], I64) for size in exported.sizes.values()]
         self._guards = Guards(exported.guards, sizes) if exported.guards else None
 
@@ -67,19 +70,21 @@ class Call:
             guards.after(outputs[-1])
 
     def _infer(self, inputs: Sequence[Array], outputs: Sequence[Array], watch: Watch) -> None:
-        request, tensor = self._compilation.borrow(), self._tensor
-        # To the request these are bare pointers, and every call replaces them all.
-        for port, place, shape, type_ in self._inputs:
-            request.set_input_tensor(port, tensor(inputs[place], shape, type_))
-        for port, shape, type_ in self._outputs:
-            request.set_output_tensor(port, tensor(outputs[port], shape, type_))
+        (request, last), tensor = self._compilation.borrow(), self._tensor
+        # To the request these are bare pointers. Those into the arena seldom change.
+        places = self._identity, *map(address_of, inputs), *map(address_of, outputs)
+        if places != last:
+            for port, place, shape, type_ in self._inputs:
+                request.set_input_tensor(port, tensor(inputs[place], shape, type_))
+            for port, shape, type_ in self._outputs:
+                request.set_output_tensor(port, tensor(outputs[port], shape, type_))
         if watch.probe:
             watch.probe.set_up()
         if watch.is_armed:
             run_watched(partial(_infer_cancellably, request), request.cancel, watch)
         else:
             request.infer({}, True, False)  # No more inputs, and no copies of results.
-        self._compilation.idle.append(request)  # One that has failed is not used again.
+        self._compilation.idle.append((request, places))  # One that has failed is dropped.
 
 
 def _infer_cancellably(request: Any) -> None:

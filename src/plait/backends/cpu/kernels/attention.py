@@ -12,18 +12,9 @@ from plait.backends.cpu.dsl import Count, Expr, Index, Kernel, View
 from plait.backends.cpu.kernels.movement import transpose_square
 from plait.backends.cpu.kernels.normalise import exponentiate
 from plait.backends.cpu.kernels.product import multiply
-from plait.backends.cpu.kernels.tiling import choose_tiling, tallest
+from plait.backends.cpu.kernels.tiling import QUERY_BLOCK, choose_tiling, queries_per_item, tallest
 from plait.ir import BOOL, dims
 from plait.ops import Attention
-
-# Divisible by the height of every tile.
-_QUERY_BLOCK = 24
-
-
-def queries_per_item(queries: int, heads: int, threads: int) -> int:
-    """Each item packs its head's keys and values, so a head is split only to occupy the threads."""
-    parts = 1 if heads % threads == 0 or heads >= 8 * threads else threads
-    return max(-(-queries // (parts * _QUERY_BLOCK)), 1) * _QUERY_BLOCK
 
 
 def attention(
@@ -38,8 +29,8 @@ def attention(
     key_panels = k.scratch(dims.ceil_div(key_count, key_width), key_size, key_width)
     value_panels = k.scratch(dims.ceil_div(value_size, value_width), key_count, value_width)
     # One more vector than needed keeps rows of 2**n floats out of each other's cache sets.
-    scores = k.scratch(_QUERY_BLOCK, dims.round_up(key_count, key_width) + lanes)
-    queries, scales = k.scratch(_QUERY_BLOCK, key_size), k.scratch(_QUERY_BLOCK)
+    scores = k.scratch(QUERY_BLOCK, dims.round_up(key_count, key_width) + lanes)
+    queries, scales = k.scratch(QUERY_BLOCK, key_size), k.scratch(QUERY_BLOCK)
 
     def score(rows: Index) -> None:
         for vector, vectors in k.runs(0, dims.ceil_div(key_count, lanes), (scoring.vectors, 1)):
@@ -95,8 +86,8 @@ def attention(
         _pack_keys(k, key_panels, keys.at(*head))
         _pack_values(k, value_panels, values.at(*head))
         first, end = k.block(part, share, query_count)
-        for top in k.range(first, end, _QUERY_BLOCK):
-            rows = k.minimum(end - top, _QUERY_BLOCK)
+        for top in k.range(first, end, QUERY_BLOCK):
+            rows = k.minimum(end - top, QUERY_BLOCK)
             for i in k.range(rows):
                 for j, count in k.vectors(key_size):
                     queries.store(i, j, value=q.vector(*head, top + i, j, count=count), count=count)

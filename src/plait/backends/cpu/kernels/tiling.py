@@ -1,4 +1,4 @@
-"""How a product is cut up for the registers, the caches and the threads."""
+"""How products and attention are cut up for the registers, the caches and the threads."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ from plait.backends.cpu.target import Target
 from plait.ir import Dim, dims
 
 _FLOAT = 4
+# Divisible by the height of every tile.
+QUERY_BLOCK = 24
 # What a tile this many vectors wide costs per multiply-add. Narrow ones load more.
 _PRICE = {1: 1.3, 2: 1.04, 3: 1.02, 4: 1.0}
 
@@ -64,3 +66,9 @@ def block_height(
         blocks = max(blocks, -(-8 * threads // max(panels, 1)))
         blocks = -(-blocks // threads) * threads
     return max(-(-rows // (max(blocks, 1) * tile)), 1) * tile
+
+
+def queries_per_item(queries: int, heads: int, threads: int) -> int:
+    """Each item packs its head's keys and values, so a head is split only to occupy the threads."""
+    parts = 1 if heads % threads == 0 or heads >= 8 * threads else threads
+    return max(-(-queries // (parts * QUERY_BLOCK)), 1) * QUERY_BLOCK

@@ -1,4 +1,4 @@
-"""One worker, as its parent sees it."""
+"""One child, as its parent sees it."""
 
 from __future__ import annotations
 
@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 
 from plait.backends.watch import Watch
 from plait.errors import BackendError, DeadlineError
-from plait.workers.channel import Channel
-from plait.workers.serve import NUMBER_BYTES
-from plait.workers.shared import SharedMemory
+from plait.processes.channel import Channel
+from plait.processes.child import NUMBER_BYTES
+from plait.processes.shared import SharedMemory
 
 # Seconds that a worker has to stop a request that is overdue, before it is killed.
 GRACE = 1.0
@@ -26,8 +26,8 @@ _POLL_SECONDS = 0.02
 
 # A new interpreter, which never imports the user's program: so that needs no `__main__` guard.
 _PROGRAM = (
-    "import sys; sys.path[:] = sys.argv[4:]; "
-    "from plait.workers.serve import main; main(*map(int, sys.argv[1:4]))"
+    "import sys; sys.path[:] = sys.argv[5:]; "
+    "from plait.processes.child import main; main(sys.argv[1], *map(int, sys.argv[2:5]))"
 )
 
 
@@ -42,7 +42,8 @@ class Reply(NamedTuple):
 
 
 class Process:
-    def __init__(self, memory: SharedMemory | None, window: int) -> None:
+    def __init__(self, service: str, memory: SharedMemory | None, window: int = 0) -> None:
+        """`service` is a class, as `module:name`, whose methods the child runs."""
         ours, theirs = socket.socketpair()
         ours.settimeout(_POLL_SECONDS)
         theirs.setblocking(True)
@@ -55,6 +56,7 @@ class Process:
                         sys.executable,
                         "-c",
                         _PROGRAM,
+                        service,
                         *map(str, (theirs.fileno(), shared, window)),
                         *paths,
                     ],

@@ -15,7 +15,7 @@ from plait.backends.memory import address_of
 from plait.ir import Array
 from plait.options import allowed_threads
 from plait.plan.memory import aligned
-from plait.workers.shared import WINDOW, SharedMemory
+from plait.processes.shared import WINDOW, SharedMemory
 
 _HEADER, _FIRST_READ = 8, 1 << 12
 # Waking a core that has gone idle takes about as long as a small request, so an end waits awake.

@@ -1,4 +1,4 @@
-"""The memory that a model's workers share with their parent.
+"""The memory that children share with their parent.
 
 It is one sparse file without a name. Only pages that are written exist, no size of /dev/shm limits
 it, and it is gone with the last process that has it, however they end.
@@ -13,7 +13,6 @@ import weakref
 from collections.abc import Iterator
 
 import numpy as np
-import psutil
 
 from plait.backends.memory import address_of
 from plait.ir import Array
@@ -36,14 +35,14 @@ class SharedMemory:
         self._lock, self._owner = threading.Lock(), os.getpid()
 
     @staticmethod
-    def create(windows: int) -> SharedMemory | None:
+    def create(windows: int, room: int = 0) -> SharedMemory | None:
         """None where the system has no such files."""
         try:
             descriptor = os.memfd_create("plait")
         except (AttributeError, OSError):
             return None
         try:
-            os.ftruncate(descriptor, windows * WINDOW + psutil.virtual_memory().total)
+            os.ftruncate(descriptor, windows * WINDOW + room)
         except OSError:
             os.close(descriptor)
             return None

@@ -1,0 +1,1 @@
+"""Child processes that answer requests, share memory with their parent, and never outlive it."""
