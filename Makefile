@@ -1,5 +1,6 @@
 PYTHON ?= python3
 DEV := .venv/bin
+PEERS := .venv-bench/bin
 DEMO := .venv-demo/bin
 # Installed without its dependencies: it asks for the OpenCV that needs a desktop's libraries.
 RAPIDOCR := rapidocr-onnxruntime==1.4.4
@@ -8,7 +9,7 @@ export ORT_DISABLE_TELEMETRY := 1
 export OPENVINO_TELEMETRY_OPTOUT := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test lint bench bench-plans bench-serving accuracy conformance
+.PHONY: demo test lint bench bench-plans bench-serving bench-data accuracy conformance
 
 demo: $(DEMO)/.installed
 	$(DEMO)/plait run hf://Xenova/all-MiniLM-L6-v2 examples/sentences.txt --pool mean \
@@ -32,6 +33,10 @@ bench-plans: $(DEV)/.installed
 bench-serving: $(DEV)/.installed
 	$(DEV)/python -m benchmarks.serving
 
+bench-data: $(DEV)/.installed $(PEERS)/.installed
+	$(DEV)/python -c "from benchmarks import zoo; zoo.model_path('resnet50')"
+	$(PEERS)/python -m benchmarks.pipelines
+
 accuracy: $(DEV)/.installed
 	$(DEV)/python -m benchmarks.accuracy
 
@@ -42,6 +47,11 @@ $(DEV)/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(DEV)/pip install --quiet --editable '.[dev]'
 	$(DEV)/pip install --quiet --no-deps --ignore-requires-python $(RAPIDOCR)
+	touch $@
+
+$(PEERS)/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv-bench
+	$(PEERS)/pip install --quiet --editable '.[bench]'
 	touch $@
 
 $(DEMO)/.installed: pyproject.toml

@@ -1,5 +1,8 @@
 """Plait: neural-network inference on generated vector code."""
 
+from importlib import import_module
+from types import ModuleType
+
 from plait.errors import (
     BackendError,
     DeadlineError,
@@ -25,3 +28,10 @@ __all__ = [
     "UnsupportedError",
     "load",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """`plait.data` and `plait.ray` load when they are first used."""
+    if name not in ("data", "ray"):
+        raise AttributeError(f"module 'plait' has no attribute {name!r}")
+    return import_module(f"plait.{name}")

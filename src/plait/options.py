@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import re
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -18,6 +19,11 @@ from plait.errors import InputError
 MAX_THREADS = 256
 PLACEMENTS = ("priority", "measured")
 EXECUTORS = ("linear", "dataflow", "parallel")
+
+_granted_threads: int | None = None
+
+_MEMORY_V2 = "memory.max", "memory.current", "inactive_file"
+_MEMORY_V1 = "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"
 
 
 @dataclass(frozen=True)
@@ -52,7 +58,8 @@ class Options:
     def afresh(self) -> Options:
         """With this process's own choices."""
         here = Options.of()
-        return replace(self, **{name: getattr(here, name) for name in self.automatic})
+        chosen = self.automatic | {"threads"} if _granted_threads else self.automatic
+        return replace(self, **{name: getattr(here, name) for name in chosen})
 
     @property
     def compiled_in(self) -> object:
@@ -122,27 +129,54 @@ def cache_folder(given: object) -> Path | None:
     return Path(os.path.abspath(os.path.expanduser(given)))
 
 
+def grant_threads(count: int) -> None:
+    """Keep to a share of the cores that a scheduler has given this process, but does not enforce.
+
+    It also overrules the `threads` of a model that arrives from another process.
+    """
+    global _granted_threads
+    _granted_threads = min(count, MAX_THREADS)
+
+
 def allowed_threads() -> int:
-    """How many threads this process's affinity mask and cgroup quota can keep busy."""
+    """The threads granted, or as many as the affinity mask and the cgroup quota can keep busy."""
+    if _granted_threads:
+        return _granted_threads
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return min(cores or 1, MAX_THREADS, *cgroup_quotas())
 
 
+def available_memory(root: Path = Path("/")) -> int:
+    """The bytes that are free on the machine, and within each cgroup's limit."""
+    import psutil  # Slow to load.
+
+    free = [psutil.virtual_memory().available]
+    for folder in _cgroups(root):
+        for names in (_MEMORY_V2, _MEMORY_V1):
+            limit, used = (_read(folder / name).strip() for name in names[:2])
+            if limit.isdigit() and used.isdigit():
+                # Files that were read lately count as used, but would make room.
+                idle = re.search(rf"^{names[2]} (\d+)", _read(folder / "memory.stat"), re.M)
+                free.append(int(limit) - int(used) + (int(idle[1]) if idle else 0))
+    return max(min(free), 1)
+
+
 def cgroup_quotas(root: Path = Path("/")) -> Iterator[int]:
     """The CPU quota, in whole cores, of this process's cgroup and of each one above it."""
-    mount = root / "sys/fs/cgroup"
+    for folder in _cgroups(root):
+        older = " ".join(_read(folder / f"cpu.cfs_{part}_us") for part in ("quota", "period"))
+        match (_read(folder / "cpu.max") or older).split():
+            case [quota, period] if quota.isdigit() and period.isdigit() and int(period):
+                yield max(math.ceil(int(quota) / int(period)), 1)
+
+
+def _cgroups(root: Path) -> Iterator[Path]:
+    """In version 1, each set of controllers has a tree of its own."""
     for line in _read(root / "proc/self/cgroup").splitlines():
         controllers, _, name = line.partition(":")[2].partition(":")
-        group = Path(name.lstrip("/"))
-        for level in (group, *group.parents):
-            if controllers:
-                folder = mount / controllers / level
-                limit = " ".join(_read(folder / f"cpu.cfs_{p}_us") for p in ("quota", "period"))
-            else:
-                limit = _read(mount / level / "cpu.max")
-            match limit.split():
-                case [quota, period] if quota.isdigit() and period.isdigit() and int(period):
-                    yield max(math.ceil(int(quota) / int(period)), 1)
+        if not controllers or {"cpu", "memory"}.intersection(controllers.split(",")):
+            group = Path(name.lstrip("/"))
+            yield from (root / "sys/fs/cgroup" / controllers / g for g in (group, *group.parents))
 
 
 def _read(path: Path) -> str:

@@ -11,7 +11,7 @@ from plait.cli import flags
 from plait.cli.messages import counted, say
 from plait.errors import InputError
 from plait.options import cache_folder
-from plait.reports.text import size
+from plait.tables import size
 
 app = typer.Typer(help="Show or empty the cache.", no_args_is_help=True, rich_markup_mode=None)
 

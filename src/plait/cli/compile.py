@@ -9,7 +9,7 @@ from plait.cli.messages import say
 from plait.cli.source import locate
 from plait.errors import BackendError
 from plait.origin import Origin
-from plait.reports.text import size
+from plait.tables import size
 
 
 def compile_model(

@@ -10,6 +10,7 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
+from plait import tables
 from plait.errors import InputError
 from plait.ir import Sources
 from plait.ir.source import merge
@@ -149,19 +150,19 @@ def _names(sources: Sources) -> list[str]:
 
 def _sections(report: dict[str, Any]) -> Iterator[str]:
     def row(c: dict[str, Any]) -> Sequence[object]:
-        figures = len(c["nodes"]), c["runs"], f"{c['share']:.1%}", text.size(c["arena_bytes"])
+        figures = len(c["nodes"]), c["runs"], f"{c['share']:.1%}", tables.size(c["arena_bytes"])
         return c["name"], c["backend"], *figures, text.some(c["after"])
 
     clusters = report["clusters"]
     columns = ["cluster", "backend", ">nodes", ">runs", ">arithmetic", ">arena", "after"]
-    yield text.table(columns, map(row, clusters))
+    yield tables.table(columns, map(row, clusters))
     reasons: dict[tuple[str, str], list[str]] = defaultdict(list)
     for cluster in clusters:
         for each in cluster["reasons"]:
             reasons[cluster["backend"], each["reason"]] += each["nodes"]
     if reasons:
         rows = ((*key, text.some(nodes)) for key, nodes in reasons.items())
-        yield text.table(["on", "because", "nodes"], rows)
+        yield tables.table(["on", "because", "nodes"], rows)
     fusions = Counter(
         (each["into"], " + ".join(each["op_types"])) for c in clusters for each in c["fusions"]
     )
@@ -169,18 +170,21 @@ def _sections(report: dict[str, Any]) -> Iterator[str]:
         shown = [(count, *kind) for kind, count in fusions.most_common(_FUSIONS_SHOWN)]
         if rest := fusions.total() - sum(count for count, *_ in shown):
             shown.append((rest, "others", ""))
-        yield text.table([">fusions", "into", "of"], shown)
+        yield tables.table([">fusions", "into", "of"], shown)
     if report["transfers"]:
-        yield text.table(
+        yield tables.table(
             ["transfer of", "from", "to", ">size"],
-            ((t["tensor"], t["from"], t["to"], text.size(t["bytes"])) for t in report["transfers"]),
+            (
+                (t["tensor"], t["from"], t["to"], tables.size(t["bytes"]))
+                for t in report["transfers"]
+            ),
         )
     if race := report["race_ms"]:
         marks = {report["race_winner"]: "chosen"}
         plans = ((name, f"{ms:.3f}", marks.get(name, "")) for name, ms in race.items())
-        yield text.table(["measured plan", ">ms", ""], plans)
+        yield tables.table(["measured plan", ">ms", ""], plans)
     yield text.batch(report["batch"])
     yield (
-        f"executor {report['executor']}, arena {text.size(report['arena_bytes'])}, "
+        f"executor {report['executor']}, arena {tables.size(report['arena_bytes'])}, "
         f"transfers {len(report['transfers'])}"
     )

@@ -5,6 +5,7 @@ from __future__ import annotations
 from itertools import cycle
 from typing import Any
 
+from plait import tables
 from plait.reports import text
 
 _COLOURS = "lightblue", "palegreen", "khaki", "lightpink", "plum", "lightgrey"
@@ -37,4 +38,4 @@ def graphviz(report: dict[str, Any]) -> str:
 def _label(*lines: str) -> str:
     """Graphviz reads backslashes and HTML's entities even within quotes."""
     escapes = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})
-    return '"' + "".join(f"{text.printable(line).translate(escapes)}\\l" for line in lines) + '"'
+    return '"' + "".join(f"{tables.printable(line).translate(escapes)}\\l" for line in lines) + '"'

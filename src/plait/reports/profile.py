@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from copy import deepcopy
 from typing import Any
 
+from plait import tables
 from plait.backends.watch import KernelRun
 from plait.reports import text
 from plait.reports.chrome import trace_events
@@ -99,7 +100,7 @@ def _kernels(step: Step, spans: Sequence[Span]) -> Iterator[dict[str, Any]]:
 def _sections(report: dict[str, Any]) -> Iterator[str]:
     def cluster(row: dict[str, Any]) -> Sequence[object]:
         times = (f"{row[f'{phase}_ms']:.3f}" for phase in ("look_up", "set_up", "execution"))
-        return row["name"], row["backend"], row["runs"], *times, text.size(row["arena_bytes"])
+        return row["name"], row["backend"], row["runs"], *times, tables.size(row["arena_bytes"])
 
     def kernel(row: dict[str, Any]) -> Sequence[object]:
         best = report["ceilings"].get(row["backend"])
@@ -117,7 +118,7 @@ def _sections(report: dict[str, Any]) -> Iterator[str]:
             text.some(row["nodes"], 1),
         )
 
-    yield text.table(
+    yield tables.table(
         ["cluster", "backend", ">runs", ">look-up ms", ">set-up ms", ">execution ms", ">arena"],
         map(cluster, report["clusters"]),
     )
@@ -128,8 +129,10 @@ def _sections(report: dict[str, Any]) -> Iterator[str]:
             rows.append(
                 (f"{len(rest)} more", "", f"{ms:.3f}", f"{ms / report['ms']:.1%}", "", "", "")
             )
-        yield text.table(["kernel", ">runs", ">ms", ">share", ">GFLOP/s", ">GB/s", "nodes"], rows)
-    lines = [f"{report['ms']:.3f} ms, with a peak of {text.size(report['peak_bytes'])} in tensors"]
+        yield tables.table(["kernel", ">runs", ">ms", ">share", ">GFLOP/s", ">GB/s", "nodes"], rows)
+    lines = [
+        f"{report['ms']:.3f} ms, with a peak of {tables.size(report['peak_bytes'])} in tensors"
+    ]
     if report["batch"]["shards"] > 1:
         lines.append(f"that is one shard alone, of {text.shards(report['batch'])}")
     if opaque := {row["backend"] for row in report["clusters"] if row["arena_bytes"] is None}:

@@ -1,43 +1,18 @@
-"""Plain tables. Names are the model's own, so nothing in them may act on a terminal."""
+"""Phrases that both reports use, and their files."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from plait.errors import InputError
 
 
-def printable(text: str) -> str:
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-
-
-def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    """A column whose heading starts with `>` is aligned to the right."""
-    cells = [[heading.lstrip(">") for heading in columns]]
-    cells += ([printable(str(cell)) for cell in row] for row in rows)
-    forms = [
-        f"{'>' if heading.startswith('>') else '<'}{max(map(len, column))}"
-        for heading, column in zip(columns, zip(*cells, strict=True), strict=True)
-    ]
-    return "\n".join("  ".join(map(format, row, forms)).rstrip() for row in cells)
-
-
 def some(names: Sequence[str], most: int = 3) -> str:
     more = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(names[:most]) + more
-
-
-def size(count: float | None) -> str:
-    if count is None:
-        return "?"
-    for unit in ("B", "kB", "MB"):
-        if count < 999.5:
-            return f"{count:.3g} {unit}"
-        count /= 1000
-    return f"{count:,.2f} GB"
 
 
 def shards(facts: Mapping[str, Any]) -> str:

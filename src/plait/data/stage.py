@@ -1,0 +1,162 @@
+"""What a stage is, and how one opens another.
+
+Each element travels with a state: plain data from which the stage, and all before it, would go on
+just after that element. So a checkpoint is the state of the last element that the consumer got, and
+nothing that is buffered or in flight needs saving. States are never changed, and share their parts.
+"""
+
+from __future__ import annotations
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Hashable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, ClassVar, Protocol, TypeAlias
+
+from plait.data.elements import size_of
+from plait.data.node import Knobs, Node
+from plait.data.settings import Cardinality
+
+# How many elements a stage has given, and the rest of its state. None is its start.
+State: TypeAlias = Any
+Item: TypeAlias = tuple[Any, State]
+
+_SIZE_PERIOD = 32
+_BLAME = "in the pipeline's stage"
+
+
+def position(state: State) -> int:
+    return state[0] if state else 0
+
+
+class Stopped(BaseException):
+    """The iterator was closed while this thread was making an element."""
+
+
+class Stage(ABC):
+    """Immutable. `label` has all the arguments that affect which elements it gives."""
+
+    label: str
+    input: Stage | None = None
+    ratio: float | None = None  # Elements consumed for each one made, if that is fixed.
+    knobs: Knobs | None = None  # One that has them times its own work.
+    # Whether it resumes by reading some of its input again, which must then come in the same order.
+    rereads: ClassVar[bool] = False
+
+    @abstractmethod
+    def items(self, scope: Scope, state: Any) -> Iterator[Item]:
+        """Go on from one of the states that it has yielded, or from None."""
+
+    @property
+    def cardinality(self) -> Cardinality:
+        return None
+
+    def identity(self) -> str:
+        """What a checkpoint must agree on."""
+        return self.label
+
+    def blame(self, error: BaseException, place: str) -> None:
+        if not any(note.startswith(_BLAME) for note in getattr(error, "__notes__", ())):
+            error.add_note(f"{_BLAME} {self.label}, {place}")
+
+    def call(self, function: Callable[[Any], Any], item: Item) -> Any:
+        """Apply a user's function to an element of the input."""
+        try:
+            return function(item[0])
+        except StopIteration as error:
+            failure = RuntimeError("the function raised StopIteration")
+            self.blame(failure, f"on element {item[1][0] - 1} of its input")
+            raise failure from error
+        except Exception as error:
+            self.blame(error, f"on element {item[1][0] - 1} of its input")
+            raise
+
+
+class Described:
+    """A dataset, as the stages know it."""
+
+    _stage: Stage
+
+
+class Background(Protocol):
+    def recruit(self) -> None:
+        """Start any threads that the settings now allow. The run's lock is held."""
+
+    def stop(self) -> None:
+        """The run's lock is held."""
+
+
+class Run:
+    """What all the stages of one iterator share."""
+
+    def __init__(self, seed: int, ram_budget: float) -> None:
+        self.seed = seed  # For the shuffles that were given none.
+        # It is reentrant, since the collector may close a stage on any thread at any time.
+        self.lock = threading.RLock()
+        self.ram_budget, self.buffered, self.most_buffered = ram_budget, 0.0, 0.0
+        self.is_closed = self.has_warned = False
+        self.alarm = threading.Event()  # Wakes the tuner.
+        self.backgrounds: set[Background] = set()
+        self.threads: set[threading.Thread] = set()
+        self.resources: dict[Node, Any] = {}  # Each has `close`.
+
+    def hold(self, size: float) -> None:
+        """Count bytes into the buffers, or out of them. The lock is held."""
+        self.buffered += size
+        if self.buffered > self.most_buffered:
+            self.most_buffered = self.buffered
+
+    def node(self, stage: Stage) -> Node:
+        node = Node(stage.label, stage.knobs, self.alarm.set)
+        node.ratio, node.input = stage.ratio, self.node(stage.input) if stage.input else None
+        return node
+
+
+@dataclass(frozen=True)
+class Scope:
+    """One opening of a stage."""
+
+    run: Run
+    stage: Stage
+    node: Node
+    epoch: tuple[int, ...] = ()  # Which turn this is of each `repeat` and `flat_map` around it.
+    in_order: bool = False  # Whether a later stage relies on the order, whatever `ordered` says.
+    is_brief: bool = False  # Only an element or two are wanted, so nothing should read ahead.
+
+    def input(self, state: State, **changes: Any) -> Generator[Item, None, None]:
+        assert self.stage.input and self.node.input
+        changes.setdefault("in_order", self.in_order or self.stage.rereads)
+        return replace(self, stage=self.stage.input, node=self.node.input, **changes).open(state)
+
+    def inner(self, stage: Stage, state: State, number: int) -> Generator[Item, None, None]:
+        """A dataset that this stage's function has returned. Those of one form share nodes."""
+        form: list[Hashable] = []
+        each: Stage | None = stage
+        while each:
+            form += type(each), each.knobs, each.ratio
+            each = each.input
+        node = self.node.inner.get(key := tuple(form))
+        node = node or self.node.inner.setdefault(key, self.run.node(stage))
+        return replace(self, stage=stage, node=node, epoch=(*self.epoch, number)).open(state)
+
+    def open(self, state: State) -> Generator[Item, None, None]:
+        run, stage, node = self.run, self.stage, self.node
+        count, own = state or (0, None)
+        items = stage.items(self, own)
+        advance = next if stage.knobs else partial(node.timed, next)
+        while not run.is_closed:
+            try:
+                element, own = advance(items)
+            except StopIteration:
+                return
+            except Exception as error:
+                stage.blame(error, f"making its element {count}")
+                raise
+            if not node.delivered % _SIZE_PERIOD:
+                node.note_size(size_of(element))
+            node.delivered += 1
+            count += 1
+            yield element, (count, own)
+            del element
+        raise Stopped

@@ -1,0 +1,31 @@
+"""Counts the elements that a stage must hold, whatever the budget, against the other buffers."""
+
+from __future__ import annotations
+
+from typing import Self
+
+from plait.data.stage import Scope
+from plait.errors import warn
+
+
+class Holding:
+    def __init__(self, scope: Scope) -> None:
+        self._scope, self._held = scope, 0.0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.add(-self._held)
+
+    def add(self, size: float) -> None:
+        run = self._scope.run
+        with run.lock:
+            self._held += size
+            run.hold(size)
+        if self._held > run.ram_budget and not run.has_warned:
+            run.has_warned = True
+            warn(
+                f"{self._scope.stage.label} holds more than the ram_budget of "
+                f"{run.ram_budget:,.0f} bytes, and cannot hold less without changing the order"
+            )

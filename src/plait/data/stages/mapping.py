@@ -1,0 +1,182 @@
+"""The stages that make one element from each of their input's, in the background if that pays."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+from plait.data.background import Crew, Slot
+from plait.data.node import Knobs
+from plait.data.settings import Cardinality
+from plait.data.stage import Item, Scope, Stage, State, position
+from plait.data.stages.function import Function
+from plait.errors import InputError
+from plait.options import allowed_threads
+
+MOST_THREADS = 128
+# How many elements may overtake a slow one. Each is a number in the state.
+_MOST_OVERTAKING = 256
+# In place of an element that had overtaken others before the checkpoint.
+_GIVEN = object()
+
+
+class _OneForOne(Stage):
+    """A state is the input's, up to which all was given, and the later positions that were too."""
+
+    input: Stage
+    ratio, ordered = 1, True
+
+    @property
+    def cardinality(self) -> Cardinality:
+        return self.input.cardinality
+
+    def function(self, scope: Scope) -> Callable[[Any], Any]:
+        return lambda element: element
+
+    def items(self, scope: Scope, state: Any) -> Iterator[Item]:
+        base, listed = state or (None, ())
+        given, states = set(listed), dict[int, State]()
+        in_order, node = self.ordered or scope.in_order, scope.node
+        source = scope.input(base, in_order=scope.in_order or not self.ordered)
+        apply: Callable[[Item], Any] = partial(node.timed, partial(self.call, self.function(scope)))
+
+        def apply_once(item: Item) -> Any:
+            return _GIVEN if item[1][0] in listed else apply(item)
+
+        with _Mappers(scope, source, apply_once if listed else apply) as mappers:
+            while True:
+                overtakes = not in_order and len(given) < _MOST_OVERTAKING
+                is_shared = mappers.is_active or (node.threads and not scope.is_brief)
+                if not (is_shared and (slot := mappers.take(overtakes))):
+                    if not (item := next(source, None)):
+                        return
+                    element, after = mappers.apply(item), item[1]
+                elif not slot.error:
+                    element, after = slot.element, slot.state
+                elif isinstance(slot.error, StopIteration):
+                    return
+                else:
+                    raise slot.error
+                slot = item = None
+                if in_order and not given:
+                    base = after
+                    yield element, (after, ())
+                    continue
+                given.add(after[0])
+                states[after[0]] = after
+                while (following := position(base) + 1) in states:
+                    base = states.pop(following)
+                    given.remove(following)
+                if element is not _GIVEN:
+                    yield element, (base, sorted(given))
+
+
+class _Mappers(Crew):
+    """Each thread reads an element of the input, in turn, and then works on it."""
+
+    def __init__(self, scope: Scope, source: Iterator[Item], apply: Callable[[Item], Any]) -> None:
+        super().__init__(scope)
+        self._source, self.apply = source, apply
+        self._slots: deque[Slot] = deque()
+        self.is_active = self._is_reading = self._has_ended = False
+
+    def take(self, overtakes: bool) -> Slot | None:
+        """None hands the input back to the consumer."""
+        with self.lock:
+            self.is_active, slots = True, self._slots
+            while slots or self.node.threads:
+                if slots and slots[0].is_done:
+                    slot: Slot | None = slots[0]
+                else:
+                    ready = (slot for slot in slots if slot.is_done and not slot.error)
+                    slot = next(ready, None) if overtakes else None
+                if slot:
+                    slots.remove(slot)
+                    self.release(slot)
+                    return slot
+                self.wait()
+            self.is_active = False
+            return None
+
+    def has_job(self) -> bool:
+        if not self.is_active or self._is_reading or self._has_ended:
+            return False
+        held = len(self._slots)
+        return not held or (held < self.node.threads + self.node.buffer and self.has_room())
+
+    def claim(self) -> Callable[[], None]:
+        self._is_reading = True
+        return partial(self._make, self.reserve(self._slots))
+
+    def is_awaited(self, slot: Slot) -> bool:
+        return slot is self._slots[0]
+
+    def _make(self, slot: Slot) -> None:
+        try:
+            item = next(self._source)
+            with self.lock:
+                slot.state, self._is_reading = item[1], False
+                self.recruit()
+            element = self.apply(item)
+        except BaseException as error:
+            self._has_ended = True
+            self.finish(slot, None, error)
+        else:
+            del item
+            self.finish(slot, element)
+
+
+class Map(_OneForOne):
+    def __init__(
+        self,
+        input: Stage,
+        function: Callable[[Any], Any],
+        parallelism: int | None,
+        ordered: bool,
+        processes: bool,
+    ) -> None:
+        self.input, self._function, self.ordered = input, Function(function), ordered
+        self.label = f"map({self._function.name})"
+        most = 2 * allowed_threads() if processes else MOST_THREADS
+        threads = 0 if parallelism == 1 else parallelism
+        self.knobs = Knobs(threads, most, is_remote=processes)
+
+    def function(self, scope: Scope) -> Callable[[Any], Any]:
+        if not (self.knobs and self.knobs.is_remote):
+            return self._function.call
+        from plait.data.remote import Processes
+
+        with scope.run.lock:
+            pool = scope.run.resources.setdefault(scope.node, Processes(scope.node))
+        return partial(pool.apply, pool.pickled(self._function))
+
+
+class Prefetch(_OneForOne):
+    label = "prefetch"
+
+    def __init__(self, input: Stage, size: int | None) -> None:
+        self.input, self.knobs = input, Knobs(1, 1, size and size - 1)
+
+
+class Infer(_OneForOne):
+    label = "infer"
+
+    def __init__(self, input: Stage, model: Any) -> None:
+        if not all(hasattr(model, name) for name in ("run", "inputs", "threads", "workers")):
+            raise InputError(f"infer needs a model from plait.load, found {type(model).__name__}")
+        self.input, self._model, replicas = input, model, model.workers or 1
+        cores = max(model.threads / replicas, 1)
+        self.knobs = Knobs(None, replicas, cores=cores, is_remote=bool(model.workers))
+
+    def function(self, scope: Scope) -> Callable[[Any], Any]:
+        model, names = self._model, {spec.name for spec in self._model.inputs}
+
+        def infer(element: Any) -> Any:
+            if not isinstance(element, Mapping):
+                return model(*element) if isinstance(element, tuple) else model(element)
+            others = {key: value for key, value in element.items() if key not in names}
+            return others | model.run({key: element[key] for key in names & element.keys()})
+
+        return infer

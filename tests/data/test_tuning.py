@@ -1,0 +1,201 @@
+"""The model, the optimisers over it, and the tuner's thread. Speeds are left to the benchmark."""
+
+import itertools
+import math
+import time
+
+import numpy as np
+import pytest
+
+from plait import data
+from plait.data.tuning import tuner
+from plait.data.tuning.model import Costs, Limits, Model, Parameter, wait_at_buffer
+from plait.data.tuning.optimisers import OPTIMISERS
+from plait.options import allowed_threads, available_memory
+from tests.data.conftest import pipeline_threads, until
+
+NOBODY = Costs(0, 0, 0, 0)
+ENDLESS = data.from_items(range(9)).repeat()
+on_both = pytest.mark.parametrize("algorithm", OPTIMISERS)
+
+
+@pytest.mark.parametrize(("consumer", "capacity"), [(0.5, 1), (1, 3), (1.5, 2), (0.9, 8)])
+def test_the_wait_at_a_buffer_is_that_of_a_simulated_queue(consumer, capacity):
+    """The producer starts an element only when it has a place, which is free once it is taken."""
+    made, used = np.random.default_rng(0).exponential([[1], [consumer]], (2, 60_000))
+    taken, ready, free, waited = [0.0] * capacity, 0.0, 0.0, 0.0
+    for making, using in zip(made, used, strict=True):
+        ready = max(ready, taken[-capacity]) + making
+        waited += max(ready - free, 0)
+        taken.append(max(ready, free))
+        free = taken[-1] + using
+    assert wait_at_buffer(1, consumer, capacity) == pytest.approx(waited / len(made), rel=0.06)
+
+
+def reading_and_decoding(wait, limits, consumer=NOBODY, size=1e5):
+    read = Costs(wait + 1e-4, 1e-4, 0, 1e4, slot=2)
+    decode = Costs(3e-3, 3e-3, 0, size, [(1, read)], slot=0)
+    batch = Costs(1e-3, 1e-3, 0, 32 * size, [(32, decode)])
+    return Model(batch, consumer, [Parameter(0, 128), Parameter(1, 1024)] * 2, limits)
+
+
+def test_synchronous_times_add_and_parallel_ones_divide():
+    model = reading_and_decoding(0.05, Limits(1000, 1000, math.inf))
+    assert model.seconds([0, 1, 0, 1]) == pytest.approx(32 * 0.0531 + 1e-3, rel=0.001)
+    assert model.seconds([4, 99, 10, 99]) == pytest.approx(32 * 0.005, rel=0.03)
+
+
+@on_both
+@pytest.mark.parametrize("wait", [0, 0.05])
+@pytest.mark.parametrize("consumer", [NOBODY, Costs(0.1, 0, 0, 0)])
+def test_an_optimiser_comes_close_to_an_exhaustive_search(algorithm, wait, consumer):
+    model = reading_and_decoding(wait, Limits(8, 8, 1e9), consumer)
+    threads, buffers = (0, 1, 2, 4, 8, 16, 32, 64, 128), (1, 8, 64, 512)
+    best = min(map(model.cost, itertools.product(threads, buffers, threads, buffers)))
+    for start in ([0, 1, 0, 1], [128, 1024, 128, 1024]):
+        choice = OPTIMISERS[algorithm](model, OPTIMISERS[algorithm](model, start))
+        assert model.cost(choice) < best + 0.04
+
+
+@on_both
+def test_the_cpu_budget_limits_time_and_not_threads(algorithm):
+    model = reading_and_decoding(0.05, Limits(64, 2, 1e9))
+    choice = OPTIMISERS[algorithm](model, [0, 1, 0, 1])
+    assert 1.7 < (32 * 3.1e-3 + 1e-3) / model.seconds(choice) < 2.1
+    assert choice[2] > 20
+
+
+@on_both
+def test_the_buffers_keep_to_the_ram_budget(algorithm):
+    model = reading_and_decoding(0, Limits(8, 8, 1e8), Costs(0.1, 0, 0, 0), size=1e7)
+    assert 0 < sum(OPTIMISERS[algorithm](model, [0, 1, 0, 1])[:2]) <= 10
+
+
+def drain_until(iterator, condition):
+    deadline = time.monotonic() + 60
+    while not condition(iterator.stats()):
+        assert time.monotonic() < deadline, iterator.stats()
+        next(iterator)
+
+
+def compute(seconds):
+    end = time.thread_time() + seconds
+    while time.thread_time() < end:
+        pass
+
+
+@on_both
+def test_threads_follow_the_workload(algorithm):
+    wait = [0.02]
+    dataset = ENDLESS.map(lambda x: time.sleep(wait[0]) if wait[0] else x)
+    with iter(dataset.with_options(algorithm=algorithm)) as iterator:
+        assert not pipeline_threads()
+        drain_until(iterator, lambda stats: stats.stages[-1].parallelism > 16)
+        wait[0] = 0
+        drain_until(iterator, lambda stats: stats.stages[-1].parallelism == 1)
+        until(lambda: (next(iterator), len(pipeline_threads()))[1] == 1)
+
+
+def test_a_settled_tuner_sleeps_until_the_workload_changes(monkeypatch):
+    monkeypatch.setattr(tuner, "_FIRST_PERIOD", 0.3)
+    monkeypatch.setattr(tuner, "_LONGEST_PERIOD", 600)
+    wait, waits = [0], []
+    with iter(ENDLESS.map(lambda x: wait[0] and time.sleep(wait[0]))) as iterator:
+        alarm = iterator._run.alarm
+        sleep = alarm.wait
+        monkeypatch.setattr(
+            alarm, "wait", lambda seconds: waits.append(seconds) or sleep(600 * (len(waits) > 1))
+        )
+        next(iterator)
+        until(lambda: len(waits) == 2)
+        assert waits[1] > 2 * waits[0]
+        wait[0] = 0.05
+        drain_until(iterator, lambda stats: stats.stages[-1].parallelism > 1)
+
+
+@pytest.mark.skipif(allowed_threads() < 2, reason="on one core the GIL holds nothing back")
+@pytest.mark.parametrize("parallelism", [data.AUTOTUNE, 4])
+def test_a_stage_that_holds_the_gil_is_named(parallelism):
+    def spin(_):
+        return sum(i * i for i in range(100_000))
+
+    with iter(ENDLESS.map(spin, parallelism=parallelism)) as iterator:
+        drain_until(iterator, lambda stats: stats.stages[-1].held_by_gil)
+        assert "held by the GIL" in str(iterator.stats())
+
+
+def test_each_stage_has_its_own_costs():
+    dataset = data.from_items(range(40)).map(lambda x: time.sleep(0.01) or x, parallelism=4)
+    dataset = dataset.filter(lambda x: x % 2).map(
+        lambda _: compute(0.004) or np.ones(500), parallelism=1
+    )
+    with iter(dataset.batch(5)) as iterator:
+        list(iterator)
+        _, sleeping, halving, computing, batch = iterator.stats().stages
+    assert sleeping.wall_seconds >= 0.01 > 10 * sleeping.cpu_seconds and sleeping.parallelism == 4
+    assert (halving.elements, halving.consumed_per_element, batch.consumed_per_element) == (
+        20,
+        2,
+        5,
+    )
+    assert iterator.stats().bottleneck == "map(<lambda>)"
+    assert computing.cpu_seconds >= 0.004 > batch.cpu_seconds
+    assert (computing.element_bytes, batch.element_bytes) == (4000, 20_000)
+
+
+@pytest.mark.parametrize(
+    "buffered",
+    [
+        lambda d, grow: d.map(grow, parallelism=1).prefetch(500),
+        lambda d, grow: d.map(grow, parallelism=16),
+        lambda d, grow: d.map(grow, parallelism=16, ordered=False),
+        lambda d, grow: d.interleave(lambda x: [grow(x)], parallelism=16),
+    ],
+)
+@pytest.mark.parametrize("budget", [1, 3_500_000])
+def test_the_ram_budget_holds_when_elements_suddenly_grow(buffered, budget):
+    def grow(x):
+        return np.zeros(1_000_000 if x >= 60 else 10, np.uint8)
+
+    with iter(
+        buffered(data.from_items(range(90)), grow).with_options(ram_budget=budget)
+    ) as iterator:
+        assert sum(time.sleep(0.001) or 1 for _ in iterator) == 90
+        assert 1_000_000 <= iterator.stats().peak_buffered_bytes <= budget + 1_000_000
+
+
+def test_a_full_buffer_makes_nothing_more():
+    made = []
+    dataset = ENDLESS.map(lambda x: made.append(x) or np.zeros(1000, np.uint8), parallelism=1)
+    with iter(dataset.prefetch(500).with_options(ram_budget=5000)) as iterator:
+        next(iterator)
+        until(lambda: len(made) == 6)
+        time.sleep(0.1)
+        assert len(made) == 6
+
+
+def test_a_shuffle_beyond_the_budget_is_reported():
+    with pytest.warns(UserWarning, match="holds more than the ram_budget"):
+        assert len(list(ENDLESS.take(50).shuffle(50).with_options(ram_budget=100))) == 50
+
+
+def test_if_the_tuner_fails_the_data_keep_flowing(monkeypatch):
+    monkeypatch.setitem(OPTIMISERS, "hill_climb", lambda *_: 1 / 0)
+    with pytest.warns(UserWarning, match="tuner failed.*ZeroDivisionError"):
+        iterator = iter(ENDLESS.map(abs))
+        next(iterator)
+        until(lambda: not pipeline_threads())
+    assert list(itertools.islice(iterator, 3)) == [1, 2, 3]
+
+
+def test_available_memory_heeds_the_cgroup(tmp_path):
+    files = {
+        "memory.max": "9000\n",
+        "memory.current": "5000\n",
+        "memory.stat": "anon 1\ninactive_file 2000\n",
+    }
+    files = {f"sys/fs/cgroup/pod/{name}": text for name, text in files.items()}
+    for name, text in (files | {"proc/self/cgroup": "0::/pod/app\n"}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert available_memory(tmp_path) == 6000
