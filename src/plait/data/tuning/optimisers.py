@@ -42,9 +42,11 @@ def _neighbours(model: Model, choice: list[int]) -> Iterator[list[int]]:
         }
         for value in {min(max(step, least), most) for step in steps} - {now}:
             yield (changed := _changed(choice, place, value))
-            # A stage's first thread may be of no use without a buffer for a whole batch.
-            if now == 0 and place % 2 == 0:
-                yield _within(model, _changed(changed, place + 1, 64))
+            if place % 2 == 0 and (now == 0 or value < now):
+                # A first thread may be of no use without room for a batch. And a buffer can hold the
+                # elements that threads did.
+                buffer = choice[place + 1] + now - value if now else 64
+                yield _within(model, _changed(changed, place + 1, buffer))
 
 
 def gradient_descent(model: Model, start: Sequence[int]) -> list[int]:
@@ -76,8 +78,10 @@ def gradient_descent(model: Model, start: Sequence[int]) -> list[int]:
     return best
 
 
-def _changed(choice: Sequence[Number], place: int, value: Number) -> list[Number]:
-    return [*choice[:place], value, *choice[place + 1 :]]
+def _changed(choice: list[Number], place: int, value: Number) -> list[Number]:
+    changed = choice.copy()
+    changed[place] = value
+    return changed
 
 
 def _within(model: Model, choice: Sequence[int]) -> list[int]:
