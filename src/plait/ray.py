@@ -1,0 +1,222 @@
+"""Inference past one machine, on Ray Data. Scheduling and retries are Ray's."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, replace
+from functools import cached_property
+from numbers import Integral
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from plait.errors import BackendError, InputError, ModelError, UnsupportedError
+from plait.formats import digest
+from plait.model import Model, _names, open_model
+from plait.options import Options, grant_threads
+from plait.origin import Origin
+
+if TYPE_CHECKING:
+    import onnx
+    import pyarrow as pa
+    from ray import ObjectRef
+    from ray.data import Dataset
+
+__all__ = ["infer"]
+
+
+def infer(
+    dataset: Dataset,
+    model: Model | str | os.PathLike[str] | bytes | onnx.ModelProto,
+    *,
+    batch_size: int = 128,
+    actors: int | None = None,
+    cores: int = 1,
+    **options: Any,
+) -> Dataset:
+    """A lazy dataset in which the model's outputs replace the columns that are its inputs.
+
+    Args:
+        dataset: It has a column named after each input.
+        model: A `Model`, or a source for `plait.load`. Each actor loads it once.
+        batch_size: The most rows in one call of the model.
+        actors: By default, Ray adds actors while there is work for them and there are free CPUs.
+        cores: The CPUs that each actor asks Ray for, which become its model's `threads`.
+        options: Those of `plait.load`, for a source.
+    """
+    _require_ray()
+    from ray.data import ActorPoolStrategy, Dataset
+
+    if not isinstance(dataset, Dataset):
+        raise InputError(f"dataset must be a ray.data.Dataset, found {type(dataset).__name__}")
+    counts = {"batch_size": batch_size, "actors": 1 if actors is None else actors, "cores": cores}
+    for name, count in counts.items():
+        if isinstance(count, bool) or not isinstance(count, Integral) or count < 1:
+            raise InputError(f"{name} must be a whole number of at least 1, found {count!r}")
+
+    results: Dataset = dataset.map_batches(
+        _Inference,
+        fn_constructor_args=(_Parcel.of(_origin(model, options)),),
+        batch_size=int(batch_size),
+        batch_format="pyarrow",  # NumPy would change the types of the columns that pass through.
+        compute=ActorPoolStrategy(size=None if actors is None else int(actors)),
+        num_cpus=int(cores),
+    )
+    # Otherwise `except PlaitError` would not catch what an actor raises.
+    results.context.raise_original_map_exception = True
+    return results
+
+
+def _require_ray() -> None:
+    try:
+        import ray.data  # noqa: F401
+    except ImportError as error:
+        raise BackendError(f'Ray Data is missing ({error}): pip install "ray[data]"') from None
+
+
+def _keep_to_assigned_cores() -> None:
+    import ray
+
+    grant_threads(int(ray.get_runtime_context().get_assigned_resources()["CPU"]))
+
+
+def _origin(model: Any, options: dict[str, Any]) -> Origin:
+    if "threads" in options:
+        raise InputError("on Ray, a model's threads are its actor's CPUs: pass cores instead")
+    if not isinstance(model, Model):
+        backends = _names(options.get("backends", Options.backends), "backends")
+        normalised = {"backends": backends, "pin": options.get("pin") or {}}
+        return Origin.of(model, Options.of(**options | normalised))
+    if options:
+        raise InputError(f"the model is already loaded: give {sorted(options)} to plait.load")
+    model._open()
+    assert model._origin
+    return model._origin
+
+
+@dataclass(frozen=True)
+class _Parcel:
+    """A model on its way to the actors. Unlike a `Model`, it does not load when it is unpickled."""
+
+    origin: Origin
+    # Copies in Ray's object store, for the machines that lack the model's local files.
+    files: dict[str, ObjectRef[bytes]]
+
+    @staticmethod
+    def of(origin: Origin) -> _Parcel:
+        import ray
+
+        path = origin.source
+        if origin.address or not isinstance(path, Path):
+            return _Parcel(origin, {})
+        if not origin.digest:
+            origin.read()  # It says what is wrong with the file.
+        origin.check_unchanged()
+        names = [path.name, *digest.data_locations(path)]
+        for name in names:
+            if Path(name).is_absolute() or ".." in Path(name).parts:
+                raise ModelError(f"the external data {name!r} lies outside the model's folder")
+        return _Parcel(origin, {name: ray.put((path.parent / name).read_bytes()) for name in names})
+
+    def load(self) -> Model:
+        origin = self.origin.elsewhere()
+        if self.files:
+            try:
+                origin.check_unchanged()
+            except ModelError:
+                origin = replace(origin, source=self._copies_folder() / origin.source.name)
+        return open_model(origin)
+
+    def _copies_folder(self) -> Path:
+        import ray
+
+        for name, content in self.files.items():
+            path = Path(self._scratch.name, name)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(ray.get(content))
+        return Path(self._scratch.name)
+
+    @cached_property
+    def _scratch(self) -> TemporaryDirectory[str]:
+        """It lasts as long as the parcel, since a model may read its files again."""
+        return TemporaryDirectory(prefix="plait-model-")
+
+
+class _Inference:
+    """What each actor runs."""
+
+    def __init__(self, parcel: _Parcel) -> None:
+        _keep_to_assigned_cores()
+        self._parcel = parcel
+
+    @cached_property
+    def _model(self) -> Model:
+        """Loaded by the first call: Ray reports an error in a constructor as the actor's death."""
+        model = self._parcel.load()
+        _check_rows_come_first(model)
+        return model
+
+    def __call__(self, batch: pa.Table) -> pa.Table:
+        from ray.data.block import BlockAccessor
+
+        feeds = {
+            spec.name: _feed(batch, spec.name)
+            for spec in self._model.inputs
+            if spec.name in batch.column_names or not spec.optional
+        }
+        kept = [name for name in batch.column_names if name not in feeds]
+        outputs = self._model.run(feeds)
+        for name, output in outputs.items():
+            if name in kept:
+                raise InputError(f"output {name!r} would overwrite a column: rename or drop that")
+            shape = (len(output),) if isinstance(output, list) else np.shape(output)
+            if shape[:1] != (len(batch),):
+                raise UnsupportedError(
+                    f"output {name!r} must have a row for each input row, "
+                    f"but has the shape {shape} for {len(batch)} rows"
+                )
+        columns = BlockAccessor.for_block(BlockAccessor.batch_to_block(outputs)).to_arrow()
+        table = batch.select(kept)
+        for name in outputs:
+            table = table.append_column(name, columns[name])
+        return table
+
+
+def _check_rows_come_first(model: Model) -> None:
+    """Shapes alone would miss an axis that only happens to be as long as the batch."""
+    batching = model._open().interface.batching
+    if isinstance(batching, str):
+        return
+    specs, axes = model.inputs + model.outputs, batching.inputs + batching.outputs
+    for spec, axis in zip(specs, axes, strict=True):
+        if axis != 0 and not spec.optional:
+            found = "has no batch axis" if axis is None else f"has its batch on axis {axis}"
+            raise UnsupportedError(
+                f"{spec.name!r} must have a row for each input row along axis 0, but {found}"
+            )
+
+
+def _feed(batch: pa.Table, name: str) -> Any:
+    from ray.data.block import BlockAccessor
+
+    if name not in batch.column_names:
+        raise InputError(f"input {name!r} has no column; the dataset has {batch.column_names}")
+    if batch[name].null_count:
+        raise InputError(f"column {name!r} has missing values")
+    column: Any = BlockAccessor.for_block(batch).to_numpy(name)
+    return _stacked(column, name)
+
+
+def _stacked(rows: Any, name: str) -> Any:
+    """Arrow's lists arrive as arrays of arrays."""
+    if rows.dtype != object or not len(rows) or not isinstance(rows[0], np.ndarray):
+        return rows
+    arrays = [_stacked(np.asarray(row), name) for row in rows]
+    if len(shapes := sorted({array.shape for array in arrays})) > 1:
+        raise InputError(
+            f"the rows of column {name!r} must have one shape, found {shapes[0]} and {shapes[-1]}: "
+            "pad them, or pass batch_size=1"
+        )
+    return np.stack(arrays)
