@@ -92,7 +92,7 @@ def test_outputs_without_common_rows_need_npz(plait):
         ("bad.npz", lambda p: p.write_bytes(b"PK\3\4"), "truncated"),
         ("bad.npy", lambda p: p.write_text("1,2,3"), "not a .npy or .npz file"),
         ("bad.npy", lambda p: None, "No such file"),
-        ("bad.xlsx", Path.touch, "expected a .txt, .npy or .npz file"),
+        ("bad.xlsx", Path.touch, "expected images, or a .txt, .csv"),
     ],
 )
 def test_bad_inputs(plait, name, save, message):
@@ -107,7 +107,7 @@ def test_flags_for_text_are_refused(plait):
 @pytest.mark.parametrize(
     ("output", "message"),
     [
-        ("out.csv", "expected a .parquet or .npz file"),
+        ("out.csv", "expected a .parquet, .jsonl or .npz file"),
         ("nowhere/out.npz", "No such file or directory"),
         ("folder.npz", "is not a file"),
         ("taken.npz", "--overwrite"),
@@ -143,6 +143,15 @@ def test_an_error_is_one_line_with_no_traceback():
 
 
 def test_starting_the_command_loads_nothing_heavy():
-    heavy = {"onnx", "llvmlite", "pyarrow", "tokenizers", "huggingface_hub", "openvino"}
+    heavy = {
+        "PIL",
+        "ray",
+        "onnx",
+        "llvmlite",
+        "pyarrow",
+        "tokenizers",
+        "huggingface_hub",
+        "openvino",
+    }
     script = f"import sys, plait.cli; assert not (found := sys.modules.keys() & {heavy}), found"
     subprocess.run([sys.executable, "-c", script], check=True)

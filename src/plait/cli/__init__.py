@@ -12,7 +12,7 @@ from plait.cli.compile import compile_model
 from plait.cli.explain import explain
 from plait.cli.messages import plain_errors
 from plait.cli.profile import profile
-from plait.cli.run import run
+from plait.cli.run import RunCommand, run
 from plait.cli.verify import verify
 
 app = typer.Typer(
@@ -23,7 +23,7 @@ app = typer.Typer(
     # Help and usage errors quote brackets, which are not markup.
     rich_markup_mode=None,
 )
-app.command()(run)
+app.command(cls=RunCommand)(run)
 app.command()(bench)
 app.command()(explain)
 app.command()(profile)

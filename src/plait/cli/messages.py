@@ -35,7 +35,7 @@ def plain_errors() -> Iterator[None]:
 
 
 @contextmanager
-def progress(total: int, unit: str) -> Iterator[Callable[[int], None]]:
+def progress(total: int | None, unit: str) -> Iterator[Callable[[int], None]]:
     """Gives a function to call with the number of units that were just finished."""
     if not sys.stderr.isatty():
         yield _logged(total, unit)
@@ -51,14 +51,14 @@ def progress(total: int, unit: str) -> Iterator[Callable[[int], None]]:
         yield lambda count: bar.advance(task, count)
 
 
-def _logged(total: int, unit: str) -> Callable[[int], None]:
+def _logged(total: int | None, unit: str) -> Callable[[int], None]:
     done, due = 0, time.monotonic() + LOG_INTERVAL
 
     def advance(count: int) -> None:
         nonlocal done, due
         done += count
         if time.monotonic() >= due:
-            say(f"{done:,}/{total:,} {unit}")
+            say(f"{done:,}/{total:,} {unit}" if total else f"{done:,} {unit}")
             due = time.monotonic() + LOG_INTERVAL
 
     return advance

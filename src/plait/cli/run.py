@@ -1,49 +1,89 @@
-"""`plait run`: a model over a file of text or tensors, into a table."""
+"""`plait run`: a model over text, images or tensors, into a table."""
 
 from __future__ import annotations
 
+import re
 import time
+from collections.abc import Collection, Mapping
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
+from typer.core import TyperCommand
 
-from plait.cli import arrays, flags
-from plait.cli.inference.destination import Destination
-from plait.cli.inference.lines import SUFFIXES as TEXT_SUFFIXES
-from plait.cli.inference.lines import read_lines
+from plait.cli import flags
+from plait.cli.inference.destination import claim
+from plait.cli.inference.inputs import TABLES, TEXTS, Inputs, Kind, find_inputs
+from plait.cli.inference.labels import Scores
 from plait.cli.inference.pooling import Finish, Pool
-from plait.cli.inference.tensors import infer_tensors
-from plait.cli.inference.text import infer_text
-from plait.cli.inference.tokens import load_tokenizer
+from plait.cli.inference.preparation import Resample, parse_overrides
+from plait.cli.inference.readers import Reader, parse_delimiter
+from plait.cli.inference.request import Request
+from plait.cli.inference.stream import run_here, run_on_ray
 from plait.cli.messages import counted, say
-from plait.cli.source import load_model, locate
 from plait.errors import InputError
+
+_RAY_ADDRESS = re.compile(r"auto|local|ray://.+|[^-/][^/]*:\d+")
+
+
+class RunCommand(TyperCommand):
+    """Typer has no option whose value may be left out, so a bare `--ray` gets an empty one."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        filled = [
+            "--ray=" if word == "--ray" and not _RAY_ADDRESS.fullmatch(following) else word
+            for word, following in zip(args, [*args[1:], ""], strict=False)
+        ]
+        return super().parse_args(ctx, filled)
+
+
+def _valued(metavar: str, help: str, *names: str, **limits: Any) -> Any:
+    return Option(*names, metavar=metavar, help=help, **limits)
 
 
 def run(
     model: flags.Source,
     data: Annotated[
-        Path, Argument(metavar="INPUT", help="Lines of text (.txt), or tensors (.npy, .npz).")
+        list[str],
+        Argument(
+            metavar="INPUT...",
+            help="Files, folders or globs: images, text (.txt), tables (.csv, .tsv, .jsonl, "
+            ".parquet) or tensors (.npy, .npz).",
+        ),
     ],
-    output: Annotated[
-        Path, Option("--output", "-o", metavar="FILE", help="The .parquet or .npz file to write.")
-    ],
-    pool: Annotated[
-        Pool | None, Option(help="Make one vector of each row's token vectors.")
+    output: Annotated[Path, _valued("FILE", "A .parquet, .jsonl or .npz file.", "--output", "-o")],
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Replace an existing output, or an unfinished run.")
+    ] = False,
+    resume: Annotated[bool, Option("--resume", help="Finish a run that was stopped.")] = False,
+    skip_errors: Annotated[
+        bool, Option("--skip-errors", help="Record bad rows in an error column, and go on.")
+    ] = False,
+    ray: Annotated[
+        str | None, _valued("[ADDRESS]", "Run the model on Ray: with no address, a local one.")
     ] = None,
+    pool: Annotated[Pool | None, Option(help="Make one vector of a row's token vectors.")] = None,
     normalize: Annotated[bool, Option("--normalize", help="Scale vectors to unit length.")] = False,
+    top: Annotated[int | None, _valued("K", "Write the K best labels and scores.", min=1)] = None,
+    labels: Annotated[Path | None, _valued("FILE", "The classes' names: lines, or JSON.")] = None,
+    scores: Annotated[Scores | None, Option(help="How --top scores. Usually softmax.")] = None,
+    column: Annotated[str | None, _valued("NAME", "The column that holds the text.")] = None,
+    encoding: Annotated[str | None, _valued("NAME", "The text's encoding, if not UTF-8.")] = None,
+    delimiter: Annotated[str | None, _valued("CHAR", "What parts the cells of CSV.")] = None,
+    tokenizer: Annotated[Path | None, _valued("FILE", "Another tokenizer.json.")] = None,
     max_length: Annotated[
-        int | None,
-        Option(metavar="N", min=1, help="Cut lines at N tokens. By default, the model's limit."),
+        int | None, _valued("N", "Cut texts at N tokens. By default, the model's limit.", min=1)
     ] = None,
-    tokenizer: Annotated[
-        Path | None, Option(metavar="FILE", help="A tokenizer.json, in place of the model's own.")
+    preprocessor: Annotated[
+        Path | None, _valued("FILE", "Another preprocessor_config.json.")
     ] = None,
-    encoding: Annotated[
-        str | None, Option(metavar="NAME", help="The text's encoding. By default, UTF-8.")
-    ] = None,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace an existing output.")] = False,
+    resize: Annotated[str | None, _valued("N|HxW", "Images' shortest edge, or their size.")] = None,
+    resample: Annotated[Resample | None, Option(help="The filter for resizing.")] = None,
+    crop: Annotated[str | None, _valued("N|HxW", "The size of a crop at the centre.")] = None,
+    rescale: Annotated[float | None, _valued("FACTOR", "For pixels; usually 1/255.")] = None,
+    mean: Annotated[str | None, _valued("R,G,B", "Subtracted from rescaled pixels.")] = None,
+    std: Annotated[str | None, _valued("R,G,B", "What they are then divided by.")] = None,
     backends: flags.Backends = "cpu",
     strict: flags.Strict = False,
     threads: flags.Threads = None,
@@ -54,31 +94,52 @@ def run(
     batch_size: flags.BatchSize = None,
     workers: flags.Workers = 0,
 ) -> None:
-    """Run a model over a file, and write one row for each line or item of the batch."""
+    """Run a model over files, and write one row for each text, image or item of the batch."""
     started = time.perf_counter()
-    destination = Destination.checked(output, overwrite)
-    finish = Finish(pool, normalize)
     options = flags.as_options(
         backends, strict, threads, placement, pin, executor, cache_dir, batch_size, workers
     )
+    if ray is not None and (threads or workers):
+        raise InputError("--threads and --workers do not go with --ray, which shares out the cores")
+    if not top and (labels or scores):
+        raise InputError(f"{'--labels' if labels else '--scores'} needs --top")
 
-    # The input is read first, since a download and a compilation take much longer to fail.
-    if data.suffix.lower() in TEXT_SUFFIXES:
-        lines = read_lines(data, encoding or "utf-8")
-        files = locate(model)
-        with load_model(files.path, options) as loaded:
-            table = infer_text(loaded, lines, load_tokenizer(files, tokenizer), max_length, finish)
-    elif data.suffix.lower() in arrays.SUFFIXES:
-        text_flags = {"--max-length": max_length, "--tokenizer": tokenizer, "--encoding": encoding}
-        if given := [flag for flag, value in text_flags.items() if value is not None]:
-            raise InputError(f"{given[0]} is for text, but {str(data)!r} holds tensors")
-        tensors = arrays.read_arrays(data)
-        with load_model(locate(model).path, options) as loaded:
-            feeds = arrays.as_feeds(tensors, loaded.inputs)
-            table = infer_tensors(loaded, feeds, finish, trim=destination.holds_lists)
-    else:
-        raise InputError(f"cannot read {str(data)!r}: expected a .txt, .npy or .npz file")
-
-    destination.write(table)
-    written = counted(table.rows, "row") if table.rows is not None else "the outputs"
+    with claim(output, overwrite, resume) as destination:
+        inputs = find_inputs(data, destination.journal.folder)
+        overrides = parse_overrides(resize, resample, crop, rescale, mean, std)
+        by_row = {"skip-errors": skip_errors or None, "ray": ray}
+        _require(inputs, "text and images", (*TEXTS, Kind.IMAGES), by_row)
+        _require(inputs, "text", TEXTS, {"max-length": max_length, "tokenizer": tokenizer})
+        _require(inputs, "text files", set(TEXTS) - {Kind.PARQUET}, {"encoding": encoding})
+        _require(inputs, "tables", TABLES, {"column": column})
+        _require(inputs, "CSV", [Kind.CSV], {"delimiter": delimiter})
+        _require(inputs, "images", [Kind.IMAGES], {"preprocessor": preprocessor, **overrides})
+        rows = Request(
+            model=model,
+            options=options,
+            inputs=inputs,
+            reader=Reader(column, encoding or "utf-8", parse_delimiter(delimiter)),
+            tokenizer=tokenizer,
+            max_length=max_length,
+            preprocessor=preprocessor,
+            image_overrides=overrides,
+            finish=Finish(pool, normalize),
+            top=top,
+            labels=labels,
+            scores=scores,
+            skip_errors=skip_errors,
+            runner=run_here if ray is None else partial(run_on_ray, ray or None),
+        ).fulfil(destination)
+    written = "the outputs" if rows is None else counted(rows, "row")
     say(f"Wrote {written} to {output} in {time.perf_counter() - started:.1f} s.")
+
+
+def _require(
+    inputs: Inputs, purpose: str, kinds: Collection[Kind], values: Mapping[str, object]
+) -> None:
+    """Refuse flags that would have no effect."""
+    for flag, value in values.items():
+        if value is not None and inputs.kind not in kinds:
+            raise InputError(
+                f"--{flag} is for {purpose}, but {inputs.paths[0]!r} holds {inputs.kind}"
+            )

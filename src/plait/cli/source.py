@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import json
 import os
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
+from plait.errors import ModelError
 from plait.formats import hub, is_address
 from plait.ir import Array
 from plait.model import Model, open_model
@@ -30,6 +34,27 @@ ModelFiles = LocalModel | hub.HubModel
 
 def locate(source: str) -> ModelFiles:
     return hub.open_model(source) if is_address(source) else LocalModel(Path(source))
+
+
+def origin_of(source: str, files: ModelFiles, options: Options) -> Origin:
+    """It keeps a hub address, from which another machine can fetch the model."""
+    return replace(Origin.of(files.path, options), address=source if is_address(source) else None)
+
+
+def find_config(places: Iterable[ModelFiles], name: str) -> dict[str, Any]:
+    """The first side file of this name, or no settings if there is none."""
+    path = next(filter(None, (files.side_file(name) for files in places)), None)
+    return read_config(path) if path else {}
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    try:
+        config = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise ModelError(f"cannot read the configuration {str(path)!r}: {error}") from None
+    if not isinstance(config, dict):
+        raise ModelError(f"the configuration {str(path)!r} is not a JSON object")
+    return config
 
 
 def load_model(path: Path, options: Options) -> Model:

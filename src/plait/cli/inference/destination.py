@@ -1,71 +1,111 @@
-"""The output file: checked before the work, and then written whole or not at all."""
+"""The output file: claimed before the work, and then written whole or not at all."""
 
 from __future__ import annotations
 
 import os
-import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any
 
+from plait.cli.inference.journal import Journal
 from plait.cli.inference.table import Table
-from plait.cli.inference.writers import write_npz, write_parquet
+from plait.cli.inference.writers import write_json_lines, write_npz, write_parquet
 from plait.errors import InputError
 
-_WRITERS = {".parquet": write_parquet, ".npz": write_npz}
+_WRITERS = {".parquet": write_parquet, ".jsonl": write_json_lines, ".npz": write_npz}
 
 
 @dataclass(frozen=True)
 class Destination:
     path: Path
+    journal: Journal
     overwrite: bool
-
-    @classmethod
-    def checked(cls, path: Path, overwrite: bool) -> Self:
-        if path.suffix.lower() not in _WRITERS:
-            raise InputError(f"cannot write {str(path)!r}: expected a .parquet or .npz file")
-        destination = cls(path, overwrite)
-        with destination._partial() as partial:
-            destination._check_vacant()
-            partial.touch()
-        return destination
+    resume: bool
 
     @property
     def holds_lists(self) -> bool:
         """Whether rows may differ in length."""
-        return self.path.suffix.lower() == ".parquet"
+        return self.path.suffix.lower() != ".npz"
 
-    def write(self, table: Table) -> None:
-        with self._partial() as partial:
-            with partial.open("xb") as file:
-                _WRITERS[self.path.suffix.lower()](table, file)
-                file.flush()
-                os.fsync(file.fileno())
-            # Again, since another run may have finished meanwhile.
-            self._check_vacant()
-            partial.replace(os.path.realpath(self.path))
+    def begin(self, settings: Mapping[str, Any]) -> None:
+        """Go on with the unfinished run, or else discard it, now that a new one can start."""
+        if self.resume and not self.journal.is_empty:
+            self.journal.check_same(settings)
+        else:
+            with writing(self.path):
+                self.journal.start(settings)
 
-    def _check_vacant(self) -> None:
-        label = repr(str(self.path))
-        if not self.path.exists():
-            return
-        if not self.path.is_file():
-            raise InputError(f"cannot write {label}: it exists, and is not a file")
-        if not self.overwrite:
-            raise InputError(f"{label} exists: pass --overwrite to replace it")
+    def write(self, tables: Iterable[Table]) -> None:
+        """`tables` may be iterated more than once."""
+        with writing(self.path):
+            with self.journal.whole_file(Path(os.path.realpath(self.path))) as file:
+                _WRITERS[self.path.suffix.lower()](tables, file)
+                # Again, since another program may have written there meanwhile.
+                _check_vacant(self.path, self.overwrite)
+            self.journal.clear()
 
-    @contextmanager
-    def _partial(self) -> Iterator[Path]:
-        # In the folder of the final file, since a rename is atomic only within a file system.
-        partial = Path(os.path.realpath(self.path)).with_name(f".plait-{uuid.uuid4().hex}.partial")
+
+@contextmanager
+def claim(path: Path, overwrite: bool, resume: bool) -> Iterator[Destination]:
+    """Keeps other runs from the output. Its `.partial` folder stays only if it holds results."""
+    if path.suffix.lower() not in _WRITERS:
+        raise InputError(f"cannot write {str(path)!r}: expected a .parquet, .jsonl or .npz file")
+    # Beside the final file, since a rename is atomic only within a file system.
+    folder = Path(f"{os.path.realpath(path)}.partial")
+    with _locked(folder, path):
+        journal = Journal(folder)
         try:
-            yield partial
-        except OSError as error:
-            raise InputError(
-                f"cannot write {str(self.path)!r}: {error.strerror or error}"
-            ) from None
+            _check_vacant(path, overwrite)
+            if not (journal.is_empty or resume or overwrite):
+                raise InputError(
+                    f"{str(folder)!r} holds an unfinished run: pass --resume to finish it, "
+                    "or --overwrite to start again"
+                )
+            yield Destination(path, journal, overwrite, resume)
         finally:
-            with suppress(OSError):
-                partial.unlink()
+            if journal.is_empty:
+                with suppress(OSError):
+                    journal.clear()
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"cannot write {str(path)!r}: {error.strerror or error}") from None
+
+
+@contextmanager
+def _locked(folder: Path, output: Path) -> Iterator[None]:
+    """The system releases the lock of a process that is killed."""
+    from filelock import FileLock, Timeout
+
+    lock = FileLock(folder / "lock", timeout=0)
+    with writing(output):
+        folder.mkdir(exist_ok=True)
+        try:
+            lock.acquire()
+        except Timeout:
+            raise InputError(f"another run is writing {str(output)!r}") from None
+    try:
+        yield
+    finally:
+        # Removed while it is held, or it might be the next run's lock that goes.
+        with suppress(OSError):
+            os.unlink(lock.lock_file)
+        lock.release()
+        with suppress(OSError):
+            folder.rmdir()
+
+
+def _check_vacant(path: Path, overwrite: bool) -> None:
+    label = repr(str(path))
+    if not path.exists():
+        return
+    if not path.is_file():
+        raise InputError(f"cannot write {label}: it exists, and is not a file")
+    if not overwrite:
+        raise InputError(f"{label} exists: pass --overwrite to replace it")

@@ -57,6 +57,10 @@ class Finish:
             raise InputError(f"--normalize needs vectors of floats; found {found}")
         return chosen
 
+    def presumed_token_axes(self, outputs: Sequence[RankedSpec]) -> dict[str, tuple[int, ...]]:
+        """With no mask, only the request to pool says that there are tokens, such as patches."""
+        return {spec.name: (1,) if self.pool and len(spec.shape) == 3 else () for spec in outputs}
+
     def _treatment(self, spec: RankedSpec, token_axes: tuple[int, ...]) -> Treatment:
         rank = len(spec.shape)
         vectors = spec.dtype.kind == "f" and rank > 1 and rank - 1 not in token_axes

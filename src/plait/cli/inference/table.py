@@ -1,29 +1,35 @@
-"""The result of `plait run`, before it takes the form of a file."""
+"""Consecutive rows of the result of `plait run`, before they take the form of a file."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+
+import numpy as np
 
 from plait.ir import Array
 
 
 @dataclass(frozen=True)
 class Ragged:
-    """Rows of one type and rank, whose sizes differ. There is at least one."""
+    """Rows of one type and rank, whose sizes may differ. There is at least one."""
 
     rows: list[Array]
 
 
-Column = Array | Ragged | list[str]
+Column = Array | Ragged | list[str | None]
 
 
 @dataclass(frozen=True)
 class Table:
-    """`rows` is None if the outputs share no first axis, and then nothing identifies a row."""
+    """`rows` is None if the outputs share no first axis, and then nothing identifies a row.
+
+    Rows that have `failed` hold stand-ins for their outputs, for formats that have no null.
+    """
 
     rows: int | None
     identifiers: dict[str, Column]
     outputs: dict[str, Column]
+    failed: Array | None = None
 
     def columns(self) -> dict[str, Column]:
         """Outputs keep their names. An identifying column gives way by taking an underscore."""
@@ -33,3 +39,10 @@ class Table:
                 name = f"_{name}"
             columns[name] = column
         return columns | self.outputs
+
+
+def storable(array: Array) -> Array:
+    """No format has objects, or types such as bfloat16, which float32 holds exactly."""
+    if array.dtype.kind == "O":
+        return array.astype(str)
+    return array if array.dtype.type.__module__ == "numpy" else array.astype(np.float32)

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from plait.cli.inference.batches import MASK
+from plait.cli.inference.labels import Ranking
 from plait.cli.inference.pooling import Finish, find_token_axes
 from plait.cli.inference.table import Column, Ragged, Table
 from plait.cli.messages import progress
@@ -17,7 +18,9 @@ from plait.model import Model
 from plait.runtime.inputs import format_shape
 
 
-def infer_tensors(model: Model, feeds: Mapping[str, Array], finish: Finish, trim: bool) -> Table:
+def infer_tensors(
+    model: Model, feeds: Mapping[str, Array], finish: Finish, ranking: Ranking | None, trim: bool
+) -> Table:
     """With `trim`, outputs that run over tokens lose the positions that the mask hides."""
     mask = feeds[MASK] != 0 if MASK in feeds else None
     require_tensors(model.outputs, "output")
@@ -43,6 +46,11 @@ def infer_tensors(model: Model, feeds: Mapping[str, Array], finish: Finish, trim
             columns[name] = Ragged(treatment.without_padding(result, kept))
             identifiers["tokens"] = kept.sum(axis=1)
 
+    if ranking:
+        best = ranking.best(columns)
+        rows = len(best["labels"])
+        return Table(rows, {"row": np.arange(rows)}, {**best})
+
     first_axes = {output.shape[:1] for output in outputs.values()}
     if len(first_axes) > 1 or () in first_axes:
         return Table(None, {}, columns)
@@ -55,7 +63,6 @@ def _token_axes(
 ) -> dict[str, tuple[int, ...]]:
     mask = next((spec.shape for spec in model.inputs if spec.name == MASK), None)
     if mask is None or len(mask) != 2:
-        # Only the request to pool says that there are tokens, such as an image's patches.
-        return {s.name: (1,) if finish.pool and len(s.shape) == 3 else () for s in outputs}
+        return finish.presumed_token_axes(outputs)
     fixed = mask[1] if isinstance(mask[1], int) else None
     return {spec.name: find_token_axes(spec, fixed) for spec in outputs}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import compress
@@ -10,8 +9,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import xxhash
 
-from plait.cli.source import LocalModel, ModelFiles
+from plait.cli.source import LocalModel, ModelFiles, find_config
 from plait.errors import InputError, ModelError
 from plait.ir import Array
 
@@ -37,7 +37,10 @@ class Tokens:
 
 
 class Tokenizer:
-    def __init__(self, tokenizer: tokenizers.Tokenizer, configured: Sequence[ModelFiles]) -> None:
+    def __init__(
+        self, tokenizer: tokenizers.Tokenizer, configured: Sequence[ModelFiles], fingerprint: str
+    ) -> None:
+        self.fingerprint = fingerprint
         self._tokenizer = tokenizer
         self._configured = configured
         self.pad_id: int = tokenizer.padding["pad_id"] if tokenizer.padding else 0
@@ -83,16 +86,7 @@ class Tokenizer:
         ]
 
     def _config(self, name: str) -> dict[str, Any]:
-        path = next(filter(None, (files.side_file(name) for files in self._configured)), None)
-        if path is None:
-            return {}
-        try:
-            config = json.loads(path.read_bytes())
-        except (OSError, ValueError) as error:
-            raise ModelError(f"cannot read the configuration {str(path)!r}: {error}") from None
-        if not isinstance(config, dict):
-            raise ModelError(f"the configuration {str(path)!r} is not a JSON object")
-        return config
+        return find_config(self._configured, name)
 
 
 def load_tokenizer(model: ModelFiles, named: Path | None) -> Tokenizer:
@@ -102,12 +96,14 @@ def load_tokenizer(model: ModelFiles, named: Path | None) -> Tokenizer:
     if path is None:
         raise ModelError("found no tokenizer.json with the model: name one with --tokenizer")
     try:
-        tokenizer = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
+        content = path.read_text("utf-8-sig")
+        tokenizer = tokenizers.Tokenizer.from_str(content)
     except OSError as error:
         raise ModelError(f"cannot read the tokenizer {str(path)!r}: {error.strerror}") from None
     except Exception as error:
         raise ModelError(f"{str(path)!r} is not a tokenizer.json: {error}") from None
-    return Tokenizer(tokenizer, [model, LocalModel(named)] if named else [model])
+    configured = [model, LocalModel(named)] if named else [model]
+    return Tokenizer(tokenizer, configured, xxhash.xxh3_128_hexdigest(content.encode()))
 
 
 def _length(config: dict[str, Any], key: str) -> int | None:

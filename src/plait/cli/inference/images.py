@@ -1,0 +1,134 @@
+"""Images as a job: decoded and resized in parallel, and batched in their own order."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict
+from functools import partial
+from itertools import groupby, islice
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from plait.cli.inference.labels import Ranking
+from plait.cli.inference.pooling import Finish
+from plait.cli.inference.preparation import Preparation
+from plait.cli.inference.rows import Example, Row
+from plait.cli.inference.step import Feeds, Step
+from plait.cli.specs import RankedSpec, ranked
+from plait.errors import InputError
+from plait.ir import Array
+from plait.model import Model
+from plait.runtime.inputs import format_shape
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+    from plait.data import Dataset
+
+BATCH_ROWS = 16
+# For decoded images that wait for the model.
+BUFFER_BYTES = 64 << 20
+
+
+class ImageInput:
+    """The input of a model that reads images. It pickles, and takes bytes, which travel light."""
+
+    def __init__(self, specs: Sequence[RankedSpec], preparation: Preparation) -> None:
+        if len(specs) != 1 or len(specs[0].shape) != 4 or specs[0].dtype.kind != "f":
+            found = ", ".join(f"{s.name} {s.dtype} {format_shape(s.shape)}" for s in specs)
+            raise InputError(
+                "images need a model that takes only floats of shape [batch, channels, height, "
+                f"width], or with the channels last; this one takes {found or 'nothing'}"
+            )
+        self._spec, self._preparation = specs[0], preparation
+        rows, *sizes = self._spec.shape
+        self._is_planar = sizes[0] in (1, 3) or sizes[2] not in (1, 3)
+        self.rows = rows if isinstance(rows, int) else None
+        self.channels = 1 if sizes[0 if self._is_planar else 2] == 1 else 3
+        if {len(preparation.mean), len(preparation.std)} - {1, self.channels}:
+            raise InputError(
+                f"--mean and --std take one number, or {self.channels} for this model's channels; "
+                f"found {preparation.mean} and {preparation.std}"
+            )
+
+    def feeds(self, batch: Sequence[Array]) -> Feeds:
+        # A fixed batch is filled with repeats, whose results the caller drops.
+        pixels = np.stack([*batch, *[batch[-1]] * ((self.rows or 0) - len(batch))])
+        preparation = self._preparation
+        values = pixels.transpose(0, 3, 1, 2).astype(np.float32, order="C")
+        values *= preparation.rescale
+        values -= np.array(preparation.mean, np.float32)[:, None, None]
+        values /= np.array(preparation.std, np.float32)[:, None, None]
+        values = values if self._is_planar else values.transpose(0, 2, 3, 1)
+        return {self._spec.name: np.ascontiguousarray(values, self._spec.dtype)}, None
+
+
+class ImageJob:
+    def __init__(
+        self, model: Model, preparation: Preparation, finish: Finish, ranking: Ranking | None
+    ) -> None:
+        self._preparation = preparation
+        self._input = ImageInput([ranked(spec, "input") for spec in model.inputs], preparation)
+        outputs = [ranked(spec, "output") for spec in model.outputs]
+        patches = finish.presumed_token_axes(outputs)
+        treatments = finish.treatments(outputs, patches)
+        advice = "check --resize and --crop"
+        self.step = Step(self._input.feeds, outputs, patches, treatments, ranking, "image", advice)
+
+    def settings(self) -> dict[str, Any]:
+        return {f"--{name}": value for name, value in asdict(self._preparation).items()}
+
+    def batches(self, rows: Iterator[Row]) -> Dataset:
+        from plait.data import from_generator
+
+        decoded = from_generator(lambda: rows).map(self._decoded)
+        bounded = decoded.with_options(ram_budget=BUFFER_BYTES)
+        return from_generator(partial(self._grouped, bounded)).prefetch(2)
+
+    def _decoded(self, row: Row) -> Example:
+        from PIL import Image
+
+        try:
+            with Image.open(row.path) as image:
+                upright = _upright(image, "L" if self._input.channels == 1 else "RGB")
+                return row, np.atleast_3d(np.asarray(_fitted(upright, self._preparation)))
+        # Pillow's decoders raise errors of many types at a damaged file.
+        except Exception as error:
+            return row.failed(f"cannot be read as an image: {error}"), None
+
+    def _grouped(self, examples: Iterable[Example]) -> Iterator[list[Example]]:
+        """Neighbours of one size. Failed rows have none, and so are grouped apart."""
+        for _, alike in groupby(examples, lambda example: np.shape(example[1])):
+            while batch := list(islice(alike, self._input.rows or BATCH_ROWS)):
+                yield batch
+
+
+def _upright(image: Image, mode: str) -> Image:
+    from PIL import ImageOps
+    from PIL.Image import fromarray
+
+    ImageOps.exif_transpose(image, in_place=True)
+    # Pillow's own conversion clips deeper pixels at 255.
+    if image.mode.startswith("I;16"):
+        image = fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    elif image.mode in ("I", "F"):
+        raise ValueError("its pixels have 32 bits, and no known range")
+    elif image.mode == "P":
+        image = image.convert("RGBA")  # Straight to RGB, a palette with transparency warns.
+    return image.convert(mode)
+
+
+def _fitted(image: Image, preparation: Preparation) -> Image:
+    from PIL.Image import Resampling
+
+    if size := preparation.resize:
+        if isinstance(size, int):
+            short = min(image.size)
+            size = size * image.height // short, size * image.width // short
+        image = image.resize(size[::-1], Resampling[preparation.resample.name])
+    if preparation.crop:
+        height, width = preparation.crop
+        top, left = (image.height - height) // 2, (image.width - width) // 2
+        image = image.crop((left, top, left + width, top + height))
+    return image

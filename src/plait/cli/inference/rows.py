@@ -1,0 +1,41 @@
+"""One line, record or image, on its way from the input to the output."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from plait.ir import Array
+
+
+@dataclass(frozen=True)
+class Row:
+    """`unit` and `number` place it in its file, unless it is the whole file."""
+
+    path: str
+    unit: str = ""
+    number: int = 0
+    text: str = ""
+    index: int = 0  # Among the rows of all the inputs.
+    tokens: int = 0
+    is_cut: bool = False
+    error: str | None = None
+
+    @property
+    def place(self) -> str:
+        return f"{self.path!r}, {self.unit} {self.number}" if self.unit else repr(self.path)
+
+    @property
+    def shown_path(self) -> str:
+        """No output format can hold the bytes of a name that is not Unicode."""
+        return os.fsencode(self.path).decode(errors="backslashreplace")
+
+    def failed(self, problem: str) -> Self:
+        return replace(self, error=f"{self.place} {problem}")
+
+
+# A row with its tokens or pixels, or with None if it has failed.
+Example = tuple[Row, Any]
+# A row with its part of each output, or with none if it has failed.
+Result = tuple[Row, dict[str, Array]]

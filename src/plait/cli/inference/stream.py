@@ -1,0 +1,116 @@
+"""Takes rows through a job and into the journal, in their own order and in constant memory."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import islice
+
+from plait.cli.inference.destination import Destination, writing
+from plait.cli.inference.images import ImageJob
+from plait.cli.inference.rows import Example, Result, Row
+from plait.cli.inference.step import Step
+from plait.cli.inference.text import TextJob
+from plait.cli.messages import counted, progress, say
+from plait.errors import InputError
+from plait.model import Model
+
+Job = TextJob | ImageJob
+# The results of each batch, in the batches' order.
+Results = Generator[list[Result], None, None]
+Runner = Callable[[Step, Model, Iterable[list[Example]]], Results]
+
+_AFTER_A_BAD_ROW = "To record bad rows and go on, add --resume --skip-errors."
+
+
+def run_here(step: Step, model: Model, batches: Iterable[list[Example]]) -> Results:
+    yield from map(partial(step.run, model), batches)
+
+
+def run_on_ray(
+    address: str | None, step: Step, model: Model, batches: Iterable[list[Example]]
+) -> Results:
+    from plait.cli.inference.cluster import mapped_on_ray
+
+    start = partial(step.started, pickle.dumps(model))
+    model.close()
+    yield from mapped_on_ray(start, batches, address)
+
+
+@dataclass
+class Tally:
+    """Of the rows in the journal, those of earlier runs included."""
+
+    rows: int = 0
+    failed: int = 0
+    cut: int = 0
+    first_failed: Row | None = None
+    first_cut: Row | None = None
+
+    def add(self, results: Sequence[Result]) -> None:
+        self.rows += len(results)
+        for row, _ in results:
+            if row.error:
+                self.failed, self.first_failed = self.failed + 1, self.first_failed or row
+            elif row.is_cut:
+                self.cut, self.first_cut = self.cut + 1, self.first_cut or row
+
+
+def stream(
+    job: Job,
+    model: Model,
+    runner: Runner,
+    rows: Iterable[Row],
+    total: int | None,
+    destination: Destination,
+    skip_errors: bool,
+) -> Tally:
+    """Run the rows that the journal lacks. Reading and writing overlap with the model."""
+    journal, tally = destination.journal, Tally()
+    for results in journal:
+        tally.add(results)
+    if done := tally.rows:
+        say(f"Resuming after {counted(done, 'row')}.")
+    remaining = (replace(row, index=index) for index, row in islice(enumerate(rows), done, None))
+
+    def save(results: Sequence[Result]) -> None:
+        with writing(destination.path):
+            journal.append(results)
+        tally.add(results)
+
+    def checked(batches: Iterable[list[Result]]) -> Iterator[list[Result]]:
+        for results in batches:
+            if not skip_errors and (bad := next((r for r, _ in results if r.error), None)):
+                raise InputError(f"{bad.error}\n{_AFTER_A_BAD_ROW}")
+            advance(len(results))
+            yield results
+
+    with (
+        progress(total and total - done, f"{job.step.unit}s") as advance,
+        closing(iter(job.batches(remaining))) as batches,
+        closing(runner(job.step, model, batches)) as computed,
+        ThreadPoolExecutor(1) as writer,
+    ):
+        saving = writer.submit(lambda: None)
+        for results in _in_order(checked(computed), done):
+            saving.result()
+            saving = writer.submit(save, results)
+        saving.result()
+    return tally
+
+
+def _in_order(batches: Iterable[list[Result]], start: int) -> Iterator[list[Result]]:
+    """Consecutive rows, whenever those that have come leave no gap: at the end of each window."""
+    waiting: dict[int, Result] = {}
+    end = start
+    for results in batches:
+        waiting.update((result[0].index, result) for result in results)
+        end = max(end, *(row.index + 1 for row, _ in results))
+        if len(waiting) == end - start:
+            yield [waiting.pop(index) for index in range(start, end)]
+            start = end
+    assert not waiting
