@@ -219,6 +219,12 @@ def test_the_least_recently_used_make_room(monkeypatch, cache, compilations):
         plait.load(product(-W))
 
 
+def test_a_process_that_was_upgraded_under_its_feet_stores_nothing(monkeypatch, cache):
+    monkeypatch.setattr(programs, "_IMPORTED_AT", os.stat(programs.__file__).st_ctime - 1)
+    check(product())
+    assert not stored(cache)
+
+
 def test_false_keeps_nothing(path, cache):
     check(path, cache_dir=False)
     assert not list(cache.files())

@@ -57,6 +57,11 @@ def found(source):
             ((0, 0), (0,), None),
         ),
         # A fixed batch.
+        (
+            "y, y1 = LSTM(x, W, R, hidden_size=3)",
+            {"x": "float32[t,2,4]", **LSTM},
+            ((1,), (2, 1), 2),
+        ),
         ("y = Softmax(Reshape(x, [1, -1]), axis=0)", {"x": "float32[1,2,4]"}, ((0,), (0,), 1)),
         ("y = Reshape(x, [1, 4]) @ W", {"x": "float32[n,2,2]"}, ((0,), (0,), 1)),
         ("y = Reshape(x, [3, 4]) @ W", {"x": "float32[n,2,2]"}, ((0,), (0,), 3)),
@@ -79,6 +84,8 @@ def test_the_axes(text, tensors, expected):
         ("m = ReduceMean(x, [0]); y = x - m", "n,4", "'m' (ReduceMean) mixes the rows"),
         ("y, y1, y2 = DynamicQuantizeLinear(x)", "n,4", "(DynamicQuantizeLinear) mixes the rows"),
         ("y = x @ Transpose(x)", "n,4", "'y' (MatMul) mixes"),
+        ("y = ScatterElements(x, [[1]], [[9.0]], axis=1)", "n,4", "(ScatterElements) mixes"),
+        ("y = MeanVarianceNormalization(x)", "n,4,2,2", "(MeanVarianceNormalization) mixes"),
         ("y = CumSum(x, 0)", "n,4", "(CumSum) mixes"),
         ("y = Slice(x, [1], [99], [0])", "n,4", "(Slice)"),
         ("y = Slice(x, [-1], [-99], [0], [-1])", "n,4", "(Slice)"),

@@ -103,7 +103,7 @@ def test_errors_keep_their_type_and_the_worker_lives_on(tmp_path):
 
 
 def test_tensors_travel_through_shared_memory(loaded, sent):
-    check(loaded, 100_000)
+    check(loaded, 3_000_000)  # More than a window.
     assert max(sent) < 300
 
 
@@ -148,6 +148,14 @@ def test_one_batch_is_spread_over_the_workers(monkeypatch, declared):
         )
         check(loaded, 12)
         assert asked == [6, 6]
+
+
+def test_a_forked_child_has_buffers_of_its_own(loaded):
+    (x := loaded.buffer((2, 8), "f4"))[:] = 1
+    if not (child := os.fork()):
+        x += 1
+        os._exit(int(x.mean()))
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 2 and x.mean() == 1
 
 
 def test_reports_come_from_the_worker(loaded):
@@ -236,7 +244,6 @@ def test_fifty_kills_under_load_lose_no_request_that_meets_only_one(monkeypatch)
         return [w for w in workers() if str(cache) in Path(f"/proc/{w.pid}/maps").read_text()]
 
     cache = os.environ["PLAIT_CACHE_DIR"]
-    plait.load(PRODUCT)
     with plait.load(PRODUCT, workers=2) as loaded, ThreadPoolExecutor(4) as threads:
         monkeypatch.setattr(process.Process, "ask", counting)
         jobs = [threads.submit(load, seed) for seed in range(4)]

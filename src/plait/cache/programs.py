@@ -8,6 +8,7 @@ from __future__ import annotations
 import json
 import logging
 import mmap
+import time
 from collections.abc import Iterator
 from functools import cache
 from itertools import accumulate
@@ -18,22 +19,36 @@ import numpy as np
 import xxhash
 
 from plait.cache.folder import Folder, hash_of, key_of
-from plait.cache.records import Encoder, Supplied, decode
+from plait.cache.records import Encoder, Supplied, Unstorable, decode
 
 logger = logging.getLogger(__name__)
 
 _ALIGNMENT, _WORD, _CHECKSUM = 64, 8, 16
+_IMPORTED_AT = time.time()
+
+
+def _sources() -> list[Path]:
+    return sorted(Path(__file__).parent.parent.rglob("*.py"))
+
+
+def _is_code_current() -> bool:
+    """Whether the source on disk is still what this process has imported, and not an upgrade."""
+    try:
+        return all(file.stat().st_ctime < _IMPORTED_AT for file in _sources())
+    except OSError:
+        return False
 
 
 @cache
 def code_digest() -> str:
     """Of all Plait's source. It stands in for a version of the format, and of everything stored."""
-    files = sorted(Path(__file__).parent.parent.rglob("*.py"))
-    return key_of([xxhash.xxh3_128_hexdigest(file.read_bytes()) for file in files])
+    return key_of([xxhash.xxh3_128_hexdigest(file.read_bytes()) for file in _sources()])
 
 
 def store(folder: Folder, key: str, program: object, supplied: Supplied) -> None:
     """Raises `OSError` or `Unstorable`."""
+    if not _is_code_current():
+        raise Unstorable("Plait's source has changed since it was imported")
     encoder = Encoder(supplied)
     encoder.encode(program)
     sizes = [array.size for array in encoder.arrays]

@@ -47,8 +47,12 @@ def parallel_axes(op: Op, shapes: Sequence[Shape], rank: int) -> AxisMap:
             return all_but(())
         case Slice(axis=axis) | Cumulative(axis=axis) | ArgSort(axis=axis):
             return all_but([axis])
-        case Concat(axis=axis) | GatherElements(axis=axis) | ScatterElements(axis=axis):
+        case Concat(axis=axis) | GatherElements(axis=axis):
             return all_but([axis], together=len(shapes))
+        case ScatterElements(axis=axis):
+            # Indices that are shorter than the data are not broadcast, but leave the rest alone.
+            shorter = [i for i in range(rank) if shapes[0][i] != shapes[1][i]]
+            return all_but([axis, *shorter], together=len(shapes))
         case Reduce(axes=axes) | Resample(axes=axes):
             return all_but(axes)
         case Pad(before=before, after=after):

@@ -41,6 +41,7 @@ class Workload:
     flops: Dim
     activations: Dim  # The most bytes that one node reads and writes.
     weights: int
+    interface: Dim  # The bytes of the inputs and the outputs.
 
     @staticmethod
     def of(graph: Graph) -> Workload:
@@ -59,6 +60,7 @@ class Workload:
             sum(flops),
             sum(map(size, max(traffic, key=cost.typical_bytes, default=[]))),
             sum(data.nbytes for data in weights.values()),
+            sum(map(size, graph.inputs + graph.outputs)),
         )
 
 
@@ -92,17 +94,22 @@ class CacheSized:
 
 @dataclass(frozen=True)
 class Spread:
-    """One shard for each worker process, which cuts it further as it sees fit."""
+    """Shards for worker processes, which cut them further as they see fit."""
 
     workload: Workload
     workers: int
+    window: int  # The bytes that reach a worker without taking the pipe.
 
     def cuts(self, rows: int, one_row: Mapping[str, int], fixed: int | None) -> list[Cut]:
         step = fixed or 1
         steps = max(math.ceil(rows / step), 1)
-        flops = _with_guesses(one_row)(self.workload.flops) * steps
+        sizes = _with_guesses(one_row)
+        flops, fitting = (
+            sizes(self.workload.flops) * steps,
+            self.window // (sizes(self.workload.interface) + 1),
+        )
         lanes = max(min(self.workers, steps, int(flops / _LEAST_FLOPS)), 1)
-        return [Cut(math.ceil(steps / lanes) * step, lanes)]
+        return [Cut(min(math.ceil(steps / lanes), fitting or steps) * step, lanes)]
 
 
 def _with_guesses(symbols: Mapping[str, int]) -> Sizes:

@@ -48,6 +48,6 @@ def main(service: str, pipe: int, descriptor: int, window: int) -> None:
                 answer, results = error, ()
             except Exception:
                 answer, results = BackendError(f"a worker failed:\n{traceback.format_exc()}"), ()
-            channel.send((answer, [str(warning.message) for warning in caught]), results)
+            channel.send((answer, [*dict.fromkeys(str(each.message) for each in caught)]), results)
             caught.clear()
             del answer, results, tensors

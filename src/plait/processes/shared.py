@@ -11,6 +11,7 @@ import os
 import threading
 import weakref
 from collections.abc import Iterator
+from ctypes import CDLL, c_size_t
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from plait.ir import Array
 
 # Each worker's, for the tensors of its one request in flight. Any that do not fit take the pipe.
 WINDOW = 64 << 20
+_MAP_FIXED = 0x10  # Linux's, which Python's mmap does not offer.
 
 
 class SharedMemory:
@@ -62,6 +64,17 @@ class SharedMemory:
         array = np.frombuffer(self._map, np.uint8, size, start)
         weakref.finalize(array, self._free, start, room).atexit = False
         return array
+
+    def unshare(self) -> None:
+        """In a forked child: make its buffers its own, as all other arrays are."""
+        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED
+        for start, end in self._buffers.copy().items():
+            content, (address, size) = (
+                self.bytes[start:end].copy(),
+                map(c_size_t, (self.address + start, end - start)),
+            )
+            CDLL(None).mmap(address, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, -1, c_size_t(0))
+            self.bytes[start:end] = content
 
     def _gaps(self) -> Iterator[tuple[int, int]]:
         free = self._first_free

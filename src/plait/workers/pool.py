@@ -22,7 +22,7 @@ from plait.ir import Array, DType
 from plait.origin import Origin
 from plait.plan.sharding import Spread
 from plait.processes.process import Lost, Process, Reply
-from plait.processes.shared import SharedMemory
+from plait.processes.shared import WINDOW, SharedMemory
 from plait.runtime.program import Program
 from plait.runtime.sizes import Symbols
 from plait.runtime.trace import Span
@@ -82,7 +82,9 @@ class Workers:
             warn(warning)
         interface, workload = replies[0].answer
         self.uploaded = range(len(interface.inputs))
-        return Program(interface, self, Spread(workload, len(self._posts)), self._origin.options)
+        return Program(
+            interface, self, Spread(workload, len(self._posts), WINDOW), self._origin.options
+        )
 
     def run(
         self, inputs: Sequence[Any], symbols: Symbols, watch: Watch, into: Sequence[Any] = ()
@@ -102,12 +104,12 @@ class Workers:
         self, request: Sequence[Any], inputs: Sequence[Any], watch: Watch, into: Sequence[Any] = ()
     ) -> tuple[Any, list[Any]]:
         """Have any worker run a method of `Replica`."""
-        post = self._take(watch)
         try:
-            answer, tensors, warnings = self._ask(post, request, inputs, watch)
-            results = list(map(_kept, tensors, into or [None] * len(tensors)))
-        finally:
-            self._give_back(post)
+            with self._held(watch) as post:
+                answer, tensors, warnings = self._ask(post, request, inputs, watch)
+                results = list(map(_kept, tensors, into or [None] * len(tensors)))
+        except DeadlineError as error:
+            raise WorkerTimeout(*error.args) from None
         for warning in warnings:
             warn(warning)
         return answer, results
@@ -191,10 +193,7 @@ class Workers:
 
 def _unless_error(reply: Reply, watch: Watch) -> Reply:
     if isinstance(reply.answer, DeadlineError):
-        try:
-            watch.check()
-        except DeadlineError as error:
-            raise WorkerTimeout(*error.args) from None
+        watch.check()  # The worker knows only that it was cancelled.
     if isinstance(reply.answer, PlaitError):
         raise reply.answer
     return reply
@@ -216,6 +215,8 @@ def _vacate(posts: Sequence[_Post]) -> None:
 
 def _after_fork() -> None:
     for workers in list(_all):
+        if workers._memory:
+            workers._memory.unshare()
         workers._reset()
 
 

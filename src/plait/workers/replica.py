@@ -16,7 +16,10 @@ class Replica:
     """A request names a method, which gives an answer and some tensors."""
 
     def load(self, _: Sequence[Any], watch: Watch, origin: Origin) -> tuple[Any, Sequence[Any]]:
-        self._origin, self._program = origin, origin.obtain().program
+        obtained = origin.obtain()
+        if obtained.is_new and obtained.path:
+            obtained = origin.obtain()  # With weights that are mapped, and so shared.
+        self._origin, self._program = origin, obtained.program
         self._names = [spec.name for spec in self._program.interface.inputs]
         return (self._program.interface, self._program.sharding.workload), ()
 

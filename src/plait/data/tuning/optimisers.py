@@ -32,6 +32,7 @@ def _neighbours(model: Model, choice: list[int]) -> Iterator[list[int]]:
         now = choice[place]
         steps = {
             least,
+            now // 8,
             now // 2,
             now * 3 // 4,
             now - 1,
@@ -45,7 +46,7 @@ def _neighbours(model: Model, choice: list[int]) -> Iterator[list[int]]:
             if place % 2 == 0 and (now == 0 or value < now):
                 # A first thread may be of no use without room for a batch. And a buffer can hold the
                 # elements that threads did.
-                buffer = choice[place + 1] + now - value if now else 64
+                buffer = 4 * (choice[place + 1] + now) if now else 64
                 yield _within(model, _changed(changed, place + 1, buffer))
 
 

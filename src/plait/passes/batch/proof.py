@@ -37,7 +37,7 @@ class Content(Enum):
 
 
 class Rows(NamedTuple):
-    places: frozenset[Place]  # Only a batch of one can leave a choice.
+    places: frozenset[Place]  # Only a fixed batch can leave a choice.
     content: Content = Content.DATA
 
 
@@ -168,7 +168,10 @@ class Proof:
 
     def _loop(self, node: Node, op: Loop, states: list[State]) -> list[State]:
         (body,), (captured,), count = op.regions, op.captures(states), op.carried
-        initial, carried = node.inputs[2 : 2 + count], states[2 : 2 + count]
+        initial = node.inputs[2 : 2 + count]
+        carried = [
+            state or self._equal_rows(x) for x, state in zip(initial, states[2:], strict=False)
+        ]
         while True:
             go, *results = self.follow(body, [None, *carried, *captured])
             if go or any(states[:2]):
@@ -183,6 +186,12 @@ class Proof:
             row and row._replace(places=frozenset(p._replace(axis=p.axis + 1) for p in row.places))
             for row in results[count:]
         ]
+
+    def _equal_rows(self, value: Value) -> State:
+        """A first state for a fixed batch, such as zeros. Inside the loop it is no constant."""
+        sizes = enumerate(self._shape(value)) if self._size != 1 else ()
+        places = [Place(i) for i, size in sizes if size == self._size and self._repeats(value, i)]
+        return Rows(frozenset(places)) if places else None
 
     def _either(self, node: Node, *choices: tuple[Value, State]) -> State:
         """The state of a value that may be any of several."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import islice, product
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from plait.passes.batch.proof import Blocked, Content, Place, Proof, Rows, State
 
 # For a fixed size: how many ways of giving it to the inputs' axes are tried.
 _GUESSES = 16
+_RECURRENT = ("LSTM", "GRU", "RNN", "Scan")
 
 
 class _Batch(NamedTuple):
@@ -31,16 +33,19 @@ class _Batch(NamedTuple):
 def infer_batching(module: Module) -> Batching | str:
     """Or why there is none. It takes the graph as imported: rewrites move axes of size one."""
     graph, reasons = module.graph, []
-    for axis, size in _candidates(graph):
+    for axis, size in _candidates(module):
         batch = _batch_of(graph, size)
         if axis == 0 and batch.size == 1 and _all_lead_with_one(module, batch):
             ones = (0,) * len(graph.inputs), (0,) * len(graph.outputs)
             return Batching(*ones, fixed=1, basis="every input and output has a leading 1")
         for guess in _guesses(graph, batch):
             try:
-                return _proved(module, batch, guess)
+                proved = _proved(module, batch, guess)
             except Blocked as blocked:
                 reasons.append(str(blocked))
+                continue
+            aside = f", but not along axis 0, where {reasons[0]}" if axis and reasons else ""
+            return replace(proved, basis=proved.basis + aside)
     return reasons[0] if reasons else "no input has an axis that could be the batch's"
 
 
@@ -82,15 +87,20 @@ def given_batching(module: Module, given: int | Mapping[str, int | None]) -> Bat
     return Batching(ins, outs, fixed.pop() if fixed else None, "batch_axes says so")
 
 
-def _candidates(graph: Graph) -> Iterator[tuple[int, Dim]]:
-    """Inputs' first axes, and then their second, as in a recurrent layer that has time first."""
+def _candidates(module: Module) -> Iterator[tuple[int, Dim]]:
+    """Inputs' first axes, and then their second, as in a recurrent layer that has time first.
+
+    Otherwise a second axis of fixed size holds channels, and a last one features, even if they
+    never meet. Taking another size there would only hide a mistake.
+    """
+    is_recurrent = any(source.op_type in _RECURRENT for source in module.sources)
     seen: set[Dim] = {0}
     for axis in (0, 1):
-        for value in graph.inputs:
+        for value in module.graph.inputs:
             if value.rank <= axis or (size := value.shape[axis]) in seen:
                 continue
-            # A last axis of fixed size holds features, even if they never meet.
-            if value.rank > axis + 1 or not isinstance(size, int) or (axis, size) == (0, 1):
+            may_be_fixed = value.rank > axis + 1 and (axis == 0 or is_recurrent)
+            if may_be_fixed or not isinstance(size, int) or (axis, size) == (0, 1):
                 seen.add(size)
                 yield axis, size
 
