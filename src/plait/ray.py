@@ -56,6 +56,10 @@ def infer(
         if isinstance(count, bool) or not isinstance(count, Integral) or count < 1:
             raise InputError(f"{name} must be a whole number of at least 1, found {count!r}")
 
+    # Otherwise `except PlaitError` would not catch what an actor raises. The copy keeps the
+    # setting from the caller's dataset.
+    dataset = Dataset.copy(dataset, _deep_copy=True)
+    dataset.context.raise_original_map_exception = True
     results: Dataset = dataset.map_batches(
         _Inference,
         fn_constructor_args=(_Parcel.of(_origin(model, options)),),
@@ -64,8 +68,6 @@ def infer(
         compute=ActorPoolStrategy(size=None if actors is None else int(actors)),
         num_cpus=int(cores),
     )
-    # Otherwise `except PlaitError` would not catch what an actor raises.
-    results.context.raise_original_map_exception = True
     return results
 
 
@@ -79,7 +81,8 @@ def _require_ray() -> None:
 def _keep_to_assigned_cores() -> None:
     import ray
 
-    grant_threads(int(ray.get_runtime_context().get_assigned_resources()["CPU"]))
+    actor: Any = ray.get_runtime_context()
+    grant_threads(int(actor.get_assigned_resources()["CPU"]))
 
 
 def _origin(model: Any, options: dict[str, Any]) -> Origin:
@@ -87,7 +90,7 @@ def _origin(model: Any, options: dict[str, Any]) -> Origin:
         raise InputError("on Ray, a model's threads are its actor's CPUs: pass cores instead")
     if not isinstance(model, Model):
         backends = _names(options.get("backends", Options.backends), "backends")
-        normalised = {"backends": backends, "pin": options.get("pin") or {}}
+        normalised: dict[str, Any] = {"backends": backends, "pin": options.get("pin") or {}}
         return Origin.of(model, Options.of(**options | normalised))
     if options:
         raise InputError(f"the model is already loaded: give {sorted(options)} to plait.load")

@@ -47,9 +47,8 @@ def mapped_on_ray(
 
     Without an address, a local Ray lasts as long as the iteration.
     """
-    # Ray's core otherwise prints an error about the arguments of each of Ray Data's own actors.
-    quiet = _environment(RAY_BACKEND_LOG_LEVEL=os.environ.get("RAY_BACKEND_LOG_LEVEL", "fatal"))
-    with quiet, local_ray() if address is None else _connected(address):
+    _require_ray()
+    with _clean_stdout(), local_ray() if address is None else _connected(address):
         from ray.exceptions import RayError
 
         try:
@@ -69,7 +68,6 @@ def local_ray(cpus: int | None = None) -> Iterator[None]:
         RAY_AUTH_TOKEN=_LOCAL_TOKEN,  # Otherwise Ray keeps one in the home folder.
     )
     with private, TemporaryDirectory(prefix="plait-ray-") as home:
-        _require_ray()
         import ray
         from ray._private import ray_constants
 
@@ -79,7 +77,7 @@ def local_ray(cpus: int | None = None) -> Iterator[None]:
         # this file is in its home folder. The workers get the real folder back.
         Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
         for_workers = {"env_vars": {"HOME": str(Path.home())}}
-        # Ray has read the switch already if it was imported earlier.
+        # Ray read the switch for loopback when it was imported. Its children read it anew.
         was_enabled, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
         try:
             with _environment(HOME=home, PYTHONUSERBASE=site.getuserbase()):
@@ -99,7 +97,6 @@ def local_ray(cpus: int | None = None) -> Iterator[None]:
 
 @contextmanager
 def _connected(address: str) -> Iterator[None]:
-    _require_ray()
     import ray
 
     try:
@@ -121,6 +118,25 @@ def _host_and_port(address: str) -> tuple[str, int]:
         if parts.hostname and parts.port and not parts.path:
             return parts.hostname, parts.port
     raise InputError(f"Ray's address must be HOST:PORT or 'auto', found {address!r}")
+
+
+@contextmanager
+def _clean_stdout() -> Iterator[None]:
+    """Ray has no setting that keeps its notices, such as a worker's death, out of the results."""
+    from ray._private import worker
+
+    printer = worker.print_to_stdstream
+
+    def to_stderr(data: dict[str, Any], ignore_prefix: bool) -> None:
+        printer(data | {"is_err": True}, ignore_prefix)
+
+    # Its core would also log a false alarm about each of Ray Data's own actors.
+    with _environment(RAY_BACKEND_LOG_LEVEL=os.environ.get("RAY_BACKEND_LOG_LEVEL", "fatal")):
+        worker.print_to_stdstream = to_stderr
+        try:
+            yield
+        finally:
+            worker.print_to_stdstream = printer
 
 
 @contextmanager
@@ -179,7 +195,7 @@ def _outcomes(start: _Start, mailbox: Any, actors: int) -> Generator[bytes, None
                 return
             yield {"number": [number]}
 
-    seed = ray.data.from_items([0])
+    seed = ray.data.from_items([0])  # One row, which `numbers` turns into the whole stream.
     context = seed.context
     context.target_max_block_size = 1  # Each row moves on at once, without waiting for others.
     context.execution_options.preserve_order = True
@@ -194,7 +210,8 @@ def _outcomes(start: _Start, mailbox: Any, actors: int) -> Generator[bytes, None
         compute=ray.data.ActorPoolStrategy(size=actors),
         num_cpus=1,
     )
-    for batch in dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
+    batches: Any = dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0)
+    for batch in batches:
         yield from batch["outcome"].to_pylist()
 
 
