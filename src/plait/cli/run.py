@@ -47,7 +47,7 @@ def run(
     data: Annotated[
         list[str],
         Argument(
-            metavar="INPUT...",
+            metavar="INPUT",
             help="Files, folders or globs: images, text (.txt), tables (.csv, .tsv, .jsonl, "
             ".parquet) or tensors (.npy, .npz).",
         ),
@@ -70,7 +70,7 @@ def run(
     scores: Annotated[Scores | None, Option(help="How --top scores. Usually softmax.")] = None,
     column: Annotated[str | None, _valued("NAME", "The column that holds the text.")] = None,
     encoding: Annotated[str | None, _valued("NAME", "The text's encoding, if not UTF-8.")] = None,
-    delimiter: Annotated[str | None, _valued("CHAR", "What parts the cells of CSV.")] = None,
+    delimiter: Annotated[str | None, _valued("CHAR", "The CSV delimiter, if not a comma.")] = None,
     tokenizer: Annotated[Path | None, _valued("FILE", "Another tokenizer.json.")] = None,
     max_length: Annotated[
         int | None, _valued("N", "Cut texts at N tokens. By default, the model's limit.", min=1)

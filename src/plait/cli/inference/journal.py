@@ -27,6 +27,7 @@ from plait.errors import InputError
 VERSION = 1
 INPUT = "the input"
 
+_PARTS = "[0-9]*.part"
 _START_AGAIN = "pass --overwrite without --resume to start again"
 
 
@@ -36,7 +37,7 @@ class Journal:
     def __init__(self, folder: Path) -> None:
         self.folder, self._header = folder, folder / "run.json"
         self._scratch = folder / "writing"
-        self._parts = len(list(folder.glob("*.part"))) if self._header.exists() else 0
+        self._parts = len(list(folder.glob(_PARTS))) if self._header.exists() else 0
 
     @property
     def is_empty(self) -> bool:
@@ -78,7 +79,7 @@ class Journal:
 
     def clear(self) -> None:
         # The header goes first: parts without one are ignored, should this be cut short.
-        for path in (self._header, self._scratch, *self.folder.glob("*.part")):
+        for path in (self._header, self._scratch, *self.folder.glob(_PARTS)):
             path.unlink(missing_ok=True)
         self._parts = 0
 

@@ -79,8 +79,8 @@ class Reader:
             position = header.index(self._chosen(header))
         except _NoColumn as error:
             cause = (self._undecoded(row, "".join(header)) or row).error
-            advice = f"; the header must come first, and {_NAME_DELIMITER}"
-            raise InputError(cause or f"{row.place} {error}{advice * (len(header) < 2)}") from None
+            advice = f"The header must be the first row, and {_NAME_DELIMITER}"
+            raise InputError(cause or f"{row.place} {error}. {advice}") from None
         for row, cells in records:
             if row.error:
                 yield row

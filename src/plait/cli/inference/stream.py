@@ -24,8 +24,6 @@ Job = TextJob | ImageJob
 Results = Generator[list[Result], None, None]
 Runner = Callable[[Step, Model, Iterable[list[Example]]], Results]
 
-_AFTER_A_BAD_ROW = "To record bad rows and go on, add --resume --skip-errors."
-
 
 def run_here(step: Step, model: Model, batches: Iterable[list[Example]]) -> Results:
     yield from map(partial(step.run, model), batches)
@@ -85,7 +83,7 @@ def stream(
     def checked(batches: Iterable[list[Result]]) -> Iterator[list[Result]]:
         for results in batches:
             if not skip_errors and (bad := next((r for r, _ in results if r.error), None)):
-                raise InputError(f"{bad.error}\n{_AFTER_A_BAD_ROW}")
+                raise InputError(f"{bad.error} (or go on past it with --resume --skip-errors)")
             advance(len(results))
             yield results
 
