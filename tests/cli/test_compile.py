@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import pytest
 
-from plait import compiler
+from plait import compiler, load
 from tests.models import model, noise
 
 W = noise(8, 8)
@@ -31,7 +31,15 @@ def test_a_compiled_folder_serves_elsewhere_with_other_threads(plait, monkeypatc
     np.testing.assert_allclose(np.load("y.npz")["y"], noise(5, 8) @ W, atol=1e-5)
 
 
+@pytest.mark.parametrize(("flags", "axes"), [("0", 0), ("x=0 --batch-axes y=0", {"x": 0, "y": 0})])
+def test_batch_axes_is_compiled_in(plait, monkeypatch, flags, axes):
+    plait(f"compile model.onnx --batch-axes {flags}")
+    monkeypatch.delattr(compiler, "compile_module")
+    assert load("model.onnx", batch_axes=axes)(noise(3, 8)).shape == (3, 8)
+
+
 def test_refusals(plait):
+    assert "expected --batch-axes 0" in plait.error("compile model.onnx --batch-axes first")
     assert "axis 1 must be 8" in plait.error("compile model.onnx --shape x=1,9")
     assert "cannot be cached" in plait.error("compile model.onnx --cache-dir x.npy")
 

@@ -1,6 +1,7 @@
 """Checkpoints: exact at any point, small, and refused where they do not belong."""
 
 import json
+from functools import partial
 from itertools import islice
 from unittest.mock import patch
 
@@ -99,6 +100,7 @@ def test_files_resume_in_the_middle(tmp_path, kind):
         (lambda d: d.batch(8).prefetch(2), 5 * 8),
         (lambda d: d.skip(5000), 1),
         (lambda d: d.shuffle(50, seed=0), 50),
+        (lambda d: d.shuffle(50, seed=0).interleave(lambda x: [x] * 2, parallelism=1), 3 * 50),
         (lambda d: d.interleave(lambda x: [x] * 3, 4, parallelism=1), 5),
         (lambda d: d.bucket_by_length(lambda x: x % 3, [0, 1], 4), 24),
     ],
@@ -113,7 +115,7 @@ def test_only_what_was_buffered_is_computed_again(then, most):
     with resumed(dataset, state) as second:
         assert str(next(second)) == str(expected)
     assert len(calls) <= most and min(calls) > 300
-    assert len(json.dumps(state)) < 500
+    assert len(json.dumps(state)) < 1500
 
 
 def test_another_pipeline_is_refused(tmp_path):
@@ -132,6 +134,8 @@ def test_another_pipeline_is_refused(tmp_path):
         (data.from_lines(path), of_lines, "from_lines"),
         (ten, {**state, "version": 2}, "has version 2, and this Plait reads 1"),
         (ten, {**state, "state": [5, 5]}, "damaged"),
+        (data.from_items([[9]]), iter(data.from_items([[1]])).state_dict(), "from_items"),
+        (ten.map(partial(pow, exp=3)), iter(ten.map(partial(pow, exp=2))).state_dict(), "exp=2"),
         (ten, {}, "not a checkpoint"),
     ]:
         with pytest.raises(plait.InputError, match=reason):

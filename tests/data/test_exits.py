@@ -50,11 +50,29 @@ def test_an_error_comes_in_its_turn_with_its_traceback_and_position(stage):
     assert sorted(np.ravel(found)) == list(range(7))
     told = "".join(traceback.format_exception(caught.value))
     assert "raise KeyError(x)" in told and "on element 7 of its input" in told
-    assert not list(iterator) and not pipeline_threads() and not children()
+    assert not pipeline_threads() and not children()
+    with pytest.raises(plait.PlaitError, match="ended with KeyError"):
+        next(iterator)
     again = iter(stage(data.from_items(range(20))))
     again.load_state_dict(iterator.state_dict())
     with pytest.raises(KeyError, match="7"):
         next(again)
+
+
+@pytest.mark.parametrize("failing", range(9))
+@pytest.mark.parametrize(
+    "then", [lambda d: d.interleave(lambda x: [x, -x], 4), lambda d: d.shuffle(3, seed=0)]
+)
+def test_after_a_passing_error_a_checkpoint_loses_and_repeats_nothing(then, failing):
+    faults, found = [failing], []
+    dataset = then(data.from_items(range(9)).map(lambda x: 1 / 0 if x in faults else x))
+    iterator = iter(dataset)
+    with pytest.raises(ZeroDivisionError):
+        found.extend(iterator)
+    assert len(found) >= failing - 3
+    faults.clear()
+    iterator.load_state_dict(iterator.state_dict())
+    assert [*found, *iterator] == list(dataset)
 
 
 @pytest.mark.parametrize("parallelism", [1, 2])

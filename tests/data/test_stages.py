@@ -77,6 +77,30 @@ def test_batches_keep_the_structure_and_the_text():
     np.testing.assert_equal(list(batched.unbatch()), rows)
 
 
+@pytest.mark.parametrize("stage", ["batch", "padded_batch"])
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [2**63 + 1, 5],
+        [[1, "a"], [2, "b"]],
+        [[b"a\0"], [b"b"]],
+        [np.ma.array([1, 2], mask=[0, 1])] * 2,
+    ],
+)
+def test_batching_changes_no_value(stage, rows):
+    (batch,) = getattr(data.from_items(rows), stage)(2)
+    assert batch.tolist() == [row.tolist() if hasattr(row, "tolist") else row for row in rows]
+
+
+def test_a_plain_number_takes_its_neighbours_type():
+    assert next(iter(data.from_items([np.float32(1), 0]).batch(2))).dtype == np.float32
+
+
+def test_a_shuffles_windows_move_from_epoch_to_epoch():
+    batches = data.from_items(range(16)).shuffle(8, seed=0).batch(8).repeat(6)
+    assert len({frozenset(batch) for batch in batches}) > 2
+
+
 def test_padding():
     rows = [
         {"ids": np.int32([1, 2]), "mask": [True], "n": 1},

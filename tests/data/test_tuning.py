@@ -3,6 +3,8 @@
 import itertools
 import math
 import time
+import weakref
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -138,30 +140,48 @@ def test_each_stage_has_its_own_costs():
         2,
         5,
     )
-    assert iterator.stats().bottleneck == "map(<lambda>)"
+    assert iterator.stats().bottleneck in (sleeping.name, computing.name)
+    assert (sleeping.name, computing.name) == ("map(<lambda>)", "map(<lambda>) #2")
     assert computing.cpu_seconds >= 0.004 > batch.cpu_seconds
     assert (computing.element_bytes, batch.element_bytes) == (4000, 20_000)
 
 
 @pytest.mark.parametrize(
-    "buffered",
+    ("buffered", "under_way"),
     [
-        lambda d, grow: d.map(grow, parallelism=1).prefetch(500),
-        lambda d, grow: d.map(grow, parallelism=16),
-        lambda d, grow: d.map(grow, parallelism=16, ordered=False),
-        lambda d, grow: d.interleave(lambda x: [grow(x)], parallelism=16),
+        (lambda d, make: d.map(make, parallelism=1).prefetch(500), 1),
+        (lambda d, make: d.map(lambda x: make(x)[:1], parallelism=1).prefetch(500), 1),
+        (
+            lambda d, make: d.map(lambda x: SimpleNamespace(x=make(x)), parallelism=1).prefetch(
+                500
+            ),
+            1,
+        ),
+        (
+            lambda d, make: d.map(make, parallelism=1).map(
+                lambda _: time.sleep(0.005), parallelism=50
+            ),
+            1,
+        ),
+        (lambda d, make: d.map(make, parallelism=3).prefetch(500), 4),
+        (lambda d, make: d.interleave(lambda x: map(make, [x]), parallelism=3), 3),
     ],
 )
-@pytest.mark.parametrize("budget", [1, 3_500_000])
-def test_the_ram_budget_holds_when_elements_suddenly_grow(buffered, budget):
-    def grow(x):
-        return np.zeros(1_000_000 if x >= 60 else 10, np.uint8)
+@pytest.mark.parametrize("budget", [0.001, 5])
+def test_the_ram_budget_holds_when_elements_suddenly_grow(buffered, under_way, budget):
+    """Beside the buffers there are the calls under way, and the element that the consumer has."""
+    large, most = weakref.WeakValueDictionary(), []
 
-    with iter(
-        buffered(data.from_items(range(90)), grow).with_options(ram_budget=budget)
-    ) as iterator:
-        assert sum(time.sleep(0.001) or 1 for _ in iterator) == 90
-        assert 1_000_000 <= iterator.stats().peak_buffered_bytes <= budget + 1_000_000
+    def make(x):
+        if x < 40:
+            return np.zeros(10, np.uint8)
+        large[x] = array = np.zeros(1_000_000, np.uint8)
+        most.append(len(large))
+        return array
+
+    dataset = buffered(data.from_items(range(90)), make).with_options(ram_budget=budget * 1e6)
+    assert sum(time.sleep(0.002) or 1 for _ in dataset) == 90
+    assert max(most) <= budget + under_way + 2
 
 
 def test_a_full_buffer_makes_nothing_more():

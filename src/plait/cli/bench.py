@@ -34,11 +34,21 @@ def bench(
     executor: flags.Executor = None,
     cache_dir: flags.CacheDir = None,
     batch_size: flags.BatchSize = None,
+    batch_axes: flags.BatchAxes = None,
     workers: flags.Workers = 0,
 ) -> None:
     """Time a model in Plait and in other engines, after checking that they agree."""
     options = flags.as_options(
-        backends, strict, threads, placement, pin, executor, cache_dir, batch_size, workers
+        backends,
+        strict,
+        threads,
+        placement,
+        pin,
+        executor,
+        cache_dir,
+        batch_size,
+        workers,
+        batch_axes,
     )
     # With none installed, asking for all of them gives the message that says how to get them.
     peers = flags.split_names(against or "") or engines.installed_peers() or engines.PEERS

@@ -22,10 +22,13 @@ def compile_model(
     placement: flags.Placement = "priority",
     pin: flags.Pin = None,
     executor: flags.Executor = None,
+    batch_axes: flags.BatchAxes = None,
 ) -> None:
     """Compile a model into the cache. With --shape, also check that it takes those sizes."""
     started = time.perf_counter()
-    options = flags.as_options(backends, strict, threads, placement, pin, executor, cache_dir)
+    options = flags.as_options(
+        backends, strict, threads, placement, pin, executor, cache_dir, batch_axes=batch_axes
+    )
     origin = Origin.of(locate(model).path, options)
     program, path, is_new, trouble = origin.obtain()
     if not path:

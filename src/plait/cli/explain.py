@@ -29,11 +29,21 @@ def explain(
     executor: flags.Executor = None,
     cache_dir: flags.CacheDir = None,
     batch_size: flags.BatchSize = None,
+    batch_axes: flags.BatchAxes = None,
     workers: flags.Workers = 0,
 ) -> None:
     """Show a model's clusters, their backends, and the reason for each choice."""
     options = flags.as_options(
-        backends, strict, threads, placement, pin, executor, cache_dir, batch_size, workers
+        backends,
+        strict,
+        threads,
+        placement,
+        pin,
+        executor,
+        cache_dir,
+        batch_size,
+        workers,
+        batch_axes,
     )
     loaded, feeds = warm_model(model, shape, inputs, options)
     explanation = loaded.explain(feeds)

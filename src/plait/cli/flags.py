@@ -41,6 +41,10 @@ CacheDir = Annotated[
 BatchSize = Annotated[
     int | None, Option(metavar="N", help="The rows in each shard. By default, Plait chooses.")
 ]
+BatchAxes = Annotated[
+    list[str] | None,
+    Option(metavar="[NAME=]AXIS", help="Promise that rows are independent along it. Repeatable."),
+]
 Workers = Annotated[int, Option(metavar="N", help="Run the model in this many processes.")]
 Shape = Annotated[
     list[str] | None,
@@ -62,6 +66,7 @@ def as_options(
     cache_dir: Path | None = None,
     batch_size: int | None = None,
     workers: int = 0,
+    batch_axes: Sequence[str] | None = None,
 ) -> Options:
     return Options.of(
         backends=split_names(backends),
@@ -71,6 +76,7 @@ def as_options(
         pin=_parse_pins(pin or ()),
         executor=executor,
         batch_size=batch_size,
+        batch_axes=_parse_axes(batch_axes) if batch_axes else None,
         workers=workers,
         cache_dir=cache_dir,
     )
@@ -78,6 +84,17 @@ def as_options(
 
 def split_names(listing: str) -> tuple[str, ...]:
     return tuple(dict.fromkeys(name.strip() for name in listing.split(",") if name.strip()))
+
+
+def _parse_axes(arguments: Sequence[str]) -> int | dict[str, int | None]:
+    try:
+        if len(arguments) == 1 and "=" not in arguments[0]:
+            return int(arguments[0])
+        pairs = (argument.rsplit("=", 1) for argument in arguments)
+        return {name: None if axis.lower() == "none" else int(axis) for name, axis in pairs}
+    except ValueError:
+        example = "--batch-axes 0, or --batch-axes x=0 --batch-axes rate=none"
+        raise InputError(f"expected {example}, found {' '.join(arguments)!r}") from None
 
 
 def _parse_pins(arguments: Sequence[str]) -> dict[str, str]:

@@ -92,12 +92,22 @@ def run(
     executor: flags.Executor = None,
     cache_dir: flags.CacheDir = None,
     batch_size: flags.BatchSize = None,
+    batch_axes: flags.BatchAxes = None,
     workers: flags.Workers = 0,
 ) -> None:
     """Run a model over files, and write one row for each text, image or item of the batch."""
     started = time.perf_counter()
     options = flags.as_options(
-        backends, strict, threads, placement, pin, executor, cache_dir, batch_size, workers
+        backends,
+        strict,
+        threads,
+        placement,
+        pin,
+        executor,
+        cache_dir,
+        batch_size,
+        workers,
+        batch_axes,
     )
     if ray is not None and (threads or workers):
         raise InputError("--threads and --workers do not go with --ray, which shares out the cores")

@@ -31,8 +31,8 @@ class Crew(ABC):
 
     def __init__(self, scope: Scope) -> None:
         self._run, self.node, self.lock = scope.run, scope.node, scope.run.lock
-        self._work, self._room, self._arrival = (threading.Condition(self.lock) for _ in range(3))
-        self._threads = self._idle = self._blocked = 0
+        self._work, self._arrival = threading.Condition(self.lock), threading.Condition(self.lock)
+        self._threads = self._idle = 0
         self._held = 0.0
         self._is_stopped = False
 
@@ -53,10 +53,6 @@ class Crew(ABC):
     def claim(self) -> Callable[[], None]:
         """The next job, which is run without the lock."""
 
-    @abstractmethod
-    def is_awaited(self, slot: Slot) -> bool:
-        """Whether it is the one element that the stage always has room for."""
-
     def recruit(self) -> None:
         if self._is_stopped or not self.has_job():
             return
@@ -73,29 +69,22 @@ class Crew(ABC):
         self._is_stopped = True
         self._run.backgrounds.discard(self)
         self._hold(-self._held)
-        for condition in (self._work, self._room, self._arrival):
-            condition.notify_all()
+        self._work.notify_all()
+        self._arrival.notify_all()
 
     def has_room(self) -> bool:
-        return self._run.buffered + self.node.size <= self._run.ram_budget
+        return self._run.buffered + self.node.footprint <= self._run.ram_budget
 
     def reserve(self, queue: deque[Slot]) -> Slot:
         """Work that is under way counts as an element of the size that is expected."""
-        queue.append(slot := Slot(self.node.size))
+        queue.append(slot := Slot(self.node.footprint))
         self._hold(slot.size)
         return slot
 
     def finish(self, slot: Slot, element: Any, error: BaseException | None = None) -> None:
-        """An element that is larger than expected stays with its thread until there is room."""
-        size, run = 0 if error else size_of(element), self._run
+        size = 0 if error else size_of(element)
         with self.lock:
             self.node.note_size(size)
-            while size > slot.size and run.buffered - slot.size + size > run.ram_budget:
-                if self._is_stopped or self.is_awaited(slot):
-                    break
-                self._blocked += 1
-                self._room.wait()
-                self._blocked -= 1
             if not self._is_stopped:
                 self._hold(size - slot.size)
                 slot.element, slot.error, slot.size, slot.is_done = element, error, size, True
@@ -104,7 +93,6 @@ class Crew(ABC):
     def wait(self) -> None:
         """For the consumer, until another element is done. The lock is held."""
         self.recruit()
-        self.release_blocked()
         start = perf_counter()
         if not self._is_stopped:
             self._arrival.wait()
@@ -117,12 +105,7 @@ class Crew(ABC):
         if self._is_stopped:
             raise Stopped
         self._hold(-slot.size)
-        self.release_blocked()
         self.recruit()
-
-    def release_blocked(self) -> None:
-        if self._blocked:
-            self._room.notify_all()
 
     def _hold(self, size: float) -> None:
         self._held += size

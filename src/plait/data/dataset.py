@@ -40,7 +40,7 @@ def from_items(items: Iterable[Any]) -> Dataset:
 
 def from_files(patterns: Paths) -> Dataset:
     """The paths, as strings, of files that are named, match a glob, or lie below a folder."""
-    return Dataset(sources.Items(tuple(sources.matching_files(patterns)), "from_files"))
+    return Dataset(sources.Files(tuple(sources.matching_files(patterns))))
 
 
 def from_lines(patterns: Paths, *, encoding: str = "utf-8") -> Dataset:

@@ -37,7 +37,7 @@ class DatasetIterator:
         self._state, self._items = state, Scope(run, self._stage, self._root).open(state)
         self._tuner = Tuner(run, self._root, self._consumer, self._settings)
         self._left_at: tuple[float, float, int] | None = None
-        self._owner = os.getpid()
+        self._owner, self._failure = os.getpid(), ""
         self._close = weakref.finalize(self, _shut_down, run, self._tuner, self._owner)
 
     def __iter__(self) -> Self:
@@ -47,6 +47,10 @@ class DatasetIterator:
         if os.getpid() != self._owner:
             raise PlaitError("an iterator does not survive a fork: make one in the new process")
         with self._taking:
+            if self._failure:
+                raise PlaitError(
+                    f"the iteration ended with {self._failure}: go on from a checkpoint"
+                )
             if self._left_at:
                 consumer = self._consumer
                 consumer.made += 1
@@ -61,6 +65,8 @@ class DatasetIterator:
                 self.close()
                 if isinstance(error, Stopped):
                     raise StopIteration from None
+                if not isinstance(error, StopIteration):
+                    self._failure = type(error).__name__  # More calls must not look like the end.
                 raise
             self._left_at = time.perf_counter(), time.thread_time(), threading.get_ident()
             return element

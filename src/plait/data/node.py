@@ -81,6 +81,11 @@ class Node:
         """Growth counts at once, and shrinking by degrees."""
         self.size = max(size, self.size + (size - self.size) / 8)
 
+    @property
+    def footprint(self) -> float:
+        """What an element that is being worked on holds: first its input, and then its result."""
+        return max(self.size, self.input.size if self.input else 0)
+
     def children(self) -> list[Node]:
         return [*filter(None, [self.input]), *self.inner.copy().values()]
 

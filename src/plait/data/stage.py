@@ -107,9 +107,16 @@ class Run:
         if self.buffered > self.most_buffered:
             self.most_buffered = self.buffered
 
-    def node(self, stage: Stage) -> Node:
-        node = Node(stage.label, stage.knobs, self.alarm.set)
-        node.ratio, node.input = stage.ratio, self.node(stage.input) if stage.input else None
+    def node(self, stage: Stage, in_lane: bool = False) -> Node:
+        """The lanes of an `interleave` are what runs in parallel, and not the stages in them."""
+        knobs = stage.knobs
+        if in_lane and knobs and knobs.threads is None:
+            knobs = replace(knobs, threads=0)
+        node = Node(stage.label, knobs, self.alarm.set)
+        node.ratio, node.input = (
+            stage.ratio,
+            self.node(stage.input, in_lane) if stage.input else None,
+        )
         return node
 
 
@@ -122,6 +129,7 @@ class Scope:
     node: Node
     epoch: tuple[int, ...] = ()  # Which turn this is of each `repeat` and `flat_map` around it.
     in_order: bool = False  # Whether a later stage relies on the order, whatever `ordered` says.
+    in_lane: bool = False
     is_brief: bool = False  # Only an element or two are wanted, so nothing should read ahead.
 
     def input(self, state: State, **changes: Any) -> Generator[Item, None, None]:
@@ -136,9 +144,11 @@ class Scope:
         while each:
             form += type(each), each.knobs, each.ratio
             each = each.input
+        in_lane = self.in_lane or self.stage.knobs is not None
         node = self.node.inner.get(key := tuple(form))
-        node = node or self.node.inner.setdefault(key, self.run.node(stage))
-        return replace(self, stage=stage, node=node, epoch=(*self.epoch, number)).open(state)
+        node = node or self.node.inner.setdefault(key, self.run.node(stage, in_lane))
+        epoch = *self.epoch, number
+        return replace(self, stage=stage, node=node, epoch=epoch, in_lane=in_lane).open(state)
 
     def open(self, state: State) -> Generator[Item, None, None]:
         run, stage, node = self.run, self.stage, self.node

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from plait.data.node import Node
 from plait.data.stage import Run
@@ -58,14 +59,16 @@ class Stats:
 
 
 def stats_of(run: Run, root: Node, consumer: Node) -> Stats:
-    stages = tuple(_stages(root, 1))
-    times = {
-        stage.name: stage.seconds_per_output
-        for stage in sorted(stages, key=lambda s: s.seconds_per_output)
-    }
+    stages, seen = [], Counter[str]()
+    for stage in _stages(root, 1):
+        seen[stage.name] += 1
+        stages.append(
+            replace(stage, name=f"{stage.name} #{n}") if (n := seen[stage.name]) > 1 else stage
+        )
+    times = {stage.name: stage.seconds_per_output for stage in stages}
     times["consumer"] = consumer.wall / max(consumer.made, 1)
     bottleneck = max(times, key=times.__getitem__) if any(times.values()) else None
-    return Stats(stages, bottleneck, max(round(run.buffered), 0), round(run.most_buffered))
+    return Stats(tuple(stages), bottleneck, max(round(run.buffered), 0), round(run.most_buffered))
 
 
 def _stages(node: Node, times: float) -> Iterator[StageStats]:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from plait.data import elements
 from plait.data.settings import Cardinality
 from plait.data.stage import Item, Scope, Stage, State, position
-from plait.data.stages.function import Function
+from plait.data.stages.function import Function, outline
 from plait.data.stages.holding import Holding
 from plait.errors import InputError
 
@@ -61,6 +61,9 @@ class PaddedBatch(Batch):
         super().__init__(input, size, drop_remainder)
         self._fill, self.label = fill, f"padded_{self.label}"
 
+    def identity(self) -> str:
+        return f"{self.label} with {outline(self._fill)}"
+
     def _join(self, batch: Sequence[Any]) -> Any:
         return pad(batch, self._fill)
 
@@ -88,7 +91,7 @@ class BucketByLength(Stage):
         self.label = f"bucket_by_length({self._length.name})"
 
     def identity(self) -> str:
-        return f"{self.label} at {self._boundaries} in {self._sizes}"
+        return f"{self.label} at {self._boundaries} in {self._sizes} with {outline(self._fill)}"
 
     def items(self, scope: Scope, state: Any) -> Iterator[Item]:
         last, seen, pairs = state or (None, 0, ())

@@ -4,9 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from pathlib import PurePath
 from typing import Any
 
+import numpy as np
+
 from plait.errors import InputError
+
+_OUTLINED = 64
 
 
 class Function:
@@ -16,14 +21,30 @@ class Function:
         if not callable(call):
             raise InputError(f"expected a function, found {type(call).__name__}")
         self.call = named = call
+        bound: list[str] = []
         while isinstance(named, partial):
+            bound += map(outline, named.args)
+            bound += (f"{key}={outline(value)}" for key, value in named.keywords.items())
             named = named.func
-        self.name: str = getattr(named, "__name__", type(named).__name__)
+        name = getattr(named, "__name__", type(named).__name__)
+        self.name = ", ".join([name, *(text[:40] for text in bound)])
 
     def __reduce__(self) -> tuple[Any, ...]:
         import cloudpickle
 
         return _unpickled, (cloudpickle.dumps(self.call),)
+
+
+def outline(value: Any) -> str:
+    """Only what is the same in every process: other objects' texts hold their addresses."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = np.asarray(value).flat[:_OUTLINED].tolist()
+    if isinstance(value, dict):
+        value = list(value.items())
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(outline, value[:_OUTLINED]))}]"
+    is_plain = isinstance(value, str | bytes | int | float | PurePath | None)
+    return str(value)[:1000] if is_plain else type(value).__name__
 
 
 def _unpickled(content: bytes) -> Function:

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from plait.data.background import Crew, Slot
+from plait.data.elements import size_of
 from plait.data.node import Knobs
 from plait.data.settings import Cardinality
 from plait.data.stage import Item, Scope, Stage, State, position
@@ -110,12 +111,11 @@ class _Mappers(Crew):
         self._is_reading = True
         return partial(self._make, self.reserve(self._slots))
 
-    def is_awaited(self, slot: Slot) -> bool:
-        return slot is self._slots[0]
-
     def _make(self, slot: Slot) -> None:
         try:
             item = next(self._source)
+            assert self.node.input
+            self.node.input.note_size(size_of(item[0]))
             with self.lock:
                 slot.state, self._is_reading = item[1], False
                 self.recruit()

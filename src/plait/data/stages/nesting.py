@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -55,8 +55,9 @@ class FlatMap(_Nesting):
 class _Lane:
     """One element of the input, as it is being expanded."""
 
-    def __init__(self, items: Iterator[Item], before: State, inner: State) -> None:
-        self.items, self.state = items, (before, inner)
+    def __init__(self, items: Iterator[Item], state: Any) -> None:
+        """`state` is the input's before that element and the expansion's, or empty if unread."""
+        self.items, self.state = items, state
         self.slots: deque[Slot] = deque()
         self.is_free = True  # Nobody is reading it, and it has not ended.
 
@@ -79,27 +80,29 @@ class Interleave(_Nesting):
         self.knobs = Knobs(0 if parallelism == 1 else parallelism, cycle)
 
     def items(self, scope: Scope, state: Any) -> Iterator[Item]:
-        last, turn, spent, states = state or (None, 0, 0, ())
+        last, turn, spent, states = state or (None, 0, 0, [()] * self._cycle)
         source, overtakes = scope.input(last), not (self._ordered or scope.in_order)
 
+        failure: Exception | None = None
+
         def following() -> _Lane | None:
-            nonlocal last
+            """An error of the input is raised in this lane's turn, after all that comes before."""
+            nonlocal last, failure
             try:
-                item = next(source)
-            except StopIteration:
-                return None
+                item = None if failure else next(source, None)
             except Exception as error:
-                # It is raised in this lane's turn, after all that comes before.
-                return _Lane(_raising(error), last, None)
+                failure = error
+            if failure:
+                return _Lane(_raising(failure), ())
+            if not item:
+                return None
             before, last = last, item[1]
-            return _Lane(self._expanded(scope, item, None), before, None)
+            return _Lane(self._expanded(scope, item, None), (before, None))
 
-        def reopened(before: State, inner: State) -> Iterator[Item]:
-            item = next(scope.input(before, is_brief=True))
-            yield from self._expanded(scope, item, inner)
-
-        lanes = [each and _Lane(reopened(*each), *each) for each in states]
-        lanes = lanes or [following() for _ in range(self._cycle)]
+        lanes = self._reopened(scope, states)
+        for number in (*range(turn, len(lanes)), *range(turn)):
+            if states[number] is not None and not states[number]:
+                lanes[number] = following()
         with _Readers(scope, lanes) as readers:
             while any(lanes):
                 chosen, item = readers.take(turn, overtakes) if lanes[turn] else (turn, None)
@@ -116,6 +119,19 @@ class Interleave(_Nesting):
                 )
                 if item:
                     yield item[0], (last, turn, spent, [lane and lane.state for lane in lanes])
+
+    def _reopened(self, scope: Scope, states: Sequence[Any]) -> list[_Lane | None]:
+        """Their elements are read again in one pass, unless they lie far apart."""
+        lanes: list[_Lane | None] = [None] * len(states)
+        source: Iterator[Item] | None = None
+        reached = 0
+        for start, number in sorted((position(s[0]), n) for n, s in enumerate(states) if s):
+            before, inner = states[number]
+            if not source or start - reached > self._cycle:
+                source, reached = scope.input(before, is_brief=True), start
+            item, reached = next(islice(source, start - reached, None)), start + 1
+            lanes[number] = _Lane(self._expanded(scope, item, inner), (before, inner))
+        return lanes
 
 
 def _raising(error: Exception) -> Iterator[Item]:
@@ -161,10 +177,6 @@ class _Readers(Crew):
         lane.is_free, slot = False, self.reserve(lane.slots)
         self.recruit()
         return partial(self._read, lane, slot)
-
-    def is_awaited(self, slot: Slot) -> bool:
-        lane = self._lanes[self._turn]
-        return bool(lane and lane.slots and lane.slots[0] is slot)
 
     def _in_turn(self) -> list[tuple[int, _Lane]]:
         numbered = list(enumerate(self._lanes))

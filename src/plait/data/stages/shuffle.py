@@ -29,35 +29,41 @@ class Shuffle(Stage):
         """The next window fills as this one empties, so the input never has to hurry."""
         first, start, given = state or (0, None, 0)
         source, seed = scope.input(start), scope.run.seed if self._seed is None else self._seed
-        upcoming: list[tuple[Any, int]] = []
-        last: State = start
+        upcoming: list[tuple[Any, int, State]] = []
+        failures: list[Exception] = []
         with Holding(scope) as holding:
 
-            def read(most: int) -> None:
-                nonlocal last
-                for element, last in islice(source, most):  # noqa: B007
-                    upcoming.append((element, size := size_of(element)))
-                    holding.add(size)
+            def fill(length: int) -> None:
+                try:
+                    for element, after in islice(source, max(length - len(upcoming), 0)):
+                        upcoming.append((element, size := size_of(element), after))
+                        holding.add(size)
+                except Exception as error:
+                    failures.append(error)  # It belongs to a window that has not begun.
 
             for number in count(first):
-                read(self._size - len(upcoming))
-                if not upcoming:
+                random = Random(f"{seed} {scope.epoch} {number}").random
+                fill(self._size + (number == 0))
+                if failures:
+                    raise failures[0]
+                if not (length := len(upcoming)):
                     return
-                window, end = _permuted(upcoming, f"{seed} {scope.epoch} {number}"), last
-                upcoming.clear()
-                for place in range(len(window)):
-                    element, size = window.pop()
+                if length > self._size:
+                    # The windows' edges move from epoch to epoch, unless one holds everything.
+                    length = self._size - int(random() * self._size / 2)
+                # Of Python's generator, only `random` is promised to stay as it is.
+                window, end = (
+                    sorted(upcoming[:length], key=lambda _: random()),
+                    upcoming[length - 1][2],
+                )
+                del upcoming[:length]
+                for place in range(length):
+                    element, size, _ = window.pop()
                     holding.add(-size)
                     if place >= given:
                         yield (
                             element,
                             (number, start, place + 1) if window else (number + 1, end, 0),
                         )
-                        read(1 if window else 0)
+                        fill(min(len(upcoming) + 1, self._size - len(window)))
                 start, given = end, 0
-
-
-def _permuted(elements: list[Any], seed: str) -> list[Any]:
-    """Of Python's generator, only `random` is promised to stay the same in later versions."""
-    draw = Random(seed).random
-    return sorted(elements, key=lambda _: draw())

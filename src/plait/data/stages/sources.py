@@ -6,17 +6,17 @@ import codecs
 import glob
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
 from itertools import islice
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
 import xxhash
 
-from plait.data.elements import leaves
 from plait.data.settings import Cardinality
 from plait.data.stage import Item, Scope, Stage
-from plait.data.stages.function import Function
+from plait.data.stages.function import Function, outline
 from plait.errors import InputError
 
 Paths: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
@@ -33,31 +33,39 @@ class Unreplayable(Exception):
 
 
 class Items(Stage):
-    def __init__(self, items: Sequence[Any], label: str = "from_items") -> None:
-        self._items, self.label = items, label
+    label = "from_items"
+
+    def __init__(self, items: Sequence[Any]) -> None:
+        self._items = items
 
     @property
     def cardinality(self) -> Cardinality:
         return len(self._items)
 
     def identity(self) -> str:
-        count, hasher = len(self._items), xxhash.xxh3_64()
-        for index in range(0, count, count // _SAMPLES + 1):
-            for leaf in leaves(self._items[index]):
-                hasher.update(_sample(leaf))
-        return f"{self.label}({count} items, {hasher.hexdigest()})"
+        return f"{self.label}({len(self._items)} items, {self._digest})"
 
     def items(self, scope: Scope, state: int | None) -> Iterator[Item]:
         for index in range(state or 0, len(self._items)):
             yield self._items[index], index + 1
 
+    @cached_property
+    def _digest(self) -> str:
+        # Other sequences may compute their items, slowly or at random.
+        is_plain = isinstance(self._items, tuple | range | np.ndarray)
+        sample = self._items[:: len(self._items) // _SAMPLES + 1] if is_plain else ()
+        return xxhash.xxh3_64_hexdigest(ascii(list(map(self._mark, sample))).encode())
 
-def _sample(leaf: Any) -> bytes:
-    """Only what is the same in every process: other objects' texts hold their addresses."""
-    if isinstance(leaf, np.ndarray | np.generic) and not leaf.dtype.hasobject:
-        return np.asarray(leaf).flat[:64].tobytes()
-    plain = isinstance(leaf, str | bytes | int | float | PurePath)
-    return (ascii(str(leaf))[:4096] if plain else type(leaf).__name__).encode()
+    def _mark(self, item: Any) -> object:
+        return outline(item)
+
+
+class Files(Items):
+    label = "from_files"
+
+    def _mark(self, item: str) -> object:
+        """Not its folder, so that a data set may move."""
+        return os.path.basename(item), os.path.isfile(item) and os.path.getsize(item)
 
 
 def matching_files(patterns: Paths) -> list[str]:
@@ -66,13 +74,24 @@ def matching_files(patterns: Paths) -> list[str]:
     for given in [patterns] if isinstance(patterns, str | os.PathLike) else patterns:
         pattern = os.path.expanduser(given)
         if os.path.isdir(pattern):
-            matches = glob.glob(os.path.join(glob.escape(pattern), "**"), recursive=True)
+            matches = list(_below(pattern))
         else:
             matches = [pattern] if os.path.exists(pattern) else glob.glob(pattern, recursive=True)
         if not (files := sorted(path for path in matches if not os.path.isdir(path))):
             raise InputError(f"no file matches {pattern!r}")
         found += files
     return found
+
+
+def _below(folder: str) -> Iterator[str]:
+    """Not by a glob, which would pass over a folder that cannot be read."""
+
+    def refuse(error: OSError) -> None:
+        raise InputError(f"cannot read {error.filename!r}: {error.strerror}")
+
+    for parent, folders, files in os.walk(folder, onerror=refuse, followlinks=True):
+        folders[:] = (name for name in folders if not name.startswith("."))
+        yield from (os.path.join(parent, name) for name in files if not name.startswith("."))
 
 
 class _Files(Stage):
@@ -106,22 +125,23 @@ class Lines(_Files):
         return f"{super().identity()} in {self._encoding}"
 
     def items(self, scope: Scope, state: Any) -> Iterator[Item]:
-        first, mark, past = state or (0, 0, 0)
+        first, mark, past = state or (0, "", 0)
         for number, path in islice(enumerate(self._paths), first, None):
             try:
                 with path.open(encoding=self._encoding) as file:
                     if mark:
-                        file.seek(mark)
+                        file.seek(int(mark))
                     for _ in range(past):
                         file.readline()
                     while line := file.readline():
                         past += 1
                         if past >= _LINES_PER_MARK and file.seekable():
-                            mark, past = file.tell(), 0
+                            # As text, since it is too long a number for most readers of JSON.
+                            mark, past = str(file.tell()), 0
                         yield line.removesuffix("\n"), (number, mark, past)
             except UnicodeError as error:
                 raise InputError(f"{str(path)!r} is not in the encoding given: {error}") from None
-            mark = past = 0
+            mark, past = "", 0
 
 
 class Parquet(_Files):

@@ -44,8 +44,8 @@ def _neighbours(model: Model, choice: list[int]) -> Iterator[list[int]]:
         for value in {min(max(step, least), most) for step in steps} - {now}:
             yield (changed := _changed(choice, place, value))
             if place % 2 == 0 and (now == 0 or value < now):
-                # A first thread may be of no use without room for a batch. And a buffer can hold the
-                # elements that threads did.
+                # A first thread may be of no use without room for a batch. And a buffer can hold
+                # the elements that threads did.
                 buffer = 4 * (choice[place + 1] + now) if now else 64
                 yield _within(model, _changed(changed, place + 1, buffer))
 

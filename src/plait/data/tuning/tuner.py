@@ -102,7 +102,7 @@ class Tuner(threading.Thread):
             fed = {child: (consumed(node, child), costs(child)) for child in node.children()}
             inputs = [fed.pop(node.input)] if node.input else []
             gil = cpu * node.is_held_by_gil
-            return Costs(seconds, cpu, gil, node.size, inputs, list(fed.values()), slot)
+            return Costs(seconds, cpu, gil, node.footprint, inputs, list(fed.values()), slot)
 
         model = Model(costs(self._root), costs(self._consumer), parameters, self._limits)
         before = [value for node in tunable for value in (node.threads, node.buffer)]
