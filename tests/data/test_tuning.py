@@ -44,7 +44,7 @@ def reading_and_decoding(wait, limits, consumer=NOBODY, size=1e5):
 def test_synchronous_times_add_and_parallel_ones_divide():
     model = reading_and_decoding(0.05, Limits(1000, 1000, math.inf))
     assert model.seconds([0, 1, 0, 1]) == pytest.approx(32 * 0.0531 + 1e-3, rel=0.001)
-    assert model.seconds([4, 99, 10, 99]) == pytest.approx(32 * 0.005, rel=0.03)
+    assert model.seconds([4, 999, 10, 999]) == pytest.approx(32 * 0.005, rel=0.03)
 
 
 @on_both

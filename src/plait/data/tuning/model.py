@@ -7,10 +7,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
-# What it costs to pass an element between threads. All of that holds the GIL.
-HAND_OVER_SECONDS = 30e-6
+# What it costs to pass an element between threads, and to wake one. All of that holds the GIL.
+_HAND_OVER_SECONDS, _WAKING_SECONDS = 15e-6, 60e-6
+# The share of their time that threads with no buffer lose, as they wait behind a slower element.
+_BLOCKED_SHARE = 0.3
 # What doubling a stage's threads, or its buffer, must save of the time.
-_PRICE_OF_THREADS, _PRICE_OF_BUFFER = 0.02, 0.006
+_PRICE_OF_THREADS, _PRICE_OF_BUFFER = 0.01, 0.004
 # How sharply the time levels off at what the cores or the GIL allow. A gentle bend leaves slack.
 _SHARPNESS = 4
 
@@ -57,9 +59,15 @@ class Costs:
         work = self.seconds + sum(
             r * child.delay(choice, self.seconds / r) for r, child in self.inner
         )
-        own = (work + HAND_OVER_SECONDS) / threads
+        blocking = 1 + _BLOCKED_SHARE * (threads - 1) / (threads + buffer)
+        own = (work + _hand_over(buffer)) * blocking / threads
         period = own + sum(r * child.delay(choice, own / r, r) for r, child in self.inputs)
         return wait_at_buffer(period, pause, (threads + buffer) / max(burst, 1))
+
+
+def _hand_over(buffer: float) -> float:
+    """One end sleeps about once for each fill of the buffer."""
+    return _HAND_OVER_SECONDS + _WAKING_SECONDS / (1 + buffer)
 
 
 def wait_at_buffer(producer: float, consumer: float, capacity: float) -> float:
@@ -98,8 +106,8 @@ class Model:
 
     def seconds(self, choice: Choice) -> float:
         """From one output to the next."""
-        hand_overs = HAND_OVER_SECONDS * sum(
-            times for times, _, slot in self._tunable if choice[slot]
+        hand_overs = sum(
+            times * _hand_over(choice[slot + 1]) for times, _, slot in self._tunable if choice[slot]
         )
         pause = self._consumer.seconds
         unhindered = pause + self._root.delay(choice, pause)

@@ -8,6 +8,8 @@ import threading
 import time
 from collections import defaultdict
 
+import psutil
+
 from plait.data.node import Node
 from plait.data.settings import Settings
 from plait.data.stage import Run
@@ -36,7 +38,7 @@ class Tuner(threading.Thread):
         self._limits = Limits(cores, settings.cpu_budget or cores, run.ram_budget)
         self._estimates: dict[Node, Estimate] = defaultdict(Estimate)
         self._held_until: dict[Node, float] = defaultdict(float)
-        self._clocks = time.perf_counter(), time.process_time(), 0.0
+        self._clocks = _clocks(0)
         self.is_dismissed = threading.Event()
 
     def run(self) -> None:
@@ -62,9 +64,13 @@ class Tuner(threading.Thread):
             for node in nodes
             if node.knobs and node.knobs.is_remote
         )
-        before, self._clocks = self._clocks, (time.perf_counter(), time.process_time(), remote)
-        seconds, here, elsewhere = (b - a for a, b in zip(before, self._clocks, strict=True))
-        is_saturated = (here + elsewhere) / seconds >= _SATURATED * self._limits.cores
+        before, self._clocks = self._clocks, _clocks(remote)
+        seconds, here, elsewhere, rested = (
+            b - a for a, b in zip(before, self._clocks, strict=True)
+        )
+        used, idle = (here + elsewhere) / seconds / self._limits.cores, rested / seconds
+        # Other processes, or a hypervisor, may be taking the rest.
+        is_saturated = used >= _SATURATED or (used > 0.5 and idle < 1 - _SATURATED)
         is_contended = is_saturated or any(node.is_held_by_gil for node in nodes)
         for node in nodes:
             self._estimates[node].update(node, seconds, is_contended)
@@ -130,6 +136,13 @@ class Tuner(threading.Thread):
         threads = (0, max(most, 1)) if knobs.threads is None else (knobs.threads,) * 2
         buffer = (1, _MOST_BUFFER) if knobs.buffer is None else (knobs.buffer,) * 2
         return Parameter(*threads), Parameter(*buffer)
+
+
+def _clocks(remote: float) -> tuple[float, ...]:
+    """The time, the CPU time here and in other processes, and how long the mean core was idle."""
+    times = psutil.cpu_times()
+    idle = (times.idle + getattr(times, "iowait", 0)) / (psutil.cpu_count() or 1)
+    return time.perf_counter(), time.process_time(), remote, idle
 
 
 def _is_gil_busy() -> bool:
