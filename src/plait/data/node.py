@@ -55,6 +55,7 @@ class Node:
         self.least_idle = math.inf  # Of any one element, since the tuner last looked.
         self.size = 0.0  # Of a recent large element.
         self.is_held_by_gil = False
+        self.changed_at = 0, 0.0, 0.0  # The totals before the last element that was unusual.
         # Recent times outside this band wake the tuner.
         self.usual, self._recent = (0.0, math.inf), 0.0
 
@@ -73,7 +74,8 @@ class Node:
             self.least_idle = wall - cpu
         self._recent = recent = self._recent + (wall - self._recent) / 4
         if not self.usual[0] <= recent <= self.usual[1]:
-            self.usual = 0.0, math.inf
+            self.usual, self.least_idle = (0.0, math.inf), wall - cpu
+            self.changed_at = self.made - 1, self.wall - wall, self.cpu - cpu
             self._alarm()
         return result
 

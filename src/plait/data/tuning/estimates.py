@@ -41,7 +41,8 @@ class Estimate:
     def update(self, node: Node, seconds: float, is_contended: bool) -> None:
         before, now = self._totals, Totals(node.made, node.wall, node.cpu)
         self._totals, self.cores, self.slowdown = now, (now.cpu - before.cpu) / seconds, 0
-        if not (count := now.made - before.made):
+        before = max(before, Totals(*node.changed_at))  # What came before a change is of no use.
+        if (count := now.made - before.made) <= 0:
             return
         wall, cpu = (now.wall - before.wall) / count, (now.cpu - before.cpu) / count
         least_idle, node.least_idle = max(node.least_idle, 0), math.inf
@@ -51,7 +52,7 @@ class Estimate:
         self._threads = threads
 
         has_changed = not self.wall / 3 <= wall <= self.wall * 3
-        weight = 1 if not before.made else max(count / (count + _INERTIA), 0.7 * has_changed)
+        weight = 1 if not before.made else max(count / (count + _INERTIA), 0.9 * has_changed)
         self.wall += weight * (wall - self.wall)
         self.cpu += weight * (cpu - self.cpu)
         idle = max(self.wall - self.cpu, 0)
