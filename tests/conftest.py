@@ -24,6 +24,8 @@ settings.register_profile(
 )
 settings.load_profile("plait")
 pytest.register_assert_rewrite("tests.models")
+# `test_apart.py` runs these.
+collect_ignore = ["test_ray.py", "cli/test_cluster.py"]
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 
 from plait import data
-from plait.data.tuning import tuner
 from plait.data.tuning.model import Costs, Limits, Model, Parameter, wait_at_buffer
 from plait.data.tuning.optimisers import OPTIMISERS
 from plait.options import allowed_threads, available_memory
@@ -99,19 +98,16 @@ def test_threads_follow_the_workload(algorithm):
 
 
 def test_a_settled_tuner_sleeps_until_the_workload_changes(monkeypatch):
-    monkeypatch.setattr(tuner, "_FIRST_PERIOD", 0.3)
-    monkeypatch.setattr(tuner, "_LONGEST_PERIOD", 600)
-    wait, waits = [0], []
+    wait, naps = [0], []
     with iter(ENDLESS.map(lambda x: wait[0] and time.sleep(wait[0]))) as iterator:
+        for _ in range(1000):
+            next(iterator)
         alarm = iterator._run.alarm
         sleep = alarm.wait
-        monkeypatch.setattr(
-            alarm, "wait", lambda seconds: waits.append(seconds) or sleep(600 * (len(waits) > 1))
-        )
-        next(iterator)
-        until(lambda: len(waits) == 2)
-        assert waits[1] > 2 * waits[0]
-        wait[0] = 0.05
+        # Once it would sleep for a second, only the alarm wakes it.
+        monkeypatch.setattr(alarm, "wait", lambda s: naps.append(s) or sleep(600 if s > 1 else 0))
+        until(lambda: naps and naps[-1] > 1 and not alarm.is_set())
+        wait[0] = 0.1
         drain_until(iterator, lambda stats: stats.stages[-1].parallelism > 1)
 
 

@@ -10,6 +10,7 @@ from plait.cli import cache
 from plait.cli.bench import bench
 from plait.cli.compile import compile_model
 from plait.cli.explain import explain
+from plait.cli.flags import with_options
 from plait.cli.messages import plain_errors
 from plait.cli.profile import profile
 from plait.cli.run import RunCommand, run
@@ -23,12 +24,12 @@ app = typer.Typer(
     # Help and usage errors quote brackets, which are not markup.
     rich_markup_mode=None,
 )
-app.command(cls=RunCommand)(run)
-app.command()(bench)
-app.command()(explain)
-app.command()(profile)
-app.command()(verify)
-app.command("compile")(compile_model)
+app.command(cls=RunCommand)(with_options(run))
+app.command()(with_options(bench))
+app.command()(with_options(explain))
+app.command()(with_options(profile))
+app.command()(with_options(verify, ("cache_dir", "batch_size", "batch_axes", "workers")))
+app.command("compile")(with_options(compile_model, ("batch_size", "workers")))
 app.add_typer(cache.app, name="cache")
 
 

@@ -18,6 +18,7 @@ from plait.runtime.inputs import format_shape
 
 
 def bench(
+    options: Options,
     model: flags.Source,
     shape: flags.Shape = None,
     inputs: flags.Inputs = None,
@@ -26,30 +27,8 @@ def bench(
         Option(metavar="NAMES", help="Of onnxruntime,openvino. By default, those installed."),
     ] = None,
     as_json: flags.Json = False,
-    backends: flags.Backends = "cpu",
-    strict: flags.Strict = False,
-    threads: flags.Threads = None,
-    placement: flags.Placement = "priority",
-    pin: flags.Pin = None,
-    executor: flags.Executor = None,
-    cache_dir: flags.CacheDir = None,
-    batch_size: flags.BatchSize = None,
-    batch_axes: flags.BatchAxes = None,
-    workers: flags.Workers = 0,
 ) -> None:
     """Time a model in Plait and in other engines, after checking that they agree."""
-    options = flags.as_options(
-        backends,
-        strict,
-        threads,
-        placement,
-        pin,
-        executor,
-        cache_dir,
-        batch_size,
-        workers,
-        batch_axes,
-    )
     # With none installed, asking for all of them gives the message that says how to get them.
     peers = flags.split_names(against or "") or engines.installed_peers() or engines.PEERS
     engines.check_peers(peers)

@@ -8,27 +8,18 @@ from plait.cli import flags
 from plait.cli.messages import say
 from plait.cli.source import locate
 from plait.errors import BackendError
+from plait.options import Options
 from plait.origin import Origin
 from plait.tables import size
 
 
 def compile_model(
+    options: Options,
     model: flags.Source,
     shape: flags.Shape = None,
-    cache_dir: flags.CacheDir = None,
-    backends: flags.Backends = "cpu",
-    strict: flags.Strict = False,
-    threads: flags.Threads = None,
-    placement: flags.Placement = "priority",
-    pin: flags.Pin = None,
-    executor: flags.Executor = None,
-    batch_axes: flags.BatchAxes = None,
 ) -> None:
     """Compile a model into the cache. With --shape, also check that it takes those sizes."""
     started = time.perf_counter()
-    options = flags.as_options(
-        backends, strict, threads, placement, pin, executor, cache_dir, batch_axes=batch_axes
-    )
     origin = Origin.of(locate(model).path, options)
     program, path, is_new, trouble = origin.obtain()
     if not path:

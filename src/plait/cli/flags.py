@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
+from functools import wraps
+from inspect import Signature, signature
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -56,17 +58,34 @@ Inputs = Annotated[
 Json = Annotated[bool, Option("--json", help="Print the report as JSON.")]
 
 
-def as_options(
-    backends: str,
-    strict: bool,
-    threads: int | None,
-    placement: str,
-    pin: Sequence[str] | None,
-    executor: str | None,
-    cache_dir: Path | None = None,
-    batch_size: int | None = None,
-    workers: int = 0,
-    batch_axes: Sequence[str] | None = None,
+def with_options(
+    command: Callable[..., None], without: Collection[str] = ()
+) -> Callable[..., None]:
+    """The command, with the flags of `_as_options` in place of its `options`."""
+    own, shared = (signature(each, eval_str=True).parameters for each in (command, _as_options))
+    names = [name for name in shared if name not in without]
+
+    @wraps(command)
+    def parsed(**arguments: Any) -> None:
+        options = _as_options(**{name: arguments.pop(name) for name in names})
+        command(options=options, **arguments)
+
+    parameters = [*(own[name] for name in own if name != "options"), *map(shared.get, names)]
+    parsed.__signature__ = Signature(parameters)  # type: ignore[attr-defined, arg-type]
+    return parsed
+
+
+def _as_options(
+    backends: Backends = "cpu",
+    strict: Strict = False,
+    threads: Threads = None,
+    placement: Placement = "priority",
+    pin: Pin = None,
+    executor: Executor = None,
+    cache_dir: CacheDir = None,
+    batch_size: BatchSize = None,
+    batch_axes: BatchAxes = None,
+    workers: Workers = 0,
 ) -> Options:
     return Options.of(
         backends=split_names(backends),

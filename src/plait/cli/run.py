@@ -23,6 +23,7 @@ from plait.cli.inference.request import Request
 from plait.cli.inference.stream import run_here, run_on_ray
 from plait.cli.messages import counted, say
 from plait.errors import InputError
+from plait.options import Options
 
 _RAY_ADDRESS = re.compile(r"auto|local|ray://.+|[^-/][^/]*:\d+")
 
@@ -43,6 +44,7 @@ def _valued(metavar: str, help: str, *names: str, **limits: Any) -> Any:
 
 
 def run(
+    options: Options,
     model: flags.Source,
     data: Annotated[
         list[str],
@@ -84,32 +86,10 @@ def run(
     rescale: Annotated[float | None, _valued("FACTOR", "For pixels; usually 1/255.")] = None,
     mean: Annotated[str | None, _valued("R,G,B", "Subtracted from rescaled pixels.")] = None,
     std: Annotated[str | None, _valued("R,G,B", "What they are then divided by.")] = None,
-    backends: flags.Backends = "cpu",
-    strict: flags.Strict = False,
-    threads: flags.Threads = None,
-    placement: flags.Placement = "priority",
-    pin: flags.Pin = None,
-    executor: flags.Executor = None,
-    cache_dir: flags.CacheDir = None,
-    batch_size: flags.BatchSize = None,
-    batch_axes: flags.BatchAxes = None,
-    workers: flags.Workers = 0,
 ) -> None:
     """Run a model over files, and write one row for each text, image or item of the batch."""
     started = time.perf_counter()
-    options = flags.as_options(
-        backends,
-        strict,
-        threads,
-        placement,
-        pin,
-        executor,
-        cache_dir,
-        batch_size,
-        workers,
-        batch_axes,
-    )
-    if ray is not None and (threads or workers):
+    if ray is not None and (options.workers or "threads" not in options.automatic):
         raise InputError("--threads and --workers do not go with --ray, which shares out the cores")
     if not top and (labels or scores):
         raise InputError(f"{'--labels' if labels else '--scores'} needs --top")

@@ -29,6 +29,7 @@ _LISTED = 8  # Nodes of a group, in text.
 
 
 def verify(
+    options: Options,
     model: flags.Source,
     against: Annotated[
         str, Option(metavar="|".join(ORACLES), help="What gives the expected values.")
@@ -39,15 +40,8 @@ def verify(
     shape: flags.Shape = None,
     inputs: flags.Inputs = None,
     as_json: flags.Json = False,
-    backends: flags.Backends = "cpu",
-    strict: flags.Strict = False,
-    threads: flags.Threads = None,
-    placement: flags.Placement = "priority",
-    pin: flags.Pin = None,
-    executor: flags.Executor = None,
 ) -> None:
     """Compare every tensor with an oracle's, and name the first node that is wrong."""
-    options = flags.as_options(backends, strict, threads, placement, pin, executor)
     if against not in ORACLES:
         raise InputError(f"--against must be one of {ORACLES}, found {against!r}")
     if against != "reference":

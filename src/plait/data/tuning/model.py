@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeAlias
 _HAND_OVER_SECONDS, _WAKING_SECONDS = 15e-6, 60e-6
 # The share of their time that threads with no buffer lose, as they wait behind a slower element.
 _BLOCKED_SHARE = 0.3
-# What doubling a stage's threads, or its buffer, must save of the time.
+# What doubling a stage's threads, or all the elements that it holds, must save of the time.
 _PRICE_OF_THREADS, _PRICE_OF_BUFFER = 0.01, 0.004
 # How sharply the time levels off at what the cores or the GIL allow. A gentle bend leaves slack.
 _SHARPNESS = 4
@@ -121,9 +121,8 @@ class Model:
         cost, held = math.log(seconds), 0.0
         for _, size, slot in self._tunable:
             threads, buffer = choice[slot : slot + 2]
-            cost += _PRICE_OF_THREADS * math.log2(1 + threads) + _PRICE_OF_BUFFER * math.log2(
-                1 + buffer
-            )
+            cost += _PRICE_OF_THREADS * math.log2(1 + threads)
+            cost += _PRICE_OF_BUFFER * math.log2(1 + threads + buffer)
             held += size * (threads + buffer) if threads else 0
         # Going over a budget costs twice what it could gain. The cores enforce their own limit.
         overuses = held / ram_budget, self._cpu / seconds / cpu_budget * (cpu_budget < cores)

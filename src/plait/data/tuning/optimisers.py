@@ -72,7 +72,7 @@ def gradient_descent(model: Model, start: Sequence[int]) -> list[int]:
             moved = before[place] * math.exp(-math.copysign(steps[place], slope))
             point[place], slopes[place] = min(max(moved, least, 1), most), slope
         best = min(best, list(map(round, point)), key=model.cost)
-        if all(math.isclose(a, b, rel_tol=0.05) for a, b in zip(before, point, strict=True)):
+        if all(math.isclose(a, b, rel_tol=0.01) for a, b in zip(before, point, strict=True)):
             break
     for place, (least, _) in enumerate(model.parameters):
         best = min(best, _changed(best, place, least), key=model.cost)
