@@ -3,6 +3,7 @@
 import json
 from functools import partial
 from itertools import islice
+from pathlib import Path
 from unittest.mock import patch
 
 import pyarrow as pa
@@ -150,3 +151,17 @@ def test_a_generator_is_refused_wherever_it_is():
         with pytest.raises(plait.UnsupportedError, match=r"from_generator.* from its start"):
             iterator.state_dict()
         assert list(iterator)
+
+
+def of_every_stage():
+    numbers = data.from_items(range(40)).repeat(2).skip(1).shard(2, 1).take(30).shuffle(8, seed=1)
+    expanded = numbers.map(abs).filter(bool).flat_map(pipelines.several).interleave(range, 2)
+    bucketed = expanded.take(60).bucket_by_length(int, [5], 3).unbatch()
+    return bucketed.batch(2).unbatch().padded_batch(4).prefetch()
+
+
+def test_a_checkpoint_of_version_1_still_opens():
+    """The file is what users have stored, so it is never written again."""
+    stored = json.loads(Path(__file__).with_name("checkpoint_1.json").read_text())
+    rest = resumed(of_every_stage(), stored["checkpoint"])
+    assert [batch.tolist() for batch in rest] == stored["rest"]
