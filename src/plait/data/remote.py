@@ -90,7 +90,7 @@ class Applier:
         return None, ()
 
     def apply(self, inputs: Sequence[Any], watch: Watch, form: Any) -> tuple[Any, Sequence[Any]]:
-        start, failure, result = time.process_time(), None, None
+        start, failure = time.process_time(), None
         try:
             # Copies, since the function may keep its argument or return it.
             owned = [x.copy() if type(x) is np.ndarray else x for x in inputs]

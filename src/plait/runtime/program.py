@@ -26,9 +26,7 @@ from plait.runtime.trace import Span
 
 logger = logging.getLogger("plait.calls")
 
-# Another cut must beat the likeliest by more than timings wander.
-_MARGIN = 1.03
-# A race is held on about this many seconds of a larger batch.
+# No race is held on a call that takes longer than this.
 _RACE_SECONDS = 0.3
 
 
@@ -155,7 +153,7 @@ class Program:
         if time.perf_counter() - start > _RACE_SECONDS:
             return ways[0]
         seconds = timing.race({number: partial(run, way) for number, way in enumerate(ways)})
-        seconds[0] /= _MARGIN
+        seconds[0] /= timing.MARGIN
         return ways[min(seconds, key=seconds.__getitem__)]
 
     def _logged(self, feeds: Mapping[str, Any], watch: Watch) -> list[Any]:

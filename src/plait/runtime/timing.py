@@ -21,6 +21,8 @@ from plait.runtime.trace import Span
 Key = TypeVar("Key")
 
 ROUNDS = 7
+# A challenger must beat the default by this factor, which is more than timings wander.
+MARGIN = 1.03
 _TRACES = 5
 _TURN_SECONDS = 0.01
 # The threads of the last turn may spin for this long. Calls meanwhile are not timed.

@@ -24,8 +24,6 @@ from plait.runtime.machine import Routine
 from plait.runtime.sizes import Symbols
 
 MIXED = "mixed"
-# A mixed plan must beat the best single backend by more than timings wander.
-_MARGIN = 1.03
 
 
 @dataclass(frozen=True)
@@ -40,7 +38,7 @@ class Timings:
 
     @property
     def winner(self) -> str:
-        mixed = self.race.get(MIXED, math.inf) * _MARGIN
+        mixed = self.race.get(MIXED, math.inf) * timing.MARGIN
         return MIXED if mixed < self.race[self.best_single] else self.best_single
 
     @property
