@@ -4,6 +4,9 @@
 `1.part` and so on hold consecutive rows. Each is a `.npz` file: `index` is UTF-8 JSON, with the
 rows and their outputs' shapes, and `arr_N` holds output N of all the good rows, flattened. A file
 gets its name only once it is whole and on disk, so whatever has a name counts exactly once.
+
+Every later release must resume such a folder. So the settings' names, their fingerprints and the
+fields of `Row` stay as they are, and a new setting must be null or false unless it is asked for.
 """
 
 from __future__ import annotations
@@ -58,9 +61,14 @@ class Journal:
         if settings[INPUT] is None:
             raise self._refusal("a pipe may not give the same input twice")
         for name, value in json.loads(json.dumps(settings)).items():
-            if (before := earlier.get(name)) != value:
+            if (before := earlier.get(name) or None) != (value or None):
                 shown = f"was {before or 'not set'}, and is now {value or 'not set'}"
                 raise self._refusal(f"{name} {shown if name.startswith('-') else 'has changed'}")
+
+    def check_last(self, saved: Row, found: Row | None) -> None:
+        """Rows are skipped by their count, which another release's reader may see otherwise."""
+        if not found or (Path(found.path), found.number) != (Path(saved.path), saved.number):
+            raise self._refusal(f"row {saved.index + 1} of the input is no longer {saved.place}")
 
     def append(self, results: Sequence[Result]) -> None:
         good = [outputs for row, outputs in results if not row.error]

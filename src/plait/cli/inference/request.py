@@ -109,7 +109,7 @@ class Request:
             "--pool": self.finish.pool,
             "--normalize": self.finish.normalize,
             "--top": self.top,
-            "--scores": ranking and ranking.scores,
+            "--scores": ranking and (ranking.scores or Scores.SOFTMAX),
             "a label": ranking and xxhash.xxh3_128_hexdigest(ascii(ranking.labels).encode()),
         }
 

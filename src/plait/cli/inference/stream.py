@@ -69,11 +69,12 @@ def stream(
 ) -> Tally:
     """Run the rows that the journal lacks. Reading and writing overlap with the model."""
     journal, tally = destination.journal, Tally()
+    remaining = (replace(row, index=index) for index, row in enumerate(rows))
     for results in journal:
         tally.add(results)
     if done := tally.rows:
+        journal.check_last(results[-1][0], next(islice(remaining, done - 1, None), None))
         say(f"Resuming after {counted(done, 'row')}.")
-    remaining = (replace(row, index=index) for index, row in islice(enumerate(rows), done, None))
 
     def save(results: Sequence[Result]) -> None:
         with writing(destination.path):
