@@ -9,11 +9,10 @@ import numpy as np
 import onnx
 import pyarrow as pa
 import pytest
-import ray.data
 from pyarrow import parquet
 
 import plait
-from plait.cli.inference.cluster import local_ray
+from plait.cli.inference.connection import CLUSTER_SWITCH, local_ray
 from plait.ray import _Inference, infer
 from tests.models import model, noise
 
@@ -21,10 +20,20 @@ X, W = noise(60, 4), noise(4, 3)
 PRODUCT = model("y = MatMul(x, w)", x="float32[batch, 4]", w=W)
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _loopback():
+    """Whichever test imports Ray first."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(CLUSTER_SWITCH, "0")
+        yield
+
+
 @pytest.fixture(scope="module")
 def rows():
     """Ray is told of two CPUs, whatever the machine has."""
     with local_ray(cpus=2):
+        import ray.data
+
         yield ray.data.from_items(
             [{"id": number, "x": x} for number, x in enumerate(X)], override_num_blocks=6
         )
@@ -89,6 +98,8 @@ def test_files_reach_actors_that_cannot_see_them(rows, tmp_path):
 
 
 def test_the_defaults_leave_a_core_to_read_with_and_other_columns_as_they_are(rows, tmp_path):
+    import ray.data
+
     notes = [None, *range(2**60 + 1, 2**60 + len(X))]
     parquet.write_table(pa.table({"note": notes, "x": X.tolist()}), tmp_path / "rows.parquet")
     results = infer(ray.data.read_parquet(tmp_path / "rows.parquet"), PRODUCT)
@@ -109,11 +120,15 @@ def test_an_actors_error_is_a_plait_error(rows):
         ("y = Transpose(x)", {}, "'y' must have a row .* has its batch on axis 1"),
         ("y = Relu(x)", {"y": [1, 2]}, "output 'y' would overwrite a column"),
         ("y = Relu(x)", {"x": [[1.0, 2.0], None]}, "column 'x' has missing values"),
+        ("y = Relu(x)", {"x": [[1.0, 2.0], [3.0, None]]}, "column 'x' has missing values"),
         ("y = Relu(x)", {"x": [[1.0, 2.0], [3.0]]}, r"one shape, found \(1,\) and \(2,\)"),
     ],
 )
 def test_batches_that_do_not_fit(text, columns, message, monkeypatch):
+    from ray.data import DataContext
+
     monkeypatch.setattr("plait.ray._keep_to_assigned_cores", lambda: None)
+    monkeypatch.setattr(DataContext.get_current(), "raise_original_map_exception", False)
     parcel = plait.ray._Parcel.of(plait.ray._origin(model(text, x="float32[batch, 2]"), {}))
     with pytest.raises(plait.PlaitError, match=message):
         _Inference(parcel)(pa.table({"x": [[1.0, 2.0], [3.0, 4.0]]} | columns))

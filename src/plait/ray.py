@@ -56,10 +56,6 @@ def infer(
         if isinstance(count, bool) or not isinstance(count, Integral) or count < 1:
             raise InputError(f"{name} must be a whole number of at least 1, found {count!r}")
 
-    # Otherwise `except PlaitError` would not catch what an actor raises. The copy keeps the
-    # setting from the caller's dataset.
-    dataset = Dataset.copy(dataset, _deep_copy=True)
-    dataset.context.raise_original_map_exception = True
     results: Dataset = dataset.map_batches(
         _Inference,
         fn_constructor_args=(_Parcel.of(_origin(model, options)),),
@@ -162,8 +158,12 @@ class _Inference:
         return model
 
     def __call__(self, batch: pa.Table) -> pa.Table:
+        from ray.data import DataContext
         from ray.data.block import BlockAccessor
 
+        # Otherwise `except PlaitError` would not catch what this raises. Each task brings a copy
+        # of the context, so the caller's own is left alone.
+        DataContext.get_current().raise_original_map_exception = True
         feeds = {
             spec.name: _feed(batch, spec.name)
             for spec in self._model.inputs
@@ -206,10 +206,19 @@ def _feed(batch: pa.Table, name: str) -> Any:
 
     if name not in batch.column_names:
         raise InputError(f"input {name!r} has no column; the dataset has {batch.column_names}")
-    if batch[name].null_count:
+    if _has_nulls(batch[name]):
         raise InputError(f"column {name!r} has missing values")
     column: Any = BlockAccessor.for_block(batch).to_numpy(name)
     return _stacked(column, name)
+
+
+def _has_nulls(column: pa.ChunkedArray) -> bool:
+    """At any depth, since a null within a list would reach the model as NaN."""
+    import pyarrow as pa
+    from pyarrow import compute
+
+    is_nested = isinstance(column.type, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+    return bool(column.null_count) or (is_nested and _has_nulls(compute.list_flatten(column)))
 
 
 def _stacked(rows: Any, name: str) -> Any:

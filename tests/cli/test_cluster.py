@@ -10,20 +10,31 @@ from ipaddress import ip_address
 from itertools import count, islice
 
 import numpy as np
+import onnx
 import psutil
 import pytest
 
 import plait
-from plait.cli.inference import cluster
+from plait.cli.inference import cluster, connection
 from plait.cli.inference.cluster import mapped_on_ray
+from plait.options import Options
+from plait.origin import Origin
 from tests.models import model, noise
 
 ACTORS = 2
+X, W = noise(30, 1, 4), noise(4, 3)
+PRODUCT = model("y = MatMul(x, w)", x="float32[batch, 4]", w=W)
+
+
+def mapped(function, items, address):
+    origin = Origin.of(PRODUCT, Options.of())
+    return mapped_on_ray(lambda _, item: function(item), origin, items, address)
 
 
 @pytest.fixture(autouse=True)
-def _two_cpus(monkeypatch):
-    monkeypatch.setattr(cluster, "allowed_threads", lambda: ACTORS)
+def _two_cpus_on_loopback(monkeypatch):
+    monkeypatch.setattr(connection, "allowed_threads", lambda: ACTORS)
+    monkeypatch.setenv(connection.CLUSTER_SWITCH, "0")
 
 
 @contextmanager
@@ -43,47 +54,39 @@ def leaving_no_process():
 
 
 def test_results_stay_in_order_when_an_actor_is_killed_and_the_items_fail(tmp_path, capfd):
-    x, w = noise(30, 1, 4), noise(4, 3)
-    loaded = plait.load(model("y = MatMul(x, w)", x="float32[batch, 4]", w=w), threads=5)
-    starts, fuse, failure = tmp_path / "starts", tmp_path / "fuse", OSError("the disk is gone")
+    fuse, failure = tmp_path / "fuse", OSError("the disk is gone")
+    origin = Origin.of(PRODUCT, Options.of(threads=5))
     fuse.touch()
 
-    def start():
-        with starts.open("a") as file:
-            print(os.getpid(), file=file)
-
-        def run(number):
-            print("chatter")
-            if number == 15 and fuse.exists():
-                fuse.unlink()
-                os.kill(os.getpid(), signal.SIGKILL)
-            return loaded(x[number]), loaded.threads
-
-        return run
+    def run(loaded, number):
+        print("chatter")
+        if number == 15 and fuse.exists():
+            fuse.unlink()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return loaded(X[number]), loaded.threads, (os.getpid(), id(loaded))
 
     def items():
-        yield from range(len(x))
+        yield from range(len(X))
         raise failure
 
     with leaving_no_process() as note:
-        stream = mapped_on_ray(start, items(), None)
-        results, threads = zip(*islice(stream, len(x)), strict=True)
+        stream = mapped_on_ray(run, origin, items(), None)
+        results, threads, loads = zip(*islice(stream, len(X)), strict=True)
         note()
         with pytest.raises(OSError) as raised:
             next(stream)
     assert raised.value is failure
-    np.testing.assert_allclose(results, x @ w, atol=1e-5)
+    np.testing.assert_allclose(results, X @ W, atol=1e-5)
     assert set(threads) == {1}
     assert not fuse.exists()
-    processes = starts.read_text().split()
-    assert 2 <= len(set(processes)) == len(processes) <= ACTORS + 1
+    assert len(dict(loads)) == len(set(loads)) <= ACTORS + 1
     assert capfd.readouterr().out == ""
 
 
 def test_an_endless_stream_is_read_lazily_on_loopback_and_can_be_closed():
     numbers = count()
     with leaving_no_process() as note:
-        stream = mapped_on_ray(lambda: lambda n: (n, os.environ["HOME"]), numbers, None)
+        stream = mapped(lambda n: (n, os.environ["HOME"]), numbers, None)
         assert list(islice(stream, 20)) == [(n, os.environ["HOME"]) for n in range(20)]
         processes = {each.pid for each in note()}
         hosts = {
@@ -102,27 +105,32 @@ def address(monkeypatch):
     """Of a Ray that another process holds until its input ends."""
     program = f"""if True:
         import sys, ray
-        from plait.cli.inference import cluster
-        cluster._LOCAL_TOKEN = {cluster._LOCAL_TOKEN!r}
-        with cluster.local_ray(cpus=1):
+        from plait.cli.inference import connection
+        connection._LOCAL_TOKEN = {connection._LOCAL_TOKEN!r}
+        with connection.local_ray(cpus=1):
             print(ray.get_runtime_context().gcs_address, flush=True)
             sys.stdin.read()
     """
-    monkeypatch.setenv("RAY_AUTH_TOKEN", cluster._LOCAL_TOKEN)
-    monkeypatch.setattr("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False)
+    monkeypatch.setenv("RAY_AUTH_TOKEN", connection._LOCAL_TOKEN)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, "-c", program], **pipes) as holder:
         yield holder.stdout.readline().strip()
 
 
-def test_a_plait_error_arrives_from_a_cluster_as_itself_in_its_turn(address):
-    def check(number):
+def test_a_cluster_gets_the_models_file_and_gives_a_plait_error_in_its_turn(address, tmp_path):
+    onnx.save(PRODUCT, path := tmp_path / "model.onnx")
+
+    def check(loaded, number):
         if number >= 3:
             raise plait.InputError(f"item {number} is wrong")
-        return number
+        return loaded(X[number])
 
-    stream = mapped_on_ray(lambda: check, range(9), address)
-    assert list(islice(stream, 3)) == [0, 1, 2]
+    def items():
+        path.unlink()  # As on a machine that lacks it.
+        yield from range(9)
+
+    stream = mapped_on_ray(check, Origin.of(path, Options.of()), items(), address)
+    np.testing.assert_allclose(list(islice(stream, 3)), X[:3] @ W, atol=1e-5)
     with pytest.raises(plait.InputError, match=r"^item 3 is wrong$"):
         next(stream)
 
@@ -132,10 +140,19 @@ def test_an_address_that_does_not_answer():
         deaf.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{deaf.getsockname()[1]}"
         with pytest.raises(plait.BackendError, match=f"cannot connect to Ray at '{address}'"):
-            next(mapped_on_ray(lambda: abs, [1], address))
+            next(mapped(abs, [1], address))
 
 
 @pytest.mark.parametrize("malformed", ["127.0.0.1", "127.0.0.1:port", "ray://127.0.0.1:10001"])
 def test_a_malformed_address(malformed):
     with pytest.raises(plait.InputError, match="must be HOST:PORT"):
-        next(mapped_on_ray(lambda: abs, [1], malformed))
+        next(mapped(abs, [1], malformed))
+
+
+def test_no_local_ray_starts_if_it_is_too_late_to_keep_it_on_loopback(monkeypatch):
+    import ray
+
+    monkeypatch.setattr(ray, "init", lambda *_, **__: pytest.fail("Ray was started"))
+    monkeypatch.delenv(connection.CLUSTER_SWITCH)
+    with pytest.raises(plait.BackendError, match="before importing ray"):
+        next(mapped(abs, [1], None))

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import pickle
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -54,10 +52,6 @@ class Step:
             (row, {name: np.asarray(column[position]) for name, column in columns.items()})
             for position, row in enumerate(rows)
         ]
-
-    def started(self, pickled_model: bytes) -> Callable[[Sequence[Example]], list[Result]]:
-        """For another process, in which unpickling loads the model."""
-        return partial(self.run, pickle.loads(pickled_model))
 
     def _split(
         self, outputs: Mapping[str, Array], size: int, mask: Array | None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import pickle
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -33,10 +32,11 @@ def run_on_ray(
     address: str | None, step: Step, model: Model, batches: Iterable[list[Example]]
 ) -> Results:
     from plait.cli.inference.cluster import mapped_on_ray
+    from plait.ray import _origin
 
-    start = partial(step.started, pickle.dumps(model))
+    origin = _origin(model, {})
     model.close()
-    yield from mapped_on_ray(start, batches, address)
+    yield from mapped_on_ray(step.run, origin, batches, address)
 
 
 @dataclass
