@@ -189,3 +189,11 @@ def test_top_refuses_what_would_mislead(plait):
     assert "[batch, classes]" in plait.error(run.replace("--pool mean", ""))
     save_model("y = Softmax(Gather(E, input_ids))")
     assert "--scores raw" in plait.error(run)
+
+
+@pytest.mark.parametrize("given", [".", "*.jsonl", "./out.jsonl"])
+def test_an_output_is_not_read_as_input(plait, given):
+    Path("in.jsonl").write_text(JSON_LINES)
+    plait(f"{RUN} in.jsonl --column text")
+    assert "is among the inputs" in plait.error(f"{RUN} {given} --column text --overwrite")
+    assert_texts(TEXTS)

@@ -95,7 +95,7 @@ def run(
         raise InputError(f"{'--labels' if labels else '--scores'} needs --top")
 
     with claim(output, overwrite, resume) as destination:
-        inputs = find_inputs(data, destination.journal.folder)
+        inputs = find_inputs(data, output, destination.journal.folder)
         overrides = parse_overrides(resize, resample, crop, rescale, mean, std)
         by_row = {"skip-errors": skip_errors or None, "ray": ray}
         _require(inputs, "text and images", (*TEXTS, Kind.IMAGES), by_row)

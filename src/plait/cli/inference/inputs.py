@@ -63,7 +63,7 @@ class Inputs:
         return hasher.hexdigest()
 
 
-def find_inputs(arguments: Sequence[str], own: Path) -> Inputs:
+def find_inputs(arguments: Sequence[str], output: Path, own: Path) -> Inputs:
     """The run's `own` folder may lie inside one of the inputs, and is left out."""
     found = (path for argument in arguments for path in _matches(argument))
     if not (paths := [path for path in found if not _is_in(own, path)]):
@@ -74,6 +74,9 @@ def find_inputs(arguments: Sequence[str], own: Path) -> Inputs:
             say(f"Left out {total} without the suffix of an image; the first is {others[0]!r}.")
         return Inputs(Kind.IMAGES, images)
 
+    # An earlier output has a column of text too, so its rows would be read as new ones.
+    if os.path.realpath(output) in map(os.path.realpath, paths):
+        raise InputError(f"the output {str(output)!r} is among the inputs: write it elsewhere")
     kind = _kind(paths[0])
     if kind is None:
         raise InputError(
