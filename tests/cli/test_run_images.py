@@ -78,9 +78,10 @@ def test_modes_and_rotation(plait):
     Image.fromarray(np.dstack([PIXELS, grey])).save("photos/d.png")
     Image.fromarray(grey).save("photos/e.png")
     Image.fromarray(grey.astype(np.uint16) * 257).save("photos/f.png")
+    Image.fromarray(grey.astype(np.uint16) * 257).save("photos/g.pgm")
     Path("photos/notes.txt").touch()
     assert "Left out 1 file" in plait(f"{RUN} --rescale 1").err
-    expected = [PIXELS.transpose(2, 0, 1)] * 4 + [[grey] * 3] * 2
+    expected = [PIXELS.transpose(2, 0, 1)] * 4 + [[grey] * 3] * 3
     np.testing.assert_array_equal(result()["y"], expected)
 
 

@@ -109,8 +109,8 @@ def _upright(image: Image, mode: str) -> Image:
     from PIL.Image import fromarray
 
     ImageOps.exif_transpose(image, in_place=True)
-    # Pillow's own conversion clips deeper pixels at 255.
-    if image.mode.startswith("I;16"):
+    # Pillow's own conversion clips deeper pixels at 255. It widens a PGM's 16 bits to 32.
+    if image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM"):
         image = fromarray((np.asarray(image) >> 8).astype(np.uint8))
     elif image.mode in ("I", "F"):
         raise ValueError("its pixels have 32 bits, and no known range")
