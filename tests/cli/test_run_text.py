@@ -21,10 +21,14 @@ RUN = "run model.onnx in.txt -o out.parquet"
 
 
 def save_model(
-    text="y = Gather(E, input_ids)", shape="batch, length", mask=True, path="model.onnx"
+    text="y = Gather(E, input_ids)",
+    shape="batch, length",
+    mask=True,
+    path="model.onnx",
+    **constants,
 ):
     names = ["input_ids", "attention_mask"] if mask else ["input_ids"]
-    onnx.save(model(text, E=TABLE, **dict.fromkeys(names, f"int64[{shape}]")), path)
+    onnx.save(model(text, E=TABLE, **constants, **dict.fromkeys(names, f"int64[{shape}]")), path)
 
 
 def vectors(line, limit=None):
@@ -246,3 +250,13 @@ def test_names_that_collide_lose_nothing(plait, output):
     assert list(table) == ["_line", "__text", "_tokens", *names]
     assert list(table["__text"]) == LINES
     assert [table[name][0][0] for name in names] == [1, 2, 3, 4, 5, 6]
+
+
+@pytest.mark.parametrize(("declared", "used"), [(3, 3), (-1, 0), (len(WORDS), 0), (None, 0)])
+def test_padding_has_the_id_that_the_model_looks_for(plait, declared, used):
+    save_model("y = ReduceSum(input_ids, one, keepdims=0)", one=np.array([1]))
+    Path("config.json").write_text(json.dumps({"pad_token_id": declared}))
+    Path("in.txt").write_text("a " * 19 + "\n" + "a " * 18)
+    plait(RUN)
+    longer, padded = result()["y"]
+    assert padded == longer - WORDS.index("a") + used

@@ -43,7 +43,7 @@ class Tokenizer:
         self.fingerprint = fingerprint
         self._tokenizer = tokenizer
         self._configured = configured
-        self.pad_id: int = tokenizer.padding["pad_id"] if tokenizer.padding else 0
+        self.pad_id = self._pad_id()
         tokenizer.no_padding()
 
     def configured_limit(self) -> int | None:
@@ -84,6 +84,14 @@ class Tokenizer:
             Tokens(np.array(e.ids, np.int32), np.array(e.type_ids, np.int8), was_cut)
             for e, was_cut in zip(encodings, cut, strict=True)
         ]
+
+    def _pad_id(self) -> int:
+        """A decoder that classifies finds each row's last token by this id, not by the mask."""
+        declared = self._config("config.json").get("pad_token_id")
+        if isinstance(declared, int) and 0 <= declared < self._tokenizer.get_vocab_size():
+            return declared
+        padding = self._tokenizer.padding
+        return int(padding["pad_id"]) if padding else 0
 
     def _config(self, name: str) -> dict[str, Any]:
         return find_config(self._configured, name)
