@@ -57,6 +57,8 @@ class Poly:
     def __mul__(self, other: Dim) -> Dim:
         if not isinstance(other, int | Poly):
             return NotImplemented
+        if other == 1:
+            return self
         return _collect(
             (tuple(sorted(m + n)), c * d) for m, c in self.terms for n, d in _terms(other)
         )

@@ -4,17 +4,22 @@ from __future__ import annotations
 
 from plait.ir.checks import Needs
 from plait.ir.graph import Graph
+from plait.ir.op import Op
+from plait.ir.types import TensorType
 
 
 def verify(graph: Graph) -> None:
     """Raise a `ModelError` that names the first node with an undefined input or a wrong type."""
     defined = set(graph.inputs)
+    known: dict[tuple[Op, tuple[TensorType, ...]], tuple[TensorType, ...]] = {}  # Layers repeat.
     for node in graph.nodes:
         need = Needs(node.sources, defer=lambda check: None)
         for value in node.inputs:
             need.that(value in defined or value.data is not None, f"{value} is not defined")
-        inferred = node.op.result_types(need, *(value.type for value in node.inputs))
-        for value, type_ in zip(node.outputs, inferred, strict=True):
+        types = tuple(value.type for value in node.inputs)
+        if (node.op, types) not in known:
+            known[node.op, types] = node.op.result_types(need, *types)
+        for value, type_ in zip(node.outputs, known[node.op, types], strict=True):
             need.that(value.type == type_, f"{node.op.name} gives {type_}, not {value.type}")
         for region in node.op.regions:
             verify(region)

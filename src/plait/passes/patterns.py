@@ -11,7 +11,8 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,22 +20,25 @@ from plait import ops
 from plait.ir import Node, Op, Value
 
 
-@dataclass(frozen=True)
-class Match:
-    bound: Mapping[str, Value | Op] = field(default_factory=dict)
+class Match(NamedTuple):
+    bound: Mapping[str, Value | Op] = {}
     nodes: tuple[Node, ...] = ()
 
     def bind(self, name: str | None, item: Value | Op) -> Iterator[Match]:
         if name is None or self.bound.get(name) == item:
             yield self
         elif name not in self.bound:
-            yield replace(self, bound={**self.bound, name: item})
+            yield Match({**self.bound, name: item}, self.nodes)
 
 
 class Pattern(ABC):
     @abstractmethod
     def matches(self, value: Value, so_far: Match) -> Iterator[Match]:
         """Each way to extend `so_far` such that this pattern describes `value`."""
+
+    def admits(self, kind: type[Op]) -> bool:
+        """Whether it could describe the result of such an op."""
+        return True
 
     def named(self, name: str) -> Pattern:
         return _Named(self, name)
@@ -105,6 +109,9 @@ class _Named(Pattern):
     pattern: Pattern
     name: str
 
+    def admits(self, kind: type[Op]) -> bool:
+        return self.pattern.admits(kind)
+
     def matches(self, value: Value, so_far: Match) -> Iterator[Match]:
         for match in so_far.bind(self.name, value):
             yield from self.pattern.matches(value, match)
@@ -114,6 +121,9 @@ class _Named(Pattern):
 class _Either(Pattern):
     first: Pattern
     second: Pattern
+
+    def admits(self, kind: type[Op]) -> bool:
+        return self.first.admits(kind) or self.second.admits(kind)
 
     def matches(self, value: Value, so_far: Match) -> Iterator[Match]:
         yield from self.first.matches(value, so_far)
@@ -126,11 +136,14 @@ class _Apply(Pattern):
     inputs: tuple[Pattern, ...]
     name: str | None
 
+    def admits(self, kind: type[Op]) -> bool:
+        return issubclass(kind, self.kind)
+
     def matches(self, value: Value, so_far: Match) -> Iterator[Match]:
         node = value.node
         if node is None or not isinstance(node.op, self.kind):
             return
-        for match in replace(so_far, nodes=(*so_far.nodes, node)).bind(self.name, node.op):
+        for match in Match(so_far.bound, (*so_far.nodes, node)).bind(self.name, node.op):
             if not self.inputs:
                 yield match
             elif len(self.inputs) == len(node.inputs):

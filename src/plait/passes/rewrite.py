@@ -13,6 +13,7 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 
 from plait.ir import Graph, Value, describe
 from plait.ir.source import merge
@@ -66,6 +67,7 @@ class _Sweep:
     def __init__(self, graph: Graph, rules: Sequence[Rule], given: Mapping[Value, Value]) -> None:
         self.graph = graph
         self.rules = rules
+        self.rules_for = cache(lambda kind: [r for r in rules if r.pattern.admits(kind)])
         self.builder = Builder(graph.checks)
         self.rebuilt = {value: value for value in graph.inputs} | dict(given)
         self.uses: Counter[Value] = Counter()
@@ -104,7 +106,7 @@ class _Sweep:
         return self.rebuilt[value] if value.data is None else self.builder.constant(value.data)
 
     def _improve(self, value: Value) -> Value:
-        for candidate in self.rules:
+        for candidate in self.rules_for(type(value.op)):
             for match in candidate.pattern.matches(value, Match()):
                 if candidate.exclusive and not self._is_exclusive(match):
                     continue

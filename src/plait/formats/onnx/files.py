@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import math
 import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +15,9 @@ from google.protobuf.message import DecodeError
 
 from plait.errors import ModelError
 from plait.ir import Array, DType, elements
+from plait.options import allowed_threads
+
+_CACHE_LINE = 64
 
 
 def read_model(path: Path) -> onnx.ModelProto:
@@ -62,6 +68,14 @@ def read_tensor(tensor: onnx.TensorProto, folder: Path | None) -> Array:
         raise ModelError(f"tensor {tensor.name!r} is damaged: {error}") from None
     # Any byte but zero is true in a file. Generated code relies on it being one.
     return np.asarray(data.view(np.uint8) != 0) if dtype.kind == "b" else data
+
+
+def read_tensors(tensors: Sequence[onnx.TensorProto], folder: Path | None) -> dict[str, Array]:
+    """Threads share the external ones, whose time goes into the kernel's finding fresh pages."""
+    with ThreadPoolExecutor(allowed_threads()) as threads:
+        spread = threads.map if any(t.data_location == t.EXTERNAL for t in tensors) else map
+        arrays = spread(partial(read_tensor, folder=folder), tensors)
+        return {tensor.name: array for tensor, array in zip(tensors, arrays, strict=True)}
 
 
 def read_sparse(tensor: onnx.SparseTensorProto, folder: Path | None) -> Array:
@@ -115,7 +129,10 @@ def _read_external(tensor: onnx.TensorProto, dtype: DType, folder: Path | None) 
                     f"ends at byte {offset + length}, but the file has {found}"
                 )
             file.seek(offset)
-            content = np.fromfile(file, np.uint8, length)
+            # Aligned, so that a backend can keep it as it is.
+            room = np.empty(length + _CACHE_LINE, np.uint8)
+            content = room[-room.ctypes.data % _CACHE_LINE :][:length]
+            content = content[: file.readinto(content.data)]
     except OSError as error:
         raise ModelError(f"cannot read the model's data {label}: {error.strerror}") from None
     if width < 8:

@@ -48,7 +48,7 @@ class Scope:
 
     def import_graph(self, graph: onnx.GraphProto, outputs: Sequence[str]) -> list[Value]:
         folder = self.catalogue.folder
-        weights = {t.name: files.read_tensor(t, folder) for t in graph.initializer}
+        weights = files.read_tensors(graph.initializer, folder)
         weights |= {t.values.name: files.read_sparse(t, folder) for t in graph.sparse_initializer}
         self.values.update((name, self.b.constant(data)) for name, data in weights.items())
         return self.import_nodes(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import struct
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 
@@ -77,6 +78,7 @@ def module_text(functions: dict[str, Code]) -> str:
     return "\n".join([*sorted(declarations), *definitions])
 
 
+@cache
 def type_text(dtype: DType, lanes: int = 1) -> str:
     if dtype.kind == "f":
         element = {4: "float", 8: "double"}[dtype.itemsize]

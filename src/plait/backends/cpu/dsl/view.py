@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from copy import copy
 from typing import TypeAlias
 
 import numpy as np
@@ -62,6 +63,15 @@ class View:
         part = self.starting(start)
         part.extents = (stop - start, *self.extents[1:])
         return part
+
+    def opaque(self) -> View:
+        """The same view, of whose address LLVM forgets how it was computed.
+
+        Strength reduction would otherwise weigh every way to derive it from the outer loops.
+        """
+        view = copy(self)
+        view._pointer = self._pointer.derive(f"freeze ptr {self._pointer.name}")
+        return view
 
     def _steps(self, index: Sequence[Index]) -> list[Index]:
         pairs = zip(index, self.strides[: len(index)], strict=True)

@@ -111,6 +111,9 @@ class Epilogue:
         moved = [x.starting(*index) for x in self.operands]
         return Epilogue(self.formula, self.out.starting(*index), moved)
 
+    def opaque(self) -> Epilogue:
+        return Epilogue(self.formula, self.out.opaque(), [x.opaque() for x in self.operands])
+
     def __call__(self, *index: Index, value: Expr | None, count: Count = None) -> None:
         inputs = [x.vector(*index, count=count) for x in self.operands]
         result = evaluate(self.out.f, self.formula, inputs if value is None else [value, *inputs])

@@ -15,8 +15,9 @@ from plait.backends.cpu.kernels.elementwise import Epilogue, instruction_count
 from plait.backends.cpu.kernels.tiling import Tiling, block_height, slab_length
 from plait.ir import F32, dims
 
-# Epilogues longer than this are looped over a tile's rows, not repeated for each.
-_INLINE_EPILOGUE = 6
+# An epilogue is repeated for each of a tile's rows only if it is short, and follows so shallow a
+# product that the way through memory would show. One loop for all tiles compiles much sooner.
+_INLINE_EPILOGUE, _INLINE_DEPTH = 6, 256
 
 
 def multiply(
@@ -29,13 +30,14 @@ def multiply(
     """acc[i] += rows[i] @ panel, where `panel` has a line for each element of a row."""
     *outer, inner = rows[0].extents
     unrolled = inner if isinstance(inner, int) and inner in (2, 3, 4) else 1
-    line = k.variable(0)
+    line, panel = k.variable(0), panel.opaque()
     for index in k.indices(outer):
+        runs = [row.at(*index).opaque() for row in rows]
         for start in k.range(0, inner, unrolled):
             for p in range(unrolled):
                 weights = [panel.vector(line.value, j * k.lanes) for j in range(acc.vectors)]
-                for i, row in enumerate(rows):
-                    x = k.splat(row.at(*index).starting(start)[p])
+                for i, run in enumerate(runs):
+                    x = k.splat(run.starting(start)[p])
                     for j, weight in enumerate(weights):
                         acc[i, j] = k.fma(x, weight, acc[i, j])
                 line.value += 1
@@ -72,6 +74,8 @@ def product(
         block_height, row_count, row_size, columns, all_panels, tiling.rows, k.threads, l2
     )
     sums = k.scratch(tiling.rows if slabs == 1 else height, width)
+    is_short = instruction_count(formula) <= _INLINE_EPILOGUE and columns % width == 0
+    in_line = is_short and slabs == 1 and dims.typical(depth) < _INLINE_DEPTH
 
     cycles = height * tiling.vectors * (depth + 4 + instruction_count(formula)) // 2
     blocks = dims.ceil_div(row_count, height)
@@ -88,20 +92,25 @@ def product(
             start, stop = k.block(number, slab, outer_depth)
             weights = panels.at(*matrix, panel).starting(start * layer)
             ahead = _prefetcher(k, weights.starting((stop - start) * layer), end - first, tiling)
-            for row, rows in k.runs(first, end, tiling.heights(row_count)):
-                acc = k.tile(rows, tiling.vectors)
-                kept = sums.starting(0 if slabs == 1 else row - first)
-                for resumed in k.branch(slabs != 1 and k.lift(number) > 0):
-                    if resumed:
-                        acc.load(kept)
-                places = [k.unravel(row + i, row_shape) for i in range(rows)]
-                lines = [a.at(*matrix, *place).part(start, stop) for place in places]
-                multiply(k, acc, lines, weights, ahead)
-                for complete in k.branch(slabs == 1 or k.lift(number) == slabs - 1):
-                    if complete:
-                        writer.write(acc, row, places, kept)
+            is_first, is_last = (slabs == 1 or k.lift(number) == n for n in (0, slabs - 1))
+            for top in k.range(first, end, tiling.rows):
+                bottom = k.minimum(top + tiling.rows, end)
+                kept = sums.starting(0 if slabs == 1 else top - first)
+                for row, rows in k.runs(top, bottom, tiling.heights(row_count)):
+                    acc, own = k.tile(rows, tiling.vectors), kept.starting(row - top).opaque()
+                    for fresh in k.branch(is_first):
+                        if not fresh:
+                            acc.load(own)
+                    places = [k.unravel(row + i, row_shape) for i in range(rows)]
+                    lines = [a.at(*matrix, *place).part(start, stop) for place in places]
+                    multiply(k, acc, lines, weights, ahead)
+                    if in_line and rows == tiling.rows:
+                        writer.from_registers(acc, places)
                     else:
-                        acc.store(kept)
+                        acc.store(own)
+                for waiting in k.branch(bottom - top < tiling.rows if in_line else is_last):
+                    if waiting:
+                        writer.from_memory(kept, top, bottom)
 
 
 @dataclass(frozen=True)
@@ -113,20 +122,19 @@ class _Writer:
     tiling: Tiling
     columns_left: Count
 
-    def write(self, acc: Tile, row: Index, places: Sequence[Sequence[Index]], spare: View) -> None:
-        """Straight from the registers in the common case. A loop keeps the others' code small."""
-        k, short = self.k, instruction_count(self.finish.formula) <= _INLINE_EPILOGUE
-        if short and acc.rows == self.tiling.rows and isinstance(self.columns_left, int | None):
-            for i, place in enumerate(places):
-                self._write_row(place, acc.row(i))
-            return
-        acc.store(spare)
-        for r in k.range(acc.rows):
-            vectors = [spare.vector(r, j * k.lanes) for j in range(acc.vectors)]
-            self._write_row(k.unravel(row + r, self.finish.out.shape[:-1]), vectors)
+    def from_registers(self, acc: Tile, places: Sequence[Sequence[Index]]) -> None:
+        for i, place in enumerate(places):
+            self._write_row(place, acc.row(i))
+
+    def from_memory(self, sums: View, top: Index, bottom: Index) -> None:
+        k = self.k
+        for r in k.range(bottom - top):
+            row = sums.at(r).opaque()
+            vectors = [row.vector(j * k.lanes) for j in range(self.tiling.vectors)]
+            self._write_row(k.unravel(top + r, self.finish.out.shape[:-1]), vectors)
 
     def _write_row(self, place: Sequence[Index], vectors: Sequence[Expr]) -> None:
-        finish, left = self.finish.at(*place), self.columns_left
+        finish, left = self.finish.at(*place).opaque(), self.columns_left
         for j, vector in enumerate(vectors):
             column = j * self.k.lanes
             finish(column, value=vector, count=None if left is None else left - column)

@@ -89,7 +89,8 @@ class Tensor:
     def strided(self, axes: Iterable[tuple[Dim, Dim]]) -> Tensor:
         """The same origin with other axes, each a size and a stride."""
         pairs = [(size, 0 if size == 1 else stride) for size, stride in axes]
-        return replace(self, shape=tuple(n for n, _ in pairs), strides=tuple(s for _, s in pairs))
+        shape, strides = tuple(n for n, _ in pairs), tuple(s for _, s in pairs)
+        return Tensor(self.buffer, self.dtype, shape, strides, self.offset)
 
     def transposed(self, order: Iterable[int]) -> Tensor:
         axes = self.axes
