@@ -26,7 +26,7 @@ from benchmarks import inputs, loaders, zoo
 from benchmarks.measures import check_agreement, print_tables
 from plait.cli.comparison.rounds import median_ratio
 
-SECONDS, SCREENING_SECONDS, ROUNDS = 10, 1, 3
+SECONDS, SCREENING_SECONDS, ROUNDS = 10, 1, 7
 THREADS = (1, 2, 4, 8, 16, 32, 64)
 # The share of a run after which each read takes 50 ms, and whether the images feed a model.
 WORKLOADS = {
