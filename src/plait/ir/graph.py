@@ -158,3 +158,6 @@ class Module:
     declared: Mapping[str, Declared] = field(default_factory=dict)
     sources: Sources = ()  # All the model's nodes, those in regions too.
     wiring: tuple[Wiring, ...] = ()  # Of the nodes that the outputs need, in an order that can run.
+    # The first values of what it keeps between calls. The graph takes them after its named inputs,
+    # and gives their successors after its named outputs.
+    state: tuple[Array, ...] = ()

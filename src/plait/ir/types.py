@@ -64,3 +64,6 @@ class Declared:
     dtype: DType | None = None
     shape: tuple[int | str, ...] | None = None
     optional: bool = False
+    # Of a quantised tensor, whose integers stand for (integer - zero_point) * scale.
+    scale: float | None = None
+    zero_point: int | None = None

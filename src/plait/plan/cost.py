@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from plait import ops
 from plait.ir import Node, Shape, Value, dims
 from plait.ops.control import FOREVER, Loop
+from plait.ops.integer import IntegerConv, IntegerMatMul
 from plait.ops.window import ConvTranspose
 
 # Round figures for one core. They decide only what is tiny and what is large.
@@ -19,9 +20,9 @@ BOUNDARY_SECONDS = 10e-6
 def flops(node: Node) -> Shape:
     """Factors whose product is the node's arithmetic. Control flow has none of its own."""
     match node.op, node.inputs:
-        case ops.MatMul(), (a, _):
+        case ops.MatMul() | IntegerMatMul(), (a, *_):
             return 2, a.shape[-1], *node.output.shape
-        case ops.Conv(), (_, filters):
+        case ops.Conv() | IntegerConv(), (_, filters, *_):
             return 2, *filters.shape[1:], *node.output.shape
         case ConvTranspose(groups=groups), (x, filters):
             return 2, filters.shape[0] // groups, *filters.shape[2:], *x.shape

@@ -1,13 +1,6 @@
-"""Linear quantisation, and the products of quantised tensors.
-
-Integer products are exact. They run as float32 products, over so few terms at a time that no sum
-is rounded.
-"""
+"""Linear quantisation, and the products of quantised tensors."""
 
 from __future__ import annotations
-
-import math
-from functools import reduce
 
 import numpy as np
 
@@ -15,14 +8,12 @@ from plait import ops
 from plait.formats.onnx.files import element_type
 from plait.formats.onnx.operators.layers import along_channels
 from plait.formats.onnx.operators.registry import NoLowering, lowers
-from plait.formats.onnx.operators.windows import Attribute, conv
-from plait.ir import F32, F64, I32, Dim, DType, Op, Value, dims, elements
+from plait.formats.onnx.operators.windows import Attribute, filter_shape, window_of
+from plait.ir import F32, I32, DType, Op, Value, elements
 from plait.ops import Builder
 from plait.ops.conversion import widened
+from plait.ops.integer import IntegerConv, IntegerMatMul, in_blocks
 from plait.ops.quantise import Dequantise, Quantise
-
-# A byte less its zero point is at most 255 in size, and float32 holds integers up to 2**24.
-_EXACT_TERMS = 256
 
 
 @lowers("QuantizeLinear")
@@ -105,7 +96,7 @@ def _blocked(
     b: Builder, op: Op, x: Value, scale: Value, zero: Value, axis: int, size: int
 ) -> Value:
     before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
-    blocks = _in_blocks(b, x, axis, min(size, max(length, 1)) if isinstance(length, int) else size)
+    blocks = in_blocks(b, x, axis, min(size, max(length, 1)) if isinstance(length, int) else size)
     count, width = blocks.shape[axis : axis + 2]
 
     def per_block(given: Value) -> Value:
@@ -118,25 +109,15 @@ def _blocked(
     return b.apply(ops.Slice(axis, 0, length), b.reshape(y, (*before, count * width, *after)))
 
 
-def _in_blocks(b: Builder, x: Value, axis: int, size: int, length: Dim | None = None) -> Value:
-    """Split an axis into blocks and their elements. Zeros fill up the last block."""
-    count = dims.ceil_div(x.shape[axis] if length is None else length, size)
-    missing = tuple(count * size - n if i == axis else 0 for i, n in enumerate(x.shape))
-    padded = b.apply(ops.Pad((0,) * x.rank, missing), x, b.constant(0, x.dtype))
-    return b.reshape(padded, (*x.shape[:axis], count, size, *x.shape[axis + 1 :]))
-
-
 @lowers("MatMulInteger")
 def matmul_integer(
     b: Builder, x: Value, y: Value, x_zero: Value | None = None, y_zero: Value | None = None
 ) -> Value:
-    """Exact, but no faster than a product of floats."""
     b.need.that(min(x.rank, y.rank) > 0, f"cannot multiply {x.type} by {y.type}")
-    left = _centred(b, x, x_zero and _per_row(b, x_zero, x))
-    right = _centred(b, y, y_zero)
-    left = b.reshape(left, (1, *left.shape)) if x.rank == 1 else left
-    right = b.reshape(right, (*right.shape, 1)) if y.rank == 1 else right
-    result = _exact_product(b, left, right)
+    zeros = _byte_zero(b, x_zero and _per_row(b, x_zero, x), x), _byte_zero(b, y_zero, y)
+    left = b.reshape(x, (1, *x.shape)) if x.rank == 1 else x
+    right = b.reshape(y, (*y.shape, 1)) if y.rank == 1 else y
+    result = b.apply(IntegerMatMul(), left, right, *zeros)
     *batch, rows, columns = result.shape
     return b.reshape(result, batch + [rows] * (x.rank > 1) + [columns] * (y.rank > 1))
 
@@ -174,42 +155,12 @@ def conv_integer(
     auto_pad: str = "NOTSET",
     group: int = 1,
 ) -> Value:
-    """Exact. Filters of more than 256 taps, or of a size that varies, are applied in float64."""
-
-    def convolve(x: Value, filters: Value) -> Value:
-        y = conv(
-            b,
-            x,
-            filters,
-            kernel_shape=kernel_shape,
-            strides=strides,
-            dilations=dilations,
-            pads=pads,
-            auto_pad=auto_pad,
-            group=group,
-        )
-        return b.cast(y, I32)
-
     b.need.that(x.rank == filters.rank > 2, f"{filters.type} are not filters for {x.type}")
-    x = _centred(b, x, x_zero and _along(b, x_zero, x, 1))
-    filters = _centred(b, filters, filter_zero and _along(b, filter_zero, filters, 0))
-    channels, taps = filters.shape[1], dims.product(filters.shape[2:])
-    if dims.at_most(channels * taps, _EXACT_TERMS):
-        return convolve(x, filters)
-    if not (isinstance(channels, int) and isinstance(taps, int)) or taps > _EXACT_TERMS:
-        return convolve(b.cast(x, F64), b.cast(filters, F64))
-
-    batch, _, *space = x.shape
-    b.need.equal(group * channels, x.shape[1], "expected {} channels, found {}")
-    grouped, step = b.reshape(x, (batch, group, channels, *space)), _EXACT_TERMS // taps
-
-    def from_channel(start: int) -> Value:
-        count = min(step, channels - start)
-        part = b.apply(ops.Slice(2, start, count), grouped)
-        merged = b.reshape(part, (batch, group * count, *space))
-        return convolve(merged, b.apply(ops.Slice(1, start, count), filters))
-
-    return reduce(b.add, map(from_channel, range(0, channels, step)))
+    sizes = filter_shape(filters, kernel_shape)
+    conv = ops.Conv(window_of(b, x, sizes, strides, dilations, pads, auto_pad), group)
+    x_zero = _byte_zero(b, x_zero and _along(b, x_zero, x, 1), x)
+    filter_zero = _byte_zero(b, filter_zero and _along(b, filter_zero, filters, 0), filters)
+    return b.apply(IntegerConv(conv), x, filters, x_zero, filter_zero)
 
 
 @lowers("QLinearConv")
@@ -256,28 +207,10 @@ def _per_row(b: Builder, given: Value, x: Value) -> Value:
     return _along(b, given, x, -2) if given.rank == 1 and x.rank > 1 else given
 
 
-def _centred(b: Builder, x: Value, zero: Value | None) -> Value:
-    """Bytes less their zero point, as floats."""
+def _byte_zero(b: Builder, zero: Value | None, x: Value) -> Value:
     if elements.is_storage_only(x.dtype):
         raise NoLowering(f"products of {x.dtype} have no lowering")
-    b.need.that(x.dtype.char in "bB", f"expected int8 or uint8 elements, found {x.dtype}")
-    difference = b.sub(b.cast(x, F32), b.cast(_zero_point(b, zero, x.dtype), F32))
-    return b.reshape(difference, x.shape)
-
-
-def _exact_product(b: Builder, x: Value, y: Value) -> Value:
-    """Of matrices of centred bytes."""
-    depth = b.need.equal(x.shape[-1], y.shape[-2], "the inner sizes of a product differ: {} and {}")
-    if dims.at_most(depth, _EXACT_TERMS):
-        return b.cast(b.apply(ops.MatMul(), x, y), I32)
-    size = _EXACT_TERMS
-    if isinstance(depth, int):  # Even blocks need the least padding.
-        size = math.ceil(depth / math.ceil(depth / size))
-    rows, blocks = x.rank - 2, x.rank - 1
-    left = b.transpose(_in_blocks(b, x, blocks, size, depth), (*range(rows), blocks, rows, x.rank))
-    parts = b.cast(b.apply(ops.MatMul(), left, _in_blocks(b, y, y.rank - 2, size, depth)), I32)
-    total = b.apply(ops.ReduceSum((parts.rank - 3,)), parts)
-    return b.reshape(total, total.shape[:-3] + total.shape[-2:])
+    return _zero_point(b, zero, x.dtype)
 
 
 def _requantised(
