@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import os
 import re
-import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from numbers import Integral
@@ -77,10 +76,10 @@ class Options:
             raise InputError("backends is empty: name at least one, such as ['cpu']")
         if not isinstance(self.strict, bool):
             raise InputError(f"strict must be True or False, found {self.strict!r}")
-        self._check_count("threads", 1, MAX_THREADS)
-        self._check_count("workers", 0, MAX_THREADS)
+        object.__setattr__(self, "threads", whole("threads", self.threads, 1, MAX_THREADS))
+        object.__setattr__(self, "workers", whole("workers", self.workers, 0, MAX_THREADS))
         if self.batch_size is not None:
-            self._check_count("batch_size", 1, sys.maxsize)
+            object.__setattr__(self, "batch_size", whole("batch_size", self.batch_size))
         if self.batch_axes is not None:
             object.__setattr__(self, "batch_axes", _checked_axes(self.batch_axes))
         if self.placement not in PLACEMENTS:
@@ -94,12 +93,15 @@ class Options:
             )
         object.__setattr__(self, "pin", dict(self.pin))
 
-    def _check_count(self, name: str, least: int, most: int) -> None:
-        count = getattr(self, name)
-        if not _is_whole(count) or not least <= count <= most:
-            limits = f"from {least} to {most}" if most < sys.maxsize else f"of at least {least}"
-            raise InputError(f"{name} must be a whole number {limits}, found {count!r}")
-        object.__setattr__(self, name, int(count))  # NumPy's integers would wrap.
+
+def whole(name: str, value: Any, least: float = 1, most: float = math.inf) -> int:
+    """As one of Python's integers, since NumPy's would wrap."""
+    if not _is_whole(value) or not least <= int(value) <= most:
+        limits = f" from {least} to {most}" if most < math.inf else f" of at least {least}"
+        raise InputError(
+            f"{name} must be a whole number{limits * (least > -math.inf)}, found {value!r}"
+        )
+    return int(value)
 
 
 def _is_whole(number: object) -> bool:

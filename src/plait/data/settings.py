@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from enum import Enum
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any, Final, Literal, TypeAlias
 
 from plait.errors import InputError
+from plait.options import whole
 
 
 class Automatic(Enum):
@@ -44,19 +45,6 @@ class Settings:
             budget: Any = getattr(self, name)
             if isinstance(budget, bool) or not (isinstance(budget, Real) and float(budget) >= 0):
                 raise InputError(f"{name} must be a positive number, or 0, found {budget!r}")
-
-
-def whole(name: str, value: Any, least: float = 1, most: float = math.inf) -> int:
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, Integral)
-        or not least <= int(value) <= most
-    ):
-        limits = f" from {least} to {most}" if most < math.inf else f" of at least {least}"
-        raise InputError(
-            f"{name} must be a whole number{limits * (least > -math.inf)}, found {value!r}"
-        )
-    return int(value)
 
 
 def pinned(name: str, value: Any, most: float = math.inf) -> int | None:
