@@ -16,12 +16,12 @@ from plait.data.settings import (
     Settings,
     Tunable,
     pinned,
-    whole,
 )
 from plait.data.stage import Described, Stage
 from plait.data.stages import batching, mapping, nesting, selection, shuffle, sources
 from plait.data.stages.sources import Paths
 from plait.errors import InputError
+from plait.options import whole
 
 
 def from_items(items: Iterable[Any]) -> Dataset:

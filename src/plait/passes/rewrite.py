@@ -67,7 +67,9 @@ class _Sweep:
     def __init__(self, graph: Graph, rules: Sequence[Rule], given: Mapping[Value, Value]) -> None:
         self.graph = graph
         self.rules = rules
-        self.rules_for = cache(lambda kind: [r for r in rules if r.pattern.admits(kind)])
+        self.rules_for: Callable[..., list[Rule]] = cache(
+            lambda kind: [each for each in rules if each.pattern.admits(kind)]
+        )
         self.builder = Builder(graph.checks)
         self.rebuilt = {value: value for value in graph.inputs} | dict(given)
         self.uses: Counter[Value] = Counter()
