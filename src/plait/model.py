@@ -33,9 +33,11 @@ def load(
     placement: str = "priority",
     pin: Mapping[str, str] | None = None,
     executor: str | None = None,
+    precision: str = "f32",
     threads: int | None = None,
     batch_size: int | None = None,
     batch_axes: int | Mapping[str, int | None] | None = None,
+    signature: str | None = None,
     workers: int = 0,
     cache_dir: str | os.PathLike[str] | bool | None = None,
 ) -> Model:
@@ -50,10 +52,13 @@ def load(
             first call and at each warm-up.
         pin: The backend for a node's name, or for an op type.
         executor: `"linear"`, `"dataflow"` or `"parallel"`. By default Plait chooses.
+        precision: `"f32"` keeps the model's own types. `"bf16"` and `"f16"` let products and
+            convolutions round their operands to that type.
         threads: CPU threads. By default, what the affinity mask and the cgroup quota allow.
         batch_size: The rows in each shard of a large batch. By default Plait chooses.
         batch_axes: The batch axis of each input and output, or None for one that has none. It is
             a promise that the rows are independent, for a model in which Plait cannot prove that.
+        signature: The entry point of a TFLite file that has several.
         workers: Run the model in this many processes, which share the threads.
         cache_dir: By default `PLAIT_CACHE_DIR`, or the user's cache folder. `False` keeps nothing.
     """
@@ -64,8 +69,10 @@ def load(
         placement=placement,
         pin={} if pin is None else pin,
         executor=executor,
+        precision=precision,
         batch_size=batch_size,
         batch_axes=batch_axes,
+        signature=signature,
         workers=workers,
         cache_dir=cache_dir,
     )

@@ -18,6 +18,7 @@ from plait.errors import InputError
 MAX_THREADS = 256
 PLACEMENTS = ("priority", "measured")
 EXECUTORS = ("linear", "dataflow", "parallel")
+PRECISIONS = ("f32", "bf16", "f16")
 
 _granted_threads: int | None = None
 
@@ -35,6 +36,8 @@ class Options:
     executor: str | None = None
     batch_size: int | None = None
     batch_axes: int | Mapping[str, int | None] | None = None
+    precision: str = "f32"  # Which leaves the model's own types as they are.
+    signature: str | None = None
     workers: int = 0
     cache_dir: Path | None = None  # None keeps nothing on disk.
     # Those whose values this machine has chosen.
@@ -66,7 +69,7 @@ class Options:
         axes = self.batch_axes
         choices = self.backends, self.strict, self.placement, self.executor
         return (
-            choices,
+            (*choices, self.precision, self.signature),
             sorted(self.pin.items()),
             sorted(axes.items()) if isinstance(axes, Mapping) else axes,
         )
@@ -86,6 +89,10 @@ class Options:
             raise InputError(f"placement must be one of {PLACEMENTS}, found {self.placement!r}")
         if self.executor is not None and self.executor not in EXECUTORS:
             raise InputError(f"executor must be one of {EXECUTORS}, found {self.executor!r}")
+        if self.precision not in PRECISIONS:
+            raise InputError(f"precision must be one of {PRECISIONS}, found {self.precision!r}")
+        if not isinstance(self.signature, str | None):
+            raise InputError(f"signature must be a name, found {self.signature!r}")
         pairs = self.pin.items() if isinstance(self.pin, Mapping) else [(None,)]
         if not all(isinstance(name, str) for pair in pairs for name in pair):
             raise InputError(

@@ -48,6 +48,8 @@ class Origin:
     def read(self, outputs: Sequence[str] = ()) -> Module:
         from plait.formats.onnx import import_model
 
+        if self.options.signature is not None:
+            raise InputError("signature is for TFLite files: an ONNX model has one entry point")
         module = import_model(self.source, outputs, self.options.pin)
         # Asked afterwards, so that a file that changes meanwhile is not cached as the old one.
         self.check_unchanged()

@@ -11,10 +11,11 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from plait.errors import InputError
-from plait.options import EXECUTORS, PLACEMENTS, Options
+from plait.options import EXECUTORS, PLACEMENTS, PRECISIONS, Options
 
 Source = Annotated[
-    str, Argument(metavar="MODEL", help="An ONNX file, or hf://org/repo[@revision][/file].")
+    str,
+    Argument(metavar="MODEL", help="An ONNX or TFLite file, or hf://org/repo[@revision][/file]."),
 ]
 Backends = Annotated[
     str, Option(metavar="NAMES", help="Backends in order of preference, such as cpu,reference.")
@@ -35,6 +36,13 @@ Pin = Annotated[
 Executor = Annotated[
     str | None,
     Option(metavar="|".join(EXECUTORS), help="How clusters are run. By default, Plait chooses."),
+]
+Precision = Annotated[
+    str,
+    Option(metavar="|".join(PRECISIONS), help="Of products. f32 keeps the model's own types."),
+]
+EntryPoint = Annotated[
+    str | None, Option(metavar="NAME", help="The entry point of a TFLite file that has several.")
 ]
 CacheDir = Annotated[
     Path | None,
@@ -82,6 +90,8 @@ def _as_options(
     placement: Placement = "priority",
     pin: Pin = None,
     executor: Executor = None,
+    precision: Precision = "f32",
+    signature: EntryPoint = None,
     cache_dir: CacheDir = None,
     batch_size: BatchSize = None,
     batch_axes: BatchAxes = None,
@@ -94,6 +104,8 @@ def _as_options(
         placement=placement,
         pin=_parse_pins(pin or ()),
         executor=executor,
+        precision=precision,
+        signature=signature,
         batch_size=batch_size,
         batch_axes=_parse_axes(batch_axes) if batch_axes else None,
         workers=workers,
