@@ -165,12 +165,14 @@ def _reason(error: BaseException) -> str:
 def _model_file(address: Address, files: tuple[str, ...]) -> str:
     if (wanted := address.file or DEFAULT_FILE) in files:
         return wanted
-    models = sorted(file for file in files if file.lower().endswith(".onnx"))
-    if not address.file and len(models) == 1:
-        return models[0]
+    models = sorted(file for file in files if file.lower().endswith((".onnx", ".tflite")))
+    preferred = [file for file in models if file.lower().endswith(".onnx")] or models
+    if not address.file and len(preferred) == 1:
+        return preferred[0]
     repository = Address(address.repo, address.revision, None)
     if not models:
-        raise ModelError(f"{repository} has no {repr(wanted) if address.file else '.onnx file'}")
+        lacking = repr(wanted) if address.file else ".onnx file, and no .tflite file"
+        raise ModelError(f"{repository} has no {lacking}")
     listing = "".join(f"\n  {repository}/{file}" for file in models)
     raise ModelError(f"{repository} has no {wanted!r}; name one of its models:{listing}")
 
