@@ -10,8 +10,8 @@ from typing import NamedTuple
 from plait import passes
 from plait.backends.protocol import Backend
 from plait.backends.registry import start
-from plait.errors import UnsupportedError, warn
-from plait.ir import Graph, Module, show, verify
+from plait.errors import InputError, UnsupportedError, warn
+from plait.ir import Batching, Graph, Module, show, verify
 from plait.ir.printer import dump, dumping
 from plait.options import Options
 from plait.passes import simplify
@@ -42,6 +42,7 @@ class Compiled(NamedTuple):
 
 def compile_module(module: Module, options: Options, *, optimise: bool = True) -> Compiled:
     """Without `optimise`, the backends get the graph as it was imported."""
+    batching = _batching(module, options)
     names = dict.fromkeys([*options.backends, *options.pin.values()])
     started = {name: start(name, options) for name in names}
     pins = Pins({word: started[name] for word, name in options.pin.items()}, module.sources)
@@ -51,8 +52,6 @@ def compile_module(module: Module, options: Options, *, optimise: bool = True) -
     graph = compiler.optimise(module.graph, compiler.policy)
     for surprise in compiler.policy.surprises(graph, options.placement == "priority"):
         compiler.warn(surprise)
-    axes = options.batch_axes
-    batching = infer_batching(module) if axes is None else given_batching(module, axes)
     # Those that the inputs alone decide are reported in terms of the inputs.
     first = schedule_checks(graph)[None]
     interface = Interface(replace(module, graph=graph), first, batching)
@@ -68,6 +67,16 @@ def compile_module(module: Module, options: Options, *, optimise: bool = True) -
     sharding = CacheSized(Workload.of(graph), options, may_overlap)
     program = Program(interface, runnable, sharding, options)
     return Compiled(program, compiler.warnings, compiler.clusters.has_failures)
+
+
+def _batching(module: Module, options: Options) -> Batching | str:
+    axes = options.batch_axes
+    if not module.state:
+        return infer_batching(module) if axes is None else given_batching(module, axes)
+    reason = "the model keeps state between calls, which shards cannot share"
+    if axes is not None:
+        raise InputError(f"batch_axes cannot be used, since {reason}")
+    return reason
 
 
 class Compiler:

@@ -10,11 +10,13 @@ import numpy as np
 
 from plait.backends.watch import UNWATCHED, Watch
 from plait.errors import InputError, PlaitError, warn
+from plait.ir import Array
 from plait.options import Options
 from plait.origin import Origin
 from plait.reports import Explanation, Profile
 from plait.runtime.inputs import TensorSpec
 from plait.runtime.program import Program
+from plait.runtime.state import State
 
 if TYPE_CHECKING:
     import onnx
@@ -44,7 +46,8 @@ def load(
     """Read and compile a model.
 
     Args:
-        source: A path, a file's content, a `ModelProto`, or `"hf://org/repo[@revision][/file]"`.
+        source: The path or the content of an ONNX or TFLite file, a `ModelProto`, or
+            `"hf://org/repo[@revision][/file]"`.
         backends: In order of preference. What none of them takes runs on `"reference"`, with a
             warning that lists the nodes.
         strict: Make that warning an `UnsupportedError`, and a failure to compile an error too.
@@ -80,7 +83,10 @@ def load(
 
 
 class Model:
-    """A compiled model, made by `plait.load`. Any number of threads may call it at once."""
+    """A compiled model, made by `plait.load`. Any number of threads may call it at once.
+
+    The calls of a stateful model take turns, and only those that succeed move its state.
+    """
 
     def __init__(
         self, program: Program, origin: Origin | None = None, workers: Workers | None = None
@@ -90,6 +96,8 @@ class Model:
         self._inputs, self._outputs = program.interface.inputs, program.interface.outputs
         self._input_names = [spec.name for spec in self._inputs]
         self._output_names = [spec.name for spec in self._outputs]
+        first = program.interface.first_state
+        self._state = State(first) if first else None
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
@@ -107,6 +115,11 @@ class Model:
     @property
     def workers(self) -> int:
         return self._origin.options.workers if self._origin else 0
+
+    @property
+    def stateful(self) -> bool:
+        """Whether a call's results depend on the calls before it."""
+        return self._state is not None
 
     def run(
         self,
@@ -141,7 +154,7 @@ class Model:
 
     def warmup(self, feeds: Mapping[str, Any]) -> None:
         """Return once the fastest plan for these shapes is ready."""
-        self._open().warm_up(feeds)
+        self._open().warm_up(feeds, self._held())
 
     def explain(self, feeds: Mapping[str, Any]) -> Explanation:
         """What runs where for these inputs, and why. It runs the model."""
@@ -181,6 +194,12 @@ class Model:
         except (TypeError, ValueError, MemoryError) as error:
             raise InputError(f"cannot make a buffer of {shape} and {dtype}: {error}") from None
 
+    def reset(self) -> None:
+        """Give a stateful model the state that it was loaded with. Any other stays as it is."""
+        first = self._open().interface.first_state
+        if self._state:
+            self._state.replace(first)
+
     def close(self) -> None:
         """Release the code, weights, arenas and workers. Calls already under way still finish."""
         workers, self._program, self._origin, self._workers = self._workers, None, None, None
@@ -188,9 +207,12 @@ class Model:
             workers.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """It pickles as its source and its options, and is loaded again: usually from the cache."""
+        """It pickles as its source and its options, and is loaded again: usually from the cache.
+
+        The copy of a stateful model starts from the present state, and then goes its own way.
+        """
         origin, _ = self._origin, self._open()
-        return _unpickled, (origin,)
+        return _unpickled, (origin, self._held())
 
     def __enter__(self) -> Self:
         return self
@@ -199,13 +221,19 @@ class Model:
         self.close()
 
     def _run(self, feeds: Mapping[str, Any], watch: Watch = UNWATCHED) -> list[Any]:
+        if self._state:
+            return self._state.advance(self._open(), feeds, watch)
         return self._open().run(feeds, watch)
+
+    def _held(self) -> Sequence[Array]:
+        return self._state.values if self._state else ()
 
     def _report(self, kind: type[Report], feeds: Mapping[str, Any]) -> Report:
         workers, program = self._workers, self._open()
         if not workers:
-            return kind(program.trace(feeds))
-        report: Report = workers.call(("report", kind), program.interface.read(feeds), UNWATCHED)[0]
+            return kind(program.trace(feeds, self._held()))
+        inputs = program.interface.read(feeds, self._held())
+        report: Report = workers.call(("report", kind), inputs, UNWATCHED)[0]
         return report
 
     def _tensors(
@@ -213,10 +241,10 @@ class Model:
     ) -> Iterable[tuple[str, Any]]:
         origin, workers, program = self._origin, self._workers, self._open()
         if workers:
-            found = workers.call(("tensors", names), program.interface.read(feeds), UNWATCHED)
-            return zip(*found, strict=True)
+            inputs = program.interface.read(feeds, self._held())
+            return zip(*workers.call(("tensors", names), inputs, UNWATCHED), strict=True)
         assert origin
-        return origin.tensors(names, feeds)
+        return origin.tensors(names, feeds, self._held())
 
     def _open(self) -> Program:
         program = self._program
@@ -235,12 +263,16 @@ def open_model(origin: Origin) -> Model:
     else:
         workers, program = None, origin.obtain().program
     if origin.options.batch_size and isinstance(reason := program.interface.batching, str):
-        warn(f"batch_size has no effect without batch_axes, since {reason}")
+        remedy = "" if program.interface.first_state else " without batch_axes"
+        warn(f"batch_size has no effect{remedy}, since {reason}")
     return Model(program, origin, workers)
 
 
-def _unpickled(origin: Origin) -> Model:
-    return open_model(origin.elsewhere())
+def _unpickled(origin: Origin, state: Sequence[Array]) -> Model:
+    model = open_model(origin.elsewhere())
+    if model._state:
+        model._state.replace(state)
+    return model
 
 
 def _names(given: Iterable[str], option: str) -> tuple[str, ...]:

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 from plait.cache.folder import Folder
 from plait.errors import InputError, ModelError, closest
-from plait.formats import digest, is_address
-from plait.ir import Module
+from plait.formats import digest, import_model, is_address, rereadable
+from plait.ir import Array, Module
 from plait.options import Options
 from plait.reuse import Obtained, obtain
 
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Origin:
-    """Its methods import onnx and the compiler only when they need them, since both are slow."""
+    """Its methods load an importer and the compiler only at need, since both are slow."""
 
     source: Any  # A path, a file's content, or a ModelProto that is too large to be one.
     digest: str  # Empty if there is none.
@@ -46,11 +46,7 @@ class Origin:
         return obtain(self.digest, self.read, folder, self.options)
 
     def read(self, outputs: Sequence[str] = ()) -> Module:
-        from plait.formats.onnx import import_model
-
-        if self.options.signature is not None:
-            raise InputError("signature is for TFLite files: an ONNX model has one entry point")
-        module = import_model(self.source, outputs, self.options.pin)
+        module = import_model(self.source, outputs, self.options.pin, self.options.signature)
         # Asked afterwards, so that a file that changes meanwhile is not cached as the old one.
         self.check_unchanged()
         return module
@@ -60,7 +56,7 @@ class Origin:
             raise ModelError(f"{str(self.source)!r} has changed since it was loaded")
 
     def tensors(
-        self, names: Sequence[str] | None, feeds: Mapping[str, Any]
+        self, names: Sequence[str] | None, feeds: Mapping[str, Any], state: Sequence[Array] = ()
     ) -> Iterator[tuple[str, Any]]:
         """The values of tensors inside the model, in the order in which it computes them."""
         from plait.compiler import compile_module
@@ -71,7 +67,7 @@ class Origin:
         if wanted := known if names is None else [name for name in known if name in names]:
             options = replace(self.options, placement="priority", batch_size=None, batch_axes=None)
             program = compile_module(self.read(wanted), options).program
-            yield from zip(wanted, program.run(feeds), strict=True)
+            yield from zip(wanted, program.run(feeds, state=state)[: len(wanted)], strict=True)
 
 
 def _fetched(address: str) -> Path:
@@ -86,8 +82,7 @@ def _kept(source: Any) -> Any:
         return source
     if isinstance(source, str | os.PathLike):
         # Links stay unresolved: external data lies beside the link.
-        path = Path(source).absolute()
-        return path.read_bytes() if os.path.exists(path) and path.is_fifo() else path
+        return rereadable(Path(source).absolute())
 
     import onnx
     from google.protobuf.message import EncodeError

@@ -15,6 +15,7 @@ from plait.errors import InputError
 from plait.ir import BOX, Array, Graph, Module
 from plait.plan.checks import schedule_checks
 from plait.runtime.inputs import TensorSpec, bind_sizes, format_shape, spec_of
+from plait.runtime.interface import input_specs, output_specs
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -33,18 +34,14 @@ def feeds_for(
     return generate_feeds(module, parse_shapes(shapes or ()))
 
 
-def input_specs(module: Module) -> list[TensorSpec]:
-    return [spec_of(v.name, v.type, module.declared.get(v.name)) for v in module.graph.inputs]
-
-
 def check_comparable(module: Module) -> None:
-    results = zip(module.output_names, module.graph.outputs, strict=True)
-    require_tensors((spec_of(n, v.type, module.declared.get(n)) for n, v in results), "output")
+    require_tensors(output_specs(module), "output")
 
 
 def named_sizes(graph: Graph, feeds: Mapping[str, Array]) -> dict[str, int]:
     """The values of the named dimensions, or an error if the model cannot take these shapes."""
-    specs = [spec_of(value.name, value.type) for value in graph.inputs if value.type != BOX]
+    # A model's state is among the graph's inputs too, but is not fed.
+    specs = [spec_of(v.name, v.type) for v in graph.inputs if v.type != BOX and v.name in feeds]
     checks = schedule_checks(graph)[None]
     return dict(bind_sizes(specs, [feeds[spec.name].shape for spec in specs], checks).values)
 
@@ -124,6 +121,9 @@ def generate_feeds(module: Module, given: Shapes) -> dict[str, Array]:
         name, shape = spec.name.lower(), shapes[spec.name]
         if spec.dtype.kind == "O":
             raise InputError(f"input {spec.name!r} takes strings: give real ones with --inputs")
+        if spec.scale is not None:
+            limits = np.iinfo(spec.dtype)
+            return random.integers(limits.min, limits.max, shape, endpoint=True)
         if "mask" in name or spec.dtype.kind == "b":
             return np.ones(shape)
         if spec.dtype.kind == "f":

@@ -66,12 +66,11 @@ def warm_model(
     source: str, shapes: list[str] | None, inputs: Path | None, options: Options
 ) -> tuple[Model, dict[str, Array]]:
     """A model that is ready for the inputs that the flags ask for, and those inputs."""
-    # Imported here, because they bring in onnx, which is slow to load.
+    # Imported here, because it brings in the ops, which are slow to load.
     from plait.cli.feeds import feeds_for
-    from plait.formats.onnx import import_model
 
-    path = locate(source).path
-    feeds = feeds_for(import_model(path), shapes, inputs)
-    model = load_model(path, options)
+    origin = Origin.of(locate(source).path, options)
+    feeds = feeds_for(origin.read(), shapes, inputs)
+    model = open_model(origin)
     model.warmup(feeds)
     return model, feeds

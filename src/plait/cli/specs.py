@@ -30,16 +30,22 @@ def ranked(spec: TensorSpec, role: str) -> RankedSpec:
     require_tensors([spec], role)
     if spec.dtype is None or spec.shape is None:
         raise _refusal(spec, role, "has a type or a rank that only a call can tell")
-    return RankedSpec(spec.name, spec.dtype, spec.shape, optional=spec.optional)
+    return RankedSpec(
+        spec.name,
+        spec.dtype,
+        spec.shape,
+        optional=spec.optional,
+        scale=spec.scale,
+        zero_point=spec.zero_point,
+    )
 
 
 def as_found(spec: TensorSpec, role: str, value: object) -> RankedSpec:
     """The spec of a value that is at hand, which overrules a stale or missing declaration."""
     if not isinstance(value, np.ndarray):
         raise _refusal(spec, role, "has no value" if value is None else "is not a tensor")
-    if spec.shape is None or len(spec.shape) != value.ndim:
-        return RankedSpec(spec.name, value.dtype, value.shape)
-    return RankedSpec(spec.name, value.dtype, spec.shape)
+    shape = value.shape if spec.shape is None or len(spec.shape) != value.ndim else spec.shape
+    return RankedSpec(spec.name, value.dtype, shape, scale=spec.scale, zero_point=spec.zero_point)
 
 
 def _refusal(spec: TensorSpec, role: str, problem: str) -> UnsupportedError:

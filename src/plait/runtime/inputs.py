@@ -21,6 +21,7 @@ class TensorSpec:
     """An input or output. A size that varies is given by name, or as a formula of such names.
 
     For a sequence, `dtype` and `shape` describe its elements. Each is None if only a call can tell.
+    The integers of a quantised tensor stand for `(integer - zero_point) * scale`.
     """
 
     name: str
@@ -28,14 +29,18 @@ class TensorSpec:
     shape: tuple[int | str, ...] | None
     kind: Literal["tensor", "sequence", "map"] = "tensor"
     optional: bool = False
+    scale: float | None = None
+    zero_point: int | None = None
 
 
 def spec_of(name: str, type_: TensorType, declared: Declared | None = None) -> TensorSpec:
+    declared = declared or Declared()
     if type_ == BOX:
-        declared = declared or Declared()
         return TensorSpec(name, declared.dtype, declared.shape, declared.kind, declared.optional)
     shape = (n if isinstance(n, int) else dims.symbol_name(n) or str(n) for n in type_.shape)
-    return TensorSpec(name, type_.dtype, tuple(shape))
+    return TensorSpec(
+        name, type_.dtype, tuple(shape), scale=declared.scale, zero_point=declared.zero_point
+    )
 
 
 def as_boxed_input(spec: TensorSpec, given: Any) -> Any:
@@ -56,7 +61,7 @@ def as_input(spec: TensorSpec, given: Any) -> Array:
     """An array of the input's type: `given` itself, where it is one."""
     array = given if type(given) is np.ndarray else _as_array(spec, given)
     if spec.dtype is not None and (array.dtype != spec.dtype or spec.dtype.kind == "O"):
-        array = _converted(spec.name, array, spec.dtype)
+        array = _converted(spec, array, spec.dtype)
     return array
 
 
@@ -74,9 +79,9 @@ def _as_array(spec: TensorSpec, given: Any) -> Array:
         raise InputError(f"input {spec.name!r} cannot be read as an array: {error}") from None
 
 
-def _converted(name: str, array: Array, target: DType) -> Array:
+def _converted(spec: TensorSpec, array: Array, target: DType) -> Array:
     """Floats may round to a narrower float. Any other change of a value is refused."""
-    source = array.dtype
+    name, source = spec.name, array.dtype
     if target.kind == "O":
         if not all(isinstance(item, str) for item in array.flat):
             raise InputError(f"input {name!r}: expected strings, found {source}")
@@ -87,7 +92,7 @@ def _converted(name: str, array: Array, target: DType) -> Array:
     given, wanted = elements.kind(source), elements.kind(target)
     # An empty list has no type of its own, though NumPy calls it float64.
     if given not in _CONVERTIBLE.get(wanted, "biu" if array.size else "biuf"):
-        raise InputError(f"{prefix} {source}")
+        raise InputError(f"{prefix} {source}{_how_to_quantise(spec) if given == 'f' else ''}")
     with np.errstate(all="ignore"):
         array = array.astype(elements.wide(source), copy=False)
         result = np.asarray(Cast(target).evaluate(array), order="C")
@@ -95,6 +100,15 @@ def _converted(name: str, array: Array, target: DType) -> Array:
     if changed.any():
         raise InputError(f"{prefix} the {source} value {array[changed][0]}, which does not fit")
     return result
+
+
+def _how_to_quantise(spec: TensorSpec) -> str:
+    if spec.scale is None:
+        return ""
+    return (
+        f". It is quantised, with the scale {spec.scale:.9g} and the zero point {spec.zero_point}: "
+        f"pass round(x / scale) + zero_point, clipped to the range of {spec.dtype}"
+    )
 
 
 def _changed(before: Array, after: Array, target: DType) -> Any:

@@ -7,8 +7,10 @@ from dataclasses import replace
 from itertools import repeat
 from typing import Any, TypeAlias, TypeVar
 
+import numpy as np
+
 from plait.errors import InputError
-from plait.ir import BOX, Batching, Check, Module
+from plait.ir import BOX, Array, Batching, Check, Module
 from plait.runtime.inputs import TensorSpec, as_boxed_input, as_input, bind_sizes, spec_of
 from plait.runtime.sizes import Symbols
 
@@ -20,25 +22,32 @@ Shapes: TypeAlias = tuple[tuple[int, ...] | None, ...]
 class Interface:
     def __init__(self, module: Module, checks: Sequence[Check], batching: Batching | str) -> None:
         """`checks` are those that the inputs' shapes decide. A text says why nothing is batched."""
-        graph, declared = module.graph, module.declared
-        results = zip(module.output_names, graph.outputs, strict=True)
-        self.inputs = tuple(spec_of(v.name, v.type, declared.get(v.name)) for v in graph.inputs)
-        self.outputs = tuple(spec_of(name, v.type, declared.get(name)) for name, v in results)
+        graph = module.graph
+        self.inputs, self.outputs = input_specs(module), output_specs(module)
+        self.first_state = tuple(np.array(value, order="C") for value in module.state)
+        held = graph.inputs[len(self.inputs) :]
+        self._taken = self.inputs + tuple(spec_of(value.name, value.type) for value in held)
         self.result_types = [value.type for value in graph.outputs]
         self.batching = batching
         self._names = {spec.name for spec in self.inputs}
         self._shaped = [i for i, value in enumerate(graph.inputs) if value.type != BOX]
         self._readers = [
             (spec, as_boxed_input if value.type == BOX else as_input)
-            for spec, value in zip(self.inputs, graph.inputs, strict=True)
+            for spec, value in zip(self.inputs, graph.inputs, strict=False)
         ]
         self._checks = checks
 
-    def read(self, feeds: Mapping[str, Any]) -> list[Any]:
-        """The inputs in their order and of their types, but with any strides."""
+    def read(self, feeds: Mapping[str, Any], state: Sequence[Array] = ()) -> list[Any]:
+        """The inputs in their order and of their types, but with any strides, and then the state.
+
+        By default, that is the first state.
+        """
         if not isinstance(feeds, Mapping) or feeds.keys() != self._names:
             self._check_names(feeds)
-        return [read(spec, feeds.get(spec.name)) for spec, read in self._readers]
+        inputs = [read(spec, feeds.get(spec.name)) for spec, read in self._readers]
+        if self.first_state:
+            inputs += state or self.first_state
+        return inputs
 
     def rows(self, shapes: Shapes) -> int | None:
         """The size of the batch, if there is one on which all the inputs agree."""
@@ -56,7 +65,7 @@ class Interface:
         if rows is not None:
             assert isinstance(self.batching, Batching)
             shapes = tuple(map(with_size, shapes, self.batching.inputs, repeat(rows)))
-        return self._bind(self.inputs, shapes, self._checks)
+        return self._bind(self._taken, shapes, self._checks)
 
     def check(self, shapes: Shapes) -> None:
         """Refuse shapes that do not fit, in the terms of the whole call."""
@@ -92,6 +101,18 @@ class Interface:
         problems += [f"input {name!r} is missing" for name in missing]
         if problems:
             raise InputError(f"{', '.join(problems)}; the model takes {names}")
+
+
+def input_specs(module: Module) -> tuple[TensorSpec, ...]:
+    """Without the state."""
+    named = module.graph.inputs[: len(module.graph.inputs) - len(module.state)]
+    return tuple(spec_of(v.name, v.type, module.declared.get(v.name)) for v in named)
+
+
+def output_specs(module: Module) -> tuple[TensorSpec, ...]:
+    named = module.graph.outputs[: len(module.graph.outputs) - len(module.state)]
+    results = zip(module.output_names, named, strict=True)
+    return tuple(spec_of(name, v.type, module.declared.get(name)) for name, v in results)
 
 
 def with_size(shape: tuple[T, ...] | None, axis: int | None, size: T) -> tuple[T, ...] | None:

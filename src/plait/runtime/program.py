@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -30,7 +31,17 @@ logger = logging.getLogger("plait.calls")
 _RACE_SECONDS = 0.3
 
 
+@contextmanager
+def _reporting_memory() -> Iterator[None]:
+    try:
+        yield
+    except MemoryError as error:
+        raise BackendError(f"out of memory: {error}") from None
+
+
 class Program:
+    """It holds no state. It takes one, by default the first, and gives the next one last."""
+
     def __init__(
         self, interface: Interface, routine: Runnable, sharding: Sharding, options: Options
     ) -> None:
@@ -39,46 +50,46 @@ class Program:
         # For each signature: the symbols of one call on the whole, or how it is cut.
         self._ways: Lru[Shapes, Symbols | Shards] = Lru()
 
-    def run(self, feeds: Mapping[str, Any], watch: Watch = UNWATCHED) -> list[Any]:
+    def run(
+        self, feeds: Mapping[str, Any], watch: Watch = UNWATCHED, state: Sequence[Array] = ()
+    ) -> list[Any]:
         if logger.isEnabledFor(logging.DEBUG) and not watch.probe:
-            return self._logged(feeds, watch)
+            return self._logged(feeds, watch, state)
         try:
-            inputs = self.interface.read(feeds)
+            inputs = self.interface.read(feeds, state)
             way = self._ways.get(_shapes(inputs), self._first_way)
             if isinstance(way, Shards):
                 return _owned(way.run(self._call, inputs, watch), _identities(inputs))
             results = self._call(inputs, way.copy(), watch)
             return _owned(results, _identities(inputs)) if self.routine.may_share else results
-        except MemoryError as error:
-            raise BackendError(f"out of memory: {error}") from None
+        except MemoryError:
+            # Entered only here, since that takes a microsecond.
+            with _reporting_memory():
+                raise
 
-    def warm_up(self, feeds: Mapping[str, Any]) -> None:
-        try:
-            inputs = self.interface.read(feeds)
+    def warm_up(self, feeds: Mapping[str, Any], state: Sequence[Array] = ()) -> None:
+        with _reporting_memory():
+            inputs = self.interface.read(feeds, state)
             first, *others = ways = self._all_ways(shapes := _shapes(inputs))
             for way in ways:
                 for number in way.unlike_shards() if isinstance(way, Shards) else [0]:
                     shard, symbols = _shard(way, inputs, number)
                     self.routine.warm_up(self._laid_out(shard), symbols, UNWATCHED)
             self._ways.put(shapes, self._fastest(ways, inputs) if others else first)
-        except MemoryError as error:
-            raise BackendError(f"out of memory: {error}") from None
 
     def check(self, feeds: Mapping[str, Any]) -> None:
         """Refuse inputs as a call would before it starts."""
         self._all_ways(_shapes(self.interface.read(feeds)))
 
-    def trace(self, feeds: Mapping[str, Any]) -> Span:
+    def trace(self, feeds: Mapping[str, Any], state: Sequence[Array] = ()) -> Span:
         """The record of one shard alone, after runs that have paid for what happens only once."""
-        try:
-            inputs = self.interface.read(feeds)
+        with _reporting_memory():
+            inputs = self.interface.read(feeds, state)
             way = self._ways.get(_shapes(inputs), self._first_way)
             self._call(*_shard(way, inputs, 0), UNWATCHED)
             self._call(*_shard(way, inputs, 0), UNWATCHED.probed(Span()))
             shard, root = _shard(way, inputs, 0), Span()
             results = self._call(*shard, UNWATCHED.probed(root))
-        except MemoryError as error:
-            raise BackendError(f"out of memory: {error}") from None
         root.end, root.batch = time.perf_counter(), self._batch_facts(way)
         del results
         return root
@@ -156,9 +167,9 @@ class Program:
         seconds[0] /= timing.MARGIN
         return ways[min(seconds, key=seconds.__getitem__)]
 
-    def _logged(self, feeds: Mapping[str, Any], watch: Watch) -> list[Any]:
+    def _logged(self, feeds: Mapping[str, Any], watch: Watch, state: Sequence[Array]) -> list[Any]:
         root = Span(wants_kernels=False)
-        results = self.run(feeds, watch.probed(root))
+        results = self.run(feeds, watch.probed(root), state)
         root.end = time.perf_counter()
         logger.debug("%(ms).3f ms" + _FACTS, root.summary())
         return results

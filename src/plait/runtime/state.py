@@ -1,0 +1,60 @@
+"""What a stateful model keeps between calls.
+
+A program is a pure function, which takes a state and gives the next. No array of a state is ever
+written to, so whatever must not move the state, such as a warm-up, just drops the one that it gets.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from plait.backends.watch import Watch
+from plait.ir import Array
+from plait.runtime.program import Program
+
+_POLL_SECONDS = 0.005
+
+
+class State:
+    def __init__(self, values: Sequence[Array]) -> None:
+        # Replaced whole, so that it can be read without waiting for a turn.
+        self.values = values
+        self._turn = threading.Lock()
+        _all.add(self)
+
+    def advance(self, program: Program, feeds: Mapping[str, Any], watch: Watch) -> list[Any]:
+        """The outputs of one call. Only one that succeeds moves the state."""
+        if not watch.is_armed:
+            with self._turn:
+                return self._step(program, feeds, watch)
+        while not self._turn.acquire(timeout=_POLL_SECONDS):
+            watch.check()
+        try:
+            return self._step(program, feeds, watch)
+        finally:
+            self._turn.release()
+
+    def replace(self, values: Sequence[Array]) -> None:
+        """It takes a turn, or a call under way would undo it."""
+        with self._turn:
+            self.values = values
+
+    def _step(self, program: Program, feeds: Mapping[str, Any], watch: Watch) -> list[Any]:
+        results, count = program.run(feeds, watch, self.values), len(self.values)
+        self.values = results[-count:]
+        return results[:-count]
+
+
+def _after_fork() -> None:
+    """The thread whose turn it was does not exist in the child."""
+    for state in _all:
+        state._turn = threading.Lock()
+
+
+_all: weakref.WeakSet[State] = weakref.WeakSet()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
