@@ -9,9 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import exports
+from plait.errors import ModelError
 
 FOLDER = Path(__file__).resolve().parent.parent / "models"
 MINILM = "Xenova/all-MiniLM-L6-v2"
+
+_ON_HUB = {"minilm": "onnx/model.onnx", "minilm-int8": "onnx/model_quantized.onnx"}
+TFLITE_FOLDER = "PLAIT_TFLITE_MODELS"
 
 _OCR = "rapidocr_onnxruntime/models"
 # Models that lie in the development dependencies' wheels.
@@ -26,10 +30,12 @@ PACKAGED = {
 
 
 def model_path(name: str) -> Path:
-    if name == "minilm":
+    if name.endswith(".tflite"):
+        return _tflite_path(name)
+    if name in _ON_HUB:
         from huggingface_hub import hf_hub_download
 
-        return Path(hf_hub_download(MINILM, "onnx/model.onnx"))
+        return Path(hf_hub_download(MINILM, _ON_HUB[name]))
     if file := PACKAGED.get(name):
         return Path(str(distribution(file.partition("/")[0]).locate_file(file)))
     # The folder is renamed only when complete, so an interrupted export is redone.
@@ -39,6 +45,13 @@ def model_path(name: str) -> Path:
         EXPORTERS[name](partial / "model.onnx")
         os.rename(partial, folder)
     return folder / "model.onnx"
+
+
+def _tflite_path(name: str) -> Path:
+    folder = os.environ.get(TFLITE_FOLDER)
+    if not folder or not Path(folder, name).is_file():
+        raise ModelError(f"set {TFLITE_FOLDER} to a folder that holds {name}")
+    return Path(folder, name)
 
 
 def export_text_model(model: Any, path: Path, **options: Any) -> None:
@@ -122,8 +135,37 @@ def _mobilenet(path: Path) -> None:
     export_image_model(model, path)
 
 
+def _quantised_resnet(path: Path) -> None:
+    """Static quantisation as ONNX Runtime recommends it for convolutional networks."""
+    from onnxruntime import quantization
+
+    from benchmarks import inputs  # It imports this module.
+
+    # The first images are left out, since errors are measured on them.
+    images = iter(inputs.images(40)["pixel_values"][8:])
+
+    class Calibration(quantization.CalibrationDataReader):
+        def get_next(self) -> dict[str, Any] | None:
+            image = next(images, None)
+            return None if image is None else {"pixel_values": image[None]}
+
+    prepared = path.with_name("prepared.onnx")
+    quantization.quant_pre_process(model_path("resnet50"), prepared)
+    quantization.quantize_static(
+        prepared,
+        path,
+        Calibration(),
+        quant_format=quantization.QuantFormat.QDQ,
+        per_channel=True,
+        activation_type=quantization.QuantType.QUInt8,
+        weight_type=quantization.QuantType.QInt8,
+    )
+    prepared.unlink()
+
+
 EXPORTERS: dict[str, Callable[[Path], None]] = {
     "resnet50": _classifier("microsoft/resnet-50"),
+    "resnet50-int8": _quantised_resnet,
     "mobilenetv2": _mobilenet,
     "bert": _bert,
     "vit": _classifier("google/vit-base-patch16-224"),
