@@ -1,0 +1,1 @@
+"""The lowerings of quantised operators. Importing this package registers them."""

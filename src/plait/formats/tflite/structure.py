@@ -1,0 +1,86 @@
+"""Which operators and subgraphs a model's outputs need, before any is given a meaning."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from plait.errors import ModelError, UnsupportedError
+from plait.formats.tflite.contents import Operator, Subgraph, Tensor
+from plait.formats.tflite.registry import LOWERINGS, form_of, lowering_of
+from plait.ir.source import Wiring
+
+_MAX_DEPTH = 24
+
+
+class Structure:
+    """The subgraphs that an entry point reaches."""
+
+    def __init__(self, subgraphs: Sequence[Subgraph], entry: Subgraph) -> None:
+        self.subgraphs = subgraphs
+        self._writes_state: dict[Subgraph, bool] = {}
+        self._visit(entry, ())
+
+    @property
+    def reached(self) -> list[Subgraph]:
+        return list(self._writes_state)
+
+    def called_by(self, operator: Operator) -> list[Subgraph]:
+        return [self.subgraphs[number] for number in operator.subgraphs]
+
+    def writes_state(self, operator: Operator) -> bool:
+        return (
+            operator.type == "ASSIGN_VARIABLE"
+            or any(tensor and tensor.is_variable for tensor in operator.inputs)
+            or any(self._writes_state[subgraph] for subgraph in self.called_by(operator))
+        )
+
+    def live(self, subgraph: Subgraph, outputs: Sequence[Tensor]) -> list[Operator]:
+        """The operators that `outputs` or the next call depend on, in order."""
+        needed, found = set(outputs), []
+        for operator in reversed(subgraph.operators):
+            if self.writes_state(operator) or not needed.isdisjoint(operator.outputs):
+                found.append(operator)
+                needed.update(filter(None, operator.inputs))
+        return found[::-1]
+
+    def refuse_unknown(self, operators: Sequence[Operator]) -> None:
+        """One error for all that lack a lowering, here or in the subgraphs that they run."""
+        unknown: dict[str, list[str]] = {}
+        pending, seen = list(operators), set[Subgraph]()
+        for operator in pending:
+            if lowering_of(operator) is None:
+                unknown.setdefault(_described(operator), []).append(operator.name)
+            for subgraph in self.called_by(operator):
+                if subgraph not in seen:
+                    seen.add(subgraph)
+                    pending += self.live(subgraph, subgraph.outputs)
+        if unknown:
+            lines = (
+                f"\n  {kind}: node {names[0]!r}" + f" and {len(names) - 1} more" * (len(names) > 1)
+                for kind, names in unknown.items()
+            )
+            raise UnsupportedError(f"these TFLite operators are not supported:{''.join(lines)}")
+
+    def _visit(self, subgraph: Subgraph, callers: tuple[Subgraph, ...]) -> None:
+        if subgraph in callers or len(callers) > _MAX_DEPTH:
+            raise ModelError(f"a subgraph runs itself, or they nest more than {_MAX_DEPTH} deep")
+        if subgraph not in self._writes_state:
+            for operator in subgraph.operators:
+                for inner in self.called_by(operator):
+                    self._visit(inner, (*callers, subgraph))
+            self._writes_state[subgraph] = any(map(self.writes_state, subgraph.operators))
+
+
+def _described(operator: Operator) -> str:
+    if operator.is_custom:
+        return f"{operator.type} ({'TensorFlow' if operator.type.startswith('Flex') else 'custom'})"
+    if operator.type not in LOWERINGS:
+        return operator.type
+    forms = {"plain": "unquantised tensors", "hybrid": "quantised weights under floats"}
+    form = form_of(operator)
+    return f"{operator.type} on {forms.get(form, f'{form} tensors')}"
+
+
+def wiring_of(operator: Operator) -> Wiring:
+    reads = tuple(tensor.name for tensor in operator.inputs if tensor)
+    return Wiring(operator.source, reads, tuple(tensor.name for tensor in operator.outputs))
