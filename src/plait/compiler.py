@@ -93,6 +93,11 @@ class Compiler:
         self._options, self._rewrite = options, rewrite
         self.clusters = ClusterCompiler(options.strict)
         self.warnings: list[str] = []
+        if unable := [repr(each.name) for each in backends if each.precision != options.precision]:
+            self.warn(
+                f"on this machine {' and '.join(unable)} cannot compute in {options.precision}, "
+                "and will run in f32"
+            )
 
     def warn(self, message: str) -> None:
         self.warnings.append(message)

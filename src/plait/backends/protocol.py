@@ -54,10 +54,16 @@ class Backend(ABC):
     follows_threads = False  # Whether a call keeps to its `THREADS`, and releases the GIL.
     is_storable = False  # Whether its executables are plain data, which the cache can hold.
     runs_quantised = False  # Whether it wants quantised weights as they are, and not as floats.
+    precisions: tuple[str, ...] = ("f32",)  # Those that it can compute in, on this machine.
     seconds_per_node = 0.0  # What the smallest node costs it.
 
     def __init__(self, options: Options) -> None:
         self.options = options
+
+    @property
+    def precision(self) -> str:
+        wanted = self.options.precision
+        return wanted if wanted in self.precisions else "f32"
 
     @abstractmethod
     def supports(self, node: Node) -> bool | str:

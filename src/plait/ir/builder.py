@@ -47,13 +47,18 @@ class GraphBuilder:
     def node(self, op: Op, inputs: Sequence[Value], types: Iterable[TensorType]) -> Node:
         """The node for `op` on `inputs`, whose result types are already known."""
         operands = tuple(map(self._local, inputs) if self.parent else inputs)
-        key = op, operands, self.sources[0].pin if self.sources else ""
+        key = self._key(op, operands)
         if existing := self._nodes.get(key):
             existing.sources = merge(existing.sources, self.sources)
         else:
             self._nodes[key] = Node(op, operands, types, self.sources)
             self._own.update(self._nodes[key].outputs)
         return self._nodes[key]
+
+    def existing(self, op: Op, *inputs: Value) -> Value | None:
+        """The result of `op` on `inputs`, if that has been asked for already."""
+        node = self._nodes.get(self._key(op, inputs))
+        return node.output if node else None
 
     def apply(self, op: Op, *inputs: Value) -> Value:
         types = op.result_types(self.need, *(value.type for value in inputs))
@@ -71,6 +76,9 @@ class GraphBuilder:
 
     def is_outer(self, value: Value) -> bool:
         return self.parent is not None and value.data is None and value not in self._own
+
+    def _key(self, op: Op, inputs: tuple[Value, ...]) -> tuple[Op, tuple[Value, ...], str]:
+        return op, inputs, self.sources[0].pin if self.sources else ""
 
     def _local(self, value: Value) -> Value:
         if self.is_outer(value) and value not in self.captures:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from plait.ir import Graph
-from plait.passes import absorb, recognise, simplify
+from plait.passes import absorb, channels, quantised, recognise, simplify
 from plait.passes.rewrite import Rule, rewrite
 
 
@@ -16,4 +16,10 @@ def with_composites(graph: Graph, basics: Sequence[Rule] = simplify.RULES) -> Gr
 
 
 def with_norms_absorbed(graph: Graph, basics: Sequence[Rule] = simplify.RULES) -> Graph:
-    return rewrite(graph, (*basics, *absorb.RULES))
+    return rewrite(graph, (*basics, *channels.RULES, *absorb.RULES))
+
+
+def with_integer_products(graph: Graph) -> Graph:
+    """Quantised weights that no such product takes become floats."""
+    graph = rewrite(graph, (*quantised.PRODUCTS, *simplify.KEEPING_QUANTISED_WEIGHTS))
+    return with_norms_absorbed(graph, (*simplify.RULES, *quantised.EPILOGUES))

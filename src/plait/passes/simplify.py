@@ -9,9 +9,10 @@ import numpy as np
 from plait import ops
 from plait.ir import BOOL, Op, Shape, Value, dims, elements
 from plait.ops import Builder
+from plait.ops.integer import IntegerConv
 from plait.ops.quantise import Dequantise
 from plait.passes import widen
-from plait.passes.patterns import const, op, var
+from plait.passes.patterns import const, op, scalar, var
 from plait.passes.rewrite import rule
 
 # A folded constant may outgrow its inputs only up to this many elements.
@@ -70,6 +71,13 @@ def skip_widening_cast(b: Builder, root: Value, x: Value, middle: Value) -> Valu
 @rule(op(ops.Pow, x, 2))
 def square(b: Builder, x: Value) -> Value:
     return b.mul(x, x)
+
+
+@rule(x + const("first") + const("second"), exclusive=True)
+def merge_integer_offsets(b: Builder, x: Value, first: Value, second: Value) -> Value | None:
+    largest = max(dims.known([first.type.size, second.type.size]))
+    (size,) = dims.known([dims.product(b.need.broadcast(first.shape, second.shape))])
+    return b.add(x, b.add(first, second)) if x.dtype.kind in "iu" and size <= largest else None
 
 
 @rule(op(ops.Reshape, op(ops.Reshape, x) | x))
@@ -140,13 +148,36 @@ def gather_as_slice(
 def pad_into_conv(
     b: Builder, x: Value, filters: Value, pad: ops.Pad, conv: ops.Conv
 ) -> Value | None:
+    padded = _with_padding(conv, pad)
+    return b.apply(padded, x, filters) if padded else None
+
+
+_padded_bytes = op(ops.Pad, x, scalar("fill"), name="pad")
+
+
+@rule(op(IntegerConv, _padded_bytes, var("filters"), scalar("zero"), var("zeros"), name="product"))
+def pad_into_integer_conv(
+    b: Builder,
+    x: Value,
+    fill: Value,
+    pad: ops.Pad,
+    filters: Value,
+    zero: Value,
+    zeros: Value,
+    product: IntegerConv,
+) -> Value | None:
+    padded = _with_padding(product.conv, pad) if fill.scalar == zero.scalar else None
+    return b.apply(IntegerConv(padded), x, filters, zero, zeros) if padded else None
+
+
+def _with_padding(conv: ops.Conv, pad: ops.Pad) -> ops.Conv | None:
     if pad.before[:2] + pad.after[:2] != (0, 0, 0, 0):
         return None
     window = tuple(
         replace(sweep, before=sweep.before + before, after=sweep.after + after)
         for sweep, before, after in zip(conv.window, pad.before[2:], pad.after[2:], strict=True)
     )
-    return b.apply(replace(conv, window=window), x, filters)
+    return replace(conv, window=window)
 
 
 KEEPING_QUANTISED_WEIGHTS = (
@@ -157,12 +188,14 @@ KEEPING_QUANTISED_WEIGHTS = (
     drop_true_operand,
     skip_widening_cast,
     square,
+    merge_integer_offsets,
     merge_reshapes,
     merge_transposes,
     transpose_unmerged,
     unmerge_product_rows,
     gather_as_slice,
     pad_into_conv,
+    pad_into_integer_conv,
     *widen.RULES,
 )
 RULES = (dequantise_weights, *KEEPING_QUANTISED_WEIGHTS)

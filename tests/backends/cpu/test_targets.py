@@ -5,11 +5,10 @@ import re
 import pytest
 
 import plait
-from plait.backends import cpu
 from plait.backends.cpu import dispatch, machine_code
 from plait.backends.cpu.dsl import module_text
 from plait.backends.cpu.target import TARGETS, chosen_target
-from tests.backends.cpu.inspection import schedule
+from tests.backends.cpu.inspection import assembly
 from tests.models import model, noise
 
 # The multiply, and how many of them a full tile has.
@@ -19,14 +18,6 @@ INNER_LOOPS = {
     "sse2": (r"mulps.*%xmm", 12),
     "neon": (r"fmla\s+v\d+\.4s", 24),
 }
-
-
-def assembly(monkeypatch, name, text, **tensors):
-    target = TARGETS[name]
-    monkeypatch.setattr(cpu, "chosen_target", lambda: target)
-    routines = dict.fromkeys(step.routine for step in schedule(text, **tensors).steps)
-    codes = {f"{r.kernel.__name__}{i}": r.trace(target).code for i, r in enumerate(routines)}
-    return machine_code.assembly(module_text(codes), target)
 
 
 @pytest.mark.parametrize("name", TARGETS)

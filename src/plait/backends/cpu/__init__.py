@@ -22,12 +22,14 @@ class CpuBackend(Backend):
     """Its methods import the kernels, since a start from the cache needs none."""
 
     name = "cpu"
-    follows_threads = is_storable = True
+    follows_threads = is_storable = runs_quantised = True
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)
         self.target = target = chosen_target()
-        self.version = f"{target.name}, {target.l2_bytes} B of L2, llvmlite {llvmlite.__version__}"
+        machine = f"{target.name}{target.features}, {target.l2_bytes} B of L2"
+        self.version = f"{machine}, llvmlite {llvmlite.__version__}"
+        self.precisions = ("f32", "bf16") if target.dot("bfloat") else ("f32",)
         # The model's clusters take turns with one arena, which then stays in the caches.
         self._frames = Blocks(Memory)
 
@@ -39,7 +41,7 @@ class CpuBackend(Backend):
     def prepare(self, cluster: Graph) -> Schedule:
         from plait.backends.cpu.generate import scheduled
 
-        return scheduled(cluster, self.target)
+        return scheduled(cluster, self.target, self.precision)
 
     def compile(self, prepared: Schedule) -> CpuExecutable:
         from plait.backends.cpu.generate import generate

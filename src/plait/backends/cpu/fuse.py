@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 
-from plait import ops
 from plait.backends.cpu.formula import Formula, Fused, Literal, Term
+from plait.backends.cpu.kernels.elementwise import LOWERINGS
 from plait.backends.cpu.shapes import RULES
 from plait.ir import Graph, Node, Value
 from plait.ir.source import merge
@@ -51,7 +51,7 @@ def _group(graph: Graph) -> dict[Node, _Group]:
     # None stands for a reader that needs the value in memory.
     readers: dict[Value, set[_Group | None]] = defaultdict(set, {v: {None} for v in graph.outputs})
     for node in reversed(graph.nodes):
-        elementwise = isinstance(node.op, ops.Elementwise)
+        elementwise = type(node.op) in LOWERINGS
         if elementwise or RULES[type(node.op)].takes_epilogue:
             group, *others = readers[node.output]
             joins = group and not others and group.root.output.shape == node.output.shape

@@ -10,6 +10,7 @@ from plait.backends.cpu.executable import CpuExecutable, Facts, Guarded, Memory
 from plait.backends.cpu.fuse import fuse
 from plait.backends.cpu.jit import Library
 from plait.backends.cpu.machine_code import object_code
+from plait.backends.cpu.narrow import bfloat, integers
 from plait.backends.cpu.plan import Launch, Operand, PlanTemplate
 from plait.backends.cpu.pool import shared_pool
 from plait.backends.cpu.shapes import Routine, Schedule, fix_shapes
@@ -19,13 +20,20 @@ from plait.backends.cpu.target import Target
 from plait.backends.memory import Blocks
 from plait.ir import Graph, dims, show
 from plait.ir.printer import dump, dumping
+from plait.ops.integer import IntegerProduct
 from plait.ops.quantise import Dequantise
+from plait.passes import simplify
 from plait.passes.decompose import decompose
+from plait.passes.rewrite import rewrite
 
 
-def scheduled(cluster: Graph, target: Target) -> Schedule:
-    if any(isinstance(node.op, Dequantise) for node in cluster.all_nodes()):
-        cluster = passes.simplified(cluster)  # Weights may have been kept for another backend.
+def scheduled(cluster: Graph, target: Target, precision: str) -> Schedule:
+    if any(isinstance(node.op, Dequantise | IntegerProduct) for node in cluster.all_nodes()):
+        cluster = passes.with_integer_products(cluster)
+        cluster = rewrite(cluster, (*integers.rules(target), *simplify.RULES))
+    # Before any product of bytes is decomposed into one of floats, which must stay exact.
+    if precision == "bf16":
+        cluster = rewrite(cluster, bfloat.RULES)
     fused = fuse(decompose(cluster, keep=runs_whole))
     if dumping():
         dump("fused.txt", show(fused))

@@ -96,7 +96,7 @@ def _optimised(source: str, machine: Any) -> Any:
 def _machine(target: Target) -> Any:
     """Each module has its own, since one keeps state while it compiles."""
     return _architecture(target.architecture).create_target_machine(
-        cpu=target.cpu, opt=2, reloc="pic", codemodel="small"
+        cpu=target.cpu, features=target.features, opt=2, reloc="pic", codemodel="small"
     )
 
 

@@ -6,15 +6,19 @@ from collections.abc import Iterable
 
 from plait import ops
 from plait.backends.cpu.kernels.elementwise import LOWERINGS
+from plait.backends.cpu.narrow import integers
 from plait.backends.cpu.shapes import RULES
 from plait.backends.cpu.shapes.rules import native_types
-from plait.ir import Needs, Node, elements
+from plait.ir import F32, Needs, Node, elements
 from plait.ops.conversion import BitCast, Widen
+from plait.ops.quantise import Quantise
 
 
 def refusal(node: Node) -> str | None:
     """Why the node cannot run here, if it cannot."""
     op = node.op
+    if integers.has_kernel(node):
+        return None
     if isinstance(op, ops.Composite) and not runs_whole(node):
         body = op.body(Needs(node.sources, lambda check: None), *(x.type for x in node.inputs))
         return _first_refusal(body.nodes)
@@ -28,6 +32,11 @@ def refusal(node: Node) -> str | None:
 
 def runs_whole(node: Node) -> bool:
     """Whether a composite has a kernel. The others are decomposed, and then fused again."""
+    if isinstance(node.op, Quantise):
+        to_integers = elements.is_native(node.output.dtype) and node.output.dtype.kind in "iu"
+        return to_integers and all(x.dtype == node.op.precision == F32 for x in node.inputs[:2])
+    if type(node.op) in LOWERINGS:
+        return True
     return type(node.op) in RULES and RULES[type(node.op)].refusal(node) is None
 
 

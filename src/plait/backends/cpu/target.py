@@ -4,13 +4,28 @@ from __future__ import annotations
 
 import os
 import platform
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
+from typing import Literal
 
 import llvmlite.binding as llvm
+import numpy as np
 
 from plait.errors import BackendError
 from plait.hardware import cache_bytes
+from plait.ir import DType
+
+
+@dataclass(frozen=True)
+class Dot:
+    """An instruction that sums, in each lane of 32 bits, the products of its narrow elements."""
+
+    element: Literal["i8", "i16", "bfloat"]  # As LLVM spells it.
+    intrinsic: str
+    feature: str = ""  # If the baseline lacks it.
+    accumulates: bool = True
+    unsigned_left: bool = False
 
 
 @dataclass(frozen=True)
@@ -22,21 +37,46 @@ class Target:
     lanes: int  # Of 32 bits, in a vector register.
     registers: int
     spin_hint: tuple[str, tuple[int, ...]]  # An intrinsic and its arguments.
+    dots: tuple[Dot, ...]
     l2_bytes: int = 512 << 10  # Small enough to be safe, where the system does not tell.
+
+    @property
+    def features(self) -> str:
+        """Beyond the baseline, in LLVM's notation."""
+        return ",".join(f"+{dot.feature}" for dot in self.dots if dot.feature)
+
+    def dot(self, element: str) -> Dot | None:
+        return next((dot for dot in self.dots if dot.element == element), None)
+
+    def byte_type(self, stored: DType) -> DType:
+        """What products read a byte as. If that is the other type, it is offset by 128 to fit."""
+        dot = self.dot("i8")
+        return np.dtype(np.uint8 if dot.unsigned_left else np.int8) if dot else stored
 
 
 _PAUSE = ("llvm.x86.sse2.pause", ())
 _V3 = ("avx2", "fma", "bmi", "bmi2", "f16c", "lzcnt", "movbe")
 _V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
+_DOTS_512 = (
+    Dot("i8", "llvm.x86.avx512.vpdpbusd.512", "avx512vnni", unsigned_left=True),
+    Dot("i16", "llvm.x86.avx512.pmaddw.d.512", accumulates=False),
+    Dot("bfloat", "llvm.x86.avx512bf16.dpbf16ps.512", "avx512bf16"),
+)
+_DOTS_256 = (
+    Dot("i8", "llvm.x86.avx512.vpdpbusd.256", "avxvnni", unsigned_left=True),
+    Dot("i16", "llvm.x86.avx2.pmadd.wd", accumulates=False),
+)
+_DOTS_128 = (Dot("i16", "llvm.x86.sse2.pmadd.wd", accumulates=False),)
+_DOTS_NEON = (Dot("i8", "llvm.aarch64.neon.sdot.v4i32.v16i8", "dotprod"),)
 
 # Best first.
 TARGETS = {
     target.name: target
     for target in (
-        Target("avx512", "x86_64", "x86-64-v4", _V4, 16, 32, _PAUSE),
-        Target("avx2", "x86_64", "x86-64-v3", _V3, 8, 16, _PAUSE),
-        Target("sse2", "x86_64", "x86-64", (), 4, 16, _PAUSE),
-        Target("neon", "aarch64", "generic", (), 4, 32, ("llvm.aarch64.hint", (1,))),
+        Target("avx512", "x86_64", "x86-64-v4", _V4, 16, 32, _PAUSE, _DOTS_512),
+        Target("avx2", "x86_64", "x86-64-v3", _V3, 8, 16, _PAUSE, _DOTS_256),
+        Target("sse2", "x86_64", "x86-64", (), 4, 16, _PAUSE, _DOTS_128),
+        Target("neon", "aarch64", "generic", (), 4, 32, ("llvm.aarch64.hint", (1,)), _DOTS_NEON),
     )
 }
 
@@ -50,9 +90,18 @@ def host_architecture() -> str:
 def host_targets() -> tuple[Target, ...]:
     """The targets that this CPU can execute, best first."""
     ours = [t for t in TARGETS.values() if t.architecture == host_architecture()]
-    features = llvm.get_host_cpu_features() if any(target.needs for target in ours) else {}
-    runnable = (target for target in ours if all(features.get(name) for name in target.needs))
-    return tuple(replace(t, l2_bytes=cache_bytes(2) or t.l2_bytes) for t in runnable)
+    features = {""}
+    with suppress(RuntimeError):  # LLVM cannot tell them on every system.
+        features.update(name for name, has in llvm.get_host_cpu_features().items() if has)
+    return tuple(
+        replace(
+            target,
+            dots=tuple(dot for dot in target.dots if dot.feature in features),
+            l2_bytes=cache_bytes(2) or target.l2_bytes,
+        )
+        for target in ours
+        if features.issuperset(target.needs)
+    )
 
 
 def chosen_target() -> Target:

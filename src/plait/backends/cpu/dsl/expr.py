@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
+import numpy as np
+
 from plait.backends.cpu.dsl.emitter import TraceError, number_text, type_suffix, type_text
 from plait.ir import BOOL, I32, I64, DType, Poly
 
@@ -96,6 +98,13 @@ class Expr:
             return self
         if dtype.kind == "b":
             return self != 0
+        if source.kind == "f" and dtype.kind != "f" and dtype.itemsize < 4:
+            # LLVM would saturate one lane at a time.
+            limits, f = np.iinfo(dtype), self.f
+            inside = f.minimum(f.maximum(f.select(self.is_nan(), 0, self), limits.min), limits.max)
+            return inside.derive(f"fptosi {inside} to {type_text(I32, self.lanes)}", I32).astype(
+                dtype
+            )
         if source.kind == "f" and dtype.kind != "f":
             suffixes = f"{type_suffix(dtype, self.lanes)}.{type_suffix(source, self.lanes)}"
             name = f"llvm.fpto{'s' if dtype.kind == 'i' else 'u'}i.sat.{suffixes}"
@@ -113,6 +122,12 @@ class Expr:
 
     def reinterpret(self, dtype: DType) -> Expr:
         return self.derive(f"bitcast {self} to {type_text(dtype, self.lanes)}", dtype)
+
+    def regrouped(self, dtype: DType) -> Expr:
+        """The same bits, as more or fewer lanes of another type."""
+        lanes = self.lanes * self.dtype.itemsize // dtype.itemsize
+        name = self.f.emitter.define(f"bitcast {self} to {type_text(dtype, lanes)}")
+        return Expr(self.f, name, dtype, lanes)
 
     def _by_kind(self, floating: str, signed: str, unsigned: str) -> str:
         return {"f": floating, "i": signed}.get(self.dtype.kind, unsigned)

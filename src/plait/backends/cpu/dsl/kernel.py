@@ -143,11 +143,11 @@ class Kernel(Function):
         for item in self.range(self._begin, self._end):
             yield self.unravel(item, extents)
 
-    def scratch(self, *shape: Dim) -> View:
-        """Floats that are this thread's own until the kernel returns. Nothing clears them."""
-        layout = Layout(F32, shape, tuple(dims.product(shape[i + 1 :]) for i in range(len(shape))))
-        view = self._view(self._scratch + self._scratch_bytes, layout)
-        self._scratch_bytes += dims.round_up(dims.product(shape) * F32.itemsize, LINE)
+    def scratch(self, *shape: Dim, dtype: DType = F32) -> View:
+        """Elements that are this thread's own until the kernel returns. Nothing clears them."""
+        strides = tuple(dims.product(shape[i + 1 :]) for i in range(len(shape)))
+        view = self._view(self._scratch + self._scratch_bytes, Layout(dtype, shape, strides))
+        self._scratch_bytes += dims.round_up(dims.product(shape) * dtype.itemsize, LINE)
         return view
 
     def fail(self, fault: Callable[[int, int], Exception], a: Index, b: Index) -> None:
@@ -164,8 +164,8 @@ class Kernel(Function):
     def splat(self, value: Operand, dtype: DType = F32) -> Expr:
         return (value if isinstance(value, Expr) else self.lift(value, dtype)).spread(self.lanes)
 
-    def tile(self, rows: int, vectors: int, initial: float = 0) -> Tile:
-        return Tile(self, rows, vectors, self.splat(initial))
+    def tile(self, rows: int, vectors: int, initial: Operand = 0, dtype: DType = F32) -> Tile:
+        return Tile(self, rows, vectors, self.splat(initial, dtype))
 
     def unravel(self, flat: Index, shape: Sequence[Dim]) -> list[Index]:
         index: list[Index] = []

@@ -11,7 +11,7 @@ import numpy as np
 from plait.backends.cpu.dsl.emitter import TraceError, type_suffix, type_text
 from plait.backends.cpu.dsl.expr import Expr, Index, Operand
 from plait.backends.cpu.dsl.function import Function
-from plait.ir import BOOL, I64, DType, Shape
+from plait.ir import BOOL, I32, I64, DType, Shape
 
 # How many lanes of a vector are wanted: None for all. No memory is touched for the others.
 Count: TypeAlias = "Index | None"
@@ -103,6 +103,14 @@ class View:
     def __setitem__(self, index: Index | tuple[Index, ...], value: Operand) -> None:
         stored = self.f.lift(value, self.dtype).astype(self._stored)
         self.f.emitter.do(f"store {stored}, ptr {self._element(index)}")
+
+    def word(self, index: Index, count: int | None = None) -> Expr:
+        """32 bits from an element on. With a `count` of elements to read, the rest are zero."""
+        if self.dtype.itemsize == 4:
+            return self[index]
+        bits, define = 8 * count * self.dtype.itemsize if count else 32, self.f.emitter.define
+        loaded = define(f"load i{bits}, ptr {self._element(index)}, align 1")
+        return Expr(self.f, define(f"zext i{bits} {loaded} to i32") if bits < 32 else loaded, I32)
 
     def vector(self, *index: Index, count: Count = None) -> Expr:
         """A vector from `index` on. Lanes past `count` hold zeros or repeats."""

@@ -13,6 +13,8 @@ from plait.backends.cpu.dsl import Expr, Function
 from plait.ir import BOOL, F32, F64, I32, I64, DType, elements
 from plait.ir.elements import FloatFormat
 
+_ROUNDER = 1.5 * 2**23
+
 
 def held_as(dtype: DType) -> DType:
     return elements.bits(dtype) if elements.is_narrow(dtype) else dtype
@@ -36,6 +38,16 @@ def cast(f: Function, x: Expr, dtype: DType) -> Expr:
         low, high = elements.integer_range(dtype)
         x = f.select((x > low - 1) & (x < high + 1), x, 0)
     return (x.astype(I32) & (1 << elements.bit_width(dtype)) - 1).astype(held_as(dtype))
+
+
+def quantise(f: Function, x: Expr, scale: Expr, zero: Expr, **_: object) -> Expr:
+    """From float32 to integers of up to 16 bits. Adding `_ROUNDER` leaves one in the low bits."""
+    lowest, highest = elements.integer_range(zero.dtype)
+    offset = zero.astype(F32)
+    low, high, y = lowest - offset, highest - offset, x / scale
+    y = f.select(y > low, y, low)
+    y = f.select(y < high, y, high)
+    return ((y + _ROUNDER).reinterpret(I32) + zero.astype(I32)).astype(zero.dtype)
 
 
 def widen(f: Function, x: Expr, source: DType) -> Expr:

@@ -6,12 +6,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from plait import ops
-from plait.backends.cpu.dsl import Count, Expr, Function, Index, Kernel, View
+from plait.backends.cpu.dsl import Count, Expr, Function, Index, Kernel, View, narrow
 from plait.backends.cpu.formula import Formula, Literal
 from plait.backends.cpu.kernels import approximations, arithmetic, conversion
+from plait.backends.cpu.narrow.ops import ToBfloat
 from plait.ir import F32, Op, dims
 from plait.ops.conversion import BitCast, Widen
 from plait.ops.elementwise import Expm1, Log1p, Mod, Round, Shift, Trigonometric, Xor
+from plait.ops.integer import FixedMul
+from plait.ops.quantise import Quantise
 
 
 def _transcendental(approximation: Callable[[Function, Expr], Expr]) -> Callable[..., Expr]:
@@ -65,9 +68,14 @@ LOWERINGS: dict[type[Op], Callable[..., Expr]] = {
     ops.Cast: conversion.cast,
     BitCast: conversion.bit_cast,
     Widen: conversion.widen,
+    Quantise: conversion.quantise,
+    FixedMul: lambda f, a, b: narrow.fixed_mul(a, b),
+    ToBfloat: lambda f, x: narrow.to_bfloat(x),
 }
 _INSTRUCTIONS: dict[type[Op], int] = {
     **dict.fromkeys(_TRANSCENDENTAL, 16),
+    Quantise: 5,
+    FixedMul: 9,
     ops.Pow: 64,
     Mod: 64,
     Trigonometric: 256,

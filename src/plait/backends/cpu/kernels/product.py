@@ -9,11 +9,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from plait.backends.cpu.dsl import LINE, Count, Expr, Index, Kernel, Tile, View
+from plait.backends.cpu.dsl import LINE, Count, Expr, Index, Kernel, Tile, View, narrow
 from plait.backends.cpu.formula import Formula
 from plait.backends.cpu.kernels.elementwise import Epilogue, instruction_count
 from plait.backends.cpu.kernels.tiling import Tiling, block_height, slab_length
-from plait.ir import F32, dims
+from plait.ir import F32, I32, dims
 
 # An epilogue is repeated for each of a tile's rows only if it is short, and follows so shallow a
 # product that the way through memory would show. One loop for all tiles compiles much sooner.
@@ -26,33 +26,53 @@ def multiply(
     rows: Sequence[View],
     panel: View,
     each_step: Callable[[], None] | None = None,
+    tail: int = 0,
 ) -> None:
-    """acc[i] += rows[i] @ panel, where `panel` has a line for each element of a row."""
+    """acc[i] += rows[i] @ panel, where `panel` has a line for each word of a row.
+
+    With a `tail`, the last word along a row's innermost axis has only so many elements.
+    """
     *outer, inner = rows[0].extents
-    unrolled = inner if isinstance(inner, int) and inner in (2, 3, 4) else 1
+    whole = inner - 1 if tail else inner
+    unrolled = whole if isinstance(whole, int) and whole in (2, 3, 4) else 1
     line, panel = k.variable(0), panel.opaque()
+
+    def step(runs: Sequence[View], p: Index, count: int | None = None) -> None:
+        weights = [panel.vector(line.value, j * k.lanes) for j in range(acc.vectors)]
+        for i, run in enumerate(runs):
+            x = k.splat(run.word(p, count))
+            for j, weight in enumerate(weights):
+                acc[i, j] = narrow.dot(acc[i, j], x, weight, run.dtype)
+        line.value += 1
+        if each_step:
+            each_step()
+
     for index in k.indices(outer):
         runs = [row.at(*index).opaque() for row in rows]
-        for start in k.range(0, inner, unrolled):
+        for start in k.range(0, whole, unrolled):
             for p in range(unrolled):
-                weights = [panel.vector(line.value, j * k.lanes) for j in range(acc.vectors)]
-                for i, run in enumerate(runs):
-                    x = k.splat(run.starting(start)[p])
-                    for j, weight in enumerate(weights):
-                        acc[i, j] = k.fma(x, weight, acc[i, j])
-                line.value += 1
-                if each_step:
-                    each_step()
+                step([run.starting(start) for run in runs], p)
+        if tail:
+            step(runs, whole, tail)
 
 
 def product(
-    k: Kernel, out: View, a: View, panels: View, *operands: View, formula: Formula, tiling: Tiling
+    k: Kernel,
+    out: View,
+    a: View,
+    panels: View,
+    *operands: View,
+    formula: Formula,
+    tiling: Tiling,
+    tail: int,
 ) -> None:
     """out = formula(a @ b, *operands), with b cut into panels as wide as the tile.
 
     out and operands: [*batch, *rows, columns]
     a:                [*batch, *rows, *depth]
     panels:           [*batch, panel, depth, column], padded with zeros
+
+    The depth counts words of 32 bits, each of which may pack several narrow elements.
 
     An item is one block of rows by one panel. A deep panel is taken in slabs, along the outermost
     axis of the depth, with the block's sums kept in scratch between them.
@@ -66,21 +86,25 @@ def product(
     slab = dims.call(slab_length, outer_depth, layer * width, l2)
     slabs = dims.maximum(dims.ceil_div(outer_depth, slab), 1)
     # Where rows overlap, as a convolution's do, each brings in only as much as lies between them.
-    row_size = dims.minimum(slab * layer, a.strides[len(out.shape) - 2]) if inner_depth else slab
+    packed = 4 // a.dtype.itemsize
+    apart = a.strides[len(out.shape) - 2] // packed
+    row_size = dims.minimum(slab * layer, apart) if inner_depth else slab
     # A convolution's groups share cache lines, so all of them take a block before the next begins.
     interleaved = len(batch) == 1 and out.strides[0] == columns
     all_panels = panel_count if interleaved else dims.product(batch) * panel_count
     height = dims.call(
         block_height, row_count, row_size, columns, all_panels, tiling.rows, k.threads, l2
     )
-    sums = k.scratch(tiling.rows if slabs == 1 else height, width)
+    sums = k.scratch(
+        tiling.rows if slabs == 1 else height, width, dtype=I32 if packed == 4 else F32
+    )
     is_short = instruction_count(formula) <= _INLINE_EPILOGUE and columns % width == 0
     in_line = is_short and slabs == 1 and dims.typical(depth) < _INLINE_DEPTH
 
     cycles = height * tiling.vectors * (depth + 4 + instruction_count(formula)) // 2
     blocks = dims.ceil_div(row_count, height)
     grid = (blocks, *batch) if interleaved else (*batch, blocks)
-    flops = 2 * depth + len(formula.terms), *out.shape
+    flops = 2 * packed * depth + len(formula.terms), *out.shape
     for *matrix, panel in k.work(*grid, panel_count, cycles=cycles, flops=flops):
         block = matrix.pop(0 if interleaved else -1)
         first, end = k.block(block, height, row_count)
@@ -97,13 +121,14 @@ def product(
                 bottom = k.minimum(top + tiling.rows, end)
                 kept = sums.starting(0 if slabs == 1 else top - first)
                 for row, rows in k.runs(top, bottom, tiling.heights(row_count)):
-                    acc, own = k.tile(rows, tiling.vectors), kept.starting(row - top).opaque()
+                    acc = k.tile(rows, tiling.vectors, dtype=sums.dtype)
+                    own = kept.starting(row - top).opaque()
                     for fresh in k.branch(is_first):
                         if not fresh:
                             acc.load(own)
                     places = [k.unravel(row + i, row_shape) for i in range(rows)]
                     lines = [a.at(*matrix, *place).part(start, stop) for place in places]
-                    multiply(k, acc, lines, weights, ahead)
+                    multiply(k, acc, lines, weights, ahead, tail)
                     if in_line and rows == tiling.rows:
                         writer.from_registers(acc, places)
                     else:

@@ -35,16 +35,17 @@ class Tiling:
         return [self.rows, *(height for height in (4, 2, 1) if least <= height < self.rows)]
 
 
-def tallest(target: Target, vectors: int, limit: int = 12) -> Tiling:
-    """Beside the tile, the registers hold one row of B and one element of A."""
-    return Tiling(min((target.registers - vectors - 1) // vectors // 2 * 2, limit), vectors)
+def tallest(target: Target, vectors: int, limit: int = 12, copies: int = 1) -> Tiling:
+    """Beside the tile, the registers hold `copies` of one row of B and of one element of A."""
+    free = target.registers - copies * (vectors + 1)
+    return Tiling(min(free // vectors // 2 * 2, limit), vectors)
 
 
-def choose_tiling(target: Target, columns: Dim, row_limit: int = 12) -> Tiling:
+def choose_tiling(target: Target, columns: Dim, row_limit: int = 12, copies: int = 1) -> Tiling:
     needed = -(-dims.typical(columns) // target.lanes)
     widths = range(target.registers // 8, 0, -1)
     vectors = min(widths, key=lambda width: -(-needed // width) * width * _PRICE[width])
-    return tallest(target, vectors, row_limit)
+    return tallest(target, vectors, row_limit, copies)
 
 
 def slab_length(length: int, floats_each: int, l2: int) -> int:

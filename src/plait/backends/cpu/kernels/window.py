@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from collections.abc import Iterator
 
 from plait import ops
-from plait.backends.cpu.dsl import Expr, Index, Kernel, View
+from plait.backends.cpu.dsl import Expr, Index, Kernel, View, narrow
 from plait.backends.cpu.formula import Formula
-from plait.backends.cpu.kernels.elementwise import Epilogue
-from plait.ir import F32, Dim, dims
+from plait.backends.cpu.kernels.elementwise import Epilogue, instruction_count
+from plait.ir import F32, I32, Dim, dims
 from plait.ops import Sweep
+from plait.ops.reduce import lowest
 
 
 def sliding_window(
@@ -19,15 +19,24 @@ def sliding_window(
 ) -> None:
     """Images are [*batch, y, x, channel]. A convolution's first operand is [y, x, channel].
 
-    Padding is skipped, not multiplied, so the filters must be finite.
+    Padding is skipped, not multiplied, so the filters must be finite. Only a convolution of bytes
+    has padding that counts, and its second operand says what that holds.
     """
     filters, operands = (rest[0], rest[1:]) if isinstance(op, ops.Conv) else (None, rest)
+    dtype = filters.dtype if filters else x.dtype if isinstance(op, ops.MaxPool) else F32
+    identity = k.splat(lowest(dtype) if isinstance(op, ops.MaxPool) else 0, dtype)
+    fill, fma = identity, narrow.short_fma if dtype == I32 else k.fma
+    if dtype == I32:
+        fill, operands = k.splat(operands[0][0].astype(I32)), operands[1:]
     down, across = op.window
     *batch, out_height, out_width, channels = out.shape
     *_, height, width, _ = x.shape
-    identity = -math.inf if isinstance(op, ops.MaxPool) else 0
     combine = k.maximum if isinstance(op, ops.MaxPool) else Expr.__add__
-    cycles = out_width * dims.ceil_div(channels, k.lanes) * (4 + down.size * across.size)
+    cycles = (
+        out_width
+        * dims.ceil_div(channels, k.lanes)
+        * (4 + down.size * across.size + instruction_count(formula))
+    )
     flops = down.size * across.size * (2 if filters else 1) + len(formula.terms), *out.shape
 
     for *image, y in k.work(*batch, out_height, cycles=cycles, flops=flops):
@@ -37,7 +46,14 @@ def sliding_window(
         for first, run in k.runs(0, out_width, _run_lengths(out_width, across)):
             left = k.lift(first) * across.stride - across.before
             for channel, count in k.vectors(channels):
-                acc = k.tile(run, 1, identity)
+                initial = k.variable(identity)
+                if filters and dtype == I32:
+                    for start, stop in (0, rows[0]), (rows[1], down.size):
+                        for tap_y in k.range(start, stop):
+                            for t in range(across.size):
+                                weight = filters.vector(tap_y, t, channel, count=count)
+                                initial.value = fma(fill, weight, initial.value)
+                acc = k.tile(run, 1, initial.value)
                 for tap_y in k.range(*rows):
                     line = x.at(*image, top + tap_y * down.dilation).starting(left, channel)
                     taps = range(across.size if filters else 0)
@@ -46,14 +62,14 @@ def sliding_window(
                     ]
                     for column, readers, at_edge in _columns(across, run):
                         inside = (left + column >= 0) & (left + column < width) if at_edge else True
-                        pixel = k.variable(k.splat(identity))
+                        pixel = k.variable(fill)
                         for present in k.branch(inside):
                             if present:
-                                pixel.value = line.vector(column, 0, count=count)
+                                pixel.value = line.vector(column, 0, count=count).astype(dtype)
                         for i, tap in readers:
                             so_far = acc[i, 0]
                             if filters:
-                                acc[i, 0] = k.fma(pixel.value, weights[tap], so_far)
+                                acc[i, 0] = fma(pixel.value, weights[tap], so_far)
                             else:
                                 acc[i, 0] = combine(pixel.value, so_far)
                 for i in range(run):

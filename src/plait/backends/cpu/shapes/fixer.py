@@ -8,10 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from plait.backends.cpu.formula import Formula, Fused
-from plait.backends.cpu.shapes.products import channels_last, margins, product_conv
+from plait.backends.cpu.shapes.products import channels_last, margins, padding_of, product_conv
 from plait.backends.cpu.shapes.rules import RULES, Site
 from plait.backends.cpu.shapes.schedule import Schedule
 from plait.backends.cpu.shapes.tensor import Tensor
@@ -47,9 +45,10 @@ class Fixer:
         # A value that only a padded convolution reads is written straight into its padding.
         uses = graph.use_counts()
         self._padded_for = {
-            node.inputs[0]: conv
+            node.inputs[0]: (conv, fill)
             for node in graph.nodes
             if (conv := product_conv(node)) and uses[node.inputs[0]] == 1
+            if (fill := padding_of(node)) is not None
         }
         self.padded: dict[Value, Tensor] = {}
         # And one that is only concatenated is written straight into its slice.
@@ -72,11 +71,12 @@ class Fixer:
         return [self._tensor(value) for value in self.graph.outputs]
 
     def allocate(self, value: Value, order: Sequence[int]) -> Tensor:
-        conv = self._padded_for.get(value)
-        if not conv or not order or order[-1] != 1:
+        if value not in self._padded_for or not order or order[-1] != 1:
             return self.s.new(value.dtype, value.shape, order)
-        zero, order = self.s.constant(np.zeros((), value.dtype)), channels_last(value.rank)
-        self.padded[value], inside = self.s.framed(value.shape, *margins(conv), zero, order)
+        conv, fill = self._padded_for[value]
+        self.padded[value], inside = self.s.framed(
+            value.shape, *margins(conv), self.s.constant(fill), channels_last(value.rank)
+        )
         return inside
 
     def allocate_part(self, value: Value, order: Sequence[int]) -> Tensor:

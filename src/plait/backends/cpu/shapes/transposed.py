@@ -13,7 +13,13 @@ import numpy as np
 
 from plait import ops
 from plait.backends.cpu.formula import Formula
-from plait.backends.cpu.shapes.products import channels_last, conv, readable_by_conv, slide
+from plait.backends.cpu.shapes.products import (
+    channels_last,
+    conv,
+    is_depthwise,
+    readable_by_conv,
+    slide,
+)
 from plait.backends.cpu.shapes.rules import Result, Site, float32_only, shapes_for
 from plait.backends.cpu.shapes.schedule import Schedule
 from plait.backends.cpu.shapes.tensor import Tensor
@@ -25,7 +31,7 @@ from plait.ops.window import ConvTranspose
 @shapes_for(ConvTranspose, refusal=float32_only, takes_epilogue=True)
 def conv_transpose(site: Site, op: ConvTranspose, x: Tensor, filters: Tensor) -> Tensor:
     s, result = site.s, site.result(channels_last(x.rank))
-    depthwise = filters.shape[:2] == (op.groups, 1) and op.groups > 1 and len(op.window) <= 2
+    depthwise = is_depthwise(op, filters.shape)
     narrow = dims.typical(filters.shape[0] // op.groups) <= s.target.lanes // 2
     if narrow and not depthwise and all(map(_phases_are_alike, op.window)):
         _phases_as_channels(s, result, op, x, filters)
