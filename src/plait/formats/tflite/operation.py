@@ -11,7 +11,7 @@ from plait.errors import ModelError, UnsupportedError
 from plait.formats.tflite.contents import Operator, Quantisation, Tensor
 from plait.ir import Array, Dim, Value
 from plait.ir.builder import SMALL
-from plait.ops import Builder
+from plait.ops import Builder, Concat, Reshape
 
 if TYPE_CHECKING:
     from plait.formats.tflite.scope import Scope
@@ -86,7 +86,7 @@ class Operation:
         if size > SMALL or count not in (None, size):
             expected = f"at most {SMALL}" if count is None else count
             raise ModelError(f"expected {expected} elements in input {index}, found {size}")
-        return self.b.read_sizes(value)
+        return _elements(self.b, value)
 
     def integers(self, index: int, count: int | None = None) -> list[int]:
         """The same, for those that must be known at load, such as axes."""
@@ -102,6 +102,22 @@ class Operation:
         if not tensor.is_variable:
             raise ModelError(f"input {index}, {tensor.name!r}, must be a variable tensor")
         self.scope.assign(tensor, self.b.reshape(value, tensor.shape))
+
+
+def _elements(b: Builder, value: Value) -> list[Dim]:
+    """Part by part, so that one size that data decides does not hide those that are known."""
+    found: list[Dim] = []
+    pending = [value]
+    while pending:
+        value = pending.pop()
+        joins = isinstance(value.op, Concat) and value.op.axis == 0
+        if value.node and (joins or isinstance(value.op, Reshape)):
+            parts = [part for part in value.node.inputs if part.type.size != 0]
+            if all(isinstance(part.type.size, int) for part in parts):
+                pending += reversed(parts)
+                continue
+        found += b.read_sizes(value)
+    return found
 
 
 def _quantisation_of(tensor: Tensor) -> Quantisation:

@@ -14,7 +14,7 @@ from plait.formats.tflite.contents import Operator, Subgraph, Tensor
 from plait.formats.tflite.operation import Operation
 from plait.formats.tflite.registry import lowering_of
 from plait.formats.tflite.structure import Structure
-from plait.ir import Value, describe
+from plait.ir import BOX, Value, describe
 from plait.ops import Builder
 
 # A variable tensor, or the number of a resource variable.
@@ -131,5 +131,7 @@ def check_usable(tensor: Tensor) -> None:
 def _check_type(tensor: Tensor, value: Value) -> None:
     """Only the element type is held to: real files declare stale shapes."""
     check_usable(tensor)
+    if value.type == BOX:
+        raise UnsupportedError(f"the rank of {tensor.name!r} depends on the path that a call takes")
     if value.dtype != tensor.dtype:
         raise ModelError(f"{tensor.name!r} is declared as {tensor.element}, but is {value.dtype}")
