@@ -91,8 +91,17 @@ def _origin(model: Any, options: dict[str, Any]) -> Origin:
     if options:
         raise InputError(f"the model is already loaded: give {sorted(options)} to plait.load")
     model._open()
+    _refuse_state(model)
     assert model._origin
     return model._origin
+
+
+def _refuse_state(model: Model) -> None:
+    if model.stateful:
+        raise UnsupportedError(
+            "a stateful model cannot run on Ray, which shares out, reorders and retries batches: "
+            "call it in one process"
+        )
 
 
 @dataclass(frozen=True)
@@ -154,6 +163,7 @@ class _Inference:
     def _model(self) -> Model:
         """Loaded by the first call: Ray reports an error in a constructor as the actor's death."""
         model = self._parcel.load()
+        _refuse_state(model)
         _check_rows_come_first(model)
         return model
 

@@ -89,6 +89,8 @@ class Dataset(Described):
         processes: bool = False,
     ) -> Dataset:
         """`function` of each element. With a parallelism of 1 it runs on the consumer's thread."""
+        if getattr(getattr(function, "__self__", function), "stateful", False) is True:
+            raise InputError("map may call a stateful model out of order: use infer")
         threads = pinned("parallelism", parallelism, MOST_PINNED_THREADS)
         return self._then(mapping.Map(self._stage, function, threads, ordered, processes))
 
@@ -177,8 +179,10 @@ class Dataset(Described):
         """Runs a model on each element. An array or a tuple gives what calling the model gives.
 
         A dict gives a dict of the outputs, and of its own entries that are not inputs.
+        A stateful model gets the elements one at a time and in order, and allows no checkpoint.
         """
-        return self._then(mapping.Infer(self._stage, model))
+        kind = mapping.InferInTurn if getattr(model, "stateful", False) else mapping.Infer
+        return self._then(kind(self._stage, model))
 
     def with_options(
         self,

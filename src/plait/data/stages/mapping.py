@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,7 +14,8 @@ from plait.data.node import Knobs
 from plait.data.settings import Cardinality
 from plait.data.stage import Item, Scope, Stage, State, position
 from plait.data.stages.function import Function
-from plait.errors import InputError
+from plait.data.stages.sources import Unreplayable
+from plait.errors import InputError, UnsupportedError
 from plait.options import allowed_threads
 
 MOST_THREADS = 128
@@ -21,6 +23,7 @@ MOST_THREADS = 128
 _MOST_OVERTAKING = 256
 # In place of an element that had overtaken others before the checkpoint.
 _GIVEN = object()
+_STATE_IS_OUTSIDE = "infer runs a stateful model, whose state a checkpoint does not hold"
 
 
 class _OneForOne(Stage):
@@ -180,3 +183,25 @@ class Infer(_OneForOne):
             return others | model.run({key: element[key] for key in names & element.keys()})
 
         return infer
+
+
+class InferInTurn(Infer):
+    """For a stateful model: one element at a time, in order, and only when it is asked for."""
+
+    def __init__(self, input: Stage, model: Any) -> None:
+        super().__init__(input, model)
+        assert self.knobs
+        self.knobs = replace(self.knobs, threads=0, most_threads=1)
+
+    def identity(self) -> str:
+        raise Unreplayable(_STATE_IS_OUTSIDE)
+
+    def items(self, scope: Scope, state: Any) -> Iterator[Item]:
+        if scope.in_lane:
+            raise UnsupportedError(
+                "a stateful model cannot run inside interleave, whose datasets would mix their "
+                "elements in its one state: use flat_map"
+            )
+        refusal = Unreplayable(_STATE_IS_OUTSIDE)
+        for element, _ in super().items(replace(scope, in_order=True), state):
+            yield element, refusal
