@@ -6,15 +6,18 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
 from functools import partial
 from itertools import groupby, islice
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from plait.cli.inference.labels import Ranking
+from plait.cli.inference.pixels import Bytes
 from plait.cli.inference.pooling import Finish
-from plait.cli.inference.preparation import Preparation
+from plait.cli.inference.preparation import Preparation, load_preparation
 from plait.cli.inference.rows import Example, Row
 from plait.cli.inference.step import Feeds, Step
+from plait.cli.source import ModelFiles
 from plait.cli.specs import RankedSpec, ranked
 from plait.errors import InputError
 from plait.ir import Array
@@ -34,16 +37,10 @@ BUFFER_BYTES = 64 << 20
 class ImageInput:
     """The input of a model that reads images. It pickles, and takes bytes, which travel light."""
 
-    def __init__(self, specs: Sequence[RankedSpec], preparation: Preparation) -> None:
-        if len(specs) != 1 or len(specs[0].shape) != 4 or specs[0].dtype.kind != "f":
-            found = ", ".join(f"{s.name} {s.dtype} {format_shape(s.shape)}" for s in specs)
-            raise InputError(
-                "images need a model that takes only floats of shape [batch, channels, height, "
-                f"width], or with the channels last; this one takes {found or 'nothing'}"
-            )
-        self._spec, self._preparation = specs[0], preparation
-        rows, *sizes = self._spec.shape
-        self._is_planar = sizes[0] in (1, 3) or sizes[2] not in (1, 3)
+    def __init__(self, spec: RankedSpec, preparation: Preparation) -> None:
+        self._spec, self._preparation, self._bytes = spec, preparation, Bytes.of(spec)
+        rows, *sizes = spec.shape
+        self._is_planar = _is_planar(spec)
         self.rows = rows if isinstance(rows, int) else None
         self.channels = 1 if sizes[0 if self._is_planar else 2] == 1 else 3
         if {len(preparation.mean), len(preparation.std)} - {1, self.channels}:
@@ -51,6 +48,8 @@ class ImageInput:
                 f"--mean and --std take one number, or {self.channels} for this model's channels; "
                 f"found {preparation.mean} and {preparation.std}"
             )
+        if self._bytes:
+            self._bytes.check(preparation)
 
     def feeds(self, batch: Sequence[Array]) -> Feeds:
         # A fixed batch is filled with repeats, whose results the caller drops.
@@ -61,6 +60,7 @@ class ImageInput:
         values -= np.array(preparation.mean, np.float32)[:, None, None]
         values /= np.array(preparation.std, np.float32)[:, None, None]
         values = values if self._is_planar else values.transpose(0, 2, 3, 1)
+        values = self._bytes.quantised(values) if self._bytes else values
         return {self._spec.name: np.ascontiguousarray(values, self._spec.dtype)}, None
 
 
@@ -69,7 +69,7 @@ class ImageJob:
         self, model: Model, preparation: Preparation, finish: Finish, ranking: Ranking | None
     ) -> None:
         self._preparation = preparation
-        self._input = ImageInput([ranked(spec, "input") for spec in model.inputs], preparation)
+        self._input = ImageInput(_image_spec(model), preparation)
         outputs = [ranked(spec, "output") for spec in model.outputs]
         patches = finish.presumed_token_axes(outputs)
         treatments = finish.treatments(outputs, patches)
@@ -102,6 +102,33 @@ class ImageJob:
         for _, alike in groupby(examples, lambda example: np.shape(example[1])):
             while batch := list(islice(alike, self._input.rows or BATCH_ROWS)):
                 yield batch
+
+
+def preparation_for(
+    model: Model, files: ModelFiles, named: Path | None, overrides: dict[str, Any]
+) -> Preparation:
+    """Where nothing says otherwise, a model that takes bytes gets raw pixels, at its own size."""
+    spec = _image_spec(model)
+    if not (taken := Bytes.of(spec)):
+        return load_preparation(files, named, overrides)
+    height, width = spec.shape[2:] if _is_planar(spec) else spec.shape[1:3]
+    size = (height, width) if isinstance(height, int) and isinstance(width, int) else None
+    return load_preparation(files, named, overrides, taken.raw_pixels(size), needs_scaling=True)
+
+
+def _image_spec(model: Model) -> RankedSpec:
+    match specs := [ranked(spec, "input") for spec in model.inputs]:
+        case [spec] if len(spec.shape) == 4 and (spec.dtype.kind == "f" or Bytes.of(spec)):
+            return spec
+    found = ", ".join(f"{s.name} {s.dtype} {format_shape(s.shape)}" for s in specs)
+    raise InputError(
+        "images need a model that takes only floats or bytes of shape [batch, channels, height, "
+        f"width], or with the channels last; this one takes {found or 'nothing'}"
+    )
+
+
+def _is_planar(spec: RankedSpec) -> bool:
+    return spec.shape[1] in (1, 3) or spec.shape[3] not in (1, 3)
 
 
 def _upright(image: Image, mode: str) -> Image:

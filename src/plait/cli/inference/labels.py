@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ import numpy as np
 from plait.cli.source import ModelFiles, find_config
 from plait.errors import InputError
 from plait.ir import Array
+from plait.runtime.inputs import TensorSpec
 
 
 class Scores(StrEnum):
@@ -32,9 +33,19 @@ class Ranking:
     top: int
     labels: tuple[str, ...]
     scores: Scores | None
+    quantised: tuple[TensorSpec, ...] = ()
+
+    def for_outputs(self, outputs: Sequence[TensorSpec], asked: Scores | None) -> Ranking:
+        """Rounded probabilities no longer sum to one, but their quantisation gives them away."""
+        quantised = tuple(spec for spec in outputs if spec.scale is not None)
+        vectors = [spec for spec in outputs if spec.shape and len(spec.shape) == 2]
+        ranked = [spec for spec in vectors if spec.name == "logits"] or vectors
+        is_squashed = asked is None and any(map(_spans_zero_to_one, ranked))
+        return replace(self, quantised=quantised, scores=Scores.RAW if is_squashed else self.scores)
 
     def best(self, outputs: Mapping[str, object]) -> dict[str, Array]:
-        values = self._class_scores(outputs).astype(np.float64)
+        real = {spec.name: _dequantised(outputs[spec.name], spec) for spec in self.quantised}
+        values = self._class_scores({**outputs, **real}).astype(np.float64)
         # Ranked before they are squashed, which makes ties of large values.
         order = np.argsort(-values, axis=1, kind="stable")[:, : self.top]
         scores = np.take_along_axis(self._squashed(values), order, axis=1)
@@ -85,6 +96,20 @@ def load_ranking(model: ModelFiles, top: int, named: Path | None, scores: Scores
     # A softmax of one number is always 1.
     usual = Scores.SIGMOID if len(labels) == 1 else None
     return Ranking(top, labels, scores or _PROBLEMS.get(config.get("problem_type", ""), usual))
+
+
+def _dequantised(output: object, spec: TensorSpec) -> object:
+    if not isinstance(output, np.ndarray):
+        return output
+    return (output.astype(np.float64) - (spec.zero_point or 0)) * (spec.scale or 1)
+
+
+def _spans_zero_to_one(spec: TensorSpec) -> bool:
+    if spec.scale is None or spec.dtype is None:
+        return False
+    limits = np.iinfo(spec.dtype)
+    top = (limits.max - (spec.zero_point or 0)) * spec.scale
+    return spec.zero_point == limits.min and abs(top - 1) < 2 * spec.scale
 
 
 def _are_probabilities(values: Array) -> bool:

@@ -100,9 +100,14 @@ def parse_overrides(
 
 
 def load_preparation(
-    model: ModelFiles, named: Path | None, overrides: dict[str, Any]
+    model: ModelFiles,
+    named: Path | None,
+    overrides: dict[str, Any],
+    implied: Preparation | None = None,
+    needs_scaling: bool = False,
 ) -> Preparation:
-    preparation = Preparation()
+    """`implied` is what the model's input tells. With `needs_scaling`, no default suits it."""
+    preparation, is_scaled = Preparation(), bool(overrides.keys() & {"rescale", "mean", "std"})
     if path := named or model.side_file("preprocessor_config.json"):
         config = {key: value for key, value in read_config(path).items() if value is not None}
         try:
@@ -114,7 +119,10 @@ def load_preparation(
                 f"{str(path)!r} asks for {error}, which Plait does not implement: "
                 "prepare the images yourself, and give them as a .npy file"
             ) from None
-    elif not overrides:
+    elif implied:
+        own_size = None if overrides.keys() & {"resize", "crop"} else implied.resize
+        preparation = replace(preparation if is_scaled else implied, resize=own_size)
+    elif not overrides or (needs_scaling and not is_scaled):
         raise ModelError(
             "found no preprocessor_config.json with the model: name one with --preprocessor, "
             "or give --resize, --crop, --mean and --std"

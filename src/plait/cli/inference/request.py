@@ -10,12 +10,11 @@ import xxhash
 
 from plait.cli import arrays
 from plait.cli.inference.destination import Destination
-from plait.cli.inference.images import ImageJob
+from plait.cli.inference.images import ImageJob, preparation_for
 from plait.cli.inference.inputs import Inputs, Kind
 from plait.cli.inference.journal import INPUT
 from plait.cli.inference.labels import Ranking, Scores, load_ranking
 from plait.cli.inference.pooling import Finish
-from plait.cli.inference.preparation import load_preparation
 from plait.cli.inference.readers import Reader
 from plait.cli.inference.results import JournalTables
 from plait.cli.inference.rows import Row
@@ -25,7 +24,7 @@ from plait.cli.inference.text import TextJob
 from plait.cli.inference.tokens import load_tokenizer
 from plait.cli.messages import counted, say
 from plait.cli.source import ModelFiles, locate, origin_of
-from plait.errors import InputError
+from plait.errors import InputError, UnsupportedError
 from plait.model import Model, open_model
 from plait.options import Options
 from plait.origin import Origin
@@ -58,6 +57,7 @@ class Request:
         tensors = arrays.read_arrays(Path(self.inputs.paths[0]))
         _, origin, ranking = self._located()
         with open_model(origin) as model:
+            ranking = ranking and ranking.for_outputs(model.outputs, self.scores)
             feeds = arrays.as_feeds(tensors, model.inputs)
             destination.begin(self._settings(origin, ranking))
             table = infer_tensors(model, feeds, self.finish, ranking, destination.holds_lists)
@@ -70,6 +70,12 @@ class Request:
         total = len(paths) if has_images else None
         files, origin, ranking = self._located()
         with open_model(origin) as model:
+            if model.stateful:
+                raise UnsupportedError(
+                    "the model keeps state between calls, so each row would change the results of "
+                    "the next: give it one .npy or .npz file, or call it from Python"
+                )
+            ranking = ranking and ranking.for_outputs(model.outputs, self.scores)
             job = self._job(model, files, ranking)
             destination.begin(self._settings(origin, ranking) | job.settings())
             tally = stream(job, model, self.runner, rows, total, destination, self.skip_errors)
@@ -93,7 +99,7 @@ class Request:
 
     def _job(self, model: Model, files: ModelFiles, ranking: Ranking | None) -> Job:
         if self.inputs.kind is Kind.IMAGES:
-            preparation = load_preparation(files, self.preprocessor, self.image_overrides)
+            preparation = preparation_for(model, files, self.preprocessor, self.image_overrides)
             return ImageJob(model, preparation, self.finish, ranking)
         tokenizer = load_tokenizer(files, self.tokenizer)
         return TextJob(model, tokenizer, self.max_length, self.finish, ranking)
@@ -103,6 +109,8 @@ class Request:
         return {
             INPUT: self.inputs.fingerprint(),
             "the model": origin.digest,
+            "--signature": self.options.signature,
+            "--precision": None if self.options.precision == "f32" else self.options.precision,
             "--column": self.reader.column,
             "--encoding": self.reader.encoding,
             "--delimiter": self.reader.delimiter,
