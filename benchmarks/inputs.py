@@ -7,7 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import exports, zoo
+from plait.formats import import_model
 from plait.ir import Array
+from plait.runtime.interface import input_specs
 
 SENTENCES = Path(__file__).resolve().parent.parent / "examples" / "sentences.txt"
 DESCRIPTION = (
@@ -88,6 +90,18 @@ def images(batch: int, height: int = 224, width: int = 224) -> dict[str, Array]:
     pixels = np.stack([square[:, :height, :width] for square in squares])
     # Centred and scaled as for ImageNet.
     return {"pixel_values": ((pixels - 0.45) / 0.225).astype(np.float32)}
+
+
+def image_for(model: str) -> dict[str, Array]:
+    """With the channels last, and pixels that span 0 to 1, or all the integers of a byte."""
+    (spec,) = input_specs(import_model(zoo.model_path(model)))
+    assert spec.shape and spec.dtype
+    height, width = map(int, spec.shape[1:3])
+    square = _dead_leaves(np.random.default_rng(0), max(height, width))
+    pixels = square.transpose(1, 2, 0)[None, :height, :width]
+    if spec.dtype.kind != "f":
+        pixels = np.rint(255 * pixels) + np.iinfo(spec.dtype).min
+    return {spec.name: np.ascontiguousarray(pixels, spec.dtype)}
 
 
 def _dead_leaves(random: np.random.Generator, size: int) -> Array:

@@ -9,7 +9,8 @@ from functools import partial
 from benchmarks.cases import THREADS
 from plait.cli.comparison.agreement import relative_error
 from plait.cli.comparison.engines import Tensors, median_time
-from plait.cli.comparison.rounds import TOLERANCE, take_turns
+from plait.cli.comparison.rounds import take_turns
+from plait.cli.comparison.standards import TOLERANCE
 from plait.cli.messages import plain_errors
 from plait.hardware import cpu_name
 

@@ -23,7 +23,8 @@ from benchmarks.cases import THREADS
 from benchmarks.measures import check_agreement, print_tables, race
 from benchmarks.table import CASES
 from plait.cli.comparison.engines import median_time
-from plait.cli.comparison.rounds import TOLERANCE, median_ratio, take_turns
+from plait.cli.comparison.rounds import median_ratio, take_turns
+from plait.cli.comparison.standards import TOLERANCE
 from tests.models import model, noise
 
 STARTS = 7

@@ -28,7 +28,9 @@ app.command(cls=RunCommand)(with_options(run))
 app.command()(with_options(bench))
 app.command()(with_options(explain))
 app.command()(with_options(profile))
-app.command()(with_options(verify, ("cache_dir", "batch_size", "batch_axes", "workers")))
+app.command()(
+    with_options(verify, ("signature", "cache_dir", "batch_size", "batch_axes", "workers"))
+)
 app.command("compile")(with_options(compile_model, ("batch_size", "workers")))
 app.add_typer(cache.app, name="cache")
 

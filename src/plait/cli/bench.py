@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,7 +12,10 @@ from typer import Option
 from plait.cli import flags
 from plait.cli.comparison import engines, machine
 from plait.cli.comparison.rounds import Comparison, compare
+from plait.cli.comparison.standards import standard_for
 from plait.cli.source import locate
+from plait.errors import InputError
+from plait.formats import import_model, is_tflite
 from plait.hardware import cpu_name
 from plait.options import Options
 from plait.runtime.inputs import format_shape
@@ -24,31 +28,41 @@ def bench(
     inputs: flags.Inputs = None,
     against: Annotated[
         str | None,
-        Option(metavar="NAMES", help="Of onnxruntime,openvino. By default, those installed."),
+        Option(metavar="NAMES", help="Of onnxruntime,openvino,litert. By default, all that can."),
+    ] = None,
+    original: Annotated[
+        str | None,
+        Option(metavar="MODEL", help="The f32 source of a quantised ONNX model, to judge it by."),
     ] = None,
     as_json: flags.Json = False,
 ) -> None:
     """Time a model in Plait and in other engines, after checking that they agree."""
-    # With none installed, asking for all of them gives the message that says how to get them.
-    peers = flags.split_names(against or "") or engines.installed_peers() or engines.PEERS
-    engines.check_peers(peers)
-    job = _job(model, shape, inputs, options)
-    report = _report(model, job, compare(job, peers))
+    # Imported here, because it brings in the ops, which are slow to load.
+    from plait.cli import feeds
+
+    path, named = locate(model).path, flags.split_names(against or "")
+    if os.path.exists(path) and path.is_fifo():
+        raise InputError("each engine reads the model for itself, so it cannot be a pipe")
+    peers = _peers(path, named)
+    module = import_model(path, signature=options.signature)
+    feeds.check_comparable(module)
+    tensors = feeds.feeds_for(module, shape, inputs)
+    job = engines.Job(path, tensors, feeds.named_sizes(module.graph, tensors), options)
+    standard = standard_for(job, module, peers, locate(original).path if original else None)
+    # OpenVINO reads only some TFLite files.
+    dispensable = peers[1:] if is_tflite(path) and not named else ()
+    report = _report(model, job, compare(job, peers, standard, dispensable))
     print(json.dumps(report, indent=2) if as_json else _as_text(report))
 
 
-def _job(
-    model: str, shapes: list[str] | None, inputs: Path | None, options: Options
-) -> engines.Job:
-    # Imported here, because they bring in onnx, which is slow to load.
-    from plait.cli import feeds
-    from plait.formats.onnx import import_model
-
-    path = locate(model).path
-    module = import_model(path)
-    feeds.check_comparable(module)
-    tensors = feeds.feeds_for(module, shapes, inputs)
-    return engines.Job(path, tensors, feeds.named_sizes(module.graph, tensors), options)
+def _peers(path: Path, named: tuple[str, ...]) -> tuple[str, ...]:
+    readers = engines.readers_of(path)
+    installed = tuple(name for name in readers if name in engines.installed_peers())
+    # With none installed, asking for all of them gives the message that says how to get them.
+    engines.check_peers(peers := named or installed or readers)
+    if unable := [name for name in peers if name not in readers]:
+        raise InputError(f"{unable[0]} cannot read this format: choose from {', '.join(readers)}")
+    return peers
 
 
 def _report(model: str, job: engines.Job, result: Comparison) -> dict[str, Any]:
@@ -57,6 +71,7 @@ def _report(model: str, job: engines.Job, result: Comparison) -> dict[str, Any]:
         "shapes": {name: array.shape for name, array in job.feeds.items()},
         "cpu": cpu_name(),
         "threads": job.options.threads,
+        "precision": job.options.precision,
         "reference": result.reference,
         "engines": {
             name: {
@@ -78,6 +93,7 @@ def _as_text(report: dict[str, Any]) -> str:
         f"inputs   {', '.join(shapes)}",
         f"cpu      {report['cpu']}",
         f"threads  {report['threads']}",
+        f"errors   against {report['reference']}",
         "",
         f"{'engine':<13}{'version':<12}{'ms':>10}{'error':>11}{'speed-up':>10}",
     ]
@@ -85,5 +101,7 @@ def _as_text(report: dict[str, Any]) -> str:
         error = "reference" if name == report["reference"] else f"{row['error']:.1e}"
         speedup = "" if name == engines.PLAIT else f"{row['speedup']:.2f}x"
         lines.append(f"{name:<13}{row['version']:<12}{row['ms']:>10.3f}{error:>11}{speedup:>10}")
+    if (precision := report["precision"]) != "f32":
+        lines += ["", f"Only Plait and OpenVINO were asked for {precision}."]
     lines += ["", "The speed-up is the engine's time over Plait's: above 1, Plait is faster."]
     return "\n".join(line.rstrip() for line in lines)

@@ -15,6 +15,7 @@ from plait.cli.comparison.engines import check_peers
 from plait.cli.messages import counted
 from plait.cli.source import locate
 from plait.errors import InputError, UnsupportedError
+from plait.formats import is_tflite, rereadable
 from plait.ir import Source
 from plait.model import Model
 from plait.options import Options
@@ -71,7 +72,12 @@ def _report(
     from plait.compiler import compile_module
     from plait.formats.onnx.importer import import_proto, open_model
 
-    proto, folder = open_model(locate(model).path)
+    if is_tflite(content := rereadable(locate(model).path)):
+        raise UnsupportedError(
+            "verify cuts a model into smaller ONNX models, so it cannot take a TFLite file: "
+            "`plait bench` compares the outputs of one with those of LiteRT's reference kernels"
+        )
+    proto, folder = open_model(content)
     module = import_proto(proto, folder)
     feeds.check_comparable(module)
     for source in module.sources:

@@ -1,4 +1,4 @@
-"""Each engine at its best settings for one model and one set of inputs, in f32."""
+"""Each engine at its best settings for one model and one set of inputs."""
 
 from __future__ import annotations
 
@@ -13,14 +13,21 @@ from pathlib import Path
 from typing import Protocol, TypeAlias
 
 from plait import real_onnxruntime
+from plait.cli.comparison import litert
 from plait.cli.source import load_model
 from plait.errors import BackendError, InputError
+from plait.formats import is_tflite
 from plait.ir import Array
 from plait.options import Options
 
 PLAIT = "plait"
-# Each is the name of a module, and of its distribution.
-PEERS = ("onnxruntime", "openvino")
+# Those that read each format, with its own runtime first.
+PEERS, TFLITE_PEERS = ("onnxruntime", "openvino"), ("litert", "openvino")
+DISTRIBUTIONS = {
+    "onnxruntime": "onnxruntime",
+    "openvino": "openvino",
+    "litert": litert.DISTRIBUTION,
+}
 # Seconds for which each of an engine's candidate settings is tried.
 TRIAL = 0.15
 
@@ -42,7 +49,8 @@ class Job:
     """`sizes` holds the values that the feeds give to the model's named dimensions.
 
     What is timed is one call on the feeds, or else the whole of the `script`. Of the `options`,
-    other engines follow only the number of threads.
+    other engines follow the threads and the signature, and OpenVINO the precision. A job that
+    `is_plain` is for expected values: it runs each operator as written, on the simplest kernels.
     """
 
     path: Path
@@ -50,6 +58,7 @@ class Job:
     sizes: Mapping[str, int]
     options: Options
     script: Script | None = None
+    is_plain: bool = False
 
 
 @dataclass(frozen=True)
@@ -64,17 +73,23 @@ def installed_peers() -> tuple[str, ...]:
     found = {
         "onnxruntime": real_onnxruntime.is_installed(),
         "openvino": importlib.util.find_spec("openvino") is not None,
+        "litert": importlib.util.find_spec(litert.MODULE) is not None,
     }
-    return tuple(name for name in PEERS if found[name])
+    return tuple(name for name in found if found[name])
+
+
+def readers_of(path: Path) -> tuple[str, ...]:
+    return TFLITE_PEERS if is_tflite(path) else PEERS
 
 
 def check_peers(names: tuple[str, ...]) -> None:
     for name in names:
-        if name not in PEERS:
-            raise InputError(f"there is no engine {name!r}: choose from {', '.join(PEERS)}")
+        if name not in DISTRIBUTIONS:
+            raise InputError(f"there is no engine {name!r}: choose from {', '.join(DISTRIBUTIONS)}")
     if missing := [name for name in names if name not in installed_peers()]:
+        packages = " ".join(DISTRIBUTIONS[name] for name in missing)
         raise BackendError(
-            f"cannot compare without {' and '.join(missing)}: run `pip install {' '.join(missing)}`"
+            f"cannot compare without {' and '.join(missing)}: run `pip install {packages}`"
         )
 
 
@@ -83,7 +98,13 @@ def start(name: str, job: Job) -> Engine:
     os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENVINO_TELEMETRY_OPTOUT="1")
     if job.script:
         job.script.set_up(name)
-    return {PLAIT: _plait, "onnxruntime": _onnxruntime, "openvino": _openvino}[name](job)
+    starters = {
+        PLAIT: _plait,
+        "onnxruntime": _onnxruntime,
+        "openvino": _openvino,
+        "litert": _litert,
+    }
+    return starters[name](job)
 
 
 def median_time(call: Callable[[], object], duration: float) -> float:
@@ -113,7 +134,7 @@ def _plait(job: Job) -> Engine:
 def _onnxruntime(job: Job) -> Engine:
     """Fixed dimensions let it fold shapes, but can hide patterns from its fusions: try both."""
     free = _onnxruntime_session(job, {})
-    if not job.sizes:
+    if job.is_plain or not job.sizes:
         return free
     candidates = [free, _onnxruntime_session(job, job.sizes)]
     trials: list[list[float]] = [[], []]
@@ -127,7 +148,10 @@ def _onnxruntime(job: Job) -> Engine:
 def _onnxruntime_session(job: Job, sizes: Mapping[str, int]) -> Engine:
     ort = real_onnxruntime.load()
     options = ort.SessionOptions()
-    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_ALL
+    levels = ort.GraphOptimizationLevel
+    options.graph_optimization_level = (
+        levels.ORT_DISABLE_ALL if job.is_plain else levels.ORT_ENABLE_ALL
+    )
     options.intra_op_num_threads = job.options.threads
     options.log_severity_level = 3
     for name, size in sizes.items():
@@ -143,9 +167,17 @@ def _onnxruntime_session(job: Job, sizes: Mapping[str, int]) -> Engine:
     return Engine(partial(session.run, names, dict(job.feeds)), partial(run, dict(job.feeds)))
 
 
+def _litert(job: Job) -> Engine:
+    options = job.options
+    call = litert.prepare(job.path, job.feeds, options.threads, options.signature, job.is_plain)
+    return Engine(call, call)
+
+
 def _openvino(job: Job) -> Engine:
     if job.script:
         raise BackendError("openvino is set up for one shape, so it cannot play a script")
+    if job.options.signature is not None:
+        raise BackendError("openvino cannot choose a signature")
     import openvino as ov
 
     core = ov.Core()
@@ -156,7 +188,7 @@ def _openvino(job: Job) -> Engine:
     model.reshape({name: ov.PartialShape(list(array.shape)) for name, array in feeds.items()})
     settings = {
         # Left alone, it computes in bf16 where the CPU can.
-        "INFERENCE_PRECISION_HINT": "f32",
+        "INFERENCE_PRECISION_HINT": job.options.precision,
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_NUM_THREADS": job.options.threads,
     }

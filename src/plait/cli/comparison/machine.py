@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable
 from importlib.metadata import PackageNotFoundError, packages_distributions, version
 
+from plait.cli.comparison.engines import DISTRIBUTIONS
+
 
 def versions(engines: Iterable[str]) -> dict[str, str]:
-    return {name: _version(name) for name in engines}
+    return {name: _version(DISTRIBUTIONS.get(name, name)) for name in engines}
 
 
 def _version(module: str) -> str:

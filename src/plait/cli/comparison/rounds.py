@@ -6,24 +6,23 @@ import math
 import statistics
 import time
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 
 import numpy as np
 
 from plait.cli.comparison.agreement import relative_error
-from plait.cli.comparison.engines import PLAIT, Job, check_peers
+from plait.cli.comparison.engines import PLAIT, Job, Tensors, check_peers
+from plait.cli.comparison.standards import TOLERANCE, Standard
 from plait.cli.comparison.worker import Worker
-from plait.cli.messages import progress
+from plait.cli.messages import progress, say
 from plait.errors import BackendError
 from plait.ir import Array
 
 ROUNDS = 12
 # Seconds: of one engine's turn, and of the pause in which its threads stop spinning.
 TURN, PAUSE = 0.25, 0.15
-# Well above what the order of f32 sums explains, and below what bf16 or a wrong kernel gives.
-TOLERANCE = 1e-3
 
 
 @dataclass(frozen=True)
@@ -46,14 +45,34 @@ class Comparison:
         return min((name for name in self.times if name != PLAIT), key=self.speedup)
 
 
-def compare(job: Job, peers: tuple[str, ...]) -> Comparison:
-    """Check every engine's outputs against those of the first peer, and only then time them."""
+def compare(
+    job: Job,
+    peers: tuple[str, ...],
+    standard: Standard | None = None,
+    dispensable: Collection[str] = (),
+) -> Comparison:
+    """Check the outputs, by default against those of the first peer, and only then time them.
+
+    A peer that is `dispensable` is left out if it cannot run the model.
+    """
     check_peers(peers)
     with ExitStack() as stack:
         workers = [stack.enter_context(Worker(name)) for name in (PLAIT, *peers)]
-        outputs = {worker.name: worker.load(job) for worker in workers}
-        errors = {name: _checked_error(outputs, name, peers[0]) for name in outputs}
-        return Comparison(peers[0], errors, take_turns({w.name: w.time for w in workers}))
+        outputs: dict[str, Tensors] = {}
+        for worker in workers:
+            try:
+                outputs[worker.name] = worker.load(job)
+            except BackendError as error:
+                if worker.name not in dispensable:
+                    raise
+                say(f"Left out {worker.name}: {' '.join(str(error).split())}")
+        if standard:
+            reference, errors = standard.reference, _judged(outputs, job, standard)
+        else:
+            reference = peers[0]
+            errors = {name: _checked_error(outputs, name, reference) for name in outputs}
+        timers = {worker.name: worker.time for worker in workers if worker.name in outputs}
+        return Comparison(reference, errors, take_turns(timers))
 
 
 def take_turns(timers: Mapping[str, Callable[[float], float]]) -> dict[str, list[float]]:
@@ -72,6 +91,17 @@ def take_turns(timers: Mapping[str, Callable[[float], float]]) -> dict[str, list
 
 def median_ratio(above: Sequence[float], below: Sequence[float]) -> float:
     return statistics.median(a / b for a, b in zip(above, below, strict=True))
+
+
+def _judged(outputs: Mapping[str, Tensors], job: Job, standard: Standard) -> dict[str, float]:
+    if standard.yardstick not in outputs:
+        outputs = {**outputs, standard.yardstick: _run_once(standard.yardstick, job)}
+    return standard.errors(outputs, _run_once(standard.oracle, standard.job))
+
+
+def _run_once(engine: str, job: Job) -> Tensors:
+    with Worker(engine) as worker:
+        return worker.load(job)
 
 
 def _checked_error(
