@@ -5,6 +5,7 @@ import pytest
 
 import plait
 from tests.backends.cpu.guards import check, grid, load_guarded, run_guarded
+from tests.backends.cpu.inspection import kernels
 from tests.models import model, noise
 
 pytestmark = pytest.mark.usefixtures("target")
@@ -140,3 +141,9 @@ def test_long_rows_do_not_drift(length):
 def test_a_size_that_divides_by_a_small_quotient():
     text = "y = Softmax(Reshape(x, Concat([0], Shape(x, start=1) / [256], [-1], axis=0)))"
     check(text, grid(a=[2], b=[512]), x="float32[a, b]")
+
+
+def test_the_extremes_of_a_large_tensor_are_found_row_by_row(target):
+    text, x = "y1 = ReduceMax(x); y2 = ReduceMin(Transpose(x), keepdims=0)", "float32[m, n, 300]"
+    assert kernels(text, x=x) == ["reduce_along"] * 4
+    check(text, grid(m=[0, 1, 9], n=[1, 5]), x=x)

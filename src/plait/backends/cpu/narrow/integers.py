@@ -48,7 +48,7 @@ def rules(target: Target) -> list[Rule]:
         assert root.node
         return _multiplied_out(b, root.node, target) if has_kernel(root.node) else None
 
-    return [multiply_out, pool_bytes]
+    return [multiply_out, average_bytes, maximum_of_bytes]
 
 
 def _multiplied_out(b: Builder, node: Node, target: Target) -> Value:
@@ -91,5 +91,10 @@ def _multiplied_out(b: Builder, node: Node, target: Target) -> Value:
 
 
 @rule(op(ops.AveragePool, op(ops.Cast, var("x")), name="pool"))
-def pool_bytes(b: Builder, root: Value, x: Value, pool: ops.AveragePool) -> Value | None:
+def average_bytes(b: Builder, root: Value, x: Value, pool: ops.AveragePool) -> Value | None:
     return b.apply(Narrow(pool), x) if x.dtype.char in "bB" and root.dtype == F32 else None
+
+
+@rule(op(ops.Cast, op(ops.MaxPool, op(ops.Cast, var("x")), name="pool").named("wide")))
+def maximum_of_bytes(b: Builder, x: Value, pool: ops.MaxPool, wide: Value) -> Value | None:
+    return b.apply(pool, x) if x.dtype.char in "bB" and wide.dtype == F32 else None

@@ -2,11 +2,18 @@
 
 from __future__ import annotations
 
+import math
+from dataclasses import replace
+
 from plait import ops
 from plait.backends.cpu.kernels import reduce
 from plait.backends.cpu.shapes.rules import Site, native_types, shapes_for
+from plait.backends.cpu.shapes.schedule import Schedule
 from plait.backends.cpu.shapes.tensor import Tensor, coalesce
+from plait.ir import dims
 from plait.ops.reduce import ReduceProd
+
+_LONG_ROW, _MANY_ROWS = 256, 8
 
 
 @shapes_for(
@@ -14,6 +21,26 @@ from plait.ops.reduce import ReduceProd
 )
 def reduction(site: Site, op: ops.Reduce, x: Tensor) -> Tensor:
     s, result = site.s, site.new(x.order)
+    # A whole tensor's extreme would be one thread's work. That of its rows' extremes is the same.
+    is_extreme = isinstance(op, ops.ReduceMax | ops.ReduceMin)
+    if is_extreme and site.value.type.size == 1 and (row := _row_axes(x)):
+        shape = tuple(1 if axis in row else size for axis, size in enumerate(x.shape))
+        _reduce(s, replace(op, axes=row), rows := s.new(x.dtype, shape, x.order), x)
+        x = rows
+    _reduce(s, op, result, x)
+    return result
+
+
+def _row_axes(x: Tensor) -> tuple[int, ...]:
+    """The fewest innermost axes that make a long row, if that leaves many rows."""
+    sizes = [dims.typical(x.shape[axis]) for axis in x.order]
+    for first in reversed(range(x.rank)):
+        if math.prod(sizes[first:]) >= _LONG_ROW:
+            return tuple(x.order[first:]) if math.prod(sizes[:first]) >= _MANY_ROWS else ()
+    return ()
+
+
+def _reduce(s: Schedule, op: ops.Reduce, result: Tensor, x: Tensor) -> None:
     kept = [axis for axis in x.order if axis not in op.axes]
     reduced = [axis for axis in x.order if axis in op.axes]
     (x,) = coalesce([x.transposed(kept + reduced)], len(kept), x.rank)
@@ -23,4 +50,3 @@ def reduction(site: Site, op: ops.Reduce, x: Tensor) -> Tensor:
         s.add(reduce.reduce_across, out, x, kind=type(op))
     else:
         s.add(reduce.reduce_along, out, x, kind=type(op))
-    return result

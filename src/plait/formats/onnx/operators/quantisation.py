@@ -137,7 +137,7 @@ def qlinear_matmul(
     """8-bit floats are left to `onnx.reference`."""
     total = matmul_integer(b, x, y, x_zero, y_zero)
     x_scale, scale, zero = (_per_row(b, each, x) for each in (x_scale, scale, zero))
-    return _requantised(b, total, x_scale, y_scale, scale, zero)
+    return requantised(b, total, x_scale, y_scale, scale, zero)
 
 
 @lowers("ConvInteger")
@@ -200,7 +200,7 @@ def qlinear_conv(
     for each in (x_scale, scale, zero):
         b.need.equal(1, each.type.size, "expected {} scale and zero point, found {}")
     parameters = (_along(b, each, total, 1) for each in (x_scale, filter_scale, scale, zero))
-    return _requantised(b, total, *parameters)
+    return requantised(b, total, *parameters)
 
 
 def _per_row(b: Builder, given: Value, x: Value) -> Value:
@@ -213,7 +213,7 @@ def _byte_zero(b: Builder, zero: Value | None, x: Value) -> Value:
     return _zero_point(b, zero, x.dtype)
 
 
-def _requantised(
+def requantised(
     b: Builder, total: Value, x_scale: Value, y_scale: Value, scale: Value, zero: Value
 ) -> Value:
     b.need.kind("f", x_scale.type, y_scale.type, scale.type)
