@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -68,7 +68,7 @@ def held_as(element: str) -> DType:
     if element in ("bfloat16", "float8_e4m3fn", "float8_e5m2"):
         import ml_dtypes  # Slow to import, and seldom needed.
 
-        return np.dtype(getattr(ml_dtypes, element))
+        return cast(DType, np.dtype(getattr(ml_dtypes, element)))
     if element in ("string", "variant", "complex128") or element not in ELEMENT_TYPES.values():
         raise UnsupportedError(f"tensors of type {element} are not supported")
     return np.dtype(_HELD_AS.get(element, element))

@@ -90,7 +90,7 @@ class Scope:
         try:
             for tensor in operator.outputs:
                 check_usable(tensor)
-            values = [tensor and self._value(tensor) for tensor in operator.inputs]
+            values = [self._value(tensor) if tensor else None for tensor in operator.inputs]
             lowered = lowering(Operation(self.b, operator, values, self))
             results = [lowered] if isinstance(lowered, Value) else lowered
             if len(results) != len(operator.outputs):

@@ -91,6 +91,7 @@ def l2_normalization(op: Operation) -> Value:
 
 @plain("LOCAL_RESPONSE_NORMALIZATION")
 def local_response_normalization(op: Operation) -> Value:
+    """The window is symmetric, as in TensorFlow. LiteRT's reference kernel stops one short."""
     b, x, options = op.b, _floats(op), op.options
     channels, radius = x.shape[_last_axis(op)], options.radius
     radius = min(radius, channels) if isinstance(channels, int) else radius
@@ -113,7 +114,7 @@ def fake_quant(op: Operation) -> Value:
         step = (high - low) / np.float32(last - first)
         zero = np.floor(np.clip(first - low / step, first, last) + 0.5)
         low, high, inverse = (first - zero) * step, (last - zero) * step, 1 / step
-    b.need.that(0 < step < math.inf, f"{options.min} to {options.max} is no range")
+    b.need.that(0 < float(step) < math.inf, f"{options.min} to {options.max} is no range")
     steps = b.mul(b.sub(clamped(b, x, float(low), float(high)), float(low)), float(inverse))
     return b.add(b.mul(b.apply(ops.Floor(), b.add(steps, 0.5)), float(step)), float(low))
 

@@ -6,7 +6,7 @@ import math
 from contextlib import suppress
 from typing import NamedTuple
 
-from flatbuffers import flexbuffers
+from flatbuffers import flexbuffers  # type: ignore[import-untyped]
 
 from plait import ops
 from plait.errors import ModelError, UnsupportedError

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from plait import ops
-from plait.errors import UnsupportedError
+from plait.errors import ModelError, UnsupportedError
 from plait.formats.tflite.operation import Operation
 from plait.formats.tflite.operators.generators import filled, positions_along
 from plait.formats.tflite.operators.shapes import inserted, require_one_scale
@@ -38,8 +38,8 @@ def from_the_front(b: Builder, indices: Value, sizes: Sequence[Dim] | Dim) -> Va
 def _addresses(b: Builder, x: Value, indices: Value) -> Value:
     """Each row addresses the first axes of `x`."""
     depth = indices.shape[-1] if indices.rank else 0
-    fits = isinstance(depth, int) and 0 < depth <= x.rank
-    b.need.that(fits, f"{indices.type} cannot address {x.type}")
+    if not isinstance(depth, int) or not 0 < depth <= x.rank:
+        raise ModelError(f"{indices.type} cannot address {x.type}")
     return from_the_front(b, indices, x.shape[:depth])
 
 

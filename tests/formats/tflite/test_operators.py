@@ -1,0 +1,46 @@
+import numpy as np
+import pytest
+from ai_edge_litert.interpreter import OpResolverType
+
+import plait
+from tests.formats.tflite.agreement import assert_agrees, assert_same
+from tests.formats.tflite.cases import CASES, floats
+from tests.formats.tflite.files import Graph, Reference, options, run_plait
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.type)
+def test_an_operator_agrees_with_litert(case):
+    assert_agrees(*case.build())
+
+
+@pytest.mark.parametrize("lengths", [[1, 16], [4, 8]])
+def test_a_spectrum_can_be_moved_and_taken_apart(lengths):
+    g = Graph()
+    spectrum = g.apply("RFFT2D", [g.input((2, 3, 12)), g.constant(lengths)], dtype=np.complex64)
+    rows = g.apply("RESHAPE", [spectrum, g.constant([2, -1])], dtype=np.complex64)
+    g.output(*(g.apply(part, [rows]) for part in ("REAL", "IMAG", "COMPLEX_ABS")))
+    assert_agrees(g.content(), [floats(2, 3, 12)])
+
+
+def test_local_response_normalization_has_the_window_of_the_default_kernel():
+    g, x = Graph(), floats(1, 2, 2, 9)
+    table = options("LocalResponseNormalization", radius=2, bias=1.5, alpha=0.3, beta=0.75)
+    content = g.output(g.apply("LOCAL_RESPONSE_NORMALIZATION", [g.input(x.shape)], table)).content()
+    default = Reference(content, OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES)
+    assert_same(run_plait(content, x), default(x))
+
+
+@pytest.mark.parametrize("index", [-1, 3])
+def test_an_index_outside_the_axis_is_an_error(index):
+    g = Graph()
+    g.output(g.apply("GATHER", [g.constant(floats(3)), g.input((1,), np.int32)], options("Gather")))
+    with pytest.raises(plait.PlaitError, match=r"GATHER.*out of range"):
+        run_plait(g.content(), np.int32([index]))
+
+
+def test_moving_quantised_elements_pads_with_the_zero_point():
+    g, quantised = Graph(), (0.5, -7)
+    x = g.input((2, 3), np.int8, quantised)
+    padded = g.apply("PAD", [x, g.constant([[1, 0], [0, 2]])], None, np.int8, quantised)
+    g.output(g.apply("TRANSPOSE", [padded, g.constant([1, 0])], None, np.int8, quantised))
+    assert_agrees(g.content(), [np.arange(6, dtype=np.int8).reshape(2, 3)])
