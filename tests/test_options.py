@@ -15,6 +15,8 @@ MODEL = model("y = Abs(x)", x="float32[n]")
         *(("backends", value) for value in ([], None, [["cpu"]], b"cpu")),
         *(("threads", value) for value in (0, -1, 1.5, "2", True, 10**6)),
         ("strict", "false"),
+        ("precision", "int8"),
+        ("signature", 0),
     ],
 )
 def test_a_bad_option_is_named(name, value):
@@ -59,3 +61,8 @@ def test_the_tightest_limit_sets_the_threads(monkeypatch, quotas, threads):
     monkeypatch.setattr("os.sched_getaffinity", lambda pid: set(range(6)), raising=False)
     monkeypatch.setattr(options, "cgroup_quotas", lambda: quotas)
     assert options.allowed_threads() == threads
+
+
+def test_the_precision_is_part_of_the_caches_key():
+    keys = [options.Options(precision=each).compiled_in for each in options.PRECISIONS]
+    assert len(set(map(repr, keys))) == 3

@@ -15,6 +15,7 @@ import plait
 from plait.cli.inference.connection import CLUSTER_SWITCH, local_ray
 from plait.ray import _Inference, infer
 from tests.models import model, noise
+from tests.tflite_models import counter
 
 X, W = noise(60, 4), noise(4, 3)
 PRODUCT = model("y = MatMul(x, w)", x="float32[batch, 4]", w=W)
@@ -149,3 +150,10 @@ def test_without_ray_the_error_says_how_to_install_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray.data", None)
     with pytest.raises(plait.BackendError, match=r'pip install "ray\[data\]"'):
         infer(None, PRODUCT)
+
+
+def test_a_stateful_model_is_refused(rows):
+    with pytest.raises(plait.UnsupportedError, match="stateful"):
+        infer(rows, plait.load(counter()))
+    with pytest.raises(plait.UnsupportedError, match="stateful"):
+        infer(rows, counter(), actors=1).take_all()

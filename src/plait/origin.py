@@ -66,11 +66,8 @@ class Origin:
             raise InputError(f"the model's outputs need no tensor {name!r}{closest(name, known)}")
         if wanted := known if names is None else [name for name in known if name in names]:
             options = replace(self.options, placement="priority", batch_size=None, batch_axes=None)
-            # Fewer outputs might need only a part of the state.
-            kept = known if state else wanted
-            program = compile_module(self.read(kept), options).program
-            found = dict(zip(kept, program.run(feeds, state=state), strict=False))
-            yield from ((name, found[name]) for name in wanted)
+            program = compile_module(self.read(wanted), options).program
+            yield from zip(wanted, program.run(feeds, state=state)[: len(wanted)], strict=True)
 
 
 def _fetched(address: str) -> Path:

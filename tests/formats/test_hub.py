@@ -149,6 +149,15 @@ def test_the_default_file_a_named_file_and_revisions(hub):
     assert hub.content(f"hf://org/repo@{first}") == b"old"
 
 
+def test_a_tflite_file_is_the_default_where_there_is_no_onnx_file(hub):
+    hub.push({"only.tflite": b"lite", "README.md": b""})
+    hub.push({"a.tflite": b"lite", "b.onnx": b"onnx"}, "both")
+    hub.push({"a.tflite": b"", "b.tflite": b""}, "two")
+    assert hub.content("hf://org/repo") == b"lite"
+    assert hub.content("hf://org/repo@both") == b"onnx"
+    assert hub.open("hf://org/repo@two")["error"].endswith("hf://org/repo@two/b.tflite")
+
+
 def test_candidates_are_listed_as_addresses(hub):
     hub.push({"a.onnx": b"a", "onnx/b.onnx": b"b"})
     for address in ("hf://org/repo", "hf://org/repo/c.onnx"):

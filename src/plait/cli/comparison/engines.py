@@ -10,13 +10,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 from plait import real_onnxruntime
 from plait.cli.comparison import litert
 from plait.cli.source import load_model
 from plait.errors import BackendError, InputError
-from plait.formats import is_tflite
+from plait.formats import import_model, is_tflite
 from plait.ir import Array
 from plait.options import Options
 
@@ -182,6 +182,8 @@ def _openvino(job: Job) -> Engine:
 
     core = ov.Core()
     model = core.read_model(job.path)
+    if is_tflite(job.path):
+        _name_as_plait_does(model, job)
     # It drops the inputs that nothing reads.
     read = {name for port in model.inputs for name in port.get_names()}
     feeds = {name: array for name, array in job.feeds.items() if name in read}
@@ -203,3 +205,12 @@ def _openvino(job: Job) -> Engine:
         return {name: array for port, array in call().items() for name in port.get_names()}
 
     return Engine(call, outputs)
+
+
+def _name_as_plait_does(model: Any, job: Job) -> None:
+    """OpenVINO may know only the tensors' own names, where a signature gives them others."""
+    output_names = import_model(job.path).output_names
+    for ports, names in [(model.inputs, job.feeds), (model.outputs, output_names)]:
+        if not {name for port in ports for name in port.get_names()}.issuperset(names):
+            for port, name in zip(ports, names, strict=True):
+                port.get_tensor().set_names({name})

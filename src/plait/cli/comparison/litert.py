@@ -21,7 +21,7 @@ def prepare(
         runner = interpreter.get_signature_runner(signature)
         return lambda: dict(runner(**feeds))
 
-    inputs, outputs = _places(interpreter, set(feeds))
+    inputs, outputs = _places(interpreter)
     for name, array in feeds.items():
         if tuple(inputs[name]["shape"]) != array.shape:
             interpreter.resize_tensor_input(inputs[name]["index"], array.shape)
@@ -44,11 +44,15 @@ def _interpreter(path: Path, threads: int, is_plain: bool) -> Any:
     return litert.Interpreter(str(path), num_threads=threads, experimental_op_resolver_type=kernels)
 
 
-def _places(interpreter: Any, fed: set[str]) -> tuple[dict[str, Any], dict[str, Any]]:
+def _places(interpreter: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     """The details of the inputs and of the outputs, by the names that Plait gives them."""
-    if len(signatures := interpreter.get_signature_list()) == 1:
-        runner = interpreter.get_signature_runner(*signatures)
-        if runner.get_input_details().keys() == fed:
-            return runner.get_input_details(), runner.get_output_details()
     inputs, outputs = interpreter.get_input_details(), interpreter.get_output_details()
-    return {each["name"]: each for each in inputs}, {each["name"]: each for each in outputs}
+    if not (signatures := interpreter.get_signature_list()):
+        return _named(inputs, {}), _named(outputs, {})
+    runner = interpreter.get_signature_runner(*signatures)
+    return _named(inputs, runner.get_input_details()), _named(outputs, runner.get_output_details())
+
+
+def _named(tensors: list[Any], in_signature: dict[str, Any]) -> dict[str, Any]:
+    covered = {each["index"] for each in in_signature.values()}
+    return in_signature | {each["name"]: each for each in tensors if each["index"] not in covered}

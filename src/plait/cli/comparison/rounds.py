@@ -63,11 +63,13 @@ def compare(
             try:
                 outputs[worker.name] = worker.load(job)
             except BackendError as error:
-                if worker.name not in dispensable:
-                    raise
-                say(f"Left out {worker.name}: {' '.join(str(error).split())}")
+                _leave_out(worker.name, error, dispensable)
         if standard:
             reference, errors = standard.reference, _judged(outputs, job, standard)
+            for name in [name for name in outputs if math.isinf(errors[name])]:
+                problem = f"its outputs' names, shapes or NaNs are not those of {reference}"
+                _leave_out(name, BackendError(f"{name} failed: {problem}"), dispensable)
+                del outputs[name]
         else:
             reference = peers[0]
             errors = {name: _checked_error(outputs, name, reference) for name in outputs}
@@ -91,6 +93,12 @@ def take_turns(timers: Mapping[str, Callable[[float], float]]) -> dict[str, list
 
 def median_ratio(above: Sequence[float], below: Sequence[float]) -> float:
     return statistics.median(a / b for a, b in zip(above, below, strict=True))
+
+
+def _leave_out(engine: str, error: BackendError, dispensable: Collection[str]) -> None:
+    if engine not in dispensable:
+        raise error
+    say(f"Going on without {engine}, since {' '.join(str(error).split())}")
 
 
 def _judged(outputs: Mapping[str, Tensors], job: Job, standard: Standard) -> dict[str, float]:
