@@ -1,0 +1,99 @@
+"""Functions of one quantised element. Straight lines are arithmetic, and curves are tables."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from plait import ops
+from plait.formats.tflite.operation import Operation
+from plait.formats.tflite.quantised import short_curves
+from plait.formats.tflite.quantised.coding import BYTES, codings, looked_up, quantised
+from plait.formats.tflite.quantised.fixed_point import Multiplier, scaled
+from plait.ir import F32, F64, I32, Array, Value
+
+_RANGES = {
+    "RELU": (0.0, math.inf),
+    "RELU6": (0.0, 6.0),
+    "RELU_0_TO_1": (0.0, 1.0),
+    "RELU_N1_TO_1": (-1.0, 1.0),
+}
+# Evaluated in float64, so that the tables do not depend on the machine's float32 library.
+_CURVES: dict[str, Callable[[Array], Array]] = {
+    "COS": np.cos,
+    "ELU": lambda x: np.where(x < 0, np.expm1(x), x),
+    "EXP": np.exp,
+    "LOG": lambda x: np.log(np.maximum(x, 0)),
+    "LOGISTIC": lambda x: 1 / (1 + np.exp(-x)),
+    "SIN": np.sin,
+    "TANH": np.tanh,
+}
+
+
+@quantised(*_RANGES)
+def relu(op: Operation) -> Value:
+    b, (source, result), within = op.b, codings(op, 1), _RANGES[op.type]
+    steps = source.steps(b, op.input(0))
+    if source.scale == result.scale:
+        return result.stored(b, steps, within)
+    return result.rescaled(b, steps, Multiplier.of(source.scale / result.scale), within)
+
+
+@quantised("ABS")
+def absolute(op: Operation) -> Value:
+    b, (source, result) = op.b, codings(op, 1)
+    size = b.apply(ops.Abs(), source.steps(b, op.input(0)))
+    return result.rescaled(b, size, Multiplier.of(source.scale / result.scale), (0, math.inf))
+
+
+@quantised("LEAKY_RELU", "PRELU")
+def leaky_relu(op: Operation) -> Value:
+    b, (source, *slopes, result) = op.b, codings(op, 2 if op.type == "PRELU" else 1)
+    steps = source.steps(b, op.input(0))
+    if slopes:
+        leaked, slope = b.mul(steps, slopes[0].steps(b, op.input(1))), slopes[0].scale
+    else:
+        leaked, slope = steps, np.float32(op.options.alpha)
+    below = scaled(b, leaked, Multiplier.of(source.scale * slope / result.scale))
+    above = scaled(b, steps, Multiplier.of(source.scale / result.scale), signed=False)
+    return result.stored(b, b.where(b.elementwise(ops.Less(), steps, 0), below, above))
+
+
+def _tabulated(op: Operation, curve: Callable[[Array], Array]) -> Value:
+    source, result = codings(op, 1, BYTES)
+    real = (source.all_steps.astype(F32) * source.scale).astype(F64)
+    return looked_up(op.b, result.nearest(np.nan_to_num(curve(real))), op.input(0), source.lowest)
+
+
+@quantised(*_CURVES)
+def curve(op: Operation) -> Value:
+    return _tabulated(op, _CURVES[op.type])
+
+
+@quantised("GELU")
+def gelu(op: Operation) -> Value:
+    def exact(x: Array) -> Array:
+        return np.asarray(x / 2 * np.vectorize(math.erfc)(-x * math.sqrt(0.5)))
+
+    def approximate(x: Array) -> Array:
+        return np.asarray(x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))))
+
+    return _tabulated(op, approximate if op.options.approximate else exact)
+
+
+@quantised("HARD_SWISH")
+def hard_swish(op: Operation) -> Value:
+    source, result = codings(op, 1, BYTES)
+    steps = short_curves.hard_swish(source.all_steps, source.scale, result.scale)
+    return looked_up(op.b, result.saturated(steps), op.input(0), source.lowest)
+
+
+@quantised("SQRT", "RSQRT")
+def root(op: Operation) -> Value:
+    """The table runs down to zero, so a negative number fails the call, as it does in LiteRT."""
+    b, (source, result) = op.b, codings(op, 1, BYTES)
+    roots = np.sqrt(np.arange(source.highest - source.zero, -1, -1) * float(source.scale))
+    table = b.constant(result.nearest(roots if op.type == "SQRT" else 1 / roots))
+    return b.apply(ops.Gather(0), table, b.sub(source.highest, b.cast(op.input(0), I32)))

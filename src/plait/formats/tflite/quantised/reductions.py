@@ -1,0 +1,101 @@
+"""Pools, sums, and the operators that normalise along an axis.
+
+Sums are exact, and what follows them is correctly rounded, so every machine gives the same result.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from plait import ops
+from plait.formats.tflite.operation import Operation
+from plait.formats.tflite.operators.fused import activation_range
+from plait.formats.tflite.operators.reductions import reduced, reduced_axes
+from plait.formats.tflite.operators.windows import channels_last, pool_of
+from plait.formats.tflite.quantised.coding import BYTES, Coding, codings, looked_up, quantised
+from plait.formats.tflite.quantised.fixed_point import Multiplier, nearest, truncated
+from plait.ir import F32, F64, I32, I64, Value, dims
+
+# Up to here, the errors of a float32 mean of bytes are under a quarter of 1 / count.
+_LARGEST_FLOAT32_WINDOW = 4500
+_EXP_BITS = 30
+
+
+def _pooled(op: Operation, y: Value) -> Value:
+    """Pools work on stored integers: converters give their results the scale of their inputs."""
+    b, result = op.b, codings(op, 1)[1]
+    low, high = result.limits(activation_range(op))
+    y = b.maximum(y, low) if low > result.lowest else y
+    y = b.minimum(y, high) if high < result.highest else y
+    return channels_last(b, b.cast(y, result.dtype))
+
+
+@quantised("MAX_POOL_2D")
+def max_pool(op: Operation) -> Value:
+    x, window = pool_of(op)
+    return _pooled(op, op.b.apply(ops.MaxPool(window), x))
+
+
+@quantised("AVERAGE_POOL_2D")
+def average_pool(op: Operation) -> Value:
+    b, (x, window) = op.b, pool_of(op)
+    count = math.prod(sweep.size for sweep in window)
+    narrow = x.dtype.itemsize == 1 and count <= _LARGEST_FLOAT32_WINDOW
+    mean = b.apply(ops.AveragePool(window), b.cast(x, F32 if narrow else F64))
+    # A mean that is no tie is at least 1 / (2 * count) from one, so this settles only the ties.
+    return _pooled(op, truncated(b, mean, 0.5 + 0.25 / count, signed=x.dtype.kind == "i"))
+
+
+@quantised("SUM", "MEAN")
+def total(op: Operation) -> Value:
+    b, x, (source, result) = op.b, op.input(0), codings(op, 1)
+    count = dims.product(x.shape[axis] for axis in reduced_axes(op))
+    divisor = dims.maximum(count, 1) if op.type == "MEAN" else 1
+    ratio = float(source.scale) / float(result.scale)
+    if not isinstance(count, int) or count * (source.highest - source.lowest) > 2**30:
+        sums = b.cast(reduced(op, ops.ReduceSum, b.cast(source.steps(b, x), I64)), F64)
+        return result.rounded(b, b.div(b.mul(sums, ratio), b.cast(b.extents(divisor), F64)))
+    sums = b.sub(reduced(op, ops.ReduceSum, b.cast(x, I32)), count * source.zero)
+    by, (whole,) = Multiplier.of(ratio), dims.known([divisor])
+    # The division joins the multiplier, whose fraction is cut and not rounded.
+    bits = min(whole.bit_length() - 1, 31 + int(by.exponent))
+    return result.rescaled(b, sums, Multiplier((by.fraction << bits) // whole, by.exponent - bits))
+
+
+def _exponentials(op: Operation, beta: float) -> tuple[Value, Value, Value]:
+    """Steps below the largest of a row, their exponentials in fixed point, and the sum of those."""
+    b, source = op.b, Coding.of(op.tensor(0), BYTES)
+    b.need.that(0 <= beta < math.inf, f"expected a finite beta of at least 0, found {beta}")
+    axes = (b.need.axis(-1, op.input(0).rank),)
+    largest = b.cast(b.apply(ops.ReduceMax(axes), op.input(0)), I32)
+    gaps = b.sub(largest, b.cast(op.input(0), I32))
+    table = nearest(np.exp(-np.arange(256) * beta * float(source.scale)) * 2**_EXP_BITS)
+    terms = looked_up(b, table.astype(I32), gaps, 0)
+    return gaps, terms, b.apply(ops.ReduceSum(axes), b.cast(terms, I64))
+
+
+@quantised("SOFTMAX")
+def softmax(op: Operation) -> Value:
+    b, result, (_, terms, sums) = op.b, Coding.of(op.result()), _exponentials(op, op.options.beta)
+    factors = b.div(1 / float(result.scale), b.cast(sums, F32))
+    return result.rounded(b, b.mul(b.cast(terms, F32), factors), (0, math.inf))
+
+
+@quantised("LOG_SOFTMAX")
+def log_softmax(op: Operation) -> Value:
+    b, (source, result), (gaps, _, sums) = op.b, codings(op, 1, BYTES), _exponentials(op, 1)
+    # A backend may approximate the logarithm of a float32.
+    logarithm = b.cast(b.apply(ops.Log(), b.mul(b.cast(sums, F64), 2.0**-_EXP_BITS)), F32)
+    below = b.add(b.mul(b.cast(gaps, F32), float(source.scale)), logarithm)
+    return result.rounded(b, b.div(below, -float(result.scale)))
+
+
+@quantised("L2_NORMALIZATION")
+def l2_normalization(op: Operation) -> Value:
+    b, (source, result) = op.b, codings(op, 1, BYTES)
+    steps = source.steps(b, op.input(0))
+    sums = b.apply(ops.ReduceSum((b.need.axis(-1, steps.rank),)), b.cast(b.mul(steps, steps), I64))
+    factors = b.div(1 / float(result.scale), b.sqrt(b.cast(b.maximum(sums, 1), F32)))
+    return result.rounded(b, b.mul(b.cast(steps, F32), factors), activation_range(op))
