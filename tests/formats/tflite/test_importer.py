@@ -37,6 +37,21 @@ def test_a_signature_gives_its_names_in_the_order_of_the_subgraph():
     assert run_plait(two_signatures(), np.float32([2]), signature="negate") == [-2]
 
 
+def test_an_output_may_have_the_name_of_an_input():
+    g = Graph()
+    g.output(y := g.apply("NEG", [x := g.input((1,))]))
+    g.signature("step", {"cache": x}, {"cache": y})
+    assert run_plait(g.content(), np.float32([2])) == [-2]
+
+
+def test_a_variable_tensor_cannot_be_fed():
+    g = Graph()
+    g.output(g.apply("NEG", [x := g.input((1,))]))
+    g.table.tensors[x].isVariable = True
+    with pytest.raises(plait.UnsupportedError, match="also a variable"):
+        import_model(g.content())
+
+
 @pytest.mark.parametrize("signature", [None, "other"])
 def test_one_of_several_signatures_must_be_chosen(signature):
     with pytest.raises(plait.InputError, match=r"\['pair', 'negate'\]"):

@@ -30,6 +30,16 @@ def test_local_response_normalization_has_the_window_of_the_default_kernel():
     assert_same(run_plait(content, x), default(x))
 
 
+@pytest.mark.parametrize(("padding", "size"), [(1, (8, 12)), (2, (11, 13))])
+def test_the_transposed_convolution_of_mediapipe(padding, size):
+    """Of LiteRT's kernels, only XNNPACK has it."""
+    g, x = Graph(), floats(1, 4, 4, 3)
+    inputs = [g.input(x.shape), g.constant(floats(2, 5, 4, 3)), g.constant(floats(2))]
+    table = np.int32([padding, 3, 2]).tobytes()
+    g.output(g.apply("Convolution2DTransposeBias", inputs, table, shape=(1, *size, 2)))
+    assert_same(run_plait(g.content(), x), Reference(g.content(), OpResolverType.AUTO)(x))
+
+
 @pytest.mark.parametrize("index", [-1, 3])
 def test_an_index_outside_the_axis_is_an_error(index):
     g = Graph()

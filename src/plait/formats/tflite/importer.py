@@ -78,8 +78,6 @@ def _entry_point(contents: Contents, key: str | None) -> Signature:
     inputs = _named(subgraph.inputs, signature.inputs)
     if len(inputs) != len(subgraph.inputs) or set(inputs.values()) != set(subgraph.inputs):
         raise damaged("its inputs do not have one name each")
-    # Old converters list the variable tensors among the inputs.
-    inputs = {name: tensor for name, tensor in inputs.items() if not tensor.is_variable}
     outputs = _named(subgraph.outputs, signature.outputs)
     return signature._replace(inputs=inputs, outputs=outputs)
 
@@ -124,5 +122,7 @@ def _declared(name: str, tensor: Tensor) -> Declared:
 
 
 def _input(name: str, tensor: Tensor) -> Value:
+    if tensor.is_variable:
+        raise UnsupportedError(f"the input {name!r} is also a variable tensor")
     shape = tuple(n if isinstance(n, int) else dims.symbol(n) for n in _shape(name, tensor))
     return Value(TensorType(tensor.dtype, shape), name=name)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -112,6 +113,23 @@ def convolution(op: Operation) -> Value:
 def transposed_convolution(op: Operation) -> Value:
     x, filters, window, _ = transposed_convolution_of(op)
     return finished(op, op.b.apply(ConvTranspose(window), x, filters), op.optional(3))
+
+
+@plain("Convolution2DTransposeBias")
+def mediapipe_transposed_convolution(op: Operation) -> Value:
+    """A custom operator whose options are a C structure, in which SAME is 1 and VALID is 2."""
+    b, stored = op.b, op.operator.custom_options
+    b.need.that(len(stored) >= 12, f"expected 12 bytes of options, found {len(stored)}")
+    padding, across, down = struct.unpack_from("<3i", stored)
+    b.need.that(padding in (1, 2) and min(across, down) > 0, "its options are out of range")
+    x, filters = (channels_first(b, op.input(index, 4)) for index in (0, 1))
+    window = []
+    for size, stride in zip(map(_fixed, filters.shape[2:]), (down, across), strict=True):
+        overlap = size - stride if padding == 1 else 0
+        before = max(overlap, 0) // 2
+        window.append(Sweep(size, stride, 1, before, overlap - before))
+    y = b.apply(ConvTranspose(tuple(window)), x, filters)
+    return channels_last(b, biased(b, y, op.input(2), axis=1))
 
 
 @plain("AVERAGE_POOL_2D")

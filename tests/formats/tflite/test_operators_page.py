@@ -1,0 +1,8 @@
+"""The list of operators in the docs matches the importer."""
+
+from scripts import list_tflite_operators
+
+
+def test_the_page_is_current():
+    found = list_tflite_operators.PAGE.read_text(encoding="utf-8")
+    assert found == list_tflite_operators.render(), "run `python scripts/list_tflite_operators.py`"
