@@ -97,11 +97,40 @@ def image_for(model: str) -> dict[str, Array]:
     (spec,) = input_specs(import_model(zoo.model_path(model)))
     assert spec.shape and spec.dtype
     height, width = map(int, spec.shape[1:3])
-    square = _dead_leaves(np.random.default_rng(0), max(height, width))
+    square = _with_figure(_dead_leaves(np.random.default_rng(0), max(height, width)))
     pixels = square.transpose(1, 2, 0)[None, :height, :width]
     if spec.dtype.kind != "f":
         pixels = np.rint(255 * pixels) + np.iinfo(spec.dtype).min
     return {spec.name: np.ascontiguousarray(pixels, spec.dtype)}
+
+
+def _with_figure(scene: Array) -> Array:
+    """Without a person in it, every pixel is background, and any segmentation would agree."""
+    y, x = np.mgrid[: scene.shape[1], : scene.shape[2]] / scene.shape[1]
+    skin, dark, shirt, trousers = (
+        (0.85, 0.65, 0.52),
+        (0.15, 0.1, 0.08),
+        (0.7, 0.15, 0.15),
+        (0.15, 0.2, 0.4),
+    )
+    # Ellipses, mirrored about the middle: the centre, the radii and the colour.
+    parts = [
+        (0.8, 0.055, 0.22, 0.055, trousers),
+        (0.55, 0.165, 0.13, 0.028, skin),
+        (0.47, 0, 0.2, 0.125, shirt),
+        (0.38, 0.135, 0.09, 0.048, shirt),
+        (0.26, 0, 0.04, 0.03, skin),
+        (0.145, 0, 0.075, 0.07, dark),
+        (0.18, 0, 0.07, 0.058, skin),
+        (0.165, 0.024, 0.006, 0.011, dark),
+        (0.215, 0, 0.005, 0.02, shirt),
+    ]
+    image = 0.45 + 0.3 * scene
+    for down, across, tall, wide, colour in parts:
+        reach = ((y - down) / tall) ** 2 + ((abs(x - 0.5) - across) / wide) ** 2
+        shaded = np.reshape(colour, (3, 1, 1)) * (1 - 0.3 * reach) + 0.08 * (scene - 0.5)
+        image = np.where(reach < 1, shaded, image)
+    return np.clip(image, 0, 1)
 
 
 def _dead_leaves(random: np.random.Generator, size: int) -> Array:

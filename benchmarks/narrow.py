@@ -48,7 +48,7 @@ TABLES = [
         ],
         TFLITE_PEERS,
         "Errors are against LiteRT's reference kernels; for DeepLab, the share of pixels that "
-        "differ. LiteRT is timed with XNNPACK.",
+        "differ. LiteRT is timed with XNNPACK. The image has a drawn figure in it.",
     ),
     Table(
         "Quantised ONNX",

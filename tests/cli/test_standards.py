@@ -49,7 +49,7 @@ def test_a_peers_error_sets_the_limit(content, choices, peer, factor):
     assert standard.job.options.precision == "f32"
     errors = judge(standard, [100.0], plait=[99.99 + factor], **{peer: [101.0]})
     assert errors == pytest.approx({"plait": (factor - 0.01) / 100, peer: 0.01})
-    for ours, theirs in [(100.01 + factor, 101.0), (101.0, np.nan)]:
+    for ours, theirs in [(100.01 + factor, 101.0), (101.0, np.nan), (0.0, 199.0)]:
         with pytest.raises(BackendError, match="disagree on output 'y'"):
             judge(standard, [100.0], plait=[ours], **{peer: [theirs]})
 

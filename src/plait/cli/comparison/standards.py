@@ -25,6 +25,8 @@ from plait.runtime.interface import output_specs
 TOLERANCE = 1e-3
 # A quantised output may always be this many integers off.
 STEPS = 2
+# However far a peer drifts, more would admit results that are unrelated: zeros have an error of 1.
+MOST_ERROR = 0.5
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,7 @@ class Standard:
             errors = {key: _error(spec, found.get(name), wanted) for key, found in outputs.items()}
             # A yardstick that is wholly wrong excuses nothing.
             drift = errors[self.yardstick] if math.isfinite(errors[self.yardstick]) else 0.0
-            allowed = max(self.factor * drift, TOLERANCE)
+            allowed = min(max(self.factor * drift, TOLERANCE), MOST_ERROR)
             if errors[PLAIT] > allowed and not _is_near(spec, outputs[PLAIT][name], wanted):
                 raise BackendError(
                     f"plait and {self.reference} disagree on output {name!r}: the error is "
