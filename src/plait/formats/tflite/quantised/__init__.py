@@ -6,6 +6,7 @@ from plait.formats.tflite.quantised import (  # noqa: F401
     conversions,
     hybrid,
     lstm,
+    pools,
     products,
     reductions,
     resize,

@@ -11,7 +11,7 @@ from plait import ops
 from plait.formats.tflite.operation import Operation
 from plait.formats.tflite.quantised import short_curves
 from plait.formats.tflite.quantised.coding import BYTES, codings, looked_up, quantised
-from plait.formats.tflite.quantised.fixed_point import Multiplier, scaled
+from plait.formats.tflite.quantised.fixed_point import scaled
 from plait.ir import F32, F64, I32, Array, Value
 
 _RANGES = {
@@ -38,14 +38,14 @@ def relu(op: Operation) -> Value:
     steps = source.steps(b, op.input(0))
     if source.scale == result.scale:
         return result.stored(b, steps, within)
-    return result.rescaled(b, steps, Multiplier.of(source.scale / result.scale), within)
+    return result.rescaled(b, steps, source.multiplier_to(result), within)
 
 
 @quantised("ABS")
 def absolute(op: Operation) -> Value:
     b, (source, result) = op.b, codings(op, 1)
     size = b.apply(ops.Abs(), source.steps(b, op.input(0)))
-    return result.rescaled(b, size, Multiplier.of(source.scale / result.scale), (0, math.inf))
+    return result.rescaled(b, size, source.multiplier_to(result), (0, math.inf))
 
 
 @quantised("LEAKY_RELU", "PRELU")
@@ -56,8 +56,8 @@ def leaky_relu(op: Operation) -> Value:
         leaked, slope = b.mul(steps, slopes[0].steps(b, op.input(1))), slopes[0].scale
     else:
         leaked, slope = steps, np.float32(op.options.alpha)
-    below = scaled(b, leaked, Multiplier.of(source.scale * slope / result.scale))
-    above = scaled(b, steps, Multiplier.of(source.scale / result.scale), signed=False)
+    below = scaled(b, leaked, source.multiplier_to(result, slope))
+    above = scaled(b, steps, source.multiplier_to(result), signed=False)
     return result.stored(b, b.where(b.elementwise(ops.Less(), steps, 0), below, above))
 
 

@@ -54,7 +54,7 @@ def mul(op: Operation) -> Value:
         (Coding.of(t) for t in (op.tensor(0), op.tensor(1), op.result())),
     )
     product = b.mul(first.steps(b, op.input(0)), second.steps(b, op.input(1)))
-    by = Multiplier.of(first.scale * second.scale / result.scale)
+    by = first.multiplier_to(result, second.scale)
     return result.rescaled(b, product, by, activation_range(op))
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import SupportsFloat, TypeAlias
 
 import numpy as np
 
@@ -57,7 +57,7 @@ def quantised(*types: str) -> Callable[[registry.L], registry.L]:
 class Coding:
     """Of a tensor with one scale and one zero point.
 
-    The scale is a float32, since the kernels work out most ratios in that type.
+    The scale is a float32, since the kernels work out some ratios in that type.
     """
 
     dtype: DType
@@ -83,6 +83,9 @@ class Coding:
     def all_steps(self) -> Array:
         """Every integer of the type, from the lowest up, less the zero point."""
         return np.arange(self.lowest, self.highest + 1) - self.zero
+
+    def multiplier_to(self, result: Coding, factor: SupportsFloat = 1) -> Multiplier:
+        return Multiplier.of(float(self.scale) * float(factor) / float(result.scale))
 
     def nearest(self, real: Array) -> Array:
         """The integers for known numbers."""

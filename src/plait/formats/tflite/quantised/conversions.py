@@ -18,7 +18,7 @@ from plait.formats.tflite.quantised.coding import (
     followed_by,
     quantised,
 )
-from plait.formats.tflite.quantised.fixed_point import Multiplier, clamped, compact, plus, rounded
+from plait.formats.tflite.quantised.fixed_point import clamped, compact, plus, rounded
 from plait.formats.tflite.registry import hybrid
 from plait.ir import F32, I32, Array, Value
 from plait.ops import Builder
@@ -59,7 +59,7 @@ def quantize(op: Operation) -> Value:
     if not given.is_per_channel:
         new = Coding.of(op.result())
         return new.rounded(b, b.div(x, float(new.scale)))
-    b.need.that(given.scales.all(), "expected positive scales for its output, found a zero")
+    b.need.that(bool(given.scales.all()), "expected positive scales for its output, found a zero")
     scales, zeros = (_per_channel(b, v, x, given.axis) for v in (given.scales, given.zero_points))
     limits = np.iinfo(dtype)
     span = limits.max - limits.min
@@ -72,8 +72,7 @@ def _requantised(b: Builder, x: Value, old: Coding, new: Coding) -> Value:
         return x
     if old.scale == new.scale:
         return new.stored(b, old.steps(b, x))
-    by = Multiplier.of(float(old.scale) / float(new.scale))
-    return new.rescaled(b, old.steps(b, x), by, huge=old.dtype == I32)
+    return new.rescaled(b, old.steps(b, x), old.multiplier_to(new), huge=old.dtype == I32)
 
 
 @quantised("CAST")

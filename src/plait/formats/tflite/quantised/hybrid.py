@@ -112,7 +112,7 @@ def convolution(op: Operation) -> Value:
 def transposed_convolution(op: Operation) -> Value:
     b, weights = op.b, symmetric_weights(op, 1, 0)
     phases = Phases.of(op, weights)
-    scales = np.tile(weights.scales, phases.count if weights.scales.size > 1 else 1)
+    scales = np.tile(weights.scales, phases.number if weights.scales.size > 1 else 1)
     y = _convolved(b, phases.op, phases.x, phases.filters, scales, asymmetric=True)
     return phases.interleaved(b, finished(op, y, phases.repeated(b, op.optional(3))))
 

@@ -6,6 +6,7 @@ Every rounding is the reference kernel's, since the state would gather any diffe
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -124,6 +125,10 @@ class _Layer:
     def _output(self, b: Builder, gated: Value) -> Value:
         """From a product with 30 bits below the point."""
         op, inner = self.op, self.unprojected
+        if op.optional(_PROJECTION):
+            # The kernel negates this zero point, which shows only in where it saturates.
+            inner = replace(inner, zero=-inner.zero)
+            b.need.that(inner.zero <= inner.highest, "its hidden zero point cannot be -128")
         hidden = inner.rescaled(b, gated, Multiplier.of(np.float32(2.0**-30 / float(inner.scale))))
         if not op.optional(_PROJECTION):
             return hidden
@@ -143,5 +148,5 @@ def _curve(b: Builder, table: Array, x: Value) -> Value:
 
 def _clipped(b: Builder, x: Value, limit: float, coding: Coding) -> Value:
     """The kernel cuts stored integers, whatever their zero point, and not at all below one step."""
-    steps = int(min(np.float32(limit) / coding.scale, coding.highest)) if limit > 0 else 0
+    steps = int(min(float(np.float32(limit) / coding.scale), coding.highest)) if limit > 0 else 0
     return clamped(b, x, -steps, steps) if steps else x

@@ -37,10 +37,10 @@ def _filters(op: Operation, axis: int, source: Coding) -> Weights:
     return weights
 
 
-def _ratios(op: Operation, source: Coding, scales: Array, *, narrow: bool) -> Array:
-    """The kernels with one multiplier take the first product in float32: they are `narrow`."""
-    product = source.scale * scales if narrow else float(source.scale) * scales.astype(F64)
-    return np.asarray(product.astype(F64) / float(Coding.of(op.result()).scale))
+def _ratios(op: Operation, source: Coding, weights: Weights) -> Array:
+    """What turns sums into steps of the result."""
+    of_sums = float(source.scale) * weights.scales.astype(F64)
+    return np.asarray(of_sums / float(Coding.of(op.result()).scale))
 
 
 def _with_bias(op: Operation, total: Value, bias: Value | None, axis: int) -> Value:
@@ -69,7 +69,7 @@ def convolution(op: Operation) -> Value:
     weights = _filters(op, 0 if op.type == "CONV_2D" else 3, source)
     conv, zeros = IntegerConv(ops.Conv(window, groups)), weights.zero_points(b, 3)
     total = summed(b, x, source.zero_point(b), lambda x, z: b.apply(conv, x, filters, z, zeros))
-    ratios = _ratios(op, source, weights.scales, narrow=source.dtype.kind == "u")
+    ratios = _ratios(op, source, weights)
     return _finished(op, total, op.optional(2), ratios)
 
 
@@ -83,8 +83,8 @@ def transposed_convolution(op: Operation) -> Value:
         return b.apply(phases.op, x, phases.filters, zero, phases.zeros)
 
     total = summed(b, phases.x, source.zero_point(b), product)
-    ratios = _ratios(op, source, weights.scales, narrow=source.dtype.kind == "u")
-    ratios = np.tile(ratios, phases.count if ratios.size > 1 else 1)
+    ratios = _ratios(op, source, weights)
+    ratios = np.tile(ratios, phases.number if ratios.size > 1 else 1)
     return phases.interleaved(b, _finished(op, total, phases.repeated(b, op.optional(3)), ratios))
 
 
@@ -98,7 +98,7 @@ def fully_connected(op: Operation) -> Value:
         return b.apply(IntegerMatMul(), x, matrix, zero, weights.zero_points(b, 0))
 
     total = _with_bias(op, summed(b, x, source.zero_point(b), product), op.optional(2), -1)
-    ratios = _ratios(op, source, weights.scales, narrow=False)
+    ratios = _ratios(op, source, weights)
     by = Multiplier.of(ratios)
     if total.dtype == I64:
         return b.reshape(
@@ -117,5 +117,5 @@ def batch_matmul(op: Operation) -> Value:
         if left.zero or right.zero:
             raise UnsupportedError("a product in int32 needs zero points of 0")
         return total
-    by = Multiplier.of(_ratios(op, left, np.asarray(right.scale), narrow=True))
-    return Coding.of(op.result()).rescaled(b, total, by)
+    result = Coding.of(op.result())
+    return result.rescaled(b, total, left.multiplier_to(result, right.scale))

@@ -1,4 +1,4 @@
-"""Pools, sums, and the operators that normalise along an axis.
+"""Sums, means, and the operators that normalise along an axis.
 
 Sums are exact, and what follows them is correctly rounded, so every machine gives the same result.
 """
@@ -13,39 +13,11 @@ from plait import ops
 from plait.formats.tflite.operation import Operation
 from plait.formats.tflite.operators.fused import activation_range
 from plait.formats.tflite.operators.reductions import reduced, reduced_axes
-from plait.formats.tflite.operators.windows import channels_last, pool_of
 from plait.formats.tflite.quantised.coding import BYTES, Coding, codings, looked_up, quantised
-from plait.formats.tflite.quantised.fixed_point import Multiplier, nearest, truncated
+from plait.formats.tflite.quantised.fixed_point import Multiplier, nearest
 from plait.ir import F32, F64, I32, I64, Value, dims
 
-# Up to here, the errors of a float32 mean of bytes are under a quarter of 1 / count.
-_LARGEST_FLOAT32_WINDOW = 4500
 _EXP_BITS = 30
-
-
-def _pooled(op: Operation, y: Value) -> Value:
-    """Pools work on stored integers: converters give their results the scale of their inputs."""
-    b, result = op.b, codings(op, 1)[1]
-    low, high = result.limits(activation_range(op))
-    y = b.maximum(y, low) if low > result.lowest else y
-    y = b.minimum(y, high) if high < result.highest else y
-    return channels_last(b, b.cast(y, result.dtype))
-
-
-@quantised("MAX_POOL_2D")
-def max_pool(op: Operation) -> Value:
-    x, window = pool_of(op)
-    return _pooled(op, op.b.apply(ops.MaxPool(window), x))
-
-
-@quantised("AVERAGE_POOL_2D")
-def average_pool(op: Operation) -> Value:
-    b, (x, window) = op.b, pool_of(op)
-    count = math.prod(sweep.size for sweep in window)
-    narrow = x.dtype.itemsize == 1 and count <= _LARGEST_FLOAT32_WINDOW
-    mean = b.apply(ops.AveragePool(window), b.cast(x, F32 if narrow else F64))
-    # A mean that is no tie is at least 1 / (2 * count) from one, so this settles only the ties.
-    return _pooled(op, truncated(b, mean, 0.5 + 0.25 / count, signed=x.dtype.kind == "i"))
 
 
 @quantised("SUM", "MEAN")

@@ -45,7 +45,7 @@ def resize_bilinear(op: Operation) -> Value:
 def _stride(op: Operation, old: Dim, new: Dim, bits: int) -> Dim:
     """How far apart the new elements lie among the old ones, in fixed point."""
     ends = dims.minimum(new - 1, 1) if op.options.align_corners else 0
-    return ((old - ends) * 2**bits + (new - ends) // 2) // (new - ends)
+    return ((old - ends) * (1 << bits) + (new - ends) // 2) // (new - ends)
 
 
 def _bits_below_point(op: Operation, stride: Dim, bits: int) -> int:

@@ -71,20 +71,20 @@ class Phases(NamedTuple):
         return cls(x, b.constant(np.ascontiguousarray(filters)), zeros, conv, (down, across), kept)
 
     @property
-    def count(self) -> int:
+    def number(self) -> int:
         return self.strides[0] * self.strides[1]
 
     def repeated(self, b: Builder, bias: Value | None) -> Value | None:
         if bias is None:
             return None
         if bias.data is not None:
-            return b.constant(np.tile(bias.data.reshape(-1), self.count))
-        return b.apply(ops.Concat(0), *[b.reshape(bias, (bias.type.size,))] * self.count)
+            return b.constant(np.tile(bias.data.reshape(-1), self.number))
+        return b.apply(ops.Concat(0), *[b.reshape(bias, (bias.type.size,))] * self.number)
 
     def interleaved(self, b: Builder, y: Value) -> Value:
         """From [batch, height, width, phases * outputs] to the operator's result."""
         (batch, height, width, channels), (down, across) = y.shape, self.strides
-        outputs = channels // self.count
+        outputs = channels // self.number
         y = b.transpose(
             b.reshape(y, (batch, height, width, down, across * outputs)), (0, 1, 3, 2, 4)
         )
