@@ -106,3 +106,18 @@ def test_the_other_hybrid_layers(type_):
     table = options(type_, fused_activation_function=RELU, **{"rank": 1} if type_ == "SVDF" else {})
     g.output(g.apply(type_, inputs, table))
     assert_follows(g.content(), [floats((BATCH, FEATURES), seed) for seed in range(4)], 1e-5)
+
+
+def test_the_integer_svdf_is_exact():
+    g = Graph()
+    weights = Weights(g)
+    inputs = [
+        g.input((BATCH, FEATURES), np.int8, (0.03, 11)),
+        weights(CELLS, FEATURES),
+        weights(CELLS, 5, scale=2e-5, dtype=np.int16),
+        g.constant(integers(CELLS // 2, np.int32) // 64, (1e-8, 0)),
+        g.tensor((BATCH, CELLS * 5), np.int16, (0.0007, 0), variable=True),
+    ]
+    table = options("SVDF", rank=2, fused_activation_function=RELU)
+    g.output(g.apply("SVDF", inputs, table, np.int8, (0.06, -20)))
+    assert_follows(g.content(), [integers((BATCH, FEATURES), np.int8, n) for n in range(20)], 0)

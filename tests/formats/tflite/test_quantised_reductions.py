@@ -78,6 +78,11 @@ def test_softmax_is_within_a_step(dtype, length, scale, beta):
     assert_within(1, *single("SOFTMAX", [x], dtype, (1 / 256, zero(dtype, 0)), table))
 
 
+def test_softmax_may_give_int16():
+    x, table = Coded(integers((60, 13), np.int8), (0.05, 3)), options("Softmax", beta=1)
+    assert_within(1, *single("SOFTMAX", [x], np.int16, (2**-16, -(2**15)), table))
+
+
 @pytest.mark.parametrize("dtype", BYTES)
 @pytest.mark.parametrize("scale", [0.02, 0.2])
 def test_log_softmax_is_within_a_step(dtype, scale):

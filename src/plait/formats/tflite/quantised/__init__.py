@@ -5,9 +5,9 @@ from plait.formats.tflite.quantised import (  # noqa: F401
     arithmetic,
     conversions,
     hybrid,
-    lstm,
     pools,
     products,
+    recurrent,
     reductions,
     resize,
 )

@@ -1,4 +1,4 @@
-"""The integer LSTM: int8 inputs and weights, with gates and a cell of int16.
+"""The integer LSTM and SVDF: int8 inputs and weights, with a memory of int16.
 
 Every rounding is the reference kernel's, since the state would gather any difference.
 """
@@ -15,7 +15,8 @@ from plait.errors import ModelError, UnsupportedError
 from plait.formats.tflite.operation import Operation
 from plait.formats.tflite.operators.fused import along, biased
 from plait.formats.tflite.operators.recurrent import in_one_direction, over_time, state_of
-from plait.formats.tflite.operators.shapes import pieces
+from plait.formats.tflite.operators.shapes import inserted, pieces, without
+from plait.formats.tflite.operators.slices import cut
 from plait.formats.tflite.quantised.coding import Coding, looked_up, quantised
 from plait.formats.tflite.quantised.fixed_point import Multiplier, clamped, divided, scaled
 from plait.formats.tflite.quantised.short_curves import HIGHEST, LOWEST, logistic_table, tanh_table
@@ -40,10 +41,30 @@ def lstm(op: Operation) -> Value:
         raise UnsupportedError("only the full integer LSTM with int16 gates is supported")
     if op.optional(_NORMS + _FORGET) or getattr(op.options, "diagonal_recurrent_tensors", False):
         raise UnsupportedError("an integer LSTM cannot have layer norms or diagonal weights")
-    return in_one_direction(op, _Layer(op).run)
+    return in_one_direction(op, _Lstm(op).run)
 
 
-class _Layer:
+@quantised("SVDF")
+def svdf(op: Operation) -> Value:
+    """As in the reference kernel, only the range of the result stands for the activation."""
+    b, x, weights, rank = op.b, op.input(0, 2), op.input(2, 2), op.options.rank
+    b.need.that(rank > 0, f"expected a positive rank, found {rank}")
+    source, result = Coding.of(op.tensor(0), _INT8), Coding.of(op.result(), _INT8)
+    memory, batch, (filters, length) = Coding.of(op.tensor(4), _INT16), x.shape[0], weights.shape
+    matrix, zero = b.transpose_matrices(op.input(1, 2)), b.constant(0, x.dtype)
+    by = Multiplier.of(source.scale * _weight_scale(op, 1) / memory.scale)
+    features = scaled(b, b.apply(IntegerMatMul(), x, matrix, source.zero_point(b), zero), by)
+    newest = inserted(b, b.cast(_short(b, features), memory.dtype), 2)
+    history = b.reshape(state_of(op, 4, batch, filters * length), (batch, filters, length))
+    history = b.apply(ops.Concat(2), cut(b, history, 2, 1, length - 1), newest)
+    op.assign(4, history)
+    terms = b.mul(b.cast(history, I32), b.cast(weights, I32))
+    sums = b.apply(ops.ReduceSum((2,)), b.reshape(terms, (batch, filters // rank, rank * length)))
+    by = Multiplier.of(memory.scale * _weight_scale(op, 2, _INT16) / result.scale)
+    return result.rescaled(b, biased(b, without(b, sums, [2]), op.optional(3)), by, huge=True)
+
+
+class _Lstm:
     def __init__(self, op: Operation) -> None:
         self.op = op
         # Without weights of its own, the input gate is one minus the forget gate.
@@ -97,7 +118,7 @@ class _Layer:
         op, indices = self.op, [first + gate for gate in self.gates]
         for index in indices:
             b.need.equal(self.cells, op.input(index, 2).shape[0], "expected {} cells, found {}")
-        scales = np.array([self._weight_scale(index) for index in indices])
+        scales = np.array([_weight_scale(op, index) for index in indices])
         ratios = np.repeat(scales * coding.scale / _GATE_SCALE, op.tensor(indices[0]).shape[0])
         weights = op.b.apply(ops.Concat(0), *map(op.input, indices))
         return scaled(b, self._sums(b, x, coding, weights, bias), Multiplier.of(ratios), huge=True)
@@ -109,15 +130,9 @@ class _Layer:
         matrix, zero = self.op.b.transpose_matrices(weights), b.constant(0, weights.dtype)
         return biased(b, b.apply(IntegerMatMul(), x, matrix, coding.zero_point(b), zero), bias)
 
-    def _weight_scale(self, index: int, elements: tuple[str, ...] = _INT8) -> np.float32:
-        coding = Coding.of(self.op.tensor(index), elements)
-        if coding.zero:
-            raise UnsupportedError(f"input {index} must have a zero point of 0")
-        return coding.scale
-
     def _gate(self, b: Builder, gate: int, total: Value, cell: Value) -> Value:
         if peephole := self.op.optional(_PEEPHOLES[gate]):
-            step = self._weight_scale(_PEEPHOLES[gate], _INT16) * 2.0 ** (self.whole_bits - 15)
+            step = _weight_scale(self.op, _PEEPHOLES[gate], _INT16) * 2.0 ** (self.whole_bits - 15)
             seen = b.mul(cell, along(b, b.cast(peephole, I32), cell, 1))
             total = _short(b, b.add(total, scaled(b, seen, Multiplier.of(step / _GATE_SCALE))))
         return _curve(b, logistic_table(), total)
@@ -133,9 +148,16 @@ class _Layer:
         if not op.optional(_PROJECTION):
             return hidden
         sums = self._sums(b, hidden, inner, op.input(_PROJECTION), op.optional(_PROJECTION_BIAS))
-        by = Multiplier.of(self._weight_scale(_PROJECTION) * inner.scale / self.hidden.scale)
+        by = Multiplier.of(_weight_scale(op, _PROJECTION) * inner.scale / self.hidden.scale)
         hidden = self.hidden.rescaled(b, sums, by, huge=True)
         return _clipped(b, hidden, op.options.proj_clip, Coding.of(op.result(), _INT8))
+
+
+def _weight_scale(op: Operation, index: int, elements: tuple[str, ...] = _INT8) -> np.float32:
+    coding = Coding.of(op.tensor(index), elements)
+    if coding.zero:
+        raise UnsupportedError(f"input {index} must have a zero point of 0")
+    return coding.scale
 
 
 def _short(b: Builder, x: Value) -> Value:
