@@ -182,6 +182,12 @@ def test_padding_holds_the_zero_point(dtype):
     )
 
 
-def test_a_curve_of_int16_is_refused():
+@pytest.mark.parametrize("scale", [2**-12, 2**-11, 0.00005, 0.0003, 0.00071, 0.002])
+@pytest.mark.parametrize("type_", ["LOGISTIC", "TANH"])
+def test_sigmoids_of_int16_are_within_a_step(type_, scale):
+    assert_within(1, *unary(type_, np.int16, (scale, 0), (2**-15, 0)))
+
+
+def test_another_curve_of_int16_is_refused():
     with pytest.raises(plait.UnsupportedError, match="must be int8 or uint8, not int16"):
         run_plait(*unary("EXP", np.int16, (0.001, 0), (0.01, 0)))

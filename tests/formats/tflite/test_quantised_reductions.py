@@ -78,6 +78,12 @@ def test_softmax_is_within_a_step(dtype, length, scale, beta):
     assert_within(1, *single("SOFTMAX", [x], dtype, (1 / 256, zero(dtype, 0)), table))
 
 
+@pytest.mark.parametrize(("length", "scale"), [(2, 0.00003), (11, 0.0001), (300, 0.001)])
+def test_softmax_of_int16_is_exact(length, scale):
+    x, table = Coded(integers((60, length), np.int16), (scale, 0)), options("Softmax", beta=0.7)
+    assert_exact(*single("SOFTMAX", [x], np.int16, (2**-15, 0), table))
+
+
 def test_softmax_may_give_int16():
     x, table = Coded(integers((60, 13), np.int8), (0.05, 3)), options("Softmax", beta=1)
     assert_within(1, *single("SOFTMAX", [x], np.int16, (2**-16, -(2**15)), table))
@@ -120,6 +126,13 @@ def test_a_bilinear_resize(dtype, new, mode):
 )
 def test_a_resize_of_uint8_by_a_power_of_two_is_exact(old, new, mode):
     assert_exact(*resize("RESIZE_BILINEAR", np.uint8, new, mode, old))
+
+
+def test_an_image_of_any_size_is_resized_exactly():
+    g, table = Graph(), options("ResizeBilinear", half_pixel_centers=True)
+    x = g.input((1, -1, -1, 3), np.int8, (0.1, 0))
+    g.output(g.apply("RESIZE_BILINEAR", [x, g.constant([13, 8])], table, np.int8, (0.1, 0)))
+    assert_exact(g.content(), integers((1, 7, 11, 3), np.int8))
 
 
 @pytest.mark.parametrize("mode", MODES)

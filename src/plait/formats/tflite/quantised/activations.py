@@ -9,7 +9,7 @@ import numpy as np
 
 from plait import ops
 from plait.formats.tflite.operation import Operation
-from plait.formats.tflite.quantised import short_curves
+from plait.formats.tflite.quantised import interpolated, short_curves
 from plait.formats.tflite.quantised.coding import BYTES, codings, looked_up, quantised
 from plait.formats.tflite.quantised.fixed_point import scaled
 from plait.ir import F32, F64, I32, Array, Value
@@ -69,6 +69,8 @@ def _tabulated(op: Operation, curve: Callable[[Array], Array]) -> Value:
 
 @quantised(*_CURVES)
 def curve(op: Operation) -> Value:
+    if op.type in ("LOGISTIC", "TANH") and op.tensor(0).element == "int16":
+        return interpolated.sigmoid(op)
     return _tabulated(op, _CURVES[op.type])
 
 

@@ -13,6 +13,7 @@ from plait import ops
 from plait.formats.tflite.operation import Operation
 from plait.formats.tflite.operators.fused import activation_range
 from plait.formats.tflite.operators.reductions import reduced, reduced_axes
+from plait.formats.tflite.quantised import interpolated
 from plait.formats.tflite.quantised.coding import BYTES, Coding, codings, looked_up, quantised
 from plait.formats.tflite.quantised.fixed_point import Multiplier, nearest
 from plait.ir import F32, F64, I32, I64, Value, dims
@@ -39,7 +40,6 @@ def total(op: Operation) -> Value:
 def _exponentials(op: Operation, beta: float) -> tuple[Value, Value, Value]:
     """Steps below the largest of a row, their exponentials in fixed point, and the sum of those."""
     b, source = op.b, Coding.of(op.tensor(0), BYTES)
-    b.need.that(0 <= beta < math.inf, f"expected a finite beta of at least 0, found {beta}")
     axes = (b.need.axis(-1, op.input(0).rank),)
     largest = b.cast(b.apply(ops.ReduceMax(axes), op.input(0)), I32)
     gaps = b.sub(largest, b.cast(op.input(0), I32))
@@ -50,6 +50,9 @@ def _exponentials(op: Operation, beta: float) -> tuple[Value, Value, Value]:
 
 @quantised("SOFTMAX")
 def softmax(op: Operation) -> Value:
+    op.b.need.that(0 <= op.options.beta < math.inf, f"its beta is {op.options.beta}")
+    if op.tensor(0).element == "int16":
+        return interpolated.softmax(op)
     b, result, (_, terms, sums) = op.b, Coding.of(op.result()), _exponentials(op, op.options.beta)
     factors = b.div(1 / float(result.scale), b.cast(sums, F32))
     return result.rounded(b, b.mul(b.cast(terms, F32), factors), (0, math.inf))
