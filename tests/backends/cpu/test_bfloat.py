@@ -10,7 +10,7 @@ import plait
 from plait.backends import cpu
 from plait.backends.cpu.target import host_targets
 from tests.backends.cpu.guards import assert_close, load_guarded, run_guarded
-from tests.backends.cpu.inspection import assembly, schedule
+from tests.backends.cpu.inspection import assembly, kernels, schedule
 from tests.cases.quantisation import codes
 from tests.models import model, noise, run_onnxruntime
 
@@ -41,6 +41,33 @@ def test_operands_are_rounded_and_sums_are_not(text, x, w):
     (expected,) = run_onnxruntime(model(f"y = {text}", x=declared, W=rounded(w)), {"x": rounded(x)})
     for at_end in (True, False):
         assert_close(run_guarded(loaded, {"x": x}, at_end)["y"], expected)
+
+
+@native
+@pytest.mark.parametrize(("channels", "filters"), [(32, 64), (50, 37), (256, 200)])
+def test_winograd_is_exact_where_nothing_is_rounded(channels, filters):
+    """Small integers survive the transforms."""
+    text, declared = "y = Conv(x, W, pads=[1, 0, 1, 2]) + r", f"float32[n, {channels}, h, w]"
+    w = noise(filters, channels, 3, 3, dtype="int8").astype(np.float32)
+    tensors = {"x": declared, "r": f"float32[n, {filters}, h, w]", "W": w}
+    assert "winograd" in kernels(text, precision="bf16", **tensors)
+    loaded = load_guarded(source := model(text, **tensors), precision="bf16")
+    for n, *space in (0, 4, 4), (1, 1, 1), (1, 7, 7), (3, 12, 17):
+        x = noise(n, channels, *space, dtype="int8").astype(np.float32)
+        feeds = {"x": x, "r": noise(n, filters, *space)}
+        for at_end in (True, False):
+            found = run_guarded(loaded, feeds, at_end)["y"]
+            np.testing.assert_array_equal(found, *run_onnxruntime(source, feeds))
+
+
+@native
+def test_winograd_keeps_nan_to_the_windows_that_hold_it():
+    x, text = noise(1, 32, 9, 9), "y = Conv(x, W, pads=[1, 1, 1, 1])"
+    x[0, 3, 4, 7] = np.nan
+    source = model(text, x="float32[1, 32, 9, 9]", W=noise(32, 32, 3, 3))
+    (expected,) = run_onnxruntime(source, {"x": x})
+    found = plait.load(source, precision="bf16")(x)
+    np.testing.assert_allclose(found, expected, atol=0.02 * np.nanmax(expected))
 
 
 @native

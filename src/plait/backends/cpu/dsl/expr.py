@@ -98,13 +98,8 @@ class Expr:
             return self
         if dtype.kind == "b":
             return self != 0
-        if source.kind == "f" and dtype.kind != "f" and dtype.itemsize < 4:
-            # LLVM would saturate one lane at a time.
-            limits, f = np.iinfo(dtype), self.f
-            inside = f.minimum(f.maximum(f.select(self.is_nan(), 0, self), limits.min), limits.max)
-            return inside.derive(f"fptosi {inside} to {type_text(I32, self.lanes)}", I32).astype(
-                dtype
-            )
+        if source.kind == "f" and np.can_cast(dtype, I32):
+            return self._saturated(dtype)
         if source.kind == "f" and dtype.kind != "f":
             suffixes = f"{type_suffix(dtype, self.lanes)}.{type_suffix(source, self.lanes)}"
             name = f"llvm.fpto{'s' if dtype.kind == 'i' else 'u'}i.sat.{suffixes}"
@@ -119,6 +114,13 @@ class Expr:
         else:
             opcode = "trunc" if dtype.itemsize < source.itemsize else "bitcast"
         return self.derive(f"{opcode} {self} to {target}", dtype)
+
+    def _saturated(self, dtype: DType) -> Expr:
+        """Through int32. LLVM's own conversion would saturate one lane at a time."""
+        f, limits = self.f, np.iinfo(dtype)
+        inside = f.maximum(f.select(self.is_nan(), 0, self), limits.min)
+        whole = inside.derive(f"fptosi {inside} to {type_text(I32, self.lanes)}", I32)
+        return f.select(self >= limits.max, f.lift(limits.max, I32), whole).astype(dtype)
 
     def reinterpret(self, dtype: DType) -> Expr:
         return self.derive(f"bitcast {self} to {type_text(dtype, self.lanes)}", dtype)

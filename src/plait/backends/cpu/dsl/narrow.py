@@ -67,6 +67,10 @@ def to_bfloat(x: Expr) -> Expr:
     return x.derive(f"bitcast {vector} {rounded} to {type_text(BFLOAT, x.lanes)}", BFLOAT)
 
 
+def from_bfloat(x: Expr) -> Expr:
+    return (x.astype(I32) << 16).reinterpret(F32)
+
+
 def _bytes_of(words: Expr, wider: str) -> list[Expr]:
     """For each position of a byte within the `wider` type, the bytes there, extended to it."""
     parts = words.regrouped(np.dtype(wider))

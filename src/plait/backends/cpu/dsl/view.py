@@ -73,6 +73,12 @@ class View:
         view._pointer = self._pointer.derive(f"freeze ptr {self._pointer.name}")
         return view
 
+    def in_words(self) -> View:
+        """With a last axis that steps by 32 bits. It must be adjacent, and fill them."""
+        packed = 4 // self.dtype.itemsize
+        shape, strides = (*self.shape[:-1], self.shape[-1] // packed), (*self.strides[:-1], packed)
+        return View(self.f, self._pointer.name, self.dtype, shape, strides)
+
     def _steps(self, index: Sequence[Index]) -> list[Index]:
         pairs = zip(index, self.strides[: len(index)], strict=True)
         return [i * stride for i, stride in pairs if stride != 0]

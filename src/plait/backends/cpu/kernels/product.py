@@ -115,7 +115,7 @@ def product(
         for number in k.range(slabs):
             start, stop = k.block(number, slab, outer_depth)
             weights = panels.at(*matrix, panel).starting(start * layer)
-            ahead = _prefetcher(k, weights.starting((stop - start) * layer), end - first, tiling)
+            ahead = prefetcher(k, weights.starting((stop - start) * layer), end - first, tiling)
             is_first, is_last = (slabs == 1 or k.lift(number) == n for n in (0, slabs - 1))
             for top in k.range(first, end, tiling.rows):
                 bottom = k.minimum(top + tiling.rows, end)
@@ -165,7 +165,7 @@ class _Writer:
             finish(column, value=vector, count=None if left is None else left - column)
 
 
-def _prefetcher(k: Kernel, upcoming: View, rows: Index, tiling: Tiling) -> Callable[[], None]:
+def prefetcher(k: Kernel, upcoming: View, rows: Index, tiling: Tiling) -> Callable[[], None]:
     """Fetches the next piece of the weights into L2, evenly over the tiles that use this one."""
     tiles = (k.lift(rows) + tiling.rows - 1) // tiling.rows
     pace = k.minimum((tiles + tiling.vectors * k.lanes - 1) // tiles, LINE // F32.itemsize)

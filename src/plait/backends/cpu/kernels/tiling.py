@@ -73,3 +73,11 @@ def queries_per_item(queries: int, heads: int, threads: int) -> int:
     """Each item packs its head's keys and values, so a head is split only to occupy the threads."""
     parts = 1 if heads % threads == 0 or heads >= 8 * threads else threads
     return max(-(-queries // (parts * QUERY_BLOCK)), 1) * QUERY_BLOCK
+
+
+def patches_per_item(patches: int, patch_bytes: int, columns: int, tile: int, l2: int) -> int:
+    """For Winograd's method. Each item reads its filters anew, so it is large if they leave L2."""
+    if patch_bytes * columns <= l2 * 2 // 3:
+        return 2 * tile
+    blocks = max(-(-patches * patch_bytes // (l2 // 2)), 1)
+    return max(-(-patches // (blocks * tile)), 1) * tile

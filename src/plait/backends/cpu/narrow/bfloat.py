@@ -5,7 +5,6 @@ All else stays float32: norms, softmax, reductions, attention and depthwise conv
 
 from __future__ import annotations
 
-import ml_dtypes
 import numpy as np
 
 from plait import ops
@@ -32,9 +31,8 @@ def multiply_halves(
         return None
     if isinstance(product, ops.Conv) and is_depthwise(product, weights.shape):
         return None
-    rounded = b.constant(weights.data.astype(ml_dtypes.bfloat16).view(BFLOAT))
     fill = [b.constant(0, BFLOAT)] * is_conv
-    return b.apply(Narrow(product), b.apply(ToBfloat(), x), rounded, *fill)
+    return b.apply(Narrow(product), b.apply(ToBfloat(), x), weights, *fill)
 
 
 @rule(op(ToBfloat, op(ops.Reshape, x, name="view") | op(ops.Transpose, x, name="view")))

@@ -11,9 +11,10 @@ from plait.ir import F32, I32, Needs, Op, TensorType
 
 @dataclass(frozen=True)
 class Narrow(Op):
-    """An op whose kernel reads narrow elements, and sums in 32 bits. Its weights are constant.
+    """An op whose kernel reads narrow elements, and sums in 32 bits.
 
-    A convolution's third input is what its padding holds.
+    Its weights are constant, and floats among them are rounded as they are packed. A
+    convolution's third input is what its padding holds.
     """
 
     inner: ops.MatMul | ops.Conv | ops.AveragePool

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import ml_dtypes
 import numpy as np
 
 from plait.backends.cpu.formula import Formula
@@ -28,7 +29,7 @@ def add_product(
     copies = 2 if a.dtype.itemsize == 1 and not s.target.dot("i8") else 1
     tiling = choose_tiling(s.target, out.shape[-1], 12 if evenly_spaced else 8, copies)
     key = b, batch_rank, tiling.vectors * s.target.lanes, run
-    panels = s.packed[key] = s.packed.get(key) or _packed(s, *key)
+    panels = s.packed[key] = s.packed.get(key) or packed_panels(s, *key)
     panels = panels.broadcast(out.shape[:batch_rank] + panels.shape[batch_rank:])
     s.add(
         product,
@@ -62,13 +63,14 @@ def _in_words(s: Schedule, b: Tensor, batch_rank: int, run: int) -> Tensor:
     assert weights is not None
     batch, columns = weights.shape[:batch_rank], weights.shape[-1]
     runs = np.moveaxis(weights, -1, batch_rank).reshape(*batch, columns, -1, run)
-    padded = np.zeros((*runs.shape[:-1], run + -run % _per_word(b)), b.dtype)
+    dtype = np.dtype(ml_dtypes.bfloat16) if b.dtype == F32 else b.dtype
+    padded = np.zeros((*runs.shape[:-1], dims.round_up(run, 4 // dtype.itemsize)), dtype)
     padded[..., :run] = runs
     words = s.constant(padded.view(I32).reshape(*batch, columns, -1))
     return words.transposed([*range(batch_rank), batch_rank + 1, batch_rank])
 
 
-def _packed(s: Schedule, b: Tensor, batch_rank: int, width: int, run: int) -> Tensor:
+def packed_panels(s: Schedule, b: Tensor, batch_rank: int, width: int, run: int) -> Tensor:
     """[*batch, panel, depth, width]. For weights this happens now, and otherwise at each call."""
     b = _in_words(s, b, batch_rank, run) if run else b
     batch, depth, columns = b.shape[:batch_rank], b.shape[batch_rank:-1], b.shape[-1]
