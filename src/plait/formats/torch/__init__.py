@@ -1,0 +1,1 @@
+"""The importer of PyTorch's ATen graphs. Importing this package imports torch."""

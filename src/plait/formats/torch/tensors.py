@@ -1,0 +1,43 @@
+"""PyTorch's tensors as NumPy's arrays and back, on the same memory."""
+
+from __future__ import annotations
+
+import ml_dtypes
+import numpy as np
+import torch
+
+from plait.errors import UnsupportedError
+from plait.ir import Array, DType
+
+_SHARED = "bool uint8 int8 int16 int32 int64 uint16 uint32 uint64 float16 float32 float64"
+_BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+_DTYPES: dict[torch.dtype, DType] = {
+    torch.bfloat16: _BFLOAT16,
+    **{getattr(torch, name): np.dtype(name) for name in _SHARED.split()},
+}
+
+
+def dtype_of(dtype: torch.dtype) -> DType:
+    if dtype not in _DTYPES:
+        raise UnsupportedError(f"Plait has no type for {dtype}")
+    return _DTYPES[dtype]
+
+
+def check_plain(tensor: torch.Tensor) -> None:
+    dtype_of(tensor.dtype)
+    if tensor.device.type != "cpu":
+        raise UnsupportedError(f"a tensor is on the device {tensor.device}")
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise UnsupportedError(f"a tensor is nested or has the layout {tensor.layout}")
+
+
+def array_of(tensor: torch.Tensor) -> Array:
+    if tensor.dtype is torch.bfloat16:
+        return array_of(tensor.detach().resolve_neg().view(torch.int16)).view(_BFLOAT16)
+    return tensor.numpy(force=True)
+
+
+def tensor_of(array: Array) -> torch.Tensor:
+    if array.dtype == _BFLOAT16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
