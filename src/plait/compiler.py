@@ -64,7 +64,8 @@ def compile_module(module: Module, options: Options, *, optimise: bool = True) -
     else:
         runnable = compiler.routine(rest, compiler.policy)
         may_overlap = all(step.may_overlap for step in runnable.all_steps())
-    sharding = CacheSized(Workload.of(graph), options, may_overlap)
+    # Shards that run at once have threads of their own, against which OpenMP's would spin.
+    sharding = CacheSized(Workload.of(graph), options, may_overlap and not options.on_openmp)
     program = Program(interface, runnable, sharding, options)
     return Compiled(program, compiler.warnings, compiler.clusters.has_failures)
 

@@ -11,7 +11,7 @@ import numpy as np
 from plait.backends.watch import UNWATCHED, Watch
 from plait.errors import InputError, PlaitError, warn
 from plait.ir import Array
-from plait.options import Options
+from plait.options import Options, names_in
 from plait.origin import Origin
 from plait.reports import Explanation, Profile
 from plait.runtime.inputs import TensorSpec
@@ -66,11 +66,11 @@ def load(
         cache_dir: By default `PLAIT_CACHE_DIR`, or the user's cache folder. `False` keeps nothing.
     """
     options = Options.of(
-        backends=_names(backends, "backends"),
+        backends=backends,
         strict=strict,
         threads=threads,
         placement=placement,
-        pin={} if pin is None else pin,
+        pin=pin,
         executor=executor,
         precision=precision,
         batch_size=batch_size,
@@ -135,7 +135,7 @@ class Model:
         if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
             raise InputError(f"timeout must be a number of seconds, found {timeout!r}")
         watch = UNWATCHED if timeout is None else Watch(timeout)
-        wanted = None if outputs is None else _names(outputs, "outputs")
+        wanted = None if outputs is None else names_in(outputs, "outputs")
         for name in wanted or ():
             if name not in self._output_names:
                 raise InputError(f"there is no output {name!r}; the model has {self._output_names}")
@@ -178,7 +178,7 @@ class Model:
         profile = self._report(Profile, feeds)
         if on_tensor:
             for name, value in self._tensors(
-                None if tensors is None else _names(tensors, "tensors"), feeds
+                None if tensors is None else names_in(tensors, "tensors"), feeds
             ):
                 on_tensor(name, value)
         return profile
@@ -273,11 +273,3 @@ def _unpickled(origin: Origin, state: Sequence[Array]) -> Model:
     if model._state:
         model._state.replace(state)
     return model
-
-
-def _names(given: Iterable[str], option: str) -> tuple[str, ...]:
-    several = isinstance(given, Iterable) and not isinstance(given, str)
-    names = tuple(given) if several else (given,)
-    if not all(isinstance(name, str) for name in names):
-        raise InputError(f"{option} must be a name or a list of names, found {given!r}")
-    return tuple(map(str, names))

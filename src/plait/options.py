@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from numbers import Integral
 from pathlib import Path
@@ -40,6 +40,8 @@ class Options:
     signature: str | None = None
     workers: int = 0
     cache_dir: Path | None = None  # None keeps nothing on disk.
+    # Whether to work on the threads of the host's OpenMP runtime, which would spin against others.
+    on_openmp: bool = False
     # Those whose values this machine has chosen.
     automatic: frozenset[str] = field(default=frozenset(), compare=False)
 
@@ -69,12 +71,13 @@ class Options:
         axes = self.batch_axes
         choices = self.backends, self.strict, self.placement, self.executor
         return (
-            (*choices, self.precision, self.signature),
+            (*choices, self.precision, self.signature, self.on_openmp),
             sorted(self.pin.items()),
             sorted(axes.items()) if isinstance(axes, Mapping) else axes,
         )
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "backends", names_in(self.backends, "backends"))
         if not self.backends:
             raise InputError("backends is empty: name at least one, such as ['cpu']")
         if not isinstance(self.strict, bool):
@@ -93,12 +96,21 @@ class Options:
             raise InputError(f"precision must be one of {PRECISIONS}, found {self.precision!r}")
         if not isinstance(self.signature, str | None):
             raise InputError(f"signature must be a name, found {self.signature!r}")
-        pairs = self.pin.items() if isinstance(self.pin, Mapping) else [(None,)]
+        pin = {} if self.pin is None else self.pin
+        pairs = pin.items() if isinstance(pin, Mapping) else [(None,)]
         if not all(isinstance(name, str) for pair in pairs for name in pair):
             raise InputError(
                 f"pin must be a dict from node names or op types to backends, found {self.pin!r}"
             )
-        object.__setattr__(self, "pin", dict(self.pin))
+        object.__setattr__(self, "pin", dict(pin))
+
+
+def names_in(given: Iterable[str], option: str) -> tuple[str, ...]:
+    several = isinstance(given, Iterable) and not isinstance(given, str)
+    names = tuple(given) if several else (given,)
+    if not all(isinstance(name, str) for name in names):
+        raise InputError(f"{option} must be a name or a list of names, found {given!r}")
+    return tuple(map(str, names))
 
 
 def whole(name: str, value: Any, least: float = 1, most: float = math.inf) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import TYPE_CHECKING
 
 import llvmlite
@@ -31,7 +32,7 @@ class CpuBackend(Backend):
         self.version = f"{machine}, llvmlite {llvmlite.__version__}"
         self.precisions = ("f32", "bf16") if target.dot("bfloat") else ("f32",)
         # The model's clusters take turns with one arena, which then stays in the caches.
-        self._frames = Blocks(Memory)
+        self._frames = Blocks(partial(Memory, options.on_openmp))
 
     def supports(self, node: Node) -> bool | str:
         from plait.backends.cpu.support import refusal

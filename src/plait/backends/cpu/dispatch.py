@@ -58,8 +58,10 @@ class Frame(IntEnum):
     FAILED = 3  # Zero, or one more than the step that failed.
     FAULT = 4  # Two words.
     RECORD = 6  # The address of the stamps' record, in a call that is profiled.
+    OPENMP = 7  # Zero, or the address of `GOMP_parallel`, whose threads then replace the pool's.
     JOINED = 8
     LEFT = 9
+    POOL = 10
     BASES = 16  # The addresses that operands are relative to.
 
 
@@ -84,6 +86,7 @@ class Pool(IntEnum):
     RELEASE = 2
     YIELD = 3
     TAKE_PART = 4
+    JOIN = 5
     RESTING = 8
     WORKERS = 16
 
@@ -103,7 +106,9 @@ class State(IntEnum):
 
 def functions(target: Target) -> dict[str, Code]:
     codes = {}
-    for body, arity in ((run, 2), (take_part, 3), (serve, 1), (trap, 0), (stamp, 3), (ticks, 0)):
+    arities: dict[Callable[..., None], int]
+    arities = {run: 2, take_part: 3, serve: 1, join: 1, trap: 0, stamp: 3, ticks: 0}
+    for body, arity in arities.items():
         f = Function(target, arity)
         body(f, *f.parameters)
         codes[body.__name__] = f.finish()
@@ -183,12 +188,22 @@ def run(f: Function, pool: Expr, frame: Expr) -> None:
 
 
 def _share(f: Function, call: _Call, span: Expr) -> None:
-    pool, frame, offer = call.pool, call.frame, call.frame.address
+    pool, frame = call.pool, call.frame
     for row in f.range(call.lanes + 1):
         for word in f.range(span):
             call.counters[row * call.row + word] = 0
     frame[Frame.JOINED] = frame[Frame.LEFT] = 0
+    for on_openmp in f.branch(frame[Frame.OPENMP] != 0):
+        if on_openmp:
+            frame[Frame.POOL] = pool.address
+            f.call(frame[Frame.OPENMP], pool[Pool.JOIN], frame.address, call.lanes, 0)
+        else:
+            _offer(f, call)
+    call.leave_if_failed()
 
+
+def _offer(f: Function, call: _Call) -> None:
+    pool, frame, offer = call.pool, call.frame, call.frame.address
     with f.when(Atomic(pool, Pool.RESTING).read() != 0):
         Atomic(pool, Pool.RESTING).write(0)
     offers, asked = f.variable(0), f.variable(0)
@@ -212,7 +227,13 @@ def _share(f: Function, call: _Call, span: Expr) -> None:
         with f.when(state.replace(offer, State.IDLE)):
             offers.value -= 1
     call.wait_while(lambda: Atomic(frame, Frame.LEFT).read() < offers.value)
-    call.leave_if_failed()
+
+
+def join(f: Function, frame_address: Expr) -> None:
+    """What each thread of an OpenMP team does, the calling one included."""
+    frame = View.words(frame_address)
+    pool, lane = View.words(frame[Frame.POOL]), Atomic(frame, Frame.JOINED).add(1)
+    f.call(pool[Pool.TAKE_PART], pool.address, frame_address, lane)
 
 
 def take_part(f: Function, pool: Expr, frame: Expr, lane: Expr) -> None:

@@ -15,7 +15,7 @@ from plait.backends.cpu.dispatch import Frame, Status
 from plait.backends.cpu.dsl import Layout
 from plait.backends.cpu.jit import Library
 from plait.backends.cpu.plan import BoundPlan, PlanTemplate
-from plait.backends.cpu.pool import ThreadPool
+from plait.backends.cpu.pool import ThreadPool, openmp_entry
 from plait.backends.cpu.stopwatch import Stopwatch
 from plait.backends.cpu.storage import ABSOLUTE, ARENA, EXTERNAL, Storage
 from plait.backends.memory import Blocks, address_of, allocate
@@ -143,7 +143,7 @@ class CpuExecutable(Executable):
             watch.probe.arena_bytes = binding.frame_size - plan.arena
             watch.probe.set_up()
         try:
-            while status := self._pool.run(frame.address, plan.lanes):
+            while status := self._pool.run(frame.address, 1 if frame.openmp else plan.lanes):
                 if status == Status.FAILED:
                     # With a record, every other step is a stamp.
                     step = (words[Frame.FAILED] - 1) // (2 if record else 1)
@@ -165,8 +165,9 @@ class CpuExecutable(Executable):
 class Memory:
     """One call's frame."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, on_openmp: bool, size: int) -> None:
         memory = allocate(aligned(size))
         self.address = address_of(memory)
         self.words = memory.data.cast("q")
         self.words[Frame.BASES + ABSOLUTE] = 0
+        self.openmp = self.words[Frame.OPENMP] = openmp_entry() if on_openmp else 0

@@ -12,6 +12,7 @@ import sys
 import threading
 from collections.abc import Sequence
 from ctypes import c_int, c_int64, c_ulong, c_void_p
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -40,6 +41,7 @@ class ThreadPool:
         self._words[Pool.YIELD] = _function_address(_yield_function())
         self._words[Pool.RESTING] = 0
         self._words[Pool.TAKE_PART] = self._library.address("take_part")
+        self._words[Pool.JOIN] = self._library.address("join")
         self.trap, self.stamp = map(self._library.address, ("trap", "stamp"))
         self.ticks = ctypes.PYFUNCTYPE(c_int64)(self._library.address("ticks"))
         # A CFUNCTYPE releases the GIL for the length of the call.
@@ -98,6 +100,16 @@ def _generated() -> jit.Library:
     target = host_targets()[-1]
     functions = dispatch.functions(target)
     return jit.Library(object_code(functions.items(), target), functions)
+
+
+@cache
+def openmp_entry() -> int:
+    """What starts a team in the OpenMP runtime that the process has loaded, or zero without one.
+
+    GNU's, LLVM's and Intel's runtimes all have it.
+    """
+    process = None if sys.platform == "win32" else ctypes.CDLL(None)
+    return _function_address(getattr(process, "GOMP_parallel", None))
 
 
 def _yield_function() -> Any:

@@ -32,9 +32,11 @@ def check_plain(tensor: torch.Tensor) -> None:
 
 
 def array_of(tensor: torch.Tensor) -> Array:
-    if tensor.dtype is torch.bfloat16:
-        return array_of(tensor.detach().resolve_neg().view(torch.int16)).view(_BFLOAT16)
-    return tensor.numpy(force=True)
+    """Not through `numpy()`, after which the tensor could never be resized."""
+    plain = tensor.detach().resolve_neg()
+    if plain.dtype is torch.bfloat16:
+        return np.from_dlpack(plain.view(torch.int16)).view(_BFLOAT16)
+    return np.from_dlpack(plain)
 
 
 def tensor_of(array: Array) -> torch.Tensor:
