@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from plait.ir import Array, Dim, Needs, Shape, TensorType, dims
+from plait.ir import Array, Dim, Needs, Shape, TensorType, Value, dims
+from plait.ops.builder import Builder
 from plait.ops.primitive import Primitive
 from plait.ops.reduce import lowest
 
@@ -134,6 +135,17 @@ class ConvTranspose(Filtering):
         total = np.pad(total, np.maximum(-cuts, 0))
         kept = zip(np.maximum(cuts, 0), total.shape, strict=True)
         return total[tuple(slice(before, n - after) for (before, after), n in kept)]
+
+
+def filters_by_output(b: Builder, filters: Value, groups: int) -> Value:
+    """[inputs, outputs / groups, *window] as [outputs, inputs / groups, *window]."""
+    b.need.that(filters.rank > 2, f"expected filters with a window, found {filters.type}")
+    b.need.that(groups > 0, f"expected at least one group, found {groups}")
+    inputs, outputs, *window = filters.shape
+    b.need.zero(inputs % groups, "{} channels do not make {} groups", inputs, groups)
+    grouped = b.reshape(filters, (groups, inputs // groups, outputs, *window))
+    swapped = b.transpose(grouped, (0, 2, 1, *range(3, grouped.rank)))
+    return b.reshape(swapped, (groups * outputs, inputs // groups, *window))
 
 
 class Pool(Windowed):

@@ -12,7 +12,7 @@ from plait.formats.onnx.operators.registry import NoLowering, integers, lowers, 
 from plait.ir import I64, Dim, Poly, Value, dims
 from plait.ops import Builder, Sweep
 from plait.ops.indexing import ScatterElements
-from plait.ops.window import ConvTranspose
+from plait.ops.window import ConvTranspose, filters_by_output
 
 Attribute = Sequence[int] | None
 _AUTO_PADS = ("", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
@@ -113,19 +113,8 @@ def conv_transpose(
             before = (dims.maximum(total, 0) + (auto_pad != "SAME_UPPER")) // 2
             after = total - before
         window.append(replace(sweep, before=before, after=after - extras[i]))
-    y = b.apply(ConvTranspose(tuple(window), group), x, _by_output(b, filters, group))
+    y = b.apply(ConvTranspose(tuple(window), group), x, filters_by_output(b, filters, group))
     return b.add(y, along_channels(b, bias, y)) if bias else y
-
-
-def _by_output(b: Builder, filters: Value, groups: int) -> Value:
-    """[inputs, outputs / groups, *window] as [outputs, inputs / groups, *window]."""
-    b.need.that(filters.rank > 2, f"expected filters with a window, found {filters.type}")
-    b.need.that(groups > 0, f"expected at least one group, found {groups}")
-    inputs, outputs, *window = filters.shape
-    b.need.zero(inputs % groups, "{} channels do not make {} groups", inputs, groups)
-    grouped = b.reshape(filters, (groups, inputs // groups, outputs, *window))
-    swapped = b.transpose(grouped, (0, 2, 1, *range(3, grouped.rank)))
-    return b.reshape(swapped, (groups * outputs, inputs // groups, *window))
 
 
 @lowers("Col2Im")

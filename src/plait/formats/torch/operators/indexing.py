@@ -1,0 +1,163 @@
+"""Operators that read or write at positions which come from data."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from plait import ops
+from plait.formats.torch.operators.operands import (
+    Operand,
+    as_result,
+    axis_of,
+    decline_if,
+    expanded,
+    widen,
+    with_axis,
+)
+from plait.formats.torch.registry import Call, lowers
+from plait.ir import BOOL, I64, Dim, Value
+from plait.ops import Builder
+from plait.ops.indexing import GatherElements, ScatterElements, ScatterND
+from plait.ops.resize import less
+
+Combine = ops.Add | ops.Mul | ops.Min | ops.Max
+_COMBINE: dict[str, Combine] = {
+    "add": ops.Add(),
+    "sum": ops.Add(),
+    "multiply": ops.Mul(),
+    "prod": ops.Mul(),
+    "amin": ops.Min(),
+    "amax": ops.Max(),
+}
+
+
+def _unwrapped(b: Builder, indices: Value, size: Dim) -> Value:
+    """Negative indices are moved out of range, since the IR would count them from the end."""
+    indices = b.cast(indices, I64)
+    return b.where(less(b, indices, 0), b.sub(indices, b.extents(size)), indices)
+
+
+@lowers("embedding.default")
+def embedding(c: Call, table: Value, indices: Value, *for_gradients: object) -> Value:
+    return c.b.apply(ops.Gather(0), table, _unwrapped(c.b, indices, table.shape[0]))
+
+
+@lowers("index_select.default")
+def index_select(c: Call, x: Value, dim: int, indices: Value) -> Value:
+    b, x, axis = c.b, with_axis(c.b, x), axis_of(c.b, dim, x.rank)
+    return as_result(c, b.apply(ops.Gather(axis), x, _unwrapped(b, indices, x.shape[axis])))
+
+
+@lowers("gather.default")
+def gather(c: Call, x: Value, dim: int, indices: Value, *, sparse_grad: bool = False) -> Value:
+    if 0 in indices.shape:  # Then its shape need not fit.
+        return expanded(c.b, c.operand(0), c.shape)
+    b, x, axis = c.b, with_axis(c.b, x), axis_of(c.b, dim, x.rank)
+    indices = _unwrapped(b, with_axis(b, indices), x.shape[axis])
+    return as_result(c, b.apply(GatherElements(axis), x, indices))
+
+
+def _scattered(
+    c: Call, x: Value, dim: int, indices: Value, source: Operand, combine: Combine | None
+) -> Value:
+    if 0 in indices.shape:
+        return x
+    b, x, axis = c.b, with_axis(c.b, x), axis_of(c.b, dim, x.rank)
+    indices, updates = _unwrapped(b, with_axis(b, indices), x.shape[axis]), c.operand(source)
+    for i, (size, used) in enumerate(zip(updates.shape, indices.shape, strict=False)):
+        if size != used:
+            b.need.at_most(used, size, "the indices span {}, and the source only {}")
+            updates = b.apply(ops.Slice(i, 0, used), updates)
+    if combine:
+        x, updates = widen(b, x), widen(b, updates)
+    op = ScatterElements(axis=axis, combine=combine)
+    return as_result(c, b.apply(op, x, indices, expanded(b, updates, indices.shape)))
+
+
+@lowers("scatter.src", "scatter.value", "scatter.reduce", "scatter.value_reduce")
+def scatter(
+    c: Call, x: Value, dim: int, indices: Value, source: Operand, *, reduce: str = ""
+) -> Value:
+    return _scattered(c, x, dim, indices, source, _COMBINE.get(reduce))
+
+
+@lowers("scatter_add.default")
+def scatter_add(c: Call, x: Value, dim: int, indices: Value, source: Value) -> Value:
+    return _scattered(c, x, dim, indices, source, ops.Add())
+
+
+@lowers("scatter_reduce.two")
+def scatter_reduce(
+    c: Call,
+    x: Value,
+    dim: int,
+    indices: Value,
+    source: Value,
+    reduce: str,
+    *,
+    include_self: bool = True,
+) -> Value:
+    decline_if(reduce not in _COMBINE, f"the reduction {reduce!r} has no lowering")
+    if not include_self:
+        # An extreme is not changed by meeting one of its own candidates twice.
+        neutral = {"sum": 0, "prod": 1}.get(reduce, source)
+        x = _scattered(c, x, dim, indices, neutral, None)
+    return _scattered(c, x, dim, indices, source, _COMBINE[reduce])
+
+
+class _Addressing(NamedTuple):
+    """A list of indices, as `GatherND` takes it."""
+
+    source_order: list[int]  # The indexed axes, and then the others.
+    rows: Value
+    result_order: list[int]  # From the gathered axes to PyTorch's.
+
+
+def _addressing(b: Builder, x: Value, indices: Sequence[Value | None]) -> _Addressing:
+    given = {axis: index for axis, index in enumerate(indices) if index}
+    has_mask = any(index.dtype.kind != "i" for index in given.values())
+    decline_if(has_mask, "data decides how many elements its mask selects")
+    shape = b.need.broadcast(*(index.shape for index in given.values()))
+    columns = (expanded(b, b.cast(index, I64), shape) for index in given.values())
+    rows = b.apply(ops.Concat(len(shape)), *(b.reshape(each, (*shape, 1)) for each in columns))
+    others = [axis for axis in range(x.rank) if axis not in given]
+    # The indices' axes take the place of those that they address, if these are adjacent.
+    place = min(given) if max(given) - min(given) < len(given) else 0
+    kept = range(len(shape), len(shape) + len(others))
+    return _Addressing([*given, *others], rows, [*kept[:place], *range(len(shape)), *kept[place:]])
+
+
+def _inverse(order: Sequence[int]) -> list[int]:
+    return sorted(range(len(order)), key=order.__getitem__)
+
+
+@lowers("index.Tensor", "_unsafe_index.Tensor")
+def index(c: Call, x: Value, indices: Sequence[Value | None]) -> Value:
+    b, given = c.b, [(axis, each) for axis, each in enumerate(indices) if each]
+    if len(given) == 1 and given[0][1].dtype.kind == "i":
+        return b.apply(ops.Gather(given[0][0]), x, given[0][1])
+    source_order, rows, result_order = _addressing(b, x, indices)
+    return b.transpose(b.apply(ops.GatherND(), b.transpose(x, source_order), rows), result_order)
+
+
+@lowers("index_put.default", "_unsafe_index_put.default")
+def index_put(
+    c: Call, x: Value, indices: Sequence[Value | None], values: Value, accumulate: bool = False
+) -> Value:
+    b, values = c.b, c.operand(values)
+    *skipped, mask = indices
+    if mask and mask.dtype == BOOL and not any(skipped) and values.type.size == 1:
+        mask = b.reshape(mask, mask.shape + (1,) * (x.rank - len(skipped) - mask.rank))
+        value = widen(b, b.reshape(values, ()))
+        return b.where(mask, c.operand(b.add(widen(b, x), value) if accumulate else value), x)
+    source_order, rows, result_order = _addressing(b, x, indices)
+    x = b.transpose(x, source_order)
+    gathered = ops.GatherND().infer(b.need, x.type, rows.type).shape
+    values = b.reshape(values, values.shape[max(values.rank - len(gathered), 0) :])
+    values = expanded(b, values, [gathered[axis] for axis in result_order])
+    values = b.transpose(values, _inverse(result_order))
+    if accumulate:
+        x, values = widen(b, x), widen(b, values)
+    y = b.apply(ScatterND(combine=ops.Add() if accumulate else None), x, rows, values)
+    return c.operand(b.transpose(y, _inverse(source_order)))

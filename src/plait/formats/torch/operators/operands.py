@@ -1,0 +1,76 @@
+"""What the families share: the types that they compute in, axes, and limits on arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TypeAlias
+
+from plait import ops
+from plait.errors import UnsupportedError
+from plait.formats.torch.registry import Call
+from plait.ir import BOOL, I32, Dim, DType, Poly, Value, dims, elements
+from plait.ops import Builder
+
+Scalar: TypeAlias = Poly | float
+Operand: TypeAlias = Value | Scalar
+
+
+def working_type(dtype: DType) -> DType:
+    return I32 if dtype == BOOL else elements.wide(dtype)
+
+
+def widen(b: Builder, x: Value) -> Value:
+    return b.cast(x, working_type(x.dtype))
+
+
+def working(c: Call, given: Operand) -> Value:
+    """Promoted to the result's type, and widened. A scalar skips a 16-bit float on its way."""
+    if (isinstance(given, Value) and given.rank > 0) or not elements.is_half(c.dtype):
+        given = c.operand(given)
+    return c.operand(given, working_type(c.dtype))
+
+
+def scaled(c: Call, x: Value, factor: Scalar) -> Value:
+    return x if factor == 1 else c.b.mul(x, working(c, factor))
+
+
+def is_float(x: Value) -> bool:
+    return elements.kind(x.dtype) == "f"
+
+
+def decline_if(condition: object, reason: str) -> None:
+    if condition:
+        raise UnsupportedError(reason)
+
+
+def fixed(sizes: Sequence[Dim], what: str) -> tuple[int, ...]:
+    decline_if(any(isinstance(size, Poly) for size in sizes), f"{what} must be fixed")
+    return dims.known(sizes)
+
+
+def axis_of(b: Builder, dim: int, rank: int) -> int:
+    """PyTorch lets a tensor without axes be addressed as if it had one."""
+    return b.need.axis(*fixed([dim], "its axis"), max(rank, 1))
+
+
+def with_axis(b: Builder, x: Value) -> Value:
+    return b.reshape(x, x.shape or (1,))
+
+
+def along(b: Builder, vector: Value, axis: int, rank: int) -> Value:
+    """Shaped to broadcast along one axis."""
+    return b.reshape(vector, (vector.type.size, *[1] * (rank - axis - 1)))
+
+
+def positions(b: Builder, count: Dim, axis: int = 0, rank: int = 1) -> Value:
+    return along(b, b.apply(ops.Iota(count)), axis, rank)
+
+
+def expanded(b: Builder, x: Value, shape: Sequence[Dim]) -> Value:
+    return x if x.shape == tuple(shape) else b.apply(ops.Expand(tuple(shape)), x)
+
+
+def as_result(c: Call, y: Value, index: int = 0) -> Value:
+    """In the type and the shape that PyTorch expects."""
+    expected = c.result(index)
+    return c.b.reshape(c.b.cast(y, expected.dtype), expected.shape)

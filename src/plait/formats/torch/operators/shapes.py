@@ -1,0 +1,121 @@
+"""Views, copies and generators. Values have no strides, so a view and its copy are alike.
+
+Arguments that only describe the result are ignored, since PyTorch has worked out its type.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from plait import ops
+from plait.formats.torch.operators.operands import (
+    Operand,
+    Scalar,
+    axis_of,
+    decline_if,
+    expanded,
+    positions,
+)
+from plait.formats.torch.registry import Call, lowers
+from plait.ir import F32, F64, I64, Dim, Value, dims, elements
+from plait.ops.conversion import BitCast
+
+
+@lowers("clone.default", "alias.default", "detach.default", "_to_copy.default")
+@lowers("lift_fresh_copy.default", "lift_fresh.default")
+def converted(c: Call, x: Value, **placement: object) -> Value:
+    return c.operand(x)
+
+
+@lowers("copy.default")
+def copy(c: Call, x: Value, source: Operand, non_blocking: bool = False) -> Value:
+    return expanded(c.b, c.operand(source), x.shape)
+
+
+@lowers("view.default", "_unsafe_view.default", "unsqueeze.default")
+@lowers("squeeze.default", "squeeze.dim", "squeeze.dims")
+def view(c: Call, x: Value, description: object = None) -> Value:
+    return c.b.reshape(x, c.shape)
+
+
+@lowers("view.dtype")
+def view_bits(c: Call, x: Value, dtype: object) -> Value:
+    decline_if(x.dtype.itemsize != c.dtype.itemsize, "its types differ in width")
+    return x if x.dtype == c.dtype else c.b.apply(BitCast(c.dtype), x)
+
+
+@lowers("permute.default")
+def permute(c: Call, x: Value, order: Sequence[int]) -> Value:
+    return c.b.transpose(x, (axis_of(c.b, dim, x.rank) for dim in order))
+
+
+@lowers("expand.default")
+def expand(c: Call, x: Value, size: Sequence[Dim], *, implicit: bool = False) -> Value:
+    return expanded(c.b, x, c.shape)
+
+
+@lowers("repeat.default")
+def repeat(c: Call, x: Value, counts: Sequence[Dim]) -> Value:
+    b, sizes = c.b, (1,) * (len(counts) - x.rank) + x.shape
+    source: list[Dim] = []
+    copies: list[Dim] = []
+    for count, size in zip(counts, sizes, strict=True):
+        source += [size] if count == 1 else [1, size]
+        copies += [size] if count == 1 else [count, size]
+    return b.reshape(expanded(b, b.reshape(x, source), copies), c.shape)
+
+
+@lowers("flip.default")
+def flip(c: Call, x: Value, axes: Sequence[int]) -> Value:
+    for axis in (axis_of(c.b, dim, x.rank) for dim in axes if x.rank):
+        size = x.shape[axis]
+        x = c.b.apply(ops.Slice(axis, dims.maximum(size - 1, 0), size, -1), x)
+    return x
+
+
+def _heights(c: Call, diagonal: Dim) -> Value:
+    """How far each element of the result's matrices lies above a diagonal."""
+    b, (rows, columns) = c.b, c.shape[-2:]
+    return b.sub(positions(b, columns), b.add(positions(b, rows, 0, 2), b.extents(diagonal)))
+
+
+@lowers("tril.default")
+def lower_triangle(c: Call, x: Value, diagonal: Dim = 0) -> Value:
+    return c.b.where(c.b.elementwise(ops.LessEqual(), _heights(c, diagonal), 0), x, 0)
+
+
+@lowers("triu.default")
+def upper_triangle(c: Call, x: Value, diagonal: Dim = 0) -> Value:
+    return c.b.where(c.b.elementwise(ops.LessEqual(), 0, _heights(c, diagonal)), x, 0)
+
+
+@lowers("full.default", "full_like.default", "fill.Scalar", "fill.Tensor")
+def full(c: Call, description: object, fill: Operand, **placement: object) -> Value:
+    return expanded(c.b, c.operand(fill), c.shape)
+
+
+@lowers("empty.memory_format", "empty_like.default", "empty_permuted.default")
+@lowers("empty_strided.default")
+def empty(c: Call, *description: object, **placement: object) -> Value:
+    return full(c, description, 0)
+
+
+@lowers("scalar_tensor.default")
+def scalar_tensor(c: Call, number: Scalar, **placement: object) -> Value:
+    return c.operand(number)
+
+
+@lowers("arange.start", "arange.start_step")
+def arange(c: Call, start: Scalar, end: Scalar, step: Scalar = 1, **placement: object) -> Value:
+    b, is_real = c.b, elements.kind(c.dtype) == "f"
+    fractional = any(isinstance(n, float) and not n.is_integer() for n in (start, end, step))
+    decline_if(fractional and not is_real, "it counts in integers with fractional bounds")
+    dtype = (F32 if elements.is_half(c.dtype) else F64) if fractional else I64
+    y = b.cast(positions(b, c.shape[0]), dtype)
+    y = y if step == 1 else b.mul(y, c.operand(step, dtype))
+    return c.operand(y if start == 0 else b.add(y, c.operand(start, dtype)))
+
+
+@lowers("arange.default")
+def arange_from_zero(c: Call, end: Scalar, **placement: object) -> Value:
+    return arange(c, 0, end)
