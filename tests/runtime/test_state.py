@@ -71,6 +71,12 @@ def test_reports_see_the_present_state_and_leave_it(loaded):
     assert count(loaded) == 2
 
 
+def test_every_tensor_but_the_handles_can_be_watched(loaded):
+    seen = {}
+    loaded.profile(ONE, on_tensor=seen.__setitem__)
+    assert [tensor.item() for tensor in seen.values()] == [FIRST, 1, FIRST + 1]
+
+
 def test_measured_placement_leaves_the_state():
     loaded = plait.load(counter(), backends=["cpu", "reference"], placement="measured")
     assert count(loaded) == 1

@@ -9,6 +9,7 @@ from plait import ops
 from plait.ir import Node, Shape, Value, dims
 from plait.ops.control import FOREVER, Loop
 from plait.ops.integer import IntegerConv, IntegerMatMul
+from plait.ops.precise import Precise
 from plait.ops.window import ConvTranspose
 
 # Round figures for one core. They decide only what is tiny and what is large.
@@ -19,7 +20,7 @@ BOUNDARY_SECONDS = 10e-6
 
 def flops(node: Node) -> Shape:
     """Factors whose product is the node's arithmetic. Control flow has none of its own."""
-    match node.op, node.inputs:
+    match node.op.product if isinstance(node.op, Precise) else node.op, node.inputs:
         case ops.MatMul() | IntegerMatMul(), (a, *_):
             return 2, a.shape[-1], *node.output.shape
         case ops.Conv() | IntegerConv(), (_, filters, *_):

@@ -27,7 +27,8 @@ def rounded(x):
     ("text", "x", "w"),
     [
         ("x @ W", (2, 13, 64), (64, 64)),
-        ("x @ W", (7, 1), (1, 5)),
+        ("x @ W", (7, 3), (3, 5)),
+        ("Conv(x, W)", (7, 1, 2), (5, 1, 1)),
         ("x @ W", (9, 2049), (2049, 70)),
         ("x @ W", (9, 4100), (4100, 64)),
         ("Transpose(x) @ W", (33, 5), (33, 17)),
@@ -89,6 +90,25 @@ def test_all_else_keeps_its_precision():
     source = model(text, **tensors, G=noise(40), B=codes("int8", 9, 4))
     feeds = {"x": noise(3, 40), "a": codes("uint8", 3, 9), "b": codes("uint8", 9, 4)}
     np.testing.assert_equal(*(plait.load(source, precision=p).run(feeds) for p in ("bf16", "f32")))
+
+
+@native
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a = Exp(x); y1 = a @ W; y = a + Neg(x)",
+        "y = Sin(Unsqueeze(x * 1000.0, [2]) @ F)",
+        "y = DFT(Unsqueeze(x, [2]))",
+        "y = STFT(Unsqueeze(x, [2]), 4, None, 8)",
+    ],
+    ids=["a sum beside a product", "angles", "DFT", "STFT"],
+)
+def test_what_is_no_layer_of_weights_is_not_rounded(text):
+    source = model(text, x="float32[3, 16]", W=noise(16, 16), F=noise(1, 8))
+    feeds = {"x": noise(3, 16)}
+    np.testing.assert_equal(
+        *(plait.load(source, precision=p, strict=True).run(feeds)["y"] for p in ("bf16", "f32"))
+    )
 
 
 @native

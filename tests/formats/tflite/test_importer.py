@@ -6,7 +6,8 @@ import pytest
 from ai_edge_litert import schema_py_generated as schema
 
 import plait
-from plait.formats.tflite import import_model, is_tflite
+from plait.formats import is_tflite
+from plait.formats.tflite import import_model
 from tests.formats.tflite.agreement import assert_agrees
 from tests.formats.tflite.cases import floats
 from tests.formats.tflite.files import Graph, load, options, run_plait

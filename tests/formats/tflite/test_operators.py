@@ -5,7 +5,7 @@ from ai_edge_litert.interpreter import OpResolverType
 import plait
 from tests.formats.tflite.agreement import assert_agrees, assert_same
 from tests.formats.tflite.cases import CASES, floats
-from tests.formats.tflite.files import Graph, Reference, options, run_plait
+from tests.formats.tflite.files import Graph, Reference, load, options, run_plait
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.type)
@@ -19,6 +19,28 @@ def test_a_spectrum_can_be_moved_and_taken_apart(lengths):
     spectrum = g.apply("RFFT2D", [g.input((2, 3, 12)), g.constant(lengths)], dtype=np.complex64)
     rows = g.apply("RESHAPE", [spectrum, g.constant([2, -1])], dtype=np.complex64)
     g.output(*(g.apply(part, [rows]) for part in ("REAL", "IMAG", "COMPLEX_ABS")))
+    assert_agrees(g.content(), [x := floats(2, 3, 12)])
+    seen = {}
+    with load(g.content()) as model:
+        model.profile({model.inputs[0].name: x}, on_tensor=seen.__setitem__)
+    assert [tensor.dtype for tensor in seen.values()] == [np.float32] * 3
+
+
+@pytest.mark.filterwarnings("ignore:.*cannot compute in bf16")
+def test_a_spectrum_keeps_its_precision():
+    g, x = Graph(), floats(2, 1, 12)
+    spectrum = g.apply("RFFT2D", [g.input(x.shape), g.constant([1, 16])], dtype=np.complex64)
+    content = g.output(g.apply("COMPLEX_ABS", [spectrum])).content()
+    assert_same(run_plait(content, x, precision="bf16"), Reference(content)(x))
+
+
+def test_casts_from_and_to_complex_numbers():
+    g = Graph()
+    x = g.input((2, 3, 12))
+    spectrum = g.apply("RFFT2D", [x, g.constant([1, 16])], dtype=np.complex64)
+    same, raised = (g.apply("CAST", [each], dtype=np.complex64) for each in (spectrum, x))
+    g.output(g.apply("CAST", [spectrum]), g.apply("CAST", [spectrum], dtype=np.int32))
+    g.output(*(g.apply(part, [z]) for part in ("REAL", "IMAG") for z in (same, raised)))
     assert_agrees(g.content(), [floats(2, 3, 12)])
 
 

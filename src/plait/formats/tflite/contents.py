@@ -50,6 +50,11 @@ class Tensor:
     def dtype(self) -> DType:
         return held_as(self.element)
 
+    @property
+    def is_internal(self) -> bool:
+        """Whether it is held in a form of the importer's own, which no caller may see."""
+        return self.element in ("complex64", "resource")
+
 
 @dataclass(frozen=True, eq=False)
 class Operator:

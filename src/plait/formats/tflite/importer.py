@@ -110,7 +110,7 @@ def _shape(name: str, tensor: Tensor) -> tuple[int | str, ...]:
 
 def _declared(name: str, tensor: Tensor) -> Declared:
     check_usable(tensor)
-    if tensor.element in ("complex64", "resource"):
+    if tensor.is_internal:
         raise UnsupportedError(f"{name!r}: an input or output cannot have type {tensor.element}")
     scale = zero_point = None
     if tensor.quantisation and not tensor.quantisation.is_per_channel:

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 from typing import Any, TypeVar
 
 from plait.errors import ModelError, UnsupportedError
+from plait.formats import is_tflite
 from plait.formats.tflite import schema
 from plait.formats.tflite.contents import Contents, Operator, Signature, Subgraph, Tensor
 from plait.formats.tflite.flatbuffer import Flatbuffer, Table, damaged
@@ -17,11 +18,6 @@ T = TypeVar("T")
 
 _VERSION = 3
 _ABSENT = -1  # In place of an optional input.
-
-
-def is_tflite(first_bytes: bytes) -> bool:
-    """Whether a file that starts with these (eight or more) claims to be a TFLite model."""
-    return first_bytes[4:8] == b"TFL3"
 
 
 def read(content: bytes) -> Contents:

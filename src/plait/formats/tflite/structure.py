@@ -82,5 +82,9 @@ def _described(operator: Operator) -> str:
 
 
 def wiring_of(operator: Operator) -> Wiring:
-    reads = tuple(tensor.name for tensor in operator.inputs if tensor)
-    return Wiring(operator.source, reads, tuple(tensor.name for tensor in operator.outputs))
+    """Only the tensors that a caller could be shown."""
+    reads, writes = (
+        tuple(tensor.name for tensor in tensors if tensor and not tensor.is_internal)
+        for tensors in (operator.inputs, operator.outputs)
+    )
+    return Wiring(operator.source, reads, writes)

@@ -1,6 +1,8 @@
 """What `precision="bf16"` means: products with weights round both operands, and sum in float32.
 
-All else stays float32: norms, softmax, reductions, attention and depthwise convolutions.
+A skip connection around such a product reads the rounded operand too. All else stays float32:
+norms, softmax, reductions, attention, Fourier transforms, outer products and depthwise
+convolutions.
 """
 
 from __future__ import annotations
@@ -31,6 +33,9 @@ def multiply_halves(
         return None
     if isinstance(product, ops.Conv) and is_depthwise(product, weights.shape):
         return None
+    # An outer product has no pairs to multiply, and turns positions into angles.
+    if not is_conv and weights.shape[-2] == 1:
+        return None
     fill = [b.constant(0, BFLOAT)] * is_conv
     return b.apply(Narrow(product), b.apply(ToBfloat(), x), weights, *fill)
 
@@ -45,10 +50,21 @@ def round_before_view(b: Builder, x: Value, view: ops.Movement) -> Value:
 def skip_in_halves(b: Builder, x: Value, branch: Value) -> Value | None:
     """A skip connection reads what its branch has read, so that no float32 copy is written."""
     rounded = b.existing(ToBfloat(), x)
-    if not (rounded and x.node and branch.node and x.shape == branch.shape):
+    if not (rounded and x.node and x.shape == branch.shape and _depends(branch, rounded)):
         return None
     bits = b.elementwise(Shift(left=True), b.cast(rounded, np.dtype(np.uint32)), 16)
     return b.add(b.apply(BitCast(F32), bits), branch)
+
+
+def _depends(value: Value, on: Value) -> bool:
+    pending, seen = [value], {value}
+    for each in pending:
+        if each is on:
+            return True
+        fresh = [x for x in each.node.inputs if x not in seen] if each.node else []
+        seen.update(fresh)
+        pending += dict.fromkeys(fresh)
+    return False
 
 
 RULES = (multiply_halves, round_before_view, skip_in_halves)

@@ -13,6 +13,7 @@ from plait.formats.onnx.operators.registry import NoLowering, integers, lowers
 from plait.ir import Array, Dim, DType, Value, dims
 from plait.ops import Builder
 from plait.ops.conversion import widened_float
+from plait.ops.precise import Precise
 
 _LONGEST = 4096
 
@@ -55,7 +56,7 @@ def dft(
     signals = b.transpose(b.apply(ops.Slice(along, 0, used), work), order)
     others = signals.shape[:-2]
     y = b.apply(
-        ops.MatMul(),
+        Precise(ops.MatMul()),
         b.reshape(signals, (dims.product(others), used * parts)),
         b.reshape(matrix, (used * parts, dims.product(results))),
     )
@@ -84,7 +85,7 @@ def stft(
     if window:
         b.need.equal(n, window.type.size, "expected a window of length {}, found {}")
         filters = b.mul(filters, b.reshape(widened_float(b, window), (n,)))
-    y = b.apply(ops.Conv((ops.Sweep(n, stride),)), b.transpose_matrices(work), filters)
+    y = b.apply(Precise(ops.Conv((ops.Sweep(n, stride),))), b.transpose_matrices(work), filters)
     return b.cast(b.reshape(b.transpose_matrices(y), (x.shape[0], y.shape[2], bins, 2)), x.dtype)
 
 

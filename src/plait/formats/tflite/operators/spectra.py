@@ -16,10 +16,12 @@ from plait.ir import F32, F64, Dim, Value, dims, elements
 from plait.ops import Builder
 from plait.ops.conversion import BitCast
 from plait.ops.elementwise import Mod, Shift
+from plait.ops.precise import Precise
 
 _HALF, _WHOLE = elements.bits(F32), elements.bits(F64)
 # The transform is a product with its basis, whose size is the square of this.
 _MAX_LENGTH = 8192
+_PRODUCT = Precise(ops.MatMul())
 
 
 def _joined(b: Builder, real: Value, imaginary: Value) -> Value:
@@ -52,12 +54,10 @@ def rfft2d(op: Operation) -> Value:
     for axis, length in ((b.need.axis(-2, x.rank), height), (x.rank - 1, width)):
         x = cut(b, x, axis, 0, dims.minimum(x.shape[axis], length))
     across = _basis(b, x.shape[-1], width // 2 + 1, width)
-    real, imaginary = (b.apply(ops.MatMul(), x, part) for part in across)
+    real, imaginary = (b.apply(_PRODUCT, x, part) for part in across)
     if height > 1 or x.shape[-2] != 1:
         down = _basis(b, height, x.shape[-2], height)
-        (cr, ci), (sr, si) = (
-            [b.apply(ops.MatMul(), m, y) for y in (real, imaginary)] for m in down
-        )
+        (cr, ci), (sr, si) = ([b.apply(_PRODUCT, m, y) for y in (real, imaginary)] for m in down)
         real, imaginary = b.sub(cr, si), b.add(ci, sr)
     return _joined(b, real, imaginary)
 
@@ -65,6 +65,17 @@ def rfft2d(op: Operation) -> Value:
 @on_complex("REAL", "IMAG")
 def part(op: Operation) -> Value:
     return _parts(op)[op.type == "IMAG"]
+
+
+@on_complex("CAST")
+def cast(op: Operation) -> Value:
+    """To a real type, it keeps the real part."""
+    b = op.b
+    if op.result().element != "complex64":
+        return b.cast(_parts(op)[0], op.result().dtype)
+    if op.tensor(0).element == "complex64":
+        return op.input(0)
+    return _joined(b, b.cast(op.input(0), F32), b.constant(0, F32))
 
 
 @on_complex("COMPLEX_ABS")
