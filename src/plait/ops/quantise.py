@@ -8,12 +8,15 @@ from plait.ir import F32, I32, DType, Value, elements
 from plait.ops.builder import Builder
 from plait.ops.composites import Composite
 from plait.ops.conversion import saturated, widened
-from plait.ops.elementwise import Round
+from plait.ops.elementwise import IsNaN, Round
 
 
 @dataclass(frozen=True)
 class Quantise(Composite):
-    """x / scale + zero, in the type of `zero`. Ties go to even before an integer zero is added."""
+    """x / scale + zero, in the type of `zero`.
+
+    For integers, ties go to even before the zero is added, and NaN gives the lowest.
+    """
 
     precision: DType  # What the quotient is rounded to.
     saturate: bool = True  # Only a float may do otherwise.
@@ -22,7 +25,8 @@ class Quantise(Composite):
         y = widened(b, b.cast(b.div(widened(b, x), widened(b, scale)), self.precision))
         offset = b.cast(widened(b, zero), y.dtype)
         if elements.kind(zero.dtype) != "f":
-            return saturated(b, b.add(b.apply(Round(), y), offset), zero.dtype)
+            y, (lowest, _) = b.add(b.apply(Round(), y), offset), elements.integer_range(zero.dtype)
+            return saturated(b, b.where(b.apply(IsNaN(), y), lowest, y), zero.dtype)
         y = b.sub(y, b.sub(0, offset))  # Adding a zero would lose the sign of -0.
         return saturated(b, y, zero.dtype) if self.saturate else b.cast(y, zero.dtype)
 
