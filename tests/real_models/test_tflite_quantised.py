@@ -17,6 +17,7 @@ from tests.formats.tflite.files import Reference, load, outputs_of
 
 CALLS = 20
 OPTIMISED = OpResolverType.BUILTIN
+HYBRID = ("CONV_2D", "FULLY_CONNECTED")
 
 
 def content_of(name):
@@ -131,5 +132,28 @@ def test_a_hybrid_model_is_within_the_drift():
     sizes = np.linalg.norm(expected, axis=1)
     ours, theirs = (np.linalg.norm(each - expected, axis=1) / sizes for each in (found, optimised))
     assert ours.mean() <= 2 * theirs.mean()
-    # The last bit of a float moves an activation by a whole step, but only now and then.
     assert np.median(ours) < 1e-4
+
+
+def distance_from_a_tie(lite):
+    """Of all that the last call's products quantised, in steps."""
+    products = [op for op in lite._get_ops_details() if op["op_name"] in HYBRID]
+    rows = [lite.get_tensor(op["inputs"][0]).astype(float) for op in products]
+    return min(abs(row * 127 / abs(row).max() % 1 - 0.5).min() for row in rows if row.any())
+
+
+def test_a_hybrid_model_agrees_on_every_call_that_rounds_no_tie():
+    """At a tie, the last bit of a sum or of a sigmoid moves an activation by a whole step."""
+    content = content_of("dtln_model_quant_2")
+    reference, errors = Reference(content, experimental_preserve_all_tensors=True), []
+
+    def compared(*feeds):
+        expected = reference(*feeds)
+        if distance_from_a_tie(reference.interpreter) > 1e-5:
+            pairs = zip(outputs_of(model, *feeds), expected, strict=True)
+            errors.append(max(np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in pairs))
+        return expected
+
+    with load(content) as model:
+        denoised(compared)
+    assert len(errors) >= CALLS - 2 and max(errors) < 1e-4

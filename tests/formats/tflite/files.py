@@ -124,9 +124,9 @@ class Graph:
 class Reference:
     """LiteRT's reference kernels. It keeps its state between calls."""
 
-    def __init__(self, content, resolver=OpResolverType.BUILTIN_REF):
+    def __init__(self, content, resolver=OpResolverType.BUILTIN_REF, **choices):
         self.interpreter = Interpreter(
-            model_content=content, experimental_op_resolver_type=resolver
+            model_content=content, experimental_op_resolver_type=resolver, **choices
         )
         self._allocated = False
 

@@ -121,6 +121,15 @@ def test_curves_are_exact(type_, dtype, result, table):
     assert_exact(*unary(type_, dtype, (0.047, 133), result, table))
 
 
+@pytest.mark.parametrize("dtype", BYTES)
+@pytest.mark.parametrize(("type_", "curve"), [("SIN", np.sin), ("COS", np.cos)])
+def test_waves_give_the_nearest_step(type_, curve, dtype):
+    """LiteRT has no kernel for them."""
+    content, x = unary(type_, dtype, (0.047, 133), (0.009, 120))
+    exact = curve((np.arange(256) - 133) * 0.047) / 0.009 + zero(dtype, 120)
+    np.testing.assert_allclose(*run_plait(content, x), exact, rtol=0, atol=0.501)
+
+
 @pytest.mark.parametrize("type_", ["SQRT", "RSQRT"])
 def test_roots_are_within_a_step_and_refuse_negative_numbers(type_):
     content, x = single(type_, [Coded(every(np.int8)[8:], (0.04, -120))], np.int8, (0.02, -128))

@@ -108,6 +108,69 @@ def test_the_other_hybrid_layers(type_):
     assert_follows(g.content(), [floats((BATCH, FEATURES), seed) for seed in range(4)], 1e-5)
 
 
+def sequences(time_major):
+    shape = (4, BATCH, FEATURES) if time_major else (BATCH, 4, FEATURES)
+    return [floats(shape, seed) for seed in range(3)]
+
+
+def two_rnns(shape, whole, **fields):
+    weights, fields = Weights(g := Graph()), {"fused_activation_function": TANH, **fields}
+
+    def layer():
+        matrices = weights(CELLS, FEATURES), weights(CELLS, CELLS)
+        return [*matrices, g.constant(floats(CELLS)), g.tensor((BATCH, CELLS), variable=True)]
+
+    def run(x, layer):
+        return g.apply("UNIDIRECTIONAL_SEQUENCE_RNN", [x, *layer], options("SequenceRNN", **fields))
+
+    def flipped(x):
+        return g.apply("REVERSE_V2", [x, g.constant([1 - fields["time_major"]])])
+
+    x, forward, backward = g.input(shape), layer(), layer()
+    if whole:
+        table = options("BidirectionalSequenceRNN", merge_outputs=True, **fields)
+        y = g.apply("BIDIRECTIONAL_SEQUENCE_RNN", [x, *forward, *backward, *[None] * 3], table)
+    else:
+        halves = [run(x, forward), flipped(run(flipped(x), backward))]
+        y = g.apply("CONCATENATION", halves, options("Concatenation", axis=2))
+    return g.output(y).content()
+
+
+@pytest.mark.parametrize("asymmetric", [False, True])
+@pytest.mark.parametrize("time_major", [False, True])
+def test_a_hybrid_bidirectional_rnn(time_major, asymmetric):
+    """LiteRT's own kernel crashes on this file, so it runs each direction apart."""
+    calls = sequences(time_major)
+    fields = {"time_major": time_major, "asymmetric_quantize_inputs": asymmetric}
+    reference = Reference(two_rnns(calls[0].shape, whole=False, **fields))
+    with load(two_rnns(calls[0].shape, whole=True, **fields)) as model:
+        for x in calls:
+            np.testing.assert_allclose(model(x), *reference(x), rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("asymmetric", [False, True])
+@pytest.mark.parametrize("time_major", [False, True])
+def test_a_hybrid_bidirectional_lstm(time_major, asymmetric):
+    weights = Weights(g := Graph())
+
+    def layer(peepholes):
+        matrices = [weights(CELLS, size) for size in (FEATURES, CELLS) for _ in range(4)]
+        vectors = [weights(CELLS) if peepholes else None for _ in range(3)]
+        biases = [g.constant(floats(CELLS, seed)) for seed in range(4)]
+        return [*matrices, *vectors, *biases, None, None]
+
+    state = [g.tensor((BATCH, CELLS), variable=True) for _ in range(4)]
+    calls = sequences(time_major)
+    inputs = [g.input(calls[0].shape), *layer(False), *layer(True), *state, *[None] * 9]
+    fields = {"time_major": time_major, "asymmetric_quantize_inputs": asymmetric}
+    # With merged outputs and the batch first, LiteRT gets the last row wrong.
+    fields["merge_outputs"], outputs = time_major, [g.tensor() for _ in range(2 - time_major)]
+    table = options("BidirectionalSequenceLSTM", fused_activation_function=TANH, **fields)
+    g.operator("BIDIRECTIONAL_SEQUENCE_LSTM", inputs, outputs, table)
+    g.output(g.apply("CONCATENATION", outputs, options("Concatenation", axis=2)))
+    assert_follows(g.content(), calls, 1e-5)
+
+
 def test_the_integer_svdf_is_exact():
     g = Graph()
     weights = Weights(g)
