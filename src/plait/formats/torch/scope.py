@@ -16,7 +16,8 @@ from plait.errors import PlaitError, UnsupportedError
 from plait.formats.torch.registry import Call, lowering_of, name_of
 from plait.formats.torch.sizes import Symbols
 from plait.formats.torch.tensors import array_of, check_plain
-from plait.ir import Value
+from plait.formats.torch.truths import truth_of
+from plait.ir import BOOL, Value
 from plait.ir.source import Source
 from plait.ops import Builder
 
@@ -50,7 +51,7 @@ class Scope:
         graph = module.graph
         self.values.update(zip(graph.find_nodes(op="placeholder"), arguments, strict=True))
         for node in graph.nodes:
-            if node.op == "call_function" and not is_number(node):
+            if node.op == "call_function" and (lowering_of(node.target) or not is_number(node)):
                 self.lower(node)
         return fx.node.map_arg(graph.output_node().args[0], self.read)
 
@@ -63,6 +64,8 @@ class Scope:
         number = node.meta.get("val")
         if isinstance(number, torch.SymInt):
             return self.symbols.size(number)
+        if isinstance(number, torch.SymBool):
+            return self.b.extents(truth_of(number, self.symbols), BOOL)
         if not isinstance(number, int | float):
             raise UnsupportedError(f"its argument {node.name!r} is neither a tensor nor a size")
         return number
