@@ -17,7 +17,7 @@ from plait.formats.torch.registry import Call, lowering_of, name_of
 from plait.formats.torch.sizes import Symbols
 from plait.formats.torch.tensors import array_of, check_plain
 from plait.formats.torch.truths import truth_of
-from plait.ir import BOOL, Value
+from plait.ir import Value
 from plait.ir.source import Source
 from plait.ops import Builder
 
@@ -65,7 +65,7 @@ class Scope:
         if isinstance(number, torch.SymInt):
             return self.symbols.size(number)
         if isinstance(number, torch.SymBool):
-            return self.b.extents(truth_of(number, self.symbols), BOOL)
+            return truth_of(number, self.symbols)
         if not isinstance(number, int | float):
             raise UnsupportedError(f"its argument {node.name!r} is neither a tensor nor a size")
         return number

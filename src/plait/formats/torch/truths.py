@@ -42,10 +42,19 @@ _ARITHMETIC: dict[str, Callable[[Dim, Dim], Dim]] = {
 
 
 def truth_of(condition: torch.SymBool, symbols: Symbols) -> Dim:
+    def number(expression: Any) -> Dim:
+        if not expression.is_Piecewise:
+            return symbols.size(expression)
+        *cases, (last, _) = expression.args
+        result = number(last)
+        for value, when in reversed(cases):
+            result += truth(when) * (number(value) - result)
+        return result
+
     def truth(expression: Any) -> Dim:
         kind = type(expression).__name__
         if kind in _COMPARISONS:
-            return _COMPARISONS[kind](*map(symbols.size, expression.args))
+            return _COMPARISONS[kind](*map(number, expression.args))
         if kind in _CONNECTIVES:
             return reduce(_CONNECTIVES[kind], map(truth, expression.args))
         if kind == "Not":
