@@ -21,6 +21,7 @@ from plait.runtime.state import State
 if TYPE_CHECKING:
     import onnx
     from numpy.typing import DTypeLike
+    from torch.export import ExportedProgram
 
     from plait.workers.pool import Workers
 
@@ -28,7 +29,7 @@ Report = TypeVar("Report", Explanation, Profile)
 
 
 def load(
-    source: str | os.PathLike[str] | bytes | onnx.ModelProto,
+    source: str | os.PathLike[str] | bytes | onnx.ModelProto | ExportedProgram,
     *,
     backends: Iterable[str] = ("cpu",),
     strict: bool = False,
@@ -46,8 +47,9 @@ def load(
     """Read and compile a model.
 
     Args:
-        source: The path or the content of an ONNX or TFLite file, a `ModelProto`, or
-            `"hf://org/repo[@revision][/file]"`.
+        source: The path or the content of an ONNX, TFLite or .pt2 file, a `ModelProto`, an
+            `ExportedProgram`, or `"hf://org/repo[@revision][/file]"`. Reading a .pt2 file, or
+            its content, can run code that it holds: load only those that you trust.
         backends: In order of preference. What none of them takes runs on `"reference"`, with a
             warning that lists the nodes.
         strict: Make that warning an `UnsupportedError`, and a failure to compile an error too.

@@ -11,20 +11,21 @@ from typing import TYPE_CHECKING, Any
 
 from plait.cache.folder import Folder
 from plait.errors import InputError, ModelError, closest
-from plait.formats import digest, import_model, is_address, rereadable
+from plait.formats import digest, import_model, is_address, is_exported, rereadable
+from plait.formats.programs import Frozen
 from plait.ir import Array, Module
 from plait.options import Options
 from plait.reuse import Obtained, obtain
 
 if TYPE_CHECKING:
-    from plait.formats.onnx.importer import Source
+    from plait.formats import Source
 
 
 @dataclass(frozen=True)
 class Origin:
     """Its methods load an importer and the compiler only at need, since both are slow."""
 
-    source: Any  # A path, a file's content, or a ModelProto that is too large to be one.
+    source: Any  # A path, a file's content, a ModelProto too large to be one, or a `Frozen`.
     digest: str  # Empty if there is none.
     options: Options
     address: str | None = None  # On the hub.
@@ -32,7 +33,7 @@ class Origin:
     @staticmethod
     def of(source: Source, options: Options) -> Origin:
         address = str(source) if is_address(source) else None
-        kept = _kept(_fetched(address) if address else source)
+        kept = _kept(_fetched(address) if address else source, options)
         return Origin(kept, _digest(kept, options), options, address)
 
     def elsewhere(self) -> Origin:
@@ -76,13 +77,15 @@ def _fetched(address: str) -> Path:
     return hub.fetch_model(address)
 
 
-def _kept(source: Any) -> Any:
+def _kept(source: Any, options: Options) -> Any:
     """In a form that can be read again, and that the caller cannot change unnoticed."""
     if isinstance(source, bytes):
         return source
     if isinstance(source, str | os.PathLike):
         # Links stay unresolved: external data lies beside the link.
         return rereadable(Path(source).absolute())
+    if is_exported(source):
+        return Frozen.of(source, options.pin)
 
     import onnx
     from google.protobuf.message import EncodeError
@@ -97,6 +100,7 @@ def _kept(source: Any) -> Any:
 
 def _digest(source: Any, options: Options) -> str:
     folder = Folder(options.cache_dir) if options.cache_dir else None
+    source = source.content if isinstance(source, Frozen) else source
     try:
         return digest.digest(source, folder) if isinstance(source, Path | bytes) else ""
     except (OSError, ValueError):

@@ -15,7 +15,7 @@ from plait.cli.comparison.rounds import Comparison, compare
 from plait.cli.comparison.standards import standard_for
 from plait.cli.source import locate
 from plait.errors import InputError
-from plait.formats import import_model, is_tflite
+from plait.formats import import_model, is_pt2, is_tflite
 from plait.hardware import cpu_name
 from plait.options import Options
 from plait.runtime.inputs import format_shape
@@ -43,6 +43,10 @@ def bench(
     path, named = locate(model).path, flags.split_names(against or "")
     if os.path.exists(path) and path.is_fifo():
         raise InputError("each engine reads the model for itself, so it cannot be a pipe")
+    if is_pt2(path):
+        raise InputError(
+            "no other engine here reads a .pt2 file: `plait profile` times Plait alone"
+        )
     peers = _peers(path, named)
     module = import_model(path, signature=options.signature)
     feeds.check_comparable(module)

@@ -15,7 +15,7 @@ from plait.cli.comparison.engines import check_peers
 from plait.cli.messages import counted
 from plait.cli.source import locate
 from plait.errors import InputError, UnsupportedError
-from plait.formats import is_tflite, rereadable
+from plait.formats import is_pt2, is_tflite, rereadable
 from plait.ir import Source
 from plait.model import Model
 from plait.options import Options
@@ -76,6 +76,11 @@ def _report(
         raise UnsupportedError(
             "verify cuts a model into smaller ONNX models, so it cannot take a TFLite file: "
             "`plait bench` compares the outputs of one with those of LiteRT's reference kernels"
+        )
+    if is_pt2(content):
+        raise UnsupportedError(
+            "verify cuts a model into smaller ONNX models, so it cannot take a .pt2 file: "
+            "export the model with torch.onnx.export"
         )
     proto, folder = open_model(content)
     module = import_proto(proto, folder)

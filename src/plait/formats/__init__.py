@@ -6,15 +6,21 @@ Each importer is slow to load, and so is loaded only for a model of its own form
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
 
 from plait.errors import InputError
 
 if TYPE_CHECKING:
-    from plait.formats.onnx.importer import Source
+    from torch.export import ExportedProgram
+
+    from plait.formats.onnx import importer
+    from plait.formats.programs import Frozen
     from plait.ir import Module
+
+    Source: TypeAlias = importer.Source | ExportedProgram | Frozen
 
 
 def import_model(
@@ -24,21 +30,38 @@ def import_model(
     signature: str | None = None,
 ) -> Module:
     """`outputs` names tensors of the outermost graph, to give in place of the model's own."""
-    content = rereadable(source) if isinstance(source, str | os.PathLike) else source
+    content: Any = rereadable(source) if isinstance(source, str | os.PathLike) else source
     if isinstance(content, Path | bytes) and is_tflite(content):
         from plait.formats import tflite
 
         return tflite.import_model(content, outputs, pins, signature)
 
-    from plait.formats import onnx
+    from plait.formats import programs
 
-    module = onnx.import_model(content, outputs, pins)
-    # Only now is it known to be an ONNX model, and not a damaged or missing file.
+    if is_pt2(content) or is_exported(content) or isinstance(content, programs.Frozen):
+        kind, module = "an exported program", programs.imported(content, pins).giving(outputs)
+    else:
+        from plait.formats import onnx
+
+        kind, module = "an ONNX model", onnx.import_model(content, outputs, pins)
+    # Only now is it known to be such a model, and not a damaged or missing file.
     if signature is not None:
         raise InputError(
-            f"signature is {signature!r}, but an ONNX model has one entry point: leave it out"
+            f"signature is {signature!r}, but {kind} has one entry point: leave it out"
         )
     return module
+
+
+def is_pt2(source: object) -> bool:
+    """A file counts by its name alone: reading one can run code, so it must not be disguised."""
+    if isinstance(source, bytes):
+        return source.startswith(b"PK\x03\x04")
+    return isinstance(source, Path) and source.suffix.lower() == ".pt2"
+
+
+def is_exported(source: object) -> TypeGuard[ExportedProgram]:
+    export = sys.modules.get("torch.export")
+    return export is not None and isinstance(source, export.ExportedProgram)
 
 
 def is_tflite(source: Path | bytes) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 import xxhash
 
 from plait.cache.folder import Folder, hash_of, key_of
-from plait.formats import is_tflite
+from plait.formats import is_pt2, is_tflite
 
 # How protobuf spells the key that every tensor with external data has.
 _LOCATION_KEY = b"\x0a\x08location"
@@ -36,7 +36,7 @@ def digest(source: Path | bytes, folder: Folder | None) -> str:
 def data_locations(path: Path) -> list[str]:
     """The files of a model's external data, relative to its folder."""
     # A search for the key spares a model that holds its own weights a second parse.
-    if not path.stat().st_size or is_tflite(path):
+    if not path.stat().st_size or is_tflite(path) or is_pt2(path):
         return []
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
         if content.find(_LOCATION_KEY) < 0:

@@ -165,13 +165,15 @@ def _reason(error: BaseException) -> str:
 def _model_file(address: Address, files: tuple[str, ...]) -> str:
     if (wanted := address.file or DEFAULT_FILE) in files:
         return wanted
-    models = sorted(file for file in files if file.lower().endswith((".onnx", ".tflite")))
-    preferred = [file for file in models if file.lower().endswith(".onnx")] or models
+    models = sorted(file for file in files if file.lower().endswith((".onnx", ".tflite", ".pt2")))
+    # Reading a .pt2 file can run code, so it is taken only by name.
+    inert = [file for file in models if not file.lower().endswith(".pt2")]
+    preferred = [file for file in inert if file.lower().endswith(".onnx")] or inert
     if not address.file and len(preferred) == 1:
         return preferred[0]
     repository = Address(address.repo, address.revision, None)
     if not models:
-        lacking = repr(wanted) if address.file else ".onnx file, and no .tflite file"
+        lacking = repr(wanted) if address.file else ".onnx file, and no .tflite or .pt2 file"
         raise ModelError(f"{repository} has no {lacking}")
     listing = "".join(f"\n  {repository}/{file}" for file in models)
     raise ModelError(f"{repository} has no {wanted!r}; name one of its models:{listing}")
