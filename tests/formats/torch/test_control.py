@@ -6,6 +6,7 @@ from torch._higher_order_ops import while_loop
 from torch.export import Dim
 
 import plait
+import plait.torch
 from plait.formats import import_model
 from tests.formats.torch.programs import assert_agrees, exported, module_of, saved
 
@@ -14,8 +15,8 @@ ROWS = ({0: Dim("rows")},)
 
 
 @pytest.fixture(autouse=True)
-def eager_control_flow():
-    """Outside an export, `cond` and `while_loop` compile themselves anew for each function."""
+def fresh_compiler():
+    """In eager mode, `cond` and `while_loop` compile themselves, up to a limit of variants."""
     yield
     torch.compiler.reset()
 
@@ -98,6 +99,20 @@ def test_a_loop_carries_an_integer():
     model = plait.load(exported(module, X, sizes=ROWS))
     assert_agrees(model, module, X)
     assert_agrees(model, module, torch.rand(7, 3))
+
+
+def test_inside_torch_compile_only_control_flow_with_known_sizes_is_taken():
+    def forward(x):
+        x = torch.cond(x.sum() > 0, lambda x: x.sin(), lambda x: x.cos(), (x,))
+        count, x = while_loop(lambda i, y: i < 3, lambda i, y: (i + 2, y + i), (0, x))
+        return torch.cond(x.sum() > 0, lambda x: x[:1] + 1, lambda x: x[:3] * 2, (x,)) + count
+
+    compiled = torch.compile(forward, backend="plait", fullgraph=True)
+    with torch.no_grad():
+        torch.testing.assert_close(compiled(X), X[:1].sin() + 7)
+        report = str(plait.torch.explain(compiled, X))
+    assert report.count("data decides") >= 1
+    assert "1 higher_order.cond" in report.partition("In PyTorch")[0]
 
 
 def test_a_number_from_data_is_a_size_and_its_assertions_are_checked():

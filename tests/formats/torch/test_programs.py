@@ -80,15 +80,16 @@ def test_nested_inputs_and_outputs_are_flattened_and_constants_drop_out(form):
     assert results["more.2"] == 7
 
 
-@pytest.mark.parametrize("strict", [False, True])
-def test_derived_sizes_and_ranges_are_checked(strict):
+@pytest.mark.parametrize("form", ["program", "strict", "file"])
+def test_derived_sizes_and_ranges_are_checked(form):
     def forward(self, double, x, longer):
         return double.reshape(-1, 2).sum(1) + x + longer[1:]
 
     n, module = Dim("n", min=3, max=9), module_of(forward)
     sizes = {0: 2 * n}, {0: n}, {0: n + 1}
-    model = plait.load(exported(module, *map(torch.rand, (8, 4, 5)), sizes=sizes, strict=strict))
-    if not strict:
+    program = exported(module, *map(torch.rand, (8, 4, 5)), sizes=sizes, strict=form == "strict")
+    model = plait.load(saved(program) if form == "file" else program)
+    if form == "program":
         assert shapes(model.inputs) == {"double": ("2*n",), "x": ("n",), "longer": ("n + 1",)}
         assert shapes(model.outputs) == {"output": ("n",)}
     for count in (3, 9):

@@ -17,6 +17,7 @@ from torch.export import ExportedProgram
 from torch.export.pt2_archive._package import load_pt2
 
 from plait.errors import ModelError, PlaitError, UnsupportedError
+from plait.formats.torch.inputs import shape_environments
 from plait.formats.torch.names import child_keys
 
 _GRAPH = "models/model.json"
@@ -27,7 +28,7 @@ def read_program(source: Path | bytes) -> ExportedProgram:
     try:
         with zipfile.ZipFile(io.BytesIO(source) if isinstance(source, bytes) else source) as file:
             copy = _essentials(file)
-        return load_pt2(copy).exported_programs["model"]
+        return _mended(load_pt2(copy).exported_programs["model"])
     except PlaitError:
         raise
     except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
@@ -36,6 +37,14 @@ def read_program(source: Path | bytes) -> ExportedProgram:
     except Exception as error:
         reason = str(error.__cause__ or error) or type(error).__name__
         raise ModelError(f"the .pt2 file is damaged, or PyTorch cannot read it: {reason}") from None
+
+
+def _mended(program: ExportedProgram) -> ExportedProgram:
+    """The loader files a derived size's range among the symbols', where decomposing trips on it."""
+    for environment in shape_environments(program):
+        for formula in [key for key in environment.var_to_range if not key.is_Symbol]:
+            del environment.var_to_range[formula]
+    return program
 
 
 def _essentials(file: zipfile.ZipFile) -> io.BytesIO:

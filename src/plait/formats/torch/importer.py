@@ -19,7 +19,7 @@ from plait.formats.torch.inputs import Inputs
 from plait.formats.torch.names import name_of_path, output_paths
 from plait.formats.torch.registry import lowering_of
 from plait.formats.torch.scope import Scope, decompositions, is_number, source_of
-from plait.formats.torch.sizes import Symbols
+from plait.formats.torch.sizes import OpenSymbols
 from plait.formats.torch.tensors import array_of
 from plait.ir import BOOL, Module, Poly, Value
 from plait.ir.source import Wiring
@@ -34,7 +34,7 @@ def import_program(original: ExportedProgram, pins: Mapping[str, str] = {}) -> I
     nodes = list(_operators(program.graph_module))
     _refuse_unknown(nodes)
     b, signature = Builder(), program.graph_signature
-    scope = Scope(b, Symbols(), pins)
+    scope = Scope(b, OpenSymbols(), pins)
     inputs = Inputs(b, scope.symbols, original, program)
     updates = _updates(program, inputs)
     held = _held(program, updates)

@@ -23,6 +23,13 @@ from plait.ops import Builder
 _TRACED_MINIMUM = 2
 
 
+def shape_environments(program: ExportedProgram) -> set[Any]:
+    """Where PyTorch keeps what it knows of the program's symbols: one place, or none."""
+    examples = (node.meta.get("val") for node in program.graph.find_nodes(op="placeholder"))
+    modes = (getattr(example, "fake_mode", None) for example in examples)
+    return {mode.shape_env for mode in modes if mode and mode.shape_env}
+
+
 class Inputs:
     """`declared` is what callers pass, and `values` is what the graph's placeholders stand for.
 
@@ -56,11 +63,9 @@ class Inputs:
 
     def _users_names(self, program: ExportedProgram) -> dict[object, str]:
         """Those of the `Dim` objects, by input and axis. A file has lost them."""
-        examples = (node.meta.get("val") for node in program.graph.find_nodes(op="placeholder"))
-        modes = (getattr(example, "fake_mode", None) for example in examples)
         return {
             place_of(ast.parse(source, mode="eval").body, self._paths): name
-            for environment in {mode.shape_env for mode in modes if mode and mode.shape_env}
+            for environment in shape_environments(program)
             for source, name in environment.source_name_to_debug_name.items()
         }
 

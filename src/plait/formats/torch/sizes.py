@@ -34,6 +34,11 @@ def expression_of(size: int | torch.SymInt) -> Any:
 class Symbols(dict[str, Dim]):
     """The dimension that each of PyTorch's symbols stands for, by its name."""
 
+    def define(self, name: str, dim: Dim) -> None:
+        """A part of a graph cannot, since the parts after it would not learn the value."""
+        if name not in self:
+            raise UnsupportedError("data decides one of its sizes")
+
     def size(self, size: int | torch.SymInt) -> Dim:
         return self._dim(expression_of(size))
 
@@ -54,3 +59,10 @@ class Symbols(dict[str, Dim]):
         if kind not in _FUNCTIONS:
             raise UnsupportedError(f"the size {expression} is no formula in whole numbers")
         return reduce(_FUNCTIONS[kind], map(self._dim, arguments))
+
+
+class OpenSymbols(Symbols):
+    """Those of a whole graph or region, whose operators may add the sizes that data decides."""
+
+    def define(self, name: str, dim: Dim) -> None:
+        self.setdefault(name, dim)

@@ -14,7 +14,7 @@ from torch import fx
 
 from plait.errors import UnsupportedError
 from plait.formats.torch.registry import Call, lowers
-from plait.formats.torch.sizes import Symbols, expression_of
+from plait.formats.torch.sizes import OpenSymbols, Symbols, expression_of
 from plait.formats.torch.truths import literally
 from plait.ir import BOOL, I64, Dim, Poly, Value
 from plait.ops import Builder
@@ -41,13 +41,13 @@ def _received(b: Builder, symbols: Symbols, example: Any, given: Any) -> Any:
         return given
     for size, dim in pairs:
         if getattr(expression := expression_of(size), "is_Symbol", False):
-            symbols.setdefault(expression.name, dim)
+            symbols.define(expression.name, dim)
     return given
 
 
 def _run(call: Call, module: fx.GraphModule, arguments: Sequence[Any], b: Builder) -> Any:
     # A copy, since a region's own symbols mean something else each time that it is built.
-    symbols, sources = Symbols(call.scope.symbols), b.sources
+    symbols, sources = OpenSymbols(call.scope.symbols), b.sources
     parameters = module.graph.find_nodes(op="placeholder")
     arguments = [
         _received(b, symbols, parameter.meta.get("val"), argument)
@@ -116,7 +116,7 @@ def item(call: Call, x: Value) -> Dim:
     if isinstance(example, torch.SymBool):
         # PyTorch spells it as a new integer's being one.
         for symbol in example.node.expr.free_symbols:
-            symbols.setdefault(symbol.name, number)
+            symbols.define(symbol.name, number)
         return number
     _received(b, symbols, example, number)
     return b.need.equal(symbols.size(example), number, "PyTorch expects {}, but it holds {}")
