@@ -7,7 +7,11 @@ from collections.abc import Sequence
 from plait import ops
 from plait.formats.onnx.operators.registry import lowers
 from plait.formats.onnx.operators.resize import one_of
-from plait.formats.onnx.operators.sampling import (
+from plait.ir import I64, Dim, Value, dims
+from plait.ops import Builder
+from plait.ops.conversion import widened_float
+from plait.ops.resize import counting, less
+from plait.ops.sampling import (
     Taps,
     channels_first,
     clamped,
@@ -17,10 +21,6 @@ from plait.formats.onnx.operators.sampling import (
     read_taps,
     taps_around,
 )
-from plait.ir import I64, Dim, Value, dims
-from plait.ops import Builder
-from plait.ops.conversion import widened_float
-from plait.ops.resize import counting, less
 
 _MOST_SAMPLES = 4096
 

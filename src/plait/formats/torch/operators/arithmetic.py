@@ -5,20 +5,24 @@ from __future__ import annotations
 import math
 from functools import partial
 
+import numpy as np
+
 from plait import ops
 from plait.formats.torch.operators.operands import (
     Operand,
     Scalar,
     decline_if,
+    factor,
     is_float,
     scaled,
     widen,
     working,
 )
 from plait.formats.torch.registry import Call, lowers
-from plait.ir import F64, I64, Op, Poly, Value, dims
+from plait.ir import F64, Op, Poly, Value, elements
 from plait.ops import Builder
-from plait.ops.elementwise import Expm1, Log1p, Mod, Round, Trigonometric, Xor
+from plait.ops.conversion import BitCast
+from plait.ops.elementwise import Expm1, Log1p, Round, Trigonometric
 from plait.ops.resize import less
 
 _UNARY: dict[str, Op] = {
@@ -39,8 +43,6 @@ _UNARY: dict[str, Op] = {
     },
 }
 _BINARY: dict[str, Op] = {
-    "mul.Tensor": ops.Mul(),
-    "mul.Scalar": ops.Mul(),
     "maximum.default": ops.Max(),
     "minimum.default": ops.Min(),
     "pow.Tensor_Tensor": ops.Pow(),
@@ -76,6 +78,11 @@ def subtract(c: Call, x: Operand, y: Operand, alpha: Scalar = 1) -> Value:
     return c.operand(c.b.sub(working(c, x), scaled(c, working(c, y), alpha)))
 
 
+@lowers("mul.Tensor", "mul.Scalar")
+def multiply(c: Call, x: Operand, y: Operand) -> Value:
+    return c.operand(c.b.mul(working(c, x), factor(c, y)))
+
+
 @lowers("neg.default")
 def negate(c: Call, x: Value) -> Value:
     return c.b.sub(0, x) if x.dtype.kind == "u" else c.b.apply(ops.Neg(), x)
@@ -99,18 +106,11 @@ def exp2(c: Call, x: Value) -> Value:
 @lowers("pow.Tensor_Scalar")
 def power(c: Call, x: Value, exponent: Scalar) -> Value:
     """PyTorch takes roots for ±0.5, which differ from powers at -0 and -inf."""
+    is_negative = not isinstance(exponent, Poly) and exponent < 0
+    decline_if(is_negative and c.dtype.kind in "iu", "it raises integers to a negative power")
     if exponent in (0.5, -0.5):
         return unary(ops.Sqrt(), c, x) if exponent == 0.5 else inverse_root(c, x)
     return binary(ops.Pow(), c, x, exponent)
-
-
-def _truncated(b: Builder, x: Value) -> Value:
-    return b.where(less(b, x, 0), b.apply(ops.Ceil(), x), b.apply(ops.Floor(), x))
-
-
-@lowers("trunc.default")
-def truncate(c: Call, x: Value) -> Value:
-    return _truncated(c.b, x) if is_float(x) else x
 
 
 @lowers("sign.default")
@@ -119,52 +119,53 @@ def sign(c: Call, x: Value) -> Value:
     return c.operand(b.sub(b.cast(less(b, 0, x), x.dtype), b.cast(less(b, x, 0), x.dtype)))
 
 
-def _divisor(c: Call, given: Operand) -> Value:
-    """An integer zero is an error, as in PyTorch, where the IR's division would give zero."""
-    b, y = c.b, working(c, given)
-    if is_float(y) or (y.data is not None and y.data.all()):
-        return y
-    decline_if(y.data is not None, "it divides integers by zero")
-    if isinstance(given, Poly) and y.dtype == I64:
-        b.need.at_most(1, dims.maximum(given, -given), "expected a divisor of {} or more, found {}")
-        return y
-    # Only an index can fail on data, so a zero looks beyond a table of one element.
-    is_zero = b.cast(b.elementwise(ops.Equal(), y, 0), I64)
-    return b.add(y, b.apply(ops.Gather(0), b.constant([0], y.dtype), is_zero))
+def _has_sign_bit(b: Builder, x: Value) -> Value:
+    """True of -0 too."""
+    if is_float(x):
+        x = b.apply(BitCast(np.dtype(f"i{x.dtype.itemsize}")), x)
+    return less(b, x, 0)
 
 
-def _floor_quotient(b: Builder, x: Value, y: Value) -> Value:
-    """From the exact remainder, since a rounded quotient may reach the next whole number."""
-    rest = b.apply(Mod(floored=False), x, y)
-    quotient = b.div(b.sub(x, rest) if is_float(x) else x, y)
-    is_inexact = b.apply(ops.Not(), b.elementwise(ops.Equal(), rest, 0))
-    is_negative = b.apply(Xor(), less(b, rest, 0), less(b, y, 0))
-    quotient = b.where(b.apply(ops.And(), is_inexact, is_negative), b.sub(quotient, 1), quotient)
-    if not is_float(x):
-        return quotient
-    return b.where(b.elementwise(ops.Equal(), y, 0), b.div(x, y), b.apply(Round(), quotient))
+def _with_sign_of(b: Builder, size: Value, x: Value) -> Value:
+    return b.where(_has_sign_bit(b, x), b.apply(ops.Neg(), size), size)
 
 
-@lowers("div.Tensor", "div.Scalar", "div.Tensor_mode", "div.Scalar_mode")
-def divide(c: Call, x: Operand, y: Operand, *, rounding_mode: str | None = None) -> Value:
-    b, x, y = c.b, working(c, x), _divisor(c, y)
-    if rounding_mode == "floor":
-        return c.operand(_floor_quotient(b, x, y))
-    quotient = c.operand(b.div(x, y))
-    return truncate(c, quotient) if rounding_mode == "trunc" else quotient
+@lowers("signbit.default")
+def sign_bit(c: Call, x: Value) -> Value:
+    return _has_sign_bit(c.b, widen(c.b, x))
 
 
-@lowers("floor_divide.default", "floor_divide.Scalar")
-def floor_divide(c: Call, x: Operand, y: Operand) -> Value:
-    return divide(c, x, y, rounding_mode="floor")
+@lowers("copysign.Tensor", "copysign.Scalar")
+def copy_sign(c: Call, x: Value, y: Operand) -> Value:
+    return c.operand(_with_sign_of(c.b, c.b.apply(ops.Abs(), working(c, x)), working(c, y)))
 
 
-def remainder(floored: bool, c: Call, x: Operand, y: Operand) -> Value:
-    return c.operand(c.b.apply(Mod(floored), working(c, x), _divisor(c, y)))
+@lowers("atan2.default")
+def angle(c: Call, y: Value, x: Value) -> Value:
+    b, y, x = c.b, working(c, y), working(c, x)
+    rise, run = b.apply(ops.Abs(), y), b.apply(ops.Abs(), x)
+    # Two zeros and two infinities have an angle, though they have no quotient.
+    slope = b.where(
+        b.apply(ops.Equal(), rise, run), b.cast(less(b, 0, rise), x.dtype), b.div(rise, run)
+    )
+    acute = b.apply(Trigonometric("atan"), slope)
+    return c.operand(
+        _with_sign_of(b, b.where(_has_sign_bit(b, x), b.sub(math.pi, acute), acute), y)
+    )
+
+
+def ignoring_nan(op: Op, c: Call, x: Value, y: Value) -> Value:
+    b, x, y = c.b, working(c, x), working(c, y)
+    x, y = (b.where(b.apply(ops.Equal(), p, p), p, q) for p, q in ((x, y), (y, x)))
+    return c.operand(b.apply(op, x, y))
 
 
 @lowers("clamp.default", "clamp.Tensor")
 def clamp(c: Call, x: Value, low: Operand | None = None, high: Operand | None = None) -> Value:
+    if c.dtype.kind in "iu":
+        least, most = elements.integer_range(c.dtype)
+        fits = all(least <= n <= most for n in (low, high) if isinstance(n, int))
+        decline_if(not fits, f"a bound is beyond the range of {c.dtype}")
     x = working(c, x)
     x = x if low is None else c.b.maximum(x, working(c, low))
     return c.operand(x if high is None else c.b.minimum(x, working(c, high)))
@@ -178,5 +179,5 @@ for _name, _op in {"floor": ops.Floor(), "ceil": ops.Ceil(), "round": Round()}.i
     lowers(f"{_name}.default")(partial(rounding, _op))
 for _base in (2, 10):
     lowers(f"log{_base}.default")(partial(logarithm, _base))
-lowers("remainder.Tensor", "remainder.Scalar", "remainder.Scalar_Tensor")(partial(remainder, True))
-lowers("fmod.Tensor", "fmod.Scalar")(partial(remainder, False))
+lowers("fmax.default")(partial(ignoring_nan, ops.Max()))
+lowers("fmin.default")(partial(ignoring_nan, ops.Min()))

@@ -12,12 +12,15 @@ from plait.formats.torch.operators.operands import (
     axis_of,
     decline_if,
     expanded,
+    is_float,
+    positions,
     widen,
     with_axis,
 )
 from plait.formats.torch.registry import Call, lowers
-from plait.ir import BOOL, I64, Dim, Value
+from plait.ir import BOOL, I64, Dim, Value, dims
 from plait.ops import Builder
+from plait.ops.cumulative import Cumulative
 from plait.ops.indexing import GatherElements, ScatterElements, ScatterND
 from plait.ops.resize import less
 
@@ -98,7 +101,11 @@ def scatter_reduce(
     *,
     include_self: bool = True,
 ) -> Value:
-    decline_if(reduce not in _COMBINE, f"the reduction {reduce!r} has no lowering")
+    if reduce == "mean":
+        decline_if(not is_float(x), "it averages integers")
+        total = scatter_reduce(c, x, dim, indices, source, "sum", include_self=include_self)
+        counts = expanded(c.b, c.operand(include_self), x.shape)
+        return c.b.div(total, c.b.maximum(scatter(c, counts, dim, indices, 1, reduce="add"), 1))
     if not include_self:
         # An extreme is not changed by meeting one of its own candidates twice.
         neutral = {"sum": 0, "prod": 1}.get(reduce, source)
@@ -148,6 +155,8 @@ def index_put(
     b, values = c.b, c.operand(values)
     *skipped, mask = indices
     if mask and mask.dtype == BOOL and not any(skipped) and values.type.size == 1:
+        for sizes in zip(x.shape[len(skipped) :], mask.shape, strict=False):
+            b.need.equal(*sizes, "expected a mask of size {}, found {}")
         mask = b.reshape(mask, mask.shape + (1,) * (x.rank - len(skipped) - mask.rank))
         value = widen(b, b.reshape(values, ()))
         return b.where(mask, c.operand(b.add(widen(b, x), value) if accumulate else value), x)
@@ -161,3 +170,41 @@ def index_put(
         x, values = widen(b, x), widen(b, values)
     y = b.apply(ScatterND(combine=ops.Add() if accumulate else None), x, rows, values)
     return c.operand(b.transpose(y, _inverse(source_order)))
+
+
+def _diagonal(b: Builder, x: Value, offset: Dim) -> list[Value | None]:
+    """The indices of a diagonal of x's first two axes."""
+    starts = dims.maximum(-offset, 0), dims.maximum(offset, 0)
+    count = dims.minimum(x.shape[0] - starts[0], x.shape[1] - starts[1])
+    return [b.add(positions(b, dims.maximum(count, 0)), b.extents(start)) for start in starts]
+
+
+def _pair_first(b: Builder, x: Value, first: int, second: int) -> list[int]:
+    pair = [axis_of(b, dim, x.rank) for dim in (first, second)]
+    return [*pair, *(axis for axis in range(x.rank) if axis not in pair)]
+
+
+@lowers("diagonal.default")
+def diagonal(c: Call, x: Value, offset: Dim = 0, first: int = 0, second: int = 1) -> Value:
+    x = c.b.transpose(x, _pair_first(c.b, x, first, second))
+    y = index(c, x, _diagonal(c.b, x, offset))
+    return c.b.transpose(y, (*range(1, y.rank), 0))
+
+
+@lowers("diagonal_scatter.default")
+def diagonal_scatter(
+    c: Call, x: Value, source: Value, offset: Dim = 0, first: int = 0, second: int = 1
+) -> Value:
+    b, order = c.b, _pair_first(c.b, x, first, second)
+    x, source = b.transpose(x, order), b.transpose(source, (source.rank - 1, *range(x.rank - 2)))
+    return b.transpose(index_put(c, x, _diagonal(b, x, offset), source), _inverse(order))
+
+
+@lowers("masked_scatter.default")
+def masked_scatter(c: Call, x: Value, mask: Value, source: Value) -> Value:
+    """A source that is too short is an index out of range."""
+    b, mask = c.b, expanded(c.b, mask, c.shape)
+    taken = b.apply(Cumulative(0, ops.Add()), b.cast(b.reshape(mask, (mask.type.size,)), I64))
+    # Elements before the mask's first read a filler.
+    table = b.apply(ops.Pad((1,), (0,)), b.reshape(source, (source.type.size,)), c.operand(0))
+    return b.where(mask, b.reshape(b.apply(ops.Gather(0), table, taken), c.shape), x)

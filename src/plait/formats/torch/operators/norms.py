@@ -120,6 +120,24 @@ def batch_norm_by_own_statistics(
     return [c.operand(y), *_statistics(c, x, axes, eps)]
 
 
+@lowers("native_batch_norm.default", "_native_batch_norm_legit.default")
+def batch_norm_in_either_mode(
+    c: Call,
+    x: Value,
+    weight: Value | None,
+    bias: Value | None,
+    mean: Value | None,
+    variance: Value | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> Results:
+    if mean is None or variance is None:
+        return batch_norm_by_own_statistics(c, x, weight, bias, training, momentum, eps)
+    decline_if(training, "it updates running statistics, as in training")
+    return batch_norm(c, x, weight, bias, mean, variance, momentum, eps)
+
+
 def _scores(c: Call, x: Value, dim: int) -> tuple[Value, int]:
     return with_axis(c.b, widen(c.b, c.operand(x))), axis_of(c.b, dim, x.rank)
 

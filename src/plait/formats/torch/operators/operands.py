@@ -8,7 +8,7 @@ from typing import TypeAlias
 from plait import ops
 from plait.errors import UnsupportedError
 from plait.formats.torch.registry import Call
-from plait.ir import BOOL, I32, Dim, DType, Poly, Value, dims, elements
+from plait.ir import BOOL, F32, I32, Dim, DType, Poly, Value, dims, elements
 from plait.ops import Builder
 
 Scalar: TypeAlias = Poly | float
@@ -24,14 +24,21 @@ def widen(b: Builder, x: Value) -> Value:
 
 
 def working(c: Call, given: Operand) -> Value:
-    """Promoted to the result's type, and widened. A scalar skips a 16-bit float on its way."""
-    if (isinstance(given, Value) and given.rank > 0) or not elements.is_half(c.dtype):
-        given = c.operand(given)
-    return c.operand(given, working_type(c.dtype))
+    """Promoted to the result's type, and widened."""
+    return widen(c.b, c.operand(given))
 
 
-def scaled(c: Call, x: Value, factor: Scalar) -> Value:
-    return x if factor == 1 else c.b.mul(x, working(c, factor))
+def factor(c: Call, given: Operand) -> Value:
+    """As `working`, but a scalar is not rounded to 16 bits on its way.
+
+    PyTorch's CPU kernels do so for what they multiply or divide by, and for nothing else.
+    """
+    is_scalar = not isinstance(given, Value) or given.rank == 0
+    return c.operand(given, F32) if is_scalar and elements.is_half(c.dtype) else working(c, given)
+
+
+def scaled(c: Call, x: Value, by: Scalar) -> Value:
+    return x if by == 1 else c.b.mul(x, factor(c, by))
 
 
 def is_float(x: Value) -> bool:

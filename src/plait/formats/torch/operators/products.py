@@ -35,6 +35,14 @@ def add_matmul(
     return c.operand(total)
 
 
+@lowers("addmv.default")
+def add_matrix_by_vector(
+    c: Call, bias: Value, x: Value, y: Value, *, beta: Scalar = 1, alpha: Scalar = 1
+) -> Value:
+    row, matrix = c.b.reshape(y, (1, *y.shape)), c.b.transpose_matrices(x)
+    return c.b.reshape(add_matmul(c, bias, row, matrix, beta=beta, alpha=alpha), c.shape)
+
+
 @lowers("linear.default")
 def linear(c: Call, x: Value, weight: Value, bias: Value | None = None) -> Value:
     b = c.b

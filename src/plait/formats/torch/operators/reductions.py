@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from functools import partial
 
@@ -61,7 +62,9 @@ def _moments(c: Call, x: Value, dim: Axes, correction: float | None) -> tuple[Va
     b, x, axes = c.b, working(c, x), _axes(c.b, x, dim)
     centred = b.sub(x, mean := _reduced(b, ops.ReduceMean, x, axes))
     count = as_real(b, dims.product(x.shape[axis] for axis in axes), x.dtype)
-    freedom = b.maximum(b.sub(count, working(c, 1 if correction is None else correction)), 0)
+    freedom = b.maximum(
+        b.sub(count, c.operand(1 if correction is None else correction, x.dtype)), 0
+    )
     return b.div(_reduced(b, ops.ReduceSum, b.mul(centred, centred), axes), freedom), mean
 
 
@@ -77,6 +80,29 @@ def variance_and_mean(
     c: Call, x: Value, dim: Axes = None, *, correction: float | None = None, keepdim: bool = False
 ) -> list[Value]:
     return [as_result(c, each) for each in _moments(c, x, dim, correction)]
+
+
+@lowers("linalg_vector_norm.default")
+def vector_norm(
+    c: Call,
+    x: Value,
+    order: float = 2,
+    dim: Axes = None,
+    keepdim: bool = False,
+    *,
+    dtype: object = None,
+) -> Value:
+    b, x, axes = c.b, working(c, x), _axes(c.b, x, dim)
+    total, sizes = partial(_reduced, b, ops.ReduceSum, axes=axes), b.apply(ops.Abs(), x)
+    if order == 0:
+        y = total(b.cast(b.cast(x, BOOL), x.dtype))
+    elif math.isinf(order):
+        y = _reduced(b, ops.ReduceMax if order > 0 else ops.ReduceMin, sizes, axes)
+    elif order == 2:
+        y = b.sqrt(total(b.mul(x, x)))
+    else:
+        y = b.elementwise(ops.Pow(), total(b.elementwise(ops.Pow(), sizes, order)), 1 / order)
+    return as_result(c, y)
 
 
 def _position(b: Builder, x: Value, dim: int | None, greatest: bool) -> Value:

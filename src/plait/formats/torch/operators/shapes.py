@@ -17,7 +17,7 @@ from plait.formats.torch.operators.operands import (
     positions,
 )
 from plait.formats.torch.registry import Call, lowers
-from plait.ir import F32, F64, I64, Dim, Value, dims, elements
+from plait.ir import F64, I64, Dim, Value, dims, elements
 from plait.ops.conversion import BitCast
 
 
@@ -32,7 +32,7 @@ def copy(c: Call, x: Value, source: Operand, non_blocking: bool = False) -> Valu
     return expanded(c.b, c.operand(source), x.shape)
 
 
-@lowers("view.default", "_unsafe_view.default", "unsqueeze.default")
+@lowers("view.default", "view_copy.default", "_unsafe_view.default", "unsqueeze.default")
 @lowers("squeeze.default", "squeeze.dim", "squeeze.dims")
 def view(c: Call, x: Value, description: object = None) -> Value:
     return c.b.reshape(x, c.shape)
@@ -44,7 +44,7 @@ def view_bits(c: Call, x: Value, dtype: object) -> Value:
     return x if x.dtype == c.dtype else c.b.apply(BitCast(c.dtype), x)
 
 
-@lowers("permute.default")
+@lowers("permute.default", "permute_copy.default")
 def permute(c: Call, x: Value, order: Sequence[int]) -> Value:
     return c.b.transpose(x, (axis_of(c.b, dim, x.rank) for dim in order))
 
@@ -108,9 +108,10 @@ def scalar_tensor(c: Call, number: Scalar, **placement: object) -> Value:
 @lowers("arange.start", "arange.start_step")
 def arange(c: Call, start: Scalar, end: Scalar, step: Scalar = 1, **placement: object) -> Value:
     b, is_real = c.b, elements.kind(c.dtype) == "f"
-    fractional = any(isinstance(n, float) and not n.is_integer() for n in (start, end, step))
-    decline_if(fractional and not is_real, "it counts in integers with fractional bounds")
-    dtype = (F32 if elements.is_half(c.dtype) else F64) if fractional else I64
+    reals = [n for n in (start, end, step) if isinstance(n, float)]
+    is_whole = all(n.is_integer() for n in reals)
+    decline_if(not is_real and not is_whole, "it counts in integers with fractional bounds")
+    dtype = F64 if reals and is_real else I64
     y = b.cast(positions(b, c.shape[0]), dtype)
     y = y if step == 1 else b.mul(y, c.operand(step, dtype))
     return c.operand(y if start == 0 else b.add(y, c.operand(start, dtype)))

@@ -8,10 +8,12 @@ from functools import partial
 from plait import ops
 from plait.formats.torch.operators.operands import (
     Scalar,
+    as_result,
     axis_of,
     expanded,
     fixed,
     positions,
+    with_axis,
 )
 from plait.formats.torch.registry import Call, lowers
 from plait.ir import Dim, Value, dims
@@ -121,6 +123,15 @@ def select_scatter(c: Call, x: Value, source: Value, dim: int, index: Dim) -> Va
     axis = axis_of(c.b, dim, x.rank)
     source = c.b.reshape(source, (*source.shape[:axis], 1, *source.shape[axis:]))
     return _replaced(c, x, _single(c.b, x, axis, index), source)
+
+
+@lowers("unfold.default")
+def unfold(c: Call, x: Value, dim: int, size: Dim, step: Dim) -> Value:
+    b, x, axis = c.b, with_axis(c.b, x), axis_of(c.b, dim, x.rank)
+    b.need.at_most(size, x.shape[axis], "a window of {} does not fit into {}")
+    starts = b.mul(positions(b, (x.shape[axis] - size) // step + 1, 0, 2), b.extents(step))
+    y = b.apply(ops.Gather(axis), x, b.add(starts, positions(b, size)))
+    return as_result(c, b.transpose(y, (*range(axis + 1), *range(axis + 2, y.rank), axis + 1)))
 
 
 def _sides(x: Value, amounts: Sequence[Dim]) -> tuple[list[Dim], list[Dim]]:

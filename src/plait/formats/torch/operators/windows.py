@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -109,8 +110,7 @@ def average_pool(
         window = [replace(s, before=0, after=s.after - done.after) for s, done in pairs]
     y = b.apply(ops.AveragePool(tuple(window)), x)
     if divisor_override:
-        y = b.mul(y, working(c, dims.product(s.size for s in window)))
-        y = b.div(y, divisor_override)
+        y = b.mul(y, math.prod(sweep.size for sweep in window) / divisor_override)
     return as_result(c, y)
 
 

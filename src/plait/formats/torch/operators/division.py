@@ -1,0 +1,76 @@
+"""Quotients and remainders."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from plait import ops
+from plait.formats.torch.operators.operands import (
+    Operand,
+    decline_if,
+    factor,
+    is_float,
+    working,
+)
+from plait.formats.torch.registry import Call, lowers
+from plait.ir import I64, Poly, Value, dims
+from plait.ops import Builder
+from plait.ops.elementwise import Mod, Round, Xor
+from plait.ops.resize import less
+
+
+def _truncated(b: Builder, x: Value) -> Value:
+    return b.where(less(b, x, 0), b.apply(ops.Ceil(), x), b.apply(ops.Floor(), x))
+
+
+@lowers("trunc.default")
+def truncate(c: Call, x: Value) -> Value:
+    return _truncated(c.b, x) if is_float(x) else x
+
+
+def _divisor(c: Call, given: Operand, y: Value) -> Value:
+    """An integer zero is an error, as in PyTorch, where the IR's division would give zero."""
+    b = c.b
+    if is_float(y) or (y.data is not None and y.data.all()):
+        return y
+    decline_if(y.data is not None, "it divides integers by zero")
+    if isinstance(given, Poly) and y.dtype == I64:
+        b.need.at_most(1, dims.maximum(given, -given), "expected a divisor of {} or more, found {}")
+        return y
+    # Only an index can fail on data, so a zero looks beyond a table of one element.
+    is_zero = b.cast(b.elementwise(ops.Equal(), y, 0), I64)
+    return b.add(y, b.apply(ops.Gather(0), b.constant([0], y.dtype), is_zero))
+
+
+def _floor_quotient(b: Builder, x: Value, y: Value) -> Value:
+    """From the exact remainder, since a rounded quotient may reach the next whole number."""
+    rest = b.apply(Mod(floored=False), x, y)
+    quotient = b.div(b.sub(x, rest) if is_float(x) else x, y)
+    is_inexact = b.apply(ops.Not(), b.elementwise(ops.Equal(), rest, 0))
+    is_negative = b.apply(Xor(), less(b, rest, 0), less(b, y, 0))
+    quotient = b.where(b.apply(ops.And(), is_inexact, is_negative), b.sub(quotient, 1), quotient)
+    if not is_float(x):
+        return quotient
+    return b.where(b.elementwise(ops.Equal(), y, 0), b.div(x, y), b.apply(Round(), quotient))
+
+
+@lowers("div.Tensor", "div.Scalar", "div.Tensor_mode", "div.Scalar_mode")
+def divide(c: Call, x: Operand, y: Operand, *, rounding_mode: str | None = None) -> Value:
+    b, x, y = c.b, working(c, x), _divisor(c, y, factor(c, y))
+    if rounding_mode == "floor":
+        return c.operand(_floor_quotient(b, x, y))
+    quotient = b.div(x, y)
+    return c.operand(truncate(c, quotient) if rounding_mode == "trunc" else quotient)
+
+
+@lowers("floor_divide.default", "floor_divide.Scalar")
+def floor_divide(c: Call, x: Operand, y: Operand) -> Value:
+    return divide(c, x, y, rounding_mode="floor")
+
+
+def remainder(floored: bool, c: Call, x: Operand, y: Operand) -> Value:
+    return c.operand(c.b.apply(Mod(floored), working(c, x), _divisor(c, y, working(c, y))))
+
+
+lowers("remainder.Tensor", "remainder.Scalar", "remainder.Scalar_Tensor")(partial(remainder, True))
+lowers("fmod.Tensor", "fmod.Scalar")(partial(remainder, False))
