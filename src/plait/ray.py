@@ -14,7 +14,7 @@ import numpy as np
 
 from plait.errors import BackendError, InputError, ModelError, UnsupportedError
 from plait.formats import digest
-from plait.model import Model, _names, open_model
+from plait.model import Model, open_model
 from plait.options import Options, grant_threads
 from plait.origin import Origin
 
@@ -85,9 +85,7 @@ def _origin(model: Any, options: dict[str, Any]) -> Origin:
     if "threads" in options:
         raise InputError("on Ray, a model's threads are its actor's CPUs: pass cores instead")
     if not isinstance(model, Model):
-        backends = _names(options.get("backends", Options.backends), "backends")
-        normalised: dict[str, Any] = {"backends": backends, "pin": options.get("pin") or {}}
-        return Origin.of(model, Options.of(**options | normalised))
+        return Origin.of(model, Options.of(**options))
     if options:
         raise InputError(f"the model is already loaded: give {sorted(options)} to plait.load")
     model._open()

@@ -34,9 +34,9 @@ def check_plain(tensor: torch.Tensor) -> None:
 def array_of(tensor: torch.Tensor) -> Array:
     """Not through `numpy()`, after which the tensor could never be resized."""
     plain = tensor.detach().resolve_neg()
-    if plain.dtype is torch.bfloat16:
-        return np.from_dlpack(plain.view(torch.int16)).view(_BFLOAT16)
-    return np.from_dlpack(plain)
+    is_bfloat = plain.dtype is torch.bfloat16
+    array: Array = np.from_dlpack(plain.view(torch.int16) if is_bfloat else plain)
+    return array.view(_BFLOAT16) if is_bfloat else array
 
 
 def tensor_of(array: Array) -> torch.Tensor:

@@ -64,7 +64,7 @@ def _in_words(s: Schedule, b: Tensor, batch_rank: int, run: int) -> Tensor:
     batch, columns = weights.shape[:batch_rank], weights.shape[-1]
     runs = np.moveaxis(weights, -1, batch_rank).reshape(*batch, columns, -1, run)
     dtype = np.dtype(ml_dtypes.bfloat16) if b.dtype == F32 else b.dtype
-    padded = np.zeros((*runs.shape[:-1], dims.round_up(run, 4 // dtype.itemsize)), dtype)
+    padded = np.zeros((*runs.shape[:-1], run + -run % (4 // dtype.itemsize)), dtype)
     padded[..., :run] = runs
     words = s.constant(padded.view(I32).reshape(*batch, columns, -1))
     return words.transposed([*range(batch_rank), batch_rank + 1, batch_rank])

@@ -1,0 +1,107 @@
+"""The node that stands for a piece in PyTorch's graph. It keeps packed weights up to date.
+
+PyTorch passes weights as arguments of every call, and shares one graph among all the instances of
+a module's class. So there is a program for each set of weights that is still alive.
+"""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from plait.formats.torch.tensors import array_of
+from plait.options import Options
+from plait.torch.piece import Compiled, Piece
+
+# A weight that has changed so often after a single call is an ordinary input from then on.
+_FICKLE = 2
+
+
+class _Watched:
+    """A weight as it was when it was packed.
+
+    PyTorch counts no update that goes through `.data` or NumPy, so a few elements are compared too.
+    """
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.alive = weakref.ref(tensor)
+        self._address, self._counts = tensor.data_ptr(), not tensor.is_inference()
+        self._version = tensor._version if self._counts else 0
+        start_and_middle = (slice(0, n, -(-n // 2) or 1) for n in (1, *tensor.shape))
+        self._samples = array_of(tensor)[None][tuple(start_and_middle)]
+        self._seen = self._samples.tobytes()
+
+    def is_still(self, tensor: torch.Tensor | None) -> bool:
+        # The address comes before the samples, which are gone if the memory has moved.
+        return (
+            tensor is not None
+            and tensor is self.alive()
+            and tensor.data_ptr() == self._address
+            and (not self._counts or tensor._version == self._version)
+            and self._samples.tobytes() == self._seen
+        )
+
+
+@dataclass
+class _Packed:
+    run: Compiled
+    weights: dict[int, _Watched]  # By their positions among the reads.
+    calls: int = 0
+
+
+class Cluster(torch.nn.Module):
+    def __init__(self, piece: Piece, are_weights: Sequence[bool], options: Options) -> None:
+        super().__init__()
+        self._piece, self._options = piece, options
+        self._positions = [i for i, is_weight in enumerate(are_weights) if is_weight]
+        self._packed: dict[tuple[int, ...], _Packed] = {}
+        self._changes: Counter[int] = Counter()
+        self._packing = threading.RLock()
+
+    def forward(self, reads: Sequence[torch.Tensor], sizes: Sequence[int]) -> list[torch.Tensor]:
+        if not (packed := self._current(reads)):
+            with self._packing:
+                packed = self._current(reads) or self._pack(reads)
+        packed.calls += 1
+        return packed.run(reads, sizes)
+
+    def _key(self, reads: Sequence[torch.Tensor]) -> tuple[int, ...]:
+        return tuple([id(reads[i]) for i in self._positions])
+
+    def _current(self, reads: Sequence[torch.Tensor]) -> _Packed | None:
+        packed = self._packed.get(self._key(reads))
+        is_current = packed and all(w.is_still(reads[i]) for i, w in packed.weights.items())
+        return packed if is_current else None
+
+    def _pack(self, reads: Sequence[torch.Tensor]) -> _Packed:
+        for key in list(self._packed):
+            self._drop_if_stale(key)
+        steady = [i for i in self._positions if self._changes[i] < _FICKLE]
+        if steady != self._positions:
+            self._positions = steady
+            self._packed.clear()
+        watched, key = {i: _Watched(reads[i]) for i in steady}, self._key(reads)
+        run = self._piece.compiled({i: reads[i] for i in steady}, self._options)
+        packed = self._packed[key] = _Packed(run, watched)
+
+        # The packed copies go when the model does, though PyTorch keeps its graphs for ever.
+        drop = weakref.WeakMethod(self._drop_if_stale)
+        for i, weight in watched.items():
+            weight.alive = weakref.ref(reads[i], lambda _: (method := drop()) and method(key))
+        return packed
+
+    def _drop_if_stale(self, key: tuple[int, ...]) -> None:
+        packed = self._packed.get(key)
+        if packed and (
+            stale := [i for i, w in packed.weights.items() if not w.is_still(w.alive())]
+        ):
+            self._packed.pop(key, None)
+            if packed.calls == 1:
+                self._changes.update(stale)
+            else:
+                self._changes.clear()

@@ -1,0 +1,121 @@
+"""What Plait took of a compiled model, what it left to PyTorch, and why."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import fx
+from torch.utils._pytree import tree_map_only
+from torch.utils.flop_counter import flop_registry
+
+from plait.errors import InputError
+from plait.formats.torch.registry import name_of
+from plait.torch.layouts import example_size, examples
+
+if TYPE_CHECKING:
+    from plait.torch.division import Division
+
+_ran: ContextVar[list[GraphReport] | None] = ContextVar("ran", default=None)
+
+
+@dataclass(frozen=True)
+class GraphReport:
+    clusters: tuple[Counter[str], ...]
+    left: Counter[tuple[str, str]]
+    flops_taken: int
+    flops_left: int
+
+    @classmethod
+    def of(cls, division: Division) -> GraphReport:
+        taken = [group.nodes for group in division.groups if group.is_taken]
+        return cls(
+            tuple(Counter(map(_kind, nodes)) for nodes in taken),
+            Counter((_kind(node), reason) for node, reason in division.refusals.items()),
+            sum(_flops(node) for nodes in taken for node in nodes),
+            sum(map(_flops, division.refusals)),
+        )
+
+    @classmethod
+    def all_left(cls, module: fx.GraphModule, reason: str) -> GraphReport:
+        nodes = [node for node in module.graph.nodes if node.op.startswith("call")]
+        return cls((), Counter((_kind(node), reason) for node in nodes), 0, sum(map(_flops, nodes)))
+
+
+class Report:
+    """Print it, or read the same facts from `to_dict()`."""
+
+    def __init__(self, graphs: Iterable[GraphReport]) -> None:
+        self._runs = list(graphs)
+
+    def to_dict(self) -> dict[str, Any]:
+        graphs = list({id(graph): graph for graph in self._runs}.values())
+        taken = sum(graph.flops_taken for graph in self._runs)
+        total = taken + sum(graph.flops_left for graph in self._runs)
+        left = sum((graph.left for graph in graphs), Counter[tuple[str, str]]())
+        return {
+            "graphs": len(graphs),
+            "share": taken / total if total else 0.0,
+            "clusters": [dict(each.most_common()) for graph in graphs for each in graph.clusters],
+            "left": [
+                {"operator": kind, "count": count, "reason": reason}
+                for (kind, reason), count in left.most_common()
+            ],
+        }
+
+    def __str__(self) -> str:
+        facts = self.to_dict()
+        graphs = f"{facts['graphs']} captured graph{'s' * (facts['graphs'] != 1)}"
+        lines = [f"Plait runs {facts['share']:.1%} of the arithmetic in {graphs}."]
+        for number, cluster in enumerate(facts["clusters"], 1):
+            lines.append(f"Cluster {number}: {', '.join(f'{n} {k}' for k, n in cluster.items())}")
+        lines += (
+            "In PyTorch: {count} {operator}: {reason}".format(**each) for each in facts["left"]
+        )
+        return "\n".join(lines)
+
+    __repr__ = __str__
+
+
+def explain(compiled: Callable[..., Any], /, *inputs: Any, **named: Any) -> Report:
+    """Call what `torch.compile(..., backend="plait")` has returned, and report on that call."""
+    graphs: list[GraphReport] = []
+    token = _ran.set(graphs)
+    try:
+        compiled(*inputs, **named)
+    finally:
+        _ran.reset(token)
+    if not graphs:
+        raise InputError('the call ran no graph that torch.compile(..., backend="plait") captured')
+    return Report(graphs)
+
+
+def recorded(graph: GraphReport, run: Callable[..., Any], *inputs: Any) -> Any:
+    if (graphs := _ran.get()) is not None:
+        graphs.append(graph)
+    return run(*inputs)
+
+
+def _kind(node: fx.Node) -> str:
+    return name_of(node.target).removesuffix(".default")
+
+
+def _flops(node: fx.Node) -> int:
+    """At the sizes that were traced. Without a formula in PyTorch, its results' elements count."""
+
+    def sized(example: torch.Tensor) -> torch.Tensor:
+        return torch.empty(list(map(example_size, example.shape)), device="meta")
+
+    packet = getattr(node.target, "overloadpacket", None)
+    if packet is torch.ops.aten._scaled_dot_product_flash_attention_for_cpu:
+        packet = torch.ops.aten._scaled_dot_product_flash_attention
+    if packet not in flop_registry:
+        return sum(math.prod(map(example_size, x.shape)) for x in examples(node))
+    found = fx.node.map_arg((node.args, node.kwargs, node), lambda each: each.meta.get("val"))
+    args, kwargs, result = tree_map_only(torch.Tensor, sized, found)
+    return example_size(flop_registry[packet](*args, **kwargs, out_val=result))
