@@ -13,6 +13,7 @@ from torch import fx
 
 import plait.formats.torch.operators  # noqa: F401
 from plait.errors import PlaitError, UnsupportedError
+from plait.formats.torch.reals import TAKING_REALS, real_of
 from plait.formats.torch.registry import Call, lowering_of, name_of
 from plait.formats.torch.sizes import Symbols
 from plait.formats.torch.tensors import array_of, check_plain
@@ -70,6 +71,12 @@ class Scope:
             raise UnsupportedError(f"its argument {node.name!r} is neither a tensor nor a size")
         return number
 
+    def _read_real(self, node: fx.Node) -> Any:
+        number = node.meta.get("val")
+        if node in self.values or not isinstance(number, torch.SymFloat):
+            return self.read(node)
+        return real_of(self.b, number, self.symbols)
+
     def constant(self, tensor: torch.Tensor) -> Value:
         """It shares the tensor's memory."""
         check_plain(tensor)
@@ -91,7 +98,9 @@ class Scope:
         if not (lowering := lowering_of(node.target)):
             raise UnsupportedError("it has no lowering")
         call, example = Call(self, node), node.meta.get("val")
-        args, kwargs = fx.node.map_arg((node.args, node.kwargs), self.read)
+        takes_reals = name_of(node.target).partition(".")[0] in TAKING_REALS
+        read = self._read_real if takes_reals else self.read
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), read)
         try:
             _signature(lowering).bind(call, *args, **kwargs)
         except TypeError as error:
