@@ -57,7 +57,8 @@ def fixed(sizes: Sequence[Dim], what: str) -> tuple[int, ...]:
 
 def axis_of(b: Builder, dim: int, rank: int) -> int:
     """PyTorch lets a tensor without axes be addressed as if it had one."""
-    return b.need.axis(*fixed([dim], "its axis"), max(rank, 1))
+    (axis,) = fixed([dim], "its axis")
+    return b.need.axis(axis, max(rank, 1))
 
 
 def with_axis(b: Builder, x: Value) -> Value:
