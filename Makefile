@@ -9,7 +9,7 @@ export ORT_DISABLE_TELEMETRY := 1
 export OPENVINO_TELEMETRY_OPTOUT := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test lint bench bench-narrow bench-plans bench-serving bench-data accuracy conformance
+.PHONY: demo test lint bench bench-narrow bench-plans bench-serving bench-torch bench-data accuracy conformance
 
 demo: $(DEMO)/.installed
 	$(DEMO)/plait run hf://Xenova/all-MiniLM-L6-v2 examples/sentences.txt --pool mean \
@@ -37,12 +37,17 @@ bench-plans: $(DEV)/.installed
 bench-serving: $(DEV)/.installed
 	$(DEV)/python -m benchmarks.serving
 
+# Inductor needs a C++ compiler.
+bench-torch: $(DEV)/.installed
+	$(DEV)/python -m benchmarks.pytorch
+
 bench-data: $(DEV)/.installed $(PEERS)/.installed
 	$(DEV)/python -c "from benchmarks import zoo; zoo.model_path('resnet50')"
 	$(PEERS)/python -m benchmarks.pipelines
 
 accuracy: $(DEV)/.installed
 	$(DEV)/python -m benchmarks.accuracy
+	$(DEV)/python -m benchmarks.eager
 
 conformance: $(DEV)/.installed
 	$(DEV)/python -m tests.conformance

@@ -13,6 +13,7 @@ from torch import fx
 
 import plait.formats.torch.operators  # noqa: F401
 from plait.errors import PlaitError, UnsupportedError
+from plait.formats.torch import fast_paths
 from plait.formats.torch.reals import TAKING_REALS, real_of
 from plait.formats.torch.registry import Call, lowering_of, name_of
 from plait.formats.torch.sizes import Symbols
@@ -28,7 +29,7 @@ _signature = cache(inspect.signature)
 
 def decompositions() -> dict[Any, Any]:
     """PyTorch's own, for all operators but those with a lowering, which stay whole."""
-    table = torch._decomp.core_aten_decompositions()
+    table = {**torch._decomp.core_aten_decompositions(), **fast_paths.DECOMPOSITIONS}
     return {target: function for target, function in table.items() if not lowering_of(target)}
 
 
