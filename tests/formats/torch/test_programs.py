@@ -256,3 +256,28 @@ def test_a_file_is_read_as_a_program_only_when_it_is_named_as_one(tmp_path, cont
     assert hub._model_file(hub.parse_address("hf://org/repo/model.pt2"), files) == "model.pt2"
     with pytest.raises(plait.ModelError, match=r"name one .*\n  hf://org/repo/model.pt2"):
         hub._model_file(hub.parse_address("hf://org/repo"), files)
+
+
+def test_results_that_are_inputs_state_or_each_other_belong_to_the_caller():
+    def forward(self, x):
+        self.total.add_(1)
+        return {"x": x, "add": (y := x.cos()), "again": y, "total": self.total}
+
+    model, x = plait.load(exported(module_of(forward, total=torch.zeros(3)), X)), X.numpy().copy()
+    for count in (1, 2):
+        results = model.run({"x": x})
+        for name, expected in {"x": X, "add": X.cos(), "again": X.cos(), "total": count}.items():
+            np.testing.assert_allclose(results[name], expected, atol=1e-6)
+            results[name][...] = 9
+
+
+def test_a_changed_buffer_that_shares_memory_is_refused():
+    def forward(self, x):
+        self.total.add_(1)
+        return x + self.part
+
+    module = module_of(
+        forward, total=(total := torch.zeros(3)), part=torch.from_numpy(total.numpy())
+    )
+    with pytest.raises(plait.UnsupportedError, match="'total', which shares memory with 'part'"):
+        plait.load(exported(module, X))

@@ -86,10 +86,11 @@ def _decomposed(program: ExportedProgram) -> ExportedProgram:
     try:
         # PyTorch warns of its own use of what it has deprecated.
         with torch.no_grad(), warnings.catch_warnings(action="ignore", category=FutureWarning):
-            return program.run_decompositions(decompositions())
+            decomposed: ExportedProgram = program.run_decompositions(decompositions())
     # Tracing raises whatever an operator does.
     except Exception as error:
         raise ModelError(f"PyTorch cannot decompose the program: {error}") from error
+    return decomposed
 
 
 def _operators(root: fx.GraphModule) -> Iterator[fx.Node]:

@@ -130,7 +130,7 @@ class Inputs:
                     self._b.need.at_most(size, int(high), "{} is more than its maximum, {}")
 
     def _value(self, node: fx.Node) -> Any:
-        example = node.meta.get("val")
+        example: Any = node.meta.get("val")
         if node not in self.declared:
             return example
         if isinstance(example, torch.SymInt):

@@ -51,8 +51,8 @@ def place_of(source: ast.expr, paths: Sequence[Path]) -> tuple[int, int | None] 
         if spelling in paths:
             return paths.index(spelling), axis
     match keys:
-        case ("flat_args" | "args", int(place)) if place < len(paths):
-            return place, axis
+        case ("flat_args" | "args", place) if place in range(len(paths)):
+            return int(place), axis
     return None
 
 

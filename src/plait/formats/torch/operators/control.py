@@ -33,6 +33,7 @@ def _as_number(b: Builder, given: Value | Dim) -> Dim:
 
 def _received(b: Builder, symbols: Symbols, example: Any, given: Any) -> Any:
     """`given` in the form of `example`, whose new symbols get their meanings from it."""
+    pairs: list[tuple[int | torch.SymInt, Dim]]
     if isinstance(example, torch.Tensor):
         pairs = list(zip(example.shape, given.shape, strict=False))
     elif isinstance(example, torch.SymInt):
