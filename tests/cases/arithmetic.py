@@ -1,5 +1,7 @@
 """Element-wise operators, reductions, products and norms."""
 
+import math
+
 import numpy as np
 
 from tests.cases.table import INTEGERS, OTHER_FLOATS, SPECIAL, TYPES, case, extremes, f32
@@ -12,6 +14,7 @@ for name in (
 ):
     case(f"y = {name}(x * 3.0)", x=(3, 37))
     case(f"y = {name}(x)", x=SPECIAL)
+case("y = Erfc(x)", x=(3, 37), expect=np.vectorize(math.erfc, [np.float32]))
 case("y = Gelu(x * 3.0, approximate='tanh')", x=(3, 37))
 case("y = Gelu(x, approximate='tanh')", x=SPECIAL)
 case("y = LeakyRelu(x, alpha=-1.5)", x=(19,))
