@@ -39,10 +39,10 @@ def name_of_path(path: Path, taken: Container[str]) -> str:
 
 def place_of(source: ast.expr, paths: Sequence[Path]) -> tuple[int, int | None] | None:
     """The input and the axis that PyTorch means by `L['x'].size()[1]`. An integer has no axis."""
-    axis = None
+    axis: int | None = None
     match source:
-        case ast.Subscript(ast.Call(ast.Attribute(tensor, "size")), ast.Constant(int(axis))):
-            source = tensor
+        case ast.Subscript(ast.Call(ast.Attribute(tensor, "size")), ast.Constant(int(index))):
+            source, axis = tensor, index
     if not (keys := _keys(source)):
         return None
     # `*args` shows as the parameters `args_0` and so on, and `**kwargs` as its keys.
