@@ -15,7 +15,9 @@ from plait.options import EXECUTORS, PLACEMENTS, PRECISIONS, Options
 
 Source = Annotated[
     str,
-    Argument(metavar="MODEL", help="An ONNX, TFLite or .pt2 file, or hf://org/repo[@revision][/file]."),
+    Argument(
+        metavar="MODEL", help="An ONNX, TFLite or .pt2 file, or hf://org/repo[@revision][/file]."
+    ),
 ]
 Backends = Annotated[
     str, Option(metavar="NAMES", help="Backends in order of preference, such as cpu,reference.")
