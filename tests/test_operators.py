@@ -1,5 +1,7 @@
 """Runs the table of op cases on every backend."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -10,6 +12,7 @@ from plait.formats.onnx.catalogue import full_name
 from plait.formats.onnx.operators import operator_names
 from plait.passes.batch.search import infer_batching
 from tests.cases import CASES, DECLARATIONS
+from tests.formats.onnx import test_microsoft_quantised as quantised
 from tests.models import assert_agree
 
 # Symbolic sizes reach the most code, so they run on every instruction set.
@@ -61,5 +64,8 @@ APART = ("If", "Loop", "Scan", "Sequence", "Optional", "ZipMap", "Random", "Mult
 
 def test_every_imported_operator_has_a_case():
     covered = {full_name(node) for case in CASES for node in case.model().graph.node}
+    # These may be a step from ONNX Runtime's kernels, which the table does not allow.
+    calls = " ".join([*quantised.BYTES, *(call for call, _ in quantised.FLOATS)])
+    covered |= {f"com.microsoft.{name}" for name in re.findall(r"(\w+)\(", calls)}
     untested = set(operator_names()) - covered
     assert not {name for name in untested if not any(word in name for word in APART)}

@@ -22,6 +22,12 @@ BYTES = [
     "QGemm(Flatten(x), 0.02, P, W, S, Z, D, 0.9, Q, transB=1, alpha=0.5)",
     f"QuantizeLinear(microsoft.DequantizeLinear({X}), {OUT})",
 ]
+FLOATS = [
+    ("QGemm(x, 0.02, P, W, S, Z, D, transB=1)", codes("uint8", 3, 120)),
+    ("MatMulIntegerToFloat(x, Transpose(W), 0.02, S, P, Z, S)", codes("uint8", 2, 3, 120)),
+    ("DynamicQuantizeMatMul(x, Transpose(W), S, Z, S)", noise(2, 3, 120)),
+    ("DynamicQuantizeMatMul(x, Transpose(W), S)", np.zeros((3, 120), np.float32)),
+]
 
 
 def results(call, x, **tensors):
@@ -53,15 +59,7 @@ def test_bytes_agree_within_one_step(call, dtype):
     assert abs(found.astype(int) - expected).max() <= 1
 
 
-@pytest.mark.parametrize(
-    ("call", "x"),
-    [
-        ("QGemm(x, 0.02, P, W, S, Z, D, transB=1)", codes("uint8", 3, 120)),
-        ("MatMulIntegerToFloat(x, Transpose(W), 0.02, S, P, Z, S)", codes("uint8", 2, 3, 120)),
-        ("DynamicQuantizeMatMul(x, Transpose(W), S, Z, S)", noise(2, 3, 120)),
-        ("DynamicQuantizeMatMul(x, Transpose(W), S)", np.zeros((3, 120), np.float32)),
-    ],
-)
+@pytest.mark.parametrize(("call", "x"), FLOATS)
 def test_products_give_floats(call, x):
     np.testing.assert_allclose(*results(call, x, **weights("uint8")), rtol=1e-5, atol=1e-5)
 
