@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple, TypeAlias, TypeVar
 
 T = TypeVar("T")
@@ -41,6 +41,17 @@ def describe(sources: Sources) -> str:
         return "a generated node"
     more = f" and {len(sources) - 1} merged with it" if len(sources) > 1 else ""
     return f"node {sources[0]}{more}"
+
+
+def by_kind(nodes: Iterable[tuple[str, str]]) -> str:
+    """From pairs of a kind and a node's name, a new line for each kind."""
+    names: dict[str, list[str]] = {}
+    for kind, name in nodes:
+        names.setdefault(kind, []).append(name)
+    return "".join(
+        f"\n  {kind}: node {first!r}" + f" and {len(others)} more" * bool(others)
+        for kind, (first, *others) in names.items()
+    )
 
 
 def listed(sources: Sources, most: int = 5) -> str:

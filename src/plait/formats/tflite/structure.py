@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from plait.errors import ModelError, UnsupportedError
 from plait.formats.tflite.contents import Operator, Subgraph, Tensor
 from plait.formats.tflite.registry import LOWERINGS, form_of, lowering_of
-from plait.ir.source import Wiring
+from plait.ir.source import Wiring, by_kind
 
 _MAX_DEPTH = 24
 
@@ -45,21 +45,17 @@ class Structure:
 
     def refuse_unknown(self, operators: Sequence[Operator]) -> None:
         """One error for all that lack a lowering, here or in the subgraphs that they run."""
-        unknown: dict[str, list[str]] = {}
+        unknown: list[tuple[str, str]] = []
         pending, seen = list(operators), set[Subgraph]()
         for operator in pending:
             if lowering_of(operator) is None:
-                unknown.setdefault(_described(operator), []).append(operator.name)
+                unknown.append((_described(operator), operator.name))
             for subgraph in self.called_by(operator):
                 if subgraph not in seen:
                     seen.add(subgraph)
                     pending += self.live(subgraph, subgraph.outputs)
         if unknown:
-            lines = (
-                f"\n  {kind}: node {names[0]!r}" + f" and {len(names) - 1} more" * (len(names) > 1)
-                for kind, names in unknown.items()
-            )
-            raise UnsupportedError(f"these TFLite operators are not supported:{''.join(lines)}")
+            raise UnsupportedError(f"these TFLite operators are not supported:{by_kind(unknown)}")
 
     def _visit(self, subgraph: Subgraph, callers: tuple[Subgraph, ...]) -> None:
         if subgraph in callers or len(callers) > _MAX_DEPTH:

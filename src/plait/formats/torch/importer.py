@@ -22,7 +22,7 @@ from plait.formats.torch.scope import Scope, decompositions, is_number, source_o
 from plait.formats.torch.sizes import OpenSymbols
 from plait.formats.torch.tensors import array_of
 from plait.ir import BOOL, Module, Poly, Value
-from plait.ir.source import Wiring
+from plait.ir.source import Wiring, by_kind
 from plait.ops import Builder
 
 _REMEDY = 'torch.compile(model, backend="plait")'
@@ -104,17 +104,9 @@ def _operators(root: fx.GraphModule) -> Iterator[fx.Node]:
 
 
 def _refuse_unknown(nodes: list[fx.Node]) -> None:
-    unknown: dict[str, list[str]] = {}
-    for node in nodes:
-        if not lowering_of(node.target):
-            unknown.setdefault(source_of(node).op_type, []).append(node.name)
-    if unknown:
-        lines = (
-            f"\n  {kind}: node {names[0]!r}" + f" and {len(names) - 1} more" * (len(names) > 1)
-            for kind, names in unknown.items()
-        )
+    if unknown := [(source_of(x).op_type, x.name) for x in nodes if not lowering_of(x.target)]:
         raise UnsupportedError(
-            f"these PyTorch operators are not supported:{''.join(lines)}\n"
+            f"these PyTorch operators are not supported:{by_kind(unknown)}\n"
             f"{_REMEDY} leaves them to PyTorch, and runs the rest"
         )
 
