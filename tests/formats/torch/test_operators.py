@@ -72,7 +72,8 @@ def test_layers_reach_the_ir_whole():
 def test_narrow_floats_round_where_pytorch_rounds(dtype):
     def function(x, scalar):
         names = "add sub mul div remainder floor_divide lt"
-        return each(names, x, 0.1), each(names, x, scalar), x * 1e-5 * 1e5, x.sum(), x.mean()
+        cut = [torch.div(x[:, None], by, rounding_mode="trunc") for by in (x, 0.1)]
+        return each(names, x, 0.1), each(names, x, scalar), cut, x * 1e-5 * 1e5, x.sum(), x.mean()
 
     inputs = [torch.linspace(-3, 5, 64).to(dtype), torch.tensor(0.3)]
     check(compiled(traced(function, inputs)), function, inputs, tolerance=0)

@@ -164,9 +164,9 @@ def ignoring_nan(op: Op, c: Call, x: Value, y: Value) -> Value:
 def clamp(c: Call, x: Value, low: Operand | None = None, high: Operand | None = None) -> Value:
     if c.dtype.kind in "iu":
         least, most = elements.integer_range(c.dtype)
-        bounds = [n for n in (low, high) if isinstance(n, int)]
-        fits = all(least <= bound <= most for bound in bounds)
-        decline_if(not fits, f"a bound is beyond the range of {c.dtype}")
+        for bound in (low, high):
+            is_beyond = isinstance(bound, int) and not least <= bound <= most
+            decline_if(is_beyond, f"a bound is beyond the range of {c.dtype}")
     x = working(c, x)
     x = x if low is None else c.b.maximum(x, working(c, low))
     return c.operand(x if high is None else c.b.minimum(x, working(c, high)))

@@ -10,6 +10,7 @@ from plait.formats.torch.operators.operands import (
     decline_if,
     factor,
     is_float,
+    is_scalar,
     working,
 )
 from plait.formats.torch.registry import Call, lowers
@@ -56,11 +57,14 @@ def _floor_quotient(b: Builder, x: Value, y: Value) -> Value:
 
 @lowers("div.Tensor", "div.Scalar", "div.Tensor_mode", "div.Scalar_mode")
 def divide(c: Call, x: Operand, y: Operand, *, rounding_mode: str | None = None) -> Value:
-    b, x, y = c.b, working(c, x), _divisor(c, y, factor(c, y))
+    b, x, divisor = c.b, working(c, x), _divisor(c, y, factor(c, y))
     if rounding_mode == "floor":
-        return c.operand(_floor_quotient(b, x, y))
-    quotient = b.div(x, y)
-    return c.operand(truncate(c, quotient) if rounding_mode == "trunc" else quotient)
+        return c.operand(_floor_quotient(b, x, divisor))
+    quotient = b.div(x, divisor)
+    if rounding_mode == "trunc":
+        # PyTorch rounds to 16 bits before it truncates, unless the divisor is a scalar.
+        quotient = truncate(c, quotient if is_scalar(y) else c.operand(quotient))
+    return c.operand(quotient)
 
 
 @lowers("floor_divide.default", "floor_divide.Scalar")

@@ -28,13 +28,17 @@ def working(c: Call, given: Operand) -> Value:
     return widen(c.b, c.operand(given))
 
 
+def is_scalar(given: Operand) -> bool:
+    return not isinstance(given, Value) or given.rank == 0
+
+
 def factor(c: Call, given: Operand) -> Value:
     """As `working`, but a scalar is not rounded to 16 bits on its way.
 
     PyTorch's CPU kernels do so for what they multiply or divide by, and for nothing else.
     """
-    is_scalar = not isinstance(given, Value) or given.rank == 0
-    return c.operand(given, F32) if is_scalar and elements.is_half(c.dtype) else working(c, given)
+    stays_wide = is_scalar(given) and elements.is_half(c.dtype)
+    return c.operand(given, F32) if stays_wide else working(c, given)
 
 
 def scaled(c: Call, x: Value, by: Scalar) -> Value:
