@@ -15,6 +15,7 @@ from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch._aot_autograd.utils import make_boxed_func
 from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
 from plait.errors import InputError, UnsupportedError, closest, warn
 from plait.formats.torch.scope import decompositions, source_of
@@ -104,7 +105,11 @@ def _weights(module: fx.GraphModule) -> set[fx.Node]:
     assert facts
     positions = set(facts.static_input_indices).difference(facts.mutated_inp_runtime_indices)
     inputs = enumerate(module.graph.find_nodes(op="placeholder"))
-    return {x for i, x in inputs if i in positions and isinstance(x.meta["val"], torch.Tensor)}
+    return {x for i, x in inputs if i in positions and _has_fixed_shape(x.meta["val"])}
+
+
+def _has_fixed_shape(example: object) -> bool:
+    return isinstance(example, torch.Tensor) and not has_free_symbols(example.shape)
 
 
 backend = Backend()

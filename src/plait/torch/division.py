@@ -9,7 +9,6 @@ from __future__ import annotations
 import operator
 from collections import defaultdict
 from dataclasses import dataclass
-from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -47,7 +46,7 @@ class Division:
         self.module = module
         self.definers = _definers(module.graph)
         self.symbols = Symbols({name: dims.symbol(name) for name in self.definers})
-        calls = [n for n in module.graph.nodes if n.op == "call_function" and not is_number(n)]
+        calls = [n for n in module.graph.nodes if n.op == "call_function" and not _is_formula(n)]
         started = {
             name: start(name, options) for name in {*options.backends, *options.pin.values()}
         }
@@ -86,6 +85,8 @@ class Division:
         """Import the node alone, and ask the backends about what it becomes."""
         if node.is_impure(impure_random=False):
             return "it has a side effect"
+        if is_number(node):
+            return "its result is a Python number"
         scope, inputs = Scope(b := Builder(), self.symbols), []
 
         def stand_in(example: torch.Tensor) -> Value:
@@ -111,25 +112,25 @@ class Division:
     def _grouped(self) -> list[Group]:
         anchors, stands = set(self._anchors), dict[fx.Node, Node]()
 
-        @cache
-        def awaited(node: fx.Node, in_plait: bool) -> tuple[Value, ...]:
-            if node in anchors:
-                return (stands[node].output,)
-            return () if in_plait and is_number(node) else before(node, in_plait)
+        # What a reader of each node waits for, by whether that reader is in Plait.
+        awaited: dict[tuple[fx.Node, bool], tuple[Value, ...]] = {}
 
         def before(node: fx.Node, in_plait: bool) -> tuple[Value, ...]:
-            return tuple(
-                {x: None for read in node.all_input_nodes for x in awaited(read, in_plait)}
-            )
+            return tuple({x: None for r in node.all_input_nodes for x in awaited[r, in_plait]})
 
         effects: tuple[Value, ...] = ()  # The last of them, since they keep their order.
-        for node in self._anchors:
+        for node in self.module.graph.nodes:
+            if node not in anchors:
+                awaited[node, False] = before(node, False)
+                awaited[node, True] = () if is_number(node) else before(node, True)
+                continue
             is_taken = node not in self.refusals
             has_effect = node.is_impure() and not is_taken  # That may be a random draw.
             reads = before(node, is_taken) + effects * has_effect
             stands[node] = Node(_Stand(), reads, [BOX], ())
+            awaited[node, False] = awaited[node, True] = stands[node].outputs
             effects = stands[node].outputs if has_effect else effects
-        graph = Graph((), before(self.module.graph.output_node(), False) + effects)
+        graph = Graph((), awaited[self.module.graph.output_node(), False] + effects)
 
         taken, left = Placement(self._policy.named[0]), Placement(start("reference", Options()))
         originals = {stand: node for node, stand in stands.items()}
@@ -138,6 +139,12 @@ class Division:
             Group(sorted(originals[x] for x in each.nodes), each.backend is taken.backend)
             for each in partition(graph, placements)
         ]
+
+
+def _is_formula(node: fx.Node) -> bool:
+    """Whether it is a number that follows from sizes, unlike that of `.item()`."""
+    is_operator = isinstance(node.target, torch._ops.OpOverload)
+    return is_number(node) and (not is_operator or str(node.target).startswith("aten.sym_"))
 
 
 def _is_view(node: fx.Node) -> bool:

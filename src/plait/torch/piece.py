@@ -24,7 +24,8 @@ from plait.ops import Builder
 from plait.options import Options
 from plait.reuse import obtain
 from plait.runtime.program import Program
-from plait.torch.layouts import dense_order
+from plait.torch.ancestry import ancestry
+from plait.torch.layouts import dense_order, restrided, stride_order
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class Piece:
             program,
             [(i, x.name, _order(x)) for i, x in enumerate(self.reads) if i not in weights],
             [(i, name) for i, name in enumerate(self.symbols) if name in names],
-            [_inverse(_order(node)) for node in self.writes],
+            [(_inverse(_order(x)), stride_order(x.meta["val"])) for x in self.writes],
         )
 
     def _imported(self, weights: Mapping[int, torch.Tensor], pins: Mapping[str, str]) -> Module:
@@ -65,14 +66,12 @@ class Piece:
             inputs.append(Value(expected.with_shape(tuple(named)), name=node.name))
             scope.values[node] = b.transpose(b.reshape(inputs[-1], shape), _inverse(order))
 
-        def lower(node: fx.Node) -> None:
-            if node not in scope.values and node.op == "call_function" and not is_number(node):
-                for read in node.all_input_nodes:
-                    lower(read)
-                scope.lower(node)
+        def is_known(node: fx.Node) -> bool:
+            return node in scope.values or node.op != "call_function" or is_number(node)
 
-        for node in (*self.nodes, *self.writes):
-            lower(node)
+        for wanted in (*self.nodes, *self.writes):
+            for node in ancestry([wanted], is_known):
+                scope.lower(node)
         results = [b.transpose(scope.values[node], _order(node)) for node in self.writes]
         # A symbol that no tensor shows arrives as the size of an empty one.
         shown = {dims.symbol_name(size) for value in inputs for size in value.shape}
@@ -87,14 +86,14 @@ class Compiled:
     program: Program
     tensors: Sequence[tuple[int, str, tuple[int, ...]]]  # Positions, names and orders of axes.
     sizes: Sequence[tuple[int, str]]
-    result_axes: Sequence[list[int]]
+    results: Sequence[tuple[list[int], list[int]]]  # Transposes, and orders of strides.
 
     def __call__(self, reads: Sequence[torch.Tensor], sizes: Sequence[int]) -> list[torch.Tensor]:
         feeds = {name: array_of(reads[i]).transpose(order) for i, name, order in self.tensors}
         for i, name in self.sizes:
             feeds[name] = np.empty((0, sizes[i]), BOOL)
-        results = zip(self.program.run(feeds), self.result_axes, strict=True)
-        return [tensor_of(array.transpose(axes)) for array, axes in results]
+        results = zip(self.program.run(feeds), self.results, strict=True)
+        return [restrided(tensor_of(x.transpose(axes)), order) for x, (axes, order) in results]
 
 
 def _order(node: fx.Node) -> tuple[int, ...]:

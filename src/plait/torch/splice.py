@@ -9,6 +9,7 @@ from torch import fx
 
 from plait.formats.torch.scope import is_number
 from plait.options import Options
+from plait.torch.ancestry import ancestry
 from plait.torch.cluster import Cluster
 from plait.torch.division import Division
 from plait.torch.piece import Piece
@@ -37,8 +38,8 @@ def spliced(division: Division, weights: Collection[fx.Node], options: Options) 
                 pending += node.all_input_nodes
 
     def outside(node: fx.Node) -> fx.Node:
-        if node not in copies:
-            copies[node] = new.node_copy(node, outside)
+        for each in ancestry([node], copies.__contains__):
+            copies[each] = new.node_copy(each, copies.__getitem__)
         return copies[node]
 
     inputs = [

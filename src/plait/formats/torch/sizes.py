@@ -8,6 +8,7 @@ from functools import reduce
 from typing import Any
 
 import torch
+from torch.utils._sympy.symbol import SymT, symbol_is_type
 
 from plait.errors import UnsupportedError
 from plait.formats.torch.tensors import check_plain, dtype_of
@@ -51,6 +52,8 @@ class Symbols(dict[str, Dim]):
             return int(expression)
         if expression.is_Symbol and expression.name in self:
             return self[expression.name]
+        if expression.is_Symbol and symbol_is_type(expression, SymT.SIZE):
+            raise UnsupportedError("it takes a number that varies and is not known to be a size")
         if expression.is_Symbol:
             raise UnsupportedError("data decides one of its sizes")
         kind, arguments = type(expression).__name__, expression.args
