@@ -72,9 +72,7 @@ def imported(source: Path | bytes | ExportedProgram | Frozen, pins: Mapping[str,
         thawed: Imported = pickle.loads(source.content)
         return thawed
     if find_spec("torch") is None:
-        raise UnsupportedError(
-            'reading a .pt2 file needs PyTorch: install it with `pip install "plait[torch]"`'
-        )
+        raise UnsupportedError("reading a .pt2 file needs PyTorch: run `pip install torch`")
 
     from plait.formats.torch.archive import read_program
     from plait.formats.torch.importer import import_program

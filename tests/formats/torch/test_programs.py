@@ -206,7 +206,7 @@ def test_a_file_needs_none_of_its_classes_and_from_the_cache_no_torch(tmp_path, 
 
 def test_without_torch_the_error_says_how_to_get_it(monkeypatch, content):
     monkeypatch.setitem(sys.modules, "torch", None)
-    with pytest.raises(plait.UnsupportedError, match=r'pip install "plait\[torch\]"'):
+    with pytest.raises(plait.UnsupportedError, match=r"pip install torch"):
         plait.load(content, cache_dir=False)
 
 

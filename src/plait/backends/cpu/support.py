@@ -33,7 +33,7 @@ def refusal(node: Node) -> str | None:
 def runs_whole(node: Node) -> bool:
     """Whether a composite has a kernel. The others are decomposed, and then fused again."""
     if isinstance(node.op, Quantise):
-        to_integers = elements.is_native(node.output.dtype) and node.output.dtype.kind in "iu"
+        to_integers = node.output.dtype.char in "bBhH"
         return to_integers and all(x.dtype == node.op.precision == F32 for x in node.inputs[:2])
     if type(node.op) in LOWERINGS:
         return True
