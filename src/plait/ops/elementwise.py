@@ -266,9 +266,8 @@ class Cast(Elementwise):
         (x,) = inputs
         if elements.is_narrow(self.dtype):
             if elements.kind(self.dtype) != "f":
-                # Unspecified, but ONNX's own cases expect zero of a float that is out of range.
-                low, high = elements.integer_range(self.dtype)
-                fits = x.dtype.kind != "f" or (x > low - 1) & (x < high + 1)
+                # Unspecified, but ONNX's own cases expect a float that is out of range to wrap.
+                fits = x.dtype.kind != "f" or abs(x) < np.float32(2**31)
                 x = np.where(fits, x, 0).astype(I32)
             elif (form := elements.float_format(self.dtype)) and x.dtype != F32:
                 x = _rounded(x, form)

@@ -35,8 +35,7 @@ def cast(f: Function, x: Expr, dtype: DType) -> Expr:
         exact = F32 if np.can_cast(x.dtype, F32) else F64
         return _encode(f, x.astype(exact), form).astype(held_as(dtype))
     if x.dtype.kind == "f":
-        low, high = elements.integer_range(dtype)
-        x = f.select((x > low - 1) & (x < high + 1), x, 0)
+        x = f.select(abs(x) < 2**31, x, 0)
     return (x.astype(I32) & (1 << elements.bit_width(dtype)) - 1).astype(held_as(dtype))
 
 
