@@ -1,12 +1,16 @@
 """Settings and fixtures for the whole suite."""
 
 import os
+import shutil
+from importlib import import_module
 from pathlib import Path
 
 # These libraries read their settings when they are imported.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+HAS_GPU = bool(shutil.which("nvidia-smi")) and import_module("torch").cuda.is_available()
+os.environ["TRITON_INTERPRET"] = "0" if HAS_GPU else "1"
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -26,6 +30,11 @@ settings.load_profile("plait")
 pytest.register_assert_rewrite("tests.models")
 # `test_apart.py` runs these.
 collect_ignore = ["test_ray.py", "cli/test_cluster.py"]
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("there is no NVIDIA GPU that PyTorch can use")
 
 
 @pytest.fixture(scope="session", autouse=True)

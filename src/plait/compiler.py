@@ -17,11 +17,12 @@ from plait.options import Options
 from plait.passes import simplify
 from plait.passes.batch.search import given_batching, infer_batching
 from plait.passes.fence import fenced, unfenced
+from plait.plan.borders import Ends
 from plait.plan.checks import schedule_checks
 from plait.plan.partition import partition, without_slivers
 from plait.plan.pins import NO_PINS, Pins
 from plait.plan.placement import Placements, Policy
-from plait.plan.sharding import CacheSized, Workload
+from plait.plan.sharding import CacheSized, DeviceSized, Workload
 from plait.plan.strands import strands
 from plait.plan.tasks import Plan
 from plait.plan.views import as_views
@@ -30,6 +31,7 @@ from plait.runtime.fallback import ClusterCompiler
 from plait.runtime.interface import Interface
 from plait.runtime.machine import Routine, Runnable
 from plait.runtime.measured import Measured
+from plait.runtime.offload import Offloaded
 from plait.runtime.program import Program
 from plait.runtime.trial import Choices
 
@@ -64,9 +66,14 @@ def compile_module(module: Module, options: Options, *, optimise: bool = True) -
     else:
         runnable = compiler.routine(rest, compiler.policy)
         may_overlap = all(step.may_overlap for step in runnable.all_steps())
-    # Shards that run at once have threads of their own, against which OpenMP's would spin.
-    sharding = CacheSized(Workload.of(graph), options, may_overlap and not options.on_openmp)
-    program = Program(interface, runnable, sharding, options)
+    workload = Workload.of(graph)
+    if (backend := compiler.policy.accelerator) and (device := backend.accelerator):
+        shards = DeviceSized(workload, options, may_overlap, device)
+        program: Program = Offloaded(interface, runnable, shards, options, device)
+    else:
+        # Shards that run at once have threads of their own, against which OpenMP's would spin.
+        sharding = CacheSized(workload, options, may_overlap and not options.on_openmp)
+        program = Program(interface, runnable, sharding, options)
     return Compiled(program, compiler.warnings, compiler.clusters.has_failures)
 
 
@@ -94,7 +101,9 @@ class Compiler:
         self._options, self._rewrite = options, rewrite
         self.clusters = ClusterCompiler(options.strict)
         self.warnings: list[str] = []
-        if unable := [repr(each.name) for each in backends if each.precision != options.precision]:
+        # What an accelerator leaves to the host is seldom a product.
+        computing = backends[:1] if backends[0].accelerator else backends
+        if unable := [repr(each.name) for each in computing if each.precision != options.precision]:
             self.warn(
                 f"on this machine {' and '.join(unable)} cannot compute in {options.precision}, "
                 "and will run in f32"
@@ -123,21 +132,32 @@ class Compiler:
         return graph
 
     def routine(
-        self, graph: Graph, policy: Policy, placements: Placements | None = None, prefix: str = ""
+        self,
+        graph: Graph,
+        policy: Policy,
+        placements: Placements | None = None,
+        prefix: str = "",
+        ends: Ends | None = None,
     ) -> Routine:
         """`prefix` starts the names of its clusters."""
         placements = self._place(graph, policy) if placements is None else placements
         if len({(each.backend, each.strand) for each in placements.values() if each.backend}) > 1:
             placements = placements | as_views(graph, partition(graph, placements))
         clusters, executables = self.clusters.compile(graph, placements, policy)
-        plan = Plan(graph, clusters)
+        plan = Plan(graph, clusters, policy, ends)
         return assemble(plan, executables, policy, self._region, prefix, self._options.executor)
 
     def _region(
-        self, policy: Policy, step: str, number: int, graph: Graph, is_new: bool
+        self,
+        policy: Policy,
+        step: str,
+        ends: Sequence[Ends],
+        number: int,
+        graph: Graph,
+        is_new: bool,
     ) -> Routine:
-        graph = self.optimise(graph, policy) if is_new else graph
-        return self.routine(graph, policy, prefix=f"{step}.{number}.")
+        graph, own = (self.optimise(graph, policy), None) if is_new else (graph, ends[number - 1])
+        return self.routine(graph, policy, prefix=f"{step}.{number}.", ends=own)
 
     def _place(self, graph: Graph, policy: Policy) -> Placements:
         placements = policy.place(graph)

@@ -186,13 +186,13 @@ class Model:
         return profile
 
     def buffer(self, shape: int | Sequence[int], dtype: DTypeLike) -> np.ndarray[Any, Any]:
-        """An array of zeros that the model reads in place, even from its worker processes."""
-        workers, _ = self._workers, self._open()
+        """An array of zeros that the model reads in place, even from a worker or a GPU."""
+        workers, program = self._workers, self._open()
         try:
             form = np.broadcast_to(np.zeros((), dtype), shape)
             if form.dtype.hasobject:
                 raise TypeError("objects cannot be shared")
-            return (workers.buffer if workers else np.zeros)(form.shape, form.dtype)
+            return (workers or program).buffer(form.shape, form.dtype)
         except (TypeError, ValueError, MemoryError) as error:
             raise InputError(f"cannot make a buffer of {shape} and {dtype}: {error}") from None
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from plait.backends.registry import BUILT_IN, start
+from plait.backends.registry import is_built_in, start
 from plait.cache import programs
 from plait.cache.folder import Folder, key_of
 from plait.cache.records import Supplied, Unstorable
@@ -32,7 +32,7 @@ def obtain(
 ) -> Obtained:
     """`digest` identifies the model that `read` imports, and `folder` holds its external data."""
     names = sorted({*options.backends, *options.pin.values()})
-    others = [name for name in names if name not in BUILT_IN]
+    others = [name for name in names if not is_built_in(name)]
     trouble = f"the code of the backend {others[0]!r} may change unnoticed" if others else ""
     trouble = trouble if digest else "its content cannot be hashed"
     cache = Folder(options.cache_dir) if options.cache_dir and not trouble else None

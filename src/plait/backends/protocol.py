@@ -10,6 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+from plait.backends.accelerator import Accelerator
 from plait.backends.device import HOST, Device
 from plait.backends.watch import Watch
 from plait.errors import InputError
@@ -51,6 +52,7 @@ class Backend(ABC):
     name: str
     version = ""  # Of whatever decides its code. Nothing cached for another version is reused.
     on_host = True  # Whether it works on the CPU's cores.
+    accelerator: Accelerator | None = None  # Its memory, if callers can keep tensors there.
     follows_threads = False  # Whether a call keeps to its `THREADS`, and releases the GIL.
     is_storable = False  # Whether its executables are plain data, which the cache can hold.
     runs_quantised = False  # Whether it wants quantised weights as they are, and not as floats.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from functools import partial
 from pkgutil import resolve_name
@@ -14,17 +15,25 @@ GROUP = "plait.backends"
 
 # Not entry points themselves, so that Plait also runs from a source tree.
 BUILT_IN = {
+    "cuda": "plait.backends.cuda:CudaBackend",
     "cpu": "plait.backends.cpu:CpuBackend",
     "openvino": "plait.backends.openvino:OpenVinoBackend",
     "onnxruntime": "plait.backends.onnxruntime:OnnxRuntimeBackend",
     "reference": "plait.backends.reference:ReferenceBackend",
 }
+_ONE_GPU = re.compile(r"cuda:([0-9]+)")
+
+
+def is_built_in(name: str) -> bool:
+    return name in BUILT_IN or bool(_ONE_GPU.fullmatch(name))
 
 
 def start(name: str, options: Options) -> Backend:
-    load = partial(resolve_name, BUILT_IN[name]) if name in BUILT_IN else _plug_in(name)
+    gpu = _ONE_GPU.fullmatch(name)
+    kind, numbers = ("cuda", [int(gpu[1])]) if gpu else (name, [])
+    load = partial(resolve_name, BUILT_IN[kind]) if kind in BUILT_IN else _plug_in(name)
     try:
-        backend = load()(options)
+        backend = load()(options, *numbers)
     except PlaitError:
         raise
     except Exception as error:
@@ -35,7 +44,7 @@ def start(name: str, options: Options) -> Backend:
     return backend
 
 
-def _plug_in(name: str) -> Callable[[], Callable[[Options], object]]:
+def _plug_in(name: str) -> Callable[[], Callable[..., object]]:
     # Imported here, because it is slow to load and to ask.
     from importlib.metadata import entry_points
 

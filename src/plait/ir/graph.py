@@ -50,6 +50,16 @@ class Value:
         """The number in a constant of one element, whatever its rank."""
         return self.data.item() if self.data is not None and self.data.size == 1 else None
 
+    def depends_on(self, other: Value) -> bool:
+        pending, seen = [self], {self}
+        for each in pending:
+            if each is other:
+                return True
+            fresh = [x for x in each.node.inputs if x not in seen] if each.node else []
+            seen.update(fresh)
+            pending += dict.fromkeys(fresh)
+        return False
+
     def __repr__(self) -> str:
         return f"<{self.op.name if self.op else self.name or 'constant'}: {self.type}>"
 

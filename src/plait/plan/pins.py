@@ -11,7 +11,7 @@ from plait.ir import Node, Source, Sources
 
 class Pins:
     def __init__(self, pins: Mapping[str, Backend], sources: Sources) -> None:
-        self._pins = pins
+        self._pins, self.backends = pins, tuple(pins.values())
         known = _words(sources) if pins else set()
         for word in pins:
             if word not in known:

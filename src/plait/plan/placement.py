@@ -12,6 +12,7 @@ from plait.errors import UnsupportedError
 from plait.ir import Graph, Node, describe
 from plait.ops.host import Deferred, HostOp, Opaque
 from plait.plan.pins import NO_PINS, Pins
+from plait.plan.steering import steering_nodes
 
 
 @dataclass(frozen=True)
@@ -31,9 +32,23 @@ class Policy:
     last_resort: Backend | None = None
     pins: Pins = NO_PINS
     inherited: Backend | None = None  # The pin of the branch or loop around these nodes.
+    is_for_region: bool = False
+
+    @property
+    def accelerator(self) -> Backend | None:
+        """The first backend that has memory of its own."""
+        backends = (*self.named, *self.pins.backends)
+        return next((backend for backend in backends if backend.accelerator), None)
 
     def place(self, graph: Graph) -> Placements:
-        return {node: self.choose(node, {}) for node in graph.nodes}
+        placements = {node: self.choose(node, {}) for node in graph.nodes}
+        for node in steering_nodes(graph, self.is_for_region) if self.accelerator else ():
+            backend, pinned = placements[node].backend, placements[node].pinned
+            if backend and backend.accelerator and not pinned:
+                # A round trip to the device would stall it. Pinned, since that is no fallback.
+                away = {each: "shapes stay on the host" for each in self.named if each.accelerator}
+                placements[node] = replace(self.choose(node, away), pinned=True)
+        return placements
 
     def choose(self, node: Node, failures: Mapping[Backend, str]) -> Placement:
         """`failures` are the backends that have taken the node and could not compile it."""
@@ -60,7 +75,7 @@ class Policy:
 
     def within(self, node: Node) -> Policy:
         """The policy for the regions of a node that runs on the host."""
-        return replace(self, inherited=self.pins.of(node) or self.inherited)
+        return replace(self, inherited=self.pins.of(node) or self.inherited, is_for_region=True)
 
     def preferring(self, backend: Backend) -> Policy:
         return replace(self, named=tuple(dict.fromkeys((backend, *self.named))))

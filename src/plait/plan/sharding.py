@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+from plait.backends.accelerator import Accelerator
 from plait.hardware import cache_bytes_per_core
 from plait.ir import Dim, Graph, Sizes, Value, dims
 from plait.options import Options
@@ -18,11 +19,23 @@ from plait.plan import cost
 _LEAST_FLOPS, _FLOPS_PER_WEIGHT_BYTE = 100e6, 128
 # Cores that each take whole shards may idle for this much of the time, and still win.
 _IDLE_SHARE = 0.1
+# A shard on an accelerator stops growing at milliseconds of arithmetic, or at so many bytes.
+_DEVICE_FLOPS, _DEVICE_ACTIVATIONS, _DEVICE_TRANSFER = 2 * 10**12, 1 << 30, 1 << 27
+# One is being staged, one goes up, one computes and one comes down.
+_DEVICE_LANES = 4
 
 
 class Cut(NamedTuple):
     size: int  # The rows in each shard but the last.
     lanes: int = 1  # How many shards run at once.
+    is_static: bool = False  # Whether the last is padded to one of a few sizes.
+
+    def padded(self, rows: int) -> int:
+        """Static sizes are the powers of two, and one and a half times those."""
+        if not self.is_static or rows <= 4:
+            return rows
+        step = 1 << (rows - 1).bit_length() - 2
+        return min(-(-rows // step) * step, self.size)
 
 
 class Sharding(Protocol):
@@ -90,6 +103,27 @@ class CacheSized:
         if len(cuts) > 1 and not (is_worth_a_thread and _idle_share(rows, cuts[0]) <= _IDLE_SHARE):
             cuts.reverse()
         return [cut for cut in cuts if cut.lanes == 1 or cut.size < rows]
+
+
+@dataclass(frozen=True)
+class DeviceSized:
+    """Shards that fill an accelerator, and of which some are copied while another computes."""
+
+    workload: Workload
+    options: Options
+    may_overlap: bool
+    accelerator: Accelerator
+
+    def cuts(self, rows: int, one_row: Mapping[str, int], fixed: int | None) -> list[Cut]:
+        sizes, work = _with_guesses(one_row), self.workload
+        most = min(
+            _DEVICE_FLOPS // max(sizes(work.flops), 1),
+            _DEVICE_ACTIVATIONS // max(sizes(work.activations), 1),
+            _DEVICE_TRANSFER // max(sizes(work.interface), 1),
+        )
+        size = fixed or self.options.batch_size or 1 << max(most, 1).bit_length() - 1
+        overlaps = self.may_overlap and rows > size
+        return [Cut(size, _DEVICE_LANES * self.accelerator.replicas if overlaps else 1, True)]
 
 
 @dataclass(frozen=True)

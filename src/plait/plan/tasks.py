@@ -12,7 +12,11 @@ from typing import NamedTuple
 
 from plait.backends.device import HOST, Device
 from plait.ir import Graph, Node, Value
+from plait.plan.borders import Ends, borders
 from plait.plan.partition import Cluster
+from plait.plan.placement import Policy
+
+_HOST_ONLY = Policy(())
 
 
 class Slot(NamedTuple):
@@ -36,17 +40,25 @@ class Task:
 
 
 class Plan:
-    """The graph's inputs are the first slots. They and its outputs are on the host."""
+    """The graph's inputs are the first slots. By default they and its outputs are on the host."""
 
-    def __init__(self, graph: Graph, clusters: Sequence[Cluster]) -> None:
-        self.graph = graph
+    def __init__(
+        self,
+        graph: Graph,
+        clusters: Sequence[Cluster],
+        policy: Policy = _HOST_ONLY,
+        ends: Ends | None = None,
+    ) -> None:
+        self.graph, self._policy = graph, policy
+        ends = ends or Ends.on_host(graph.inputs, graph.outputs)
         self.tasks: list[Task] = []
-        self.slots = {Slot(value, HOST): number for number, value in enumerate(graph.inputs)}
-        self._origins: dict[Value, Device] = {}
+        self.slots = {slot: i for i, slot in enumerate(map(Slot, graph.inputs, ends.inputs))}
+        self.regions: dict[Node, Sequence[Ends]] = {}
+        self._origins: dict[Value, Device] = dict(self.slots.keys())
         self._writers: dict[int | Node, int] = {}  # The task of each slot, and of each definer.
         for cluster in clusters:
             self._add_cluster(cluster)
-        self.results = [self._fetch(value, HOST) for value in graph.outputs]
+        self.results = list(map(self._fetch, graph.outputs, ends.outputs))
 
     def _add_cluster(self, cluster: Cluster) -> None:
         if backend := cluster.backend:
@@ -54,8 +66,9 @@ class Plan:
             writes = [Slot(value, backend.device(value.type)) for value in cluster.writes]
         else:
             (node,) = cluster.nodes
-            reads = [self._fetch(value, HOST) for value in node.inputs]
-            writes = [Slot(value, HOST) for value in node.outputs]
+            ends, self.regions[node] = borders(node, self._policy)
+            reads = list(map(self._fetch, node.inputs, ends.inputs))
+            writes = list(map(Slot, node.outputs, ends.outputs))
             self._writers[node] = len(self.tasks)
         self._origins.update(writes)
         self._add(cluster, reads, writes, cluster.definers)
@@ -64,7 +77,7 @@ class Plan:
         """The slot of a value on a device. The first reader there brings it, for all the others."""
         slot = Slot(value, device)
         if slot not in self.slots:
-            if value.data is not None:
+            if value.data is not None and device is HOST:
                 return self.slots.setdefault(slot, len(self.slots))
             source = self._origins[value] if device is HOST else HOST
             self._add(Transfer(source, device), [self._fetch(value, source)], [slot], ())

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import count
 from typing import TypeAlias
@@ -10,6 +10,7 @@ from typing import TypeAlias
 from plait.backends.protocol import Executable
 from plait.ir import Graph
 from plait.ops import Concat, Slice
+from plait.plan.borders import Ends
 from plait.plan.checks import schedule_checks
 from plait.plan.partition import Cluster
 from plait.plan.placement import Policy
@@ -20,8 +21,8 @@ from plait.runtime.machine import Routine
 from plait.runtime.sizes import Checker
 from plait.runtime.steps import HostStep, Join, Move, Part, Segment, Step
 
-# Takes a policy and the name of a step, and then what `host.Compile` does.
-CompileRegion: TypeAlias = Callable[[Policy, str, int, Graph, bool], Routine]
+# Takes a policy, the name of a step and its regions' ends, and then what `host.Compile` does.
+CompileRegion: TypeAlias = Callable[[Policy, str, Sequence[Ends], int, Graph, bool], Routine]
 
 
 def assemble(
@@ -34,11 +35,15 @@ def assemble(
 ) -> Routine:
     checks, slots, numbers = schedule_checks(plan.graph), list(plan.slots), count(1)
     backends = {cluster.backend for cluster in executables if cluster.backend}
+    read = {slot for task in plan.tasks for slot in task.reads}
     steps: list[Step] = []
     for task in plan.tasks:
         if isinstance(work := task.work, Transfer):
             value = slots[task.reads[0]].value
-            steps.append(Move(task, work, value.node.sources if value.node else (), value.name))
+            steps.append(
+                move := Move(task, work, value.node.sources if value.node else (), value.name)
+            )
+            move.is_for_caller = not prefix and read.isdisjoint(task.writes)
             continue
         name, node = f"{prefix}{next(numbers)}", work.nodes[0]
         if work.backend:
@@ -48,7 +53,8 @@ def assemble(
         elif isinstance(node.op, Slice):
             steps.append(Part(task, work, name, node.op))
         else:
-            action = host_action(node, partial(compile_region, policy.within(node), name))
+            inner = partial(compile_region, policy.within(node), name, plan.regions[node])
+            action = host_action(node, inner)
             check = Checker(checks[node]) if checks[node] else None
             steps.append(HostStep(task, work, name, action, check))
     return Routine(plan, steps, checks[None], executor or default_executor(steps))

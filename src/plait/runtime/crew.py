@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Sized
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from contextvars import copy_context
 from functools import cache
 from typing import Protocol
 
@@ -97,7 +98,7 @@ class Crew:
         if self._agenda.ready and self._uninvited:
             self._uninvited -= 1
             with suppress(RuntimeError):  # No thread can start, as while Python exits.
-                helper_threads().submit(self._help, run)
+                helper_threads().submit(copy_context().run, self._help, run)
 
 
 @cache

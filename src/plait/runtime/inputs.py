@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from plait.backends.accelerator import Resident, on_host
 from plait.errors import InputError
 from plait.ir import BOX, Array, Check, Declared, DType, Sizes, TensorType, dims, elements
 from plait.ops import Cast
@@ -47,7 +48,7 @@ def as_boxed_input(spec: TensorSpec, given: Any) -> Any:
     if given is None and spec.optional:
         return None
     if spec.kind == "tensor":
-        return as_input(spec, given)
+        return as_input(spec, on_host(given))
     if not isinstance(given, Mapping if spec.kind == "map" else list | tuple):
         raise InputError(
             f"input {spec.name!r}: expected a {spec.kind}, found {type(given).__name__}"
@@ -57,9 +58,17 @@ def as_boxed_input(spec: TensorSpec, given: Any) -> Any:
     return [np.require(as_input(spec, item), requirements=["C", "A"]) for item in given]
 
 
-def as_input(spec: TensorSpec, given: Any) -> Array:
-    """An array of the input's type: `given` itself, where it is one."""
-    array = given if type(given) is np.ndarray else _as_array(spec, given)
+def as_input(spec: TensorSpec, given: Any) -> Any:
+    """A tensor of the input's type: `given` itself, where it is one."""
+    if type(given) is np.ndarray:
+        array = given
+    elif not isinstance(given, Resident):
+        array = _as_array(spec, given)
+    elif given.dtype == spec.dtype:
+        return given
+    else:
+        found = f"{given.dtype} on {given.device.name}, where Plait converts nothing"
+        raise InputError(f"input {spec.name!r}: expected {spec.dtype}, found {found}")
     if spec.dtype is not None and (array.dtype != spec.dtype or spec.dtype.kind == "O"):
         array = _converted(spec, array, spec.dtype)
     return array

@@ -7,9 +7,10 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, Protocol
 
+from plait.backends.device import HOST
 from plait.backends.watch import Watch
-from plait.ir import Check, Value
-from plait.plan.tasks import Plan
+from plait.ir import Check
+from plait.plan.tasks import Plan, Slot
 from plait.runtime.arena import Arena
 from plait.runtime.executors import EXECUTORS, Linear
 from plait.runtime.sizes import Checker, Symbols
@@ -39,7 +40,7 @@ class Routine:
         """There is a step for each of the plan's tasks. `checks` come before any."""
         self.steps, self.executor = steps, executor
         self._runs = [step.run for step in steps]
-        self._initial = [_frozen(slot.value) for slot in plan.slots][len(plan.graph.inputs) :]
+        self._initial = list(map(_frozen, plan.slots))[len(plan.graph.inputs) :]
         self._results = plan.results
         self._check = Checker(checks) if checks else None
         kind = EXECUTORS[executor] if len(steps) > 1 else Linear
@@ -98,8 +99,9 @@ class Routine:
                 span.arena_bytes, span.live_bytes = layout.size, layout.live
 
 
-def _frozen(value: Value) -> Any:
-    if value.data is None:
+def _frozen(slot: Slot) -> Any:
+    value = slot.value
+    if value.data is None or slot.device is not HOST:
         return None
     view = value.data.view() if value.data.flags.c_contiguous else value.data.copy()
     view.flags.writeable = False

@@ -14,14 +14,14 @@ import numpy as np
 from plait.backends.protocol import THREADS
 from plait.backends.watch import UNWATCHED, Watch
 from plait.errors import BackendError, InputError
-from plait.ir import Array, Batching
+from plait.ir import Array, Batching, DType
 from plait.options import Options
 from plait.plan.sharding import Cut, Sharding
 from plait.runtime import timing
 from plait.runtime.cache import Lru
 from plait.runtime.interface import Interface, Shapes
 from plait.runtime.machine import Runnable
-from plait.runtime.shards import Shards
+from plait.runtime.shards import TENSORS, Shards
 from plait.runtime.sizes import Symbols
 from plait.runtime.trace import Span
 
@@ -32,7 +32,7 @@ _RACE_SECONDS = 0.3
 
 
 @contextmanager
-def _reporting_memory() -> Iterator[None]:
+def reporting_memory() -> Iterator[None]:
     try:
         yield
     except MemoryError as error:
@@ -56,36 +56,29 @@ class Program:
         if logger.isEnabledFor(logging.DEBUG) and not watch.probe:
             return self._logged(feeds, watch, state)
         try:
-            inputs = self.interface.read(feeds, state)
-            way = self._ways.get(_shapes(inputs), self._first_way)
-            if isinstance(way, Shards):
-                return _owned(way.run(self._call, inputs, watch), _identities(inputs))
-            results = self._call(inputs, way.copy(), watch)
-            return _owned(results, _identities(inputs)) if self.routine.may_share else results
+            return self._run(self._read(feeds, state), watch)
         except MemoryError:
             # Entered only here, since that takes a microsecond.
-            with _reporting_memory():
+            with reporting_memory():
                 raise
 
     def warm_up(self, feeds: Mapping[str, Any], state: Sequence[Array] = ()) -> None:
-        with _reporting_memory():
-            inputs = self.interface.read(feeds, state)
-            first, *others = ways = self._all_ways(shapes := _shapes(inputs))
+        with reporting_memory():
+            inputs = self._read(feeds, state)
+            first, *others = ways = self._all_ways(shapes := shapes_of(inputs))
             for way in ways:
-                for number in way.unlike_shards() if isinstance(way, Shards) else [0]:
-                    shard, symbols = _shard(way, inputs, number)
-                    self.routine.warm_up(self._laid_out(shard), symbols, UNWATCHED)
+                self._warm_up(way, inputs)
             self._ways.put(shapes, self._fastest(ways, inputs) if others else first)
 
     def check(self, feeds: Mapping[str, Any]) -> None:
         """Refuse inputs as a call would before it starts."""
-        self._all_ways(_shapes(self.interface.read(feeds)))
+        self._all_ways(shapes_of(self._read(feeds)))
 
     def trace(self, feeds: Mapping[str, Any], state: Sequence[Array] = ()) -> Span:
         """The record of one shard alone, after runs that have paid for what happens only once."""
-        with _reporting_memory():
-            inputs = self.interface.read(feeds, state)
-            way = self._ways.get(_shapes(inputs), self._first_way)
+        with reporting_memory():
+            inputs = self._read(feeds, state)
+            way = self._ways.get(shapes_of(inputs), self._first_way)
             self._call(*_shard(way, inputs, 0), UNWATCHED)
             self._call(*_shard(way, inputs, 0), UNWATCHED.probed(Span()))
             shard, root = _shard(way, inputs, 0), Span()
@@ -94,9 +87,27 @@ class Program:
         del results
         return root
 
+    def buffer(self, shape: tuple[int, ...], dtype: DType) -> Array:
+        return np.zeros(shape, dtype)
+
+    def _read(self, feeds: Mapping[str, Any], state: Sequence[Array] = ()) -> list[Any]:
+        return self.interface.read(feeds, state)
+
+    def _run(self, inputs: list[Any], watch: Watch) -> list[Any]:
+        way = self._ways.get(shapes_of(inputs), self._first_way)
+        if isinstance(way, Shards):
+            return _owned(way.run(self._call, inputs, watch), _identities(inputs))
+        results = self._call(inputs, way.copy(), watch)
+        return _owned(results, _identities(inputs)) if self.routine.may_share else results
+
+    def _warm_up(self, way: Symbols | Shards, inputs: list[Any]) -> None:
+        for number in way.unlike_shards() if isinstance(way, Shards) else [0]:
+            shard, symbols = _shard(way, inputs, number)
+            self.routine.warm_up(self._laid_out(shard), symbols, UNWATCHED)
+
     def _batch_facts(self, way: Symbols | Shards) -> dict[str, Any]:
         interface, batching = self.interface, self.interface.batching
-        cut = (way.count, *way.cut) if isinstance(way, Shards) else (1, None, 1)
+        cut = (way.count, *way.cut[:2]) if isinstance(way, Shards) else (1, None, 1)
         facts = dict(zip(("shards", "shard_size", "at_once"), cut, strict=True))
         if isinstance(batching, str):
             return {"axes": None, "reason": batching, **facts}
@@ -139,7 +150,7 @@ class Program:
 
         def way(cut: Cut) -> Symbols | Shards:
             assert rows is not None
-            is_whole = cut.size >= rows and not fixed
+            is_whole = cut.size >= rows == cut.padded(rows) and not fixed
             return whole() if is_whole else Shards(interface, shapes, rows, cut, threads)
 
         fixed = batching.fixed if isinstance(batching, Batching) else None
@@ -181,8 +192,8 @@ _FACTS = (
 )
 
 
-def _shapes(inputs: Sequence[Any]) -> Shapes:
-    return tuple([x.shape if type(x) is np.ndarray else None for x in inputs])
+def shapes_of(inputs: Sequence[Any]) -> Shapes:
+    return tuple([x.shape if isinstance(x, TENSORS) else None for x in inputs])
 
 
 def _shard(way: Symbols | Shards, inputs: list[Any], number: int) -> tuple[list[Any], Symbols]:

@@ -8,10 +8,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from plait.backends.accelerator import Resident
 from plait.backends.protocol import THREADS
 from plait.backends.watch import Watch
 from plait.errors import InputError
-from plait.ir import BOX, Array, Batching, Sizes, TensorType, dims
+from plait.ir import BOX, Array, Batching, DType, Sizes, TensorType, dims
 from plait.plan.sharding import Cut
 from plait.runtime.crew import Crew, Independent
 from plait.runtime.inputs import format_shape
@@ -20,6 +21,9 @@ from plait.runtime.sizes import Symbols
 
 # Runs the model once. It may write results into the arrays that it is given for them.
 Call: TypeAlias = Callable[[Sequence[Any], Symbols, Watch, Sequence[Array | None]], list[Any]]
+Allocate: TypeAlias = Callable[[tuple[int, ...], DType], Any]
+
+TENSORS = np.ndarray, Resident
 
 
 class Shards:
@@ -40,8 +44,10 @@ class Shards:
         # Of the whole results that can be allocated before any shard has run.
         self.shapes = list(map(self._known_shape, interface.result_types, self.batching.outputs))
 
-    def run(self, call: Call, inputs: Sequence[Any], watch: Watch) -> list[Any]:
-        results = _Results(self)
+    def run(
+        self, call: Call, inputs: Sequence[Any], watch: Watch, allocate: Allocate = np.empty
+    ) -> list[Any]:
+        results = _Results(self, allocate)
 
         def run_shard(number: int, watch: Watch) -> None:
             span, size = self._span(number), self._size(number)
@@ -86,17 +92,17 @@ class Shards:
 
     def _size(self, number: int) -> int:
         fixed, rows = self.batching.fixed, len(self._span(number))
-        return max(-(-rows // fixed), 1) * fixed if fixed else rows
+        return max(-(-rows // fixed), 1) * fixed if fixed else self.cut.padded(rows)
 
 
 class _Results:
     """Those of one call."""
 
-    def __init__(self, shards: Shards) -> None:
-        self._shards, self._axes = shards, shards.batching.outputs
+    def __init__(self, shards: Shards, allocate: Allocate) -> None:
+        self._shards, self._axes, self._allocate = shards, shards.batching.outputs, allocate
         self._allocating = threading.Lock()
         self.wholes: list[Any] = [
-            shape and np.empty(shape, type_.dtype)
+            shape and allocate(shape, type_.dtype)
             for shape, type_ in zip(shards.shapes, shards.interface.result_types, strict=True)
         ]
 
@@ -119,14 +125,15 @@ class _Results:
                 _rows(whole, axis, span)[...] = _rows(result, axis, range(len(span)))
 
     def _whole(self, position: int, axis: int, size: int, part: Any) -> Array:
-        shape = np.shape(part) if isinstance(part, np.ndarray) else ()
+        shape = part.shape if isinstance(part, TENSORS) else ()
         name, rows = self._shards.interface.outputs[position].name, self._shards.rows
         if shape[axis : axis + 1] != (size,):
             found = f"the shape {format_shape(shape)}, whose axis {axis} is not the batch"
             raise InputError(f"output {name!r}: a shard of {size} rows gives {found}")
         with self._allocating:
             if self.wholes[position] is None:
-                self.wholes[position] = np.empty(with_size(shape, axis, rows) or (), part.dtype)
+                whole_shape = with_size(shape, axis, rows) or ()
+                self.wholes[position] = self._allocate(whole_shape, part.dtype)
         whole: Array = self.wholes[position]
         if whole.shape != with_size(shape, axis, rows):
             other = with_size(whole.shape, axis, size) or ()
@@ -135,15 +142,18 @@ class _Results:
         return whole
 
 
-def _rows(array: Array, axis: int, span: range) -> Array:
+def _rows(array: Any, axis: int, span: range) -> Any:
     return array[(slice(None),) * axis + (slice(span.start, span.stop),)]
 
 
-def _padded(array: Array, axis: int, size: int) -> Array:
+def _padded(array: Array | Resident, axis: int, size: int) -> Array | Resident:
     """Its last row is repeated, since the model may refuse other numbers."""
-    rows = array.shape[axis]
+    rows, shape = array.shape[axis], with_size(array.shape, axis, size) or ()
     if rows == size:
         return array
-    if rows:
-        return array.take(np.arange(size), axis, mode="clip")
-    return np.zeros(with_size(array.shape, axis, size) or (), array.dtype)
+    if not rows:
+        return np.zeros(shape, array.dtype)
+    padded = array.beside(shape) if isinstance(array, Resident) else np.empty(shape, array.dtype)
+    _rows(padded, axis, range(rows))[...] = array
+    _rows(padded, axis, range(rows, size))[...] = _rows(array, axis, range(rows - 1, rows))
+    return padded

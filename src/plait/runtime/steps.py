@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from plait.backends.accelerator import DeviceFull, Resident, on_host
 from plait.backends.device import HOST, Device
 from plait.backends.memory import address_of
 from plait.backends.protocol import THREADS, Backend, Bound, Executable
@@ -35,6 +36,8 @@ Slots: TypeAlias = list[Any]
 # Other backends' threads are put to sleep before a segment that lasts longer than waking them.
 _WORTH_A_REST = 100e-6
 _PROFILED_SIGNATURES = 16
+# Among the symbols of a call whose results are to stay on the accelerator.
+RESIDENT = "#resident"
 
 
 class NodeFacts(NamedTuple):
@@ -68,17 +71,28 @@ class Step(ABC):
 
 
 class Move(Step):
+    is_for_caller = False  # Whether it brings to the host what only the caller reads.
+
     def __init__(self, task: Task, transfer: Transfer, sources: Sources, input_name: str) -> None:
         super().__init__(task)
         source, target = self.devices = transfer
         self.where = f"{source.name} -> {target.name}"
         self.cargo = f"a result of {describe(sources)}" if sources else f"the input {input_name!r}"
         (self.host_slot,) = task.writes if target is HOST else task.reads
+        self._target = target
         self._move = source.download if target is HOST else target.upload
 
     def run(self, slots: Slots, symbols: Symbols, watch: Watch) -> None:
+        tensor = slots[self.reads[0]]
         try:
-            slots[self.writes[0]] = self._move(slots[self.reads[0]])
+            if self._target is HOST:
+                stays = self.is_for_caller and RESIDENT in symbols and isinstance(tensor, Resident)
+            else:
+                stays = isinstance(tensor, Resident) and tensor.device is self._target
+                tensor = tensor if stays else on_host(tensor)
+            slots[self.writes[0]] = tensor if stays else self._move(tensor)
+        except DeviceFull:
+            raise
         except Exception as error:
             failure = f"the transfer {self.where} of {self.cargo} failed: {cause_of(error)}"
             raise BackendError(failure) from error
@@ -196,7 +210,8 @@ class Segment(ClusterStep):
         super().__init__(task, cluster, name)
         assert cluster.backend
         self.backend, self.where = cluster.backend, cluster.backend.name
-        self._executable, self.may_overlap = executable, self.backend.follows_threads
+        self._executable = executable
+        self.may_overlap = self.backend.follows_threads or not self.backend.on_host
         self._types = [value.type for value in cluster.writes]
         self.devices = [self.backend.device(type_) for type_ in self._types]
         self._symbols = sorted(cluster.graph.symbols) + [THREADS] * self.backend.follows_threads

@@ -124,7 +124,8 @@ def traced(step: Step, slots: Slots, symbols: Symbols, watch: Watch) -> None:
         span.hold(span.arena_bytes, span.start)
         span.symbols = symbols.copy()
     elif isinstance(step, Move):
-        span.moved_bytes = slots[step.host_slot].nbytes
+        stayed = slots[step.writes[0]] is slots[step.reads[0]]
+        span.moved_bytes = 0 if stayed else slots[step.host_slot].nbytes
     for result in (slots[slot] for slot in step.writes):
         # What a region made has been counted there.
         if isinstance(result, np.ndarray) and id(result) not in given and not span.inner:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -114,7 +114,7 @@ def _overwritable(step: Step, result: Buffer) -> list[Buffer]:
     blocked = {
         x.buffer
         for position, x in enumerate(step.operands)
-        if position < step.pointwise_from or (x.layout, x.offset) != (out.layout, 0)
+        if position < step.pointwise_from or replace(x, buffer=result) != out
     }
     return [
         x.buffer for x in step.operands if x.buffer not in blocked and x.buffer.size == result.size

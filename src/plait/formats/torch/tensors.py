@@ -15,6 +15,15 @@ _DTYPES: dict[torch.dtype, DType] = {
     torch.bfloat16: _BFLOAT16,
     **{getattr(torch, name): np.dtype(name) for name in _SHARED.split()},
 }
+_TORCH_DTYPES = {ours: theirs for theirs, ours in _DTYPES.items()}
+
+
+def has_type(dtype: DType) -> bool:
+    return dtype in _TORCH_DTYPES
+
+
+def torch_dtype(dtype: DType) -> torch.dtype:
+    return _TORCH_DTYPES[dtype]
 
 
 def dtype_of(dtype: torch.dtype) -> DType:

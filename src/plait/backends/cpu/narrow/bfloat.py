@@ -50,21 +50,10 @@ def round_before_view(b: Builder, x: Value, view: ops.Movement) -> Value:
 def skip_in_halves(b: Builder, x: Value, branch: Value) -> Value | None:
     """A skip connection reads what its branch has read, so that no float32 copy is written."""
     rounded = b.existing(ToBfloat(), x)
-    if not (rounded and x.node and x.shape == branch.shape and _depends(branch, rounded)):
+    if not (rounded and x.node and x.shape == branch.shape and branch.depends_on(rounded)):
         return None
     bits = b.elementwise(Shift(left=True), b.cast(rounded, np.dtype(np.uint32)), 16)
     return b.add(b.apply(BitCast(F32), bits), branch)
-
-
-def _depends(value: Value, on: Value) -> bool:
-    pending, seen = [value], {value}
-    for each in pending:
-        if each is on:
-            return True
-        fresh = [x for x in each.node.inputs if x not in seen] if each.node else []
-        seen.update(fresh)
-        pending += dict.fromkeys(fresh)
-    return False
 
 
 RULES = (multiply_halves, round_before_view, skip_in_halves)

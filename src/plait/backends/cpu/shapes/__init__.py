@@ -6,7 +6,7 @@ from pkgutil import iter_modules
 from plait.backends.cpu.shapes.fixer import fix_shapes
 from plait.backends.cpu.shapes.rules import RULES
 from plait.backends.cpu.shapes.schedule import Routine, Schedule, Step
-from plait.backends.cpu.shapes.tensor import Buffer, Tensor
+from plait.backends.tensor import Buffer, Tensor
 
 __all__ = ["RULES", "Buffer", "Routine", "Schedule", "Step", "Tensor", "fix_shapes"]
 

@@ -6,7 +6,7 @@ from plait import ops
 from plait.backends.cpu.kernels import attention, normalise
 from plait.backends.cpu.shapes.rules import Site, float32_only, shapes_for
 from plait.backends.cpu.shapes.schedule import innermost
-from plait.backends.cpu.shapes.tensor import Tensor, coalesce
+from plait.backends.tensor import Tensor, coalesce
 from plait.ir import F32
 from plait.ops.composites import LogSoftmax
 

@@ -11,7 +11,7 @@ from plait.backends.cpu.kernels import control
 from plait.backends.cpu.shapes.fixer import Fixer
 from plait.backends.cpu.shapes.rules import Site, shapes_for
 from plait.backends.cpu.shapes.schedule import Region, Schedule
-from plait.backends.cpu.shapes.tensor import Tensor, coalesce
+from plait.backends.tensor import Tensor, coalesce
 from plait.ir import BOX, I64, Graph, Node
 from plait.ops.control import If, Loop, Nested
 

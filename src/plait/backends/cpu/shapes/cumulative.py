@@ -5,7 +5,7 @@ from __future__ import annotations
 from plait.backends.cpu.kernels.cumulative import cumulate_across, cumulate_along
 from plait.backends.cpu.shapes.lines import along
 from plait.backends.cpu.shapes.rules import Site, native_types, shapes_for
-from plait.backends.cpu.shapes.tensor import Tensor
+from plait.backends.tensor import Tensor
 from plait.ops.cumulative import Cumulative
 
 

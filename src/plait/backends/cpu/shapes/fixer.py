@@ -12,8 +12,8 @@ from plait.backends.cpu.formula import Formula, Fused
 from plait.backends.cpu.shapes.products import channels_last, margins, padding_of, product_conv
 from plait.backends.cpu.shapes.rules import RULES, Site
 from plait.backends.cpu.shapes.schedule import Schedule
-from plait.backends.cpu.shapes.tensor import Tensor
 from plait.backends.cpu.target import Target
+from plait.backends.tensor import Tensor
 from plait.ir import Graph, Node, Value
 from plait.ops import Concat
 

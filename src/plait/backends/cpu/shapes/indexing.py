@@ -5,7 +5,7 @@ from __future__ import annotations
 from plait.backends.cpu.kernels import indexing
 from plait.backends.cpu.shapes.lines import along
 from plait.backends.cpu.shapes.rules import Site, native_types, shapes_for
-from plait.backends.cpu.shapes.tensor import Tensor, coalesce
+from plait.backends.tensor import Tensor, coalesce
 from plait.ir import Node, dims
 from plait.ops.indexing import Gather, GatherElements, GatherND, Scatter, ScatterElements, ScatterND
 

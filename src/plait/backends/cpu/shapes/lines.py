@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from plait.backends.cpu.shapes.tensor import Tensor, coalesce
+from plait.backends.tensor import Tensor, coalesce
 
 
 def along(axis: int, order: Sequence[int], *tensors: Tensor) -> list[Tensor]:

@@ -7,7 +7,7 @@ from itertools import accumulate
 from plait import ops
 from plait.backends.cpu.kernels import movement
 from plait.backends.cpu.shapes.rules import Site, shapes_for
-from plait.backends.cpu.shapes.tensor import Tensor
+from plait.backends.tensor import Tensor
 
 
 @shapes_for(ops.Reshape)

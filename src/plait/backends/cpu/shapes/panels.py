@@ -11,7 +11,7 @@ from plait.backends.cpu.formula import Formula
 from plait.backends.cpu.kernels.product import product
 from plait.backends.cpu.kernels.tiling import choose_tiling
 from plait.backends.cpu.shapes.schedule import Schedule
-from plait.backends.cpu.shapes.tensor import Tensor, coalesce
+from plait.backends.tensor import Tensor, coalesce
 from plait.ir import F32, I32, dims
 
 

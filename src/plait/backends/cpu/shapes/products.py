@@ -17,7 +17,7 @@ from plait.backends.cpu.narrow.ops import Narrow
 from plait.backends.cpu.shapes.panels import add_product, packed_panels
 from plait.backends.cpu.shapes.rules import RULES, Result, Site, float32_only, shapes_for
 from plait.backends.cpu.shapes.schedule import Schedule, innermost
-from plait.backends.cpu.shapes.tensor import Tensor
+from plait.backends.tensor import Tensor
 from plait.ir import F32, I32, Array, Node, Shape, dims
 from plait.ops.window import Filtering
 

@@ -9,7 +9,7 @@ from plait import ops
 from plait.backends.cpu.kernels import reduce
 from plait.backends.cpu.shapes.rules import Site, native_types, shapes_for
 from plait.backends.cpu.shapes.schedule import Schedule
-from plait.backends.cpu.shapes.tensor import Tensor, coalesce
+from plait.backends.tensor import Tensor, coalesce
 from plait.ir import dims
 from plait.ops.reduce import ReduceProd
 

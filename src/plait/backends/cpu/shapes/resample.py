@@ -5,7 +5,7 @@ from __future__ import annotations
 from plait.backends.cpu.kernels.resample import resample_pixels, resample_planes
 from plait.backends.cpu.shapes.products import channels_last
 from plait.backends.cpu.shapes.rules import Site, native_types, shapes_for
-from plait.backends.cpu.shapes.tensor import Tensor
+from plait.backends.tensor import Tensor
 from plait.ir import F32
 from plait.ops.resize import Resample
 

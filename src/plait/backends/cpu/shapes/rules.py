@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from plait.backends.cpu.formula import Formula
 from plait.backends.cpu.shapes.schedule import Schedule
-from plait.backends.cpu.shapes.tensor import Tensor
+from plait.backends.tensor import Tensor
 from plait.ir import F32, Node, Op, Value, dims, elements
 
 if TYPE_CHECKING:

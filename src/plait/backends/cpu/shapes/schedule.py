@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -12,8 +12,8 @@ from plait.backends.cpu.formula import Formula
 from plait.backends.cpu.kernels.elementwise import elementwise
 from plait.backends.cpu.kernels.movement import transpose
 from plait.backends.cpu.memory import Weights, pack
-from plait.backends.cpu.shapes.tensor import Buffer, Tensor, coalesce
 from plait.backends.cpu.target import Target
+from plait.backends.tensor import Buffer, Tensor, coalesce
 from plait.ir import Array, Check, DType, Shape, Sources, dims, elements
 
 
@@ -84,7 +84,7 @@ class Schedule:
     ) -> None:
         if 0 in operands[0].shape:
             return
-        layouts = tuple(_as_bits(operand).layout for operand in operands)
+        layouts = tuple(map(_layout, operands))
         routine = Routine(kernel, layouts, tuple(settings.items()))
         self.steps.append(Step(routine, operands, pointwise_from, self.sources))
 
@@ -153,7 +153,7 @@ def innermost(order: Sequence[int], *axes: int) -> list[int]:
     return sorted(order, key=lambda axis: axis in axes)
 
 
-def _as_bits(tensor: Tensor) -> Tensor:
+def _layout(tensor: Tensor) -> Layout:
     """A type that the DSL lacks is moved as unsigned integers of its size."""
-    native = elements.is_native(tensor.dtype)
-    return tensor if native else replace(tensor, dtype=elements.bits(tensor.dtype))
+    dtype = tensor.dtype if elements.is_native(tensor.dtype) else elements.bits(tensor.dtype)
+    return Layout(dtype, tensor.shape, tensor.strides)

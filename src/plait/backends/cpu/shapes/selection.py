@@ -5,7 +5,7 @@ from __future__ import annotations
 from plait.backends.cpu.kernels import selection, suppression
 from plait.backends.cpu.shapes.lines import along, rows
 from plait.backends.cpu.shapes.rules import Site, native_types, shapes_for
-from plait.backends.cpu.shapes.tensor import Tensor
+from plait.backends.tensor import Tensor
 from plait.ops.selection import ArgExtreme, ArgSort, NonZero
 from plait.ops.suppression import Suppress
 

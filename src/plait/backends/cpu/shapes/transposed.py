@@ -22,7 +22,7 @@ from plait.backends.cpu.shapes.products import (
 )
 from plait.backends.cpu.shapes.rules import Result, Site, float32_only, shapes_for
 from plait.backends.cpu.shapes.schedule import Schedule
-from plait.backends.cpu.shapes.tensor import Tensor
+from plait.backends.tensor import Tensor
 from plait.ir import F32, dims
 from plait.ops import Sweep
 from plait.ops.window import ConvTranspose

@@ -11,7 +11,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from plait.backends.cpu.dsl import Layout
 from plait.ir import Array, Dim, DType, Shape, dims
 
 
@@ -47,10 +46,6 @@ class Tensor:
     @property
     def axes(self) -> list[tuple[Dim, Dim]]:
         return list(zip(self.shape, self.strides, strict=True))
-
-    @property
-    def layout(self) -> Layout:
-        return Layout(self.dtype, self.shape, self.strides)
 
     @property
     def order(self) -> list[int]:

@@ -1,0 +1,62 @@
+"""The CUDA backend: cuBLAS, cuDNN and fused attention through PyTorch, and Triton between them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+from plait.backends import registry
+from plait.backends.device import HOST, Device
+from plait.backends.protocol import Backend, Executable
+from plait.errors import BackendError
+from plait.ir import Graph, Node, TensorType
+from plait.options import Options
+
+if TYPE_CHECKING:
+    from plait.backends.cuda.device.memory import Gpus
+    from plait.backends.cuda.schedule import Schedule
+
+
+class CudaBackend(Backend):
+    """Its methods import the rest, which needs the extra."""
+
+    on_host = False
+    seconds_per_node = 2e-6
+    accelerator: Gpus
+
+    def __init__(self, options: Options, number: int | None = None) -> None:
+        """Without a `number`, it works on every GPU."""
+        super().__init__(options)
+        if missing := [name for name in ("torch", "triton") if not find_spec(name)]:
+            raise BackendError(
+                f"the backend 'cuda' needs {' and '.join(missing)}: run `pip install torch triton`"
+            )
+        from plait.backends.cuda.device.memory import gpus
+
+        self.accelerator = gpus(number)
+        self.version = ", ".join(card.description for card in self.accelerator.cards)
+        has_bfloat = all(card.has_bfloat for card in self.accelerator.cards)
+        self.precisions = ("f32", "f16", "bf16") if has_bfloat else ("f32", "f16")
+
+    def recipe(self) -> Sequence[object]:
+        return registry.start, self.name, self.options
+
+    def supports(self, node: Node) -> bool | str:
+        from plait.backends.cuda.support import refusal
+
+        return refusal(node, self.accelerator.holds) or True
+
+    def device(self, type_: TensorType) -> Device:
+        return self.accelerator if self.accelerator.holds(type_.dtype) else HOST
+
+    def prepare(self, cluster: Graph) -> Schedule:
+        from plait.backends.cuda.fixer import fix_shapes
+        from plait.backends.cuda.rewrites import rewritten
+
+        return fix_shapes(rewritten(cluster, self.precision))
+
+    def compile(self, prepared: Schedule) -> Executable:
+        from plait.backends.cuda.executable import CudaExecutable
+
+        return CudaExecutable(prepared, self.accelerator.cards[0])

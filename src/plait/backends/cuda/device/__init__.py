@@ -1,0 +1,1 @@
+"""GPUs through PyTorch: their streams, their memory and their graphs."""

@@ -1,0 +1,131 @@
+"""One GPU. All models share its three streams: one uploads, one works and one downloads."""
+
+from __future__ import annotations
+
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import TYPE_CHECKING, TypeVar
+
+import numpy as np
+import torch
+
+from plait.backends.accelerator import DeviceFull
+from plait.backends.watch import Watch
+from plait.errors import BackendError
+from plait.formats.torch.tensors import tensor_of
+from plait.ir import Array
+
+if TYPE_CHECKING:
+    from plait.backends.cuda.device.graphs import Replayer
+
+T = TypeVar("T")
+
+_POLL_SECONDS = 1e-4
+# Triton's own limit, and the first cards with bfloat16.
+_OLDEST, _WITH_BFLOAT = (7, 0), (8, 0)
+
+
+class Card:
+    def __init__(self, number: int) -> None:
+        facts = torch.cuda.get_device_properties(number)
+        if (capability := (facts.major, facts.minor)) < _OLDEST:
+            raise BackendError(f"the backend 'cuda' cannot start: the {facts.name} is too old")
+        self.number, self.place = number, device_of(number)
+        self.description = f"{facts.name}, torch {torch.__version__}"
+        self.has_bfloat, self.memory = capability >= _WITH_BFLOAT, facts.total_memory
+        self.up, self.work, self.down, self.aside = (torch.cuda.Stream(number) for _ in range(4))
+        # Those that hold a graph. Each belongs to its model, and goes with it.
+        self.replayers: weakref.WeakSet[Replayer] = weakref.WeakSet()
+        self._turn = threading.RLock()
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """One thread at a time adds to the working stream."""
+        with self._turn, torch.cuda.stream(self.work):
+            yield
+
+    def with_room(self, attempt: Callable[[], T]) -> T:
+        """If memory runs out, the graphs give theirs back, and there is one more attempt."""
+        try:
+            return attempt()
+        except torch.OutOfMemoryError:
+            pass
+        with self._turn:
+            for replayer in list(self.replayers):
+                replayer.drop(self)
+            torch.cuda.empty_cache()
+        try:
+            return attempt()
+        except torch.OutOfMemoryError as error:
+            raise DeviceFull(f"on cuda:{self.number}: {error}") from None
+
+    def empty(self, shape: int | tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        """It belongs to the current stream."""
+        return torch.empty(shape, dtype=dtype, device=self.place)
+
+    def keep(self, array: Array) -> torch.Tensor:
+        """Weights, which go up once and so are not staged."""
+        source = tensor_of(np.require(array, requirements="W"))
+        return self.empty(array.shape, source.dtype).copy_(source)
+
+    def fetch(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A copy on the host, which is complete once the current stream has come this far."""
+        return pinned(tuple(tensor.shape), tensor.dtype).copy_(tensor, non_blocking=True)
+
+    def stamp(self) -> torch.cuda.Event:
+        stamp: torch.cuda.Event = self.work.record_event(torch.cuda.Event(enable_timing=True))
+        return stamp
+
+    def wait(self, event: torch.cuda.Event, watch: Watch) -> None:
+        while watch.is_armed and not event.query():
+            watch.check()
+            time.sleep(_POLL_SECONDS)
+        event.synchronize()
+
+
+def device_of(number: int) -> torch.device:
+    return torch.device("cuda", number)
+
+
+def pinned(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    """PyTorch keeps such blocks, and lends none again while a copy is using it."""
+    return torch.empty(shape, dtype=dtype, pin_memory=True)
+
+
+@contextmanager
+def exactly() -> Iterator[None]:
+    """Neither TF32 nor autocast, whatever the caller has chosen for its own PyTorch code."""
+    products = torch.backends.cuda.matmul
+    with _settings, torch.autocast("cuda", enabled=False):
+        if is_rough := products.fp32_precision == "tf32":
+            products.fp32_precision = "ieee"
+        try:
+            yield
+        finally:
+            if is_rough:
+                products.fp32_precision = "tf32"
+
+
+_settings = threading.RLock()
+
+
+@cache
+def card_of(number: int) -> Card:
+    return Card(number)
+
+
+def count_cards() -> int:
+    """At least one, or else the reason why not."""
+    if torch.version.cuda is None:
+        reason = f"torch {torch.__version__} is built without CUDA: install a build that has it"
+    else:
+        try:
+            torch.cuda.init()
+            return torch.cuda.device_count()
+        except RuntimeError as error:
+            reason = str(error)  # It tells a missing driver from a missing device.
+    raise BackendError(f"the backend 'cuda' cannot start: {reason}")

@@ -1,0 +1,168 @@
+"""Runs a schedule on a GPU: step by step at first, and as one CUDA graph once its sizes are hot."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+import torch
+
+from plait.backends.cuda.device.card import Card
+from plait.backends.cuda.device.graphs import Replayer
+from plait.backends.cuda.device.memory import GpuTensor
+from plait.backends.cuda.schedule import Schedule
+from plait.backends.cuda.steps import Frame, Step, is_empty
+from plait.backends.protocol import Bound, Executable, bad_input
+from plait.backends.tensor import Buffer, Tensor
+from plait.backends.watch import KernelRun, Watch
+from plait.formats.torch.tensors import torch_dtype
+from plait.ir import Sizes, dims
+from plait.ops import IndexOutOfRange
+
+
+class CudaExecutable(Executable):
+    def __init__(self, schedule: Schedule, card: Card) -> None:
+        self.schedule, self._weights = schedule, dict[Card, Frame]()
+        tensors = {x.buffer: x for step in schedule.steps for x in (*step.reads, *step.writes)}
+        self._constants = [x for x in tensors.values() if x.buffer.data is not None]
+        last = {
+            x.buffer: i
+            for i, step in enumerate(schedule.steps)
+            for x in (*step.reads, *step.writes)
+        }
+        self.spent_after: dict[int, list[Buffer]] = defaultdict(list)
+        for buffer, number in last.items():
+            self.spent_after[number].append(buffer)
+        with card.working():
+            for step in schedule.steps:
+                step.compile()
+
+    def weights(self, card: Card) -> Frame:
+        """Each replica gets them when it first works."""
+        if card not in self._weights:
+            self._weights[card] = {
+                x.buffer: card.keep(x.buffer.data.view(x.dtype))
+                for x in self._constants
+                if x.buffer.data is not None
+            }
+        return self._weights[card]
+
+    def bind(self, sizes: Sizes) -> Bound:
+        return _Binding(self, sizes).run
+
+    def tune(self, sizes: Sizes) -> Bound:
+        return _Binding(self, sizes, is_hot=True).run
+
+    def instrument(self, sizes: Sizes) -> Bound:
+        return _Binding(self, sizes).profile
+
+
+class _Binding:
+    def __init__(self, owner: CudaExecutable, sizes: Sizes, is_hot: bool = False) -> None:
+        self._owner, self._sizes, schedule = owner, sizes, owner.schedule
+        self._steps = [
+            None if is_empty(step, sizes) else step.bind(sizes) for step in schedule.steps
+        ]
+        self._fresh = [
+            [(x.buffer, self._length(x), torch_dtype(x.dtype)) for x in step.writes]
+            if run is None or not step.allocates
+            else []
+            for step, run in zip(schedule.steps, self._steps, strict=True)
+        ]
+        self._ends = [x.buffer for x in schedule.inputs + schedule.outputs]
+        self._checks = [check for checks in schedule.faults.values() for check in checks]
+        self._replayers: dict[Card, Replayer] = defaultdict(partial(Replayer, is_hot))
+
+    def run(self, inputs: Sequence[GpuTensor], outputs: Sequence[GpuTensor], watch: Watch) -> None:
+        card = outputs[0].card
+        self._submit(partial(self._replayers[card].run, card, self._walk), inputs, outputs, watch)
+
+    def profile(
+        self, inputs: Sequence[GpuTensor], outputs: Sequence[GpuTensor], watch: Watch
+    ) -> None:
+        card, stamps, start = outputs[0].card, list[torch.cuda.Event](), time.perf_counter()
+
+        def walk(reads: Sequence[torch.Tensor], writes: Sequence[torch.Tensor]) -> None:
+            self._walk(card, reads, writes, lambda: stamps.append(card.stamp()))
+
+        self._submit(walk, inputs, outputs, watch)
+        assert watch.probe
+        watch.probe.kernels = self._kernels(stamps, start)
+
+    def _submit(
+        self,
+        work: Callable[[Sequence[torch.Tensor], Sequence[torch.Tensor]], None],
+        inputs: Sequence[GpuTensor],
+        outputs: Sequence[GpuTensor],
+        watch: Watch,
+    ) -> None:
+        card = outputs[0].card
+        watch.check()
+
+        def attempt() -> torch.Tensor | None:
+            self._owner.weights(card)
+            faults = [card.empty(2 * len(self._checks), torch.int64)] if self._checks else []
+            work([x.readable() for x in inputs], [y.data for y in outputs] + faults)
+            return card.fetch(faults[0]) if faults else None
+
+        with card.working():
+            faults = card.with_room(attempt)
+            done = card.work.record_event()
+        for output in outputs:
+            output.ready = done
+        if faults is not None or watch.is_armed:
+            card.wait(done, watch)
+        if faults is not None:
+            self._raise_first(faults.tolist())
+
+    def _walk(
+        self,
+        card: Card,
+        inputs: Sequence[torch.Tensor],
+        outputs: Sequence[torch.Tensor],
+        stamp: Callable[[], None] = lambda: None,
+    ) -> None:
+        """A buffer lives from its first step to its last. The faults follow the outputs."""
+        vectors = [x.contiguous().view(-1) for x in (*inputs, *outputs)]
+        frame = self._owner.weights(card) | dict(zip(self._ends, vectors, strict=False))
+        if self._checks:
+            faults = self._owner.schedule.faults
+            parts = vectors[-1].zero_().split([2 * len(checks) for checks in faults.values()])
+            frame.update(zip(faults, parts, strict=True))
+        for number, (run, fresh) in enumerate(zip(self._steps, self._fresh, strict=True)):
+            for buffer, length, dtype in fresh:
+                if buffer not in frame:
+                    frame[buffer] = card.empty(length, dtype)
+            stamp()
+            if run:
+                run(frame)
+            stamp()
+            for buffer in self._owner.spent_after.get(number, ()):
+                del frame[buffer]
+
+    def _raise_first(self, faults: Sequence[int]) -> None:
+        for check, has_failed, index in zip(self._checks, faults[::2], faults[1::2], strict=True):
+            if has_failed:
+                raise bad_input(check.sources, IndexOutOfRange(index, self._sizes(check.size)))
+
+    def _kernels(self, stamps: Sequence[torch.cuda.Event], start: float) -> Iterator[KernelRun]:
+        steps = self._owner.schedule.steps
+        for step, before, after in zip(steps, stamps[::2], stamps[1::2], strict=True):
+            began, seconds = stamps[0].elapsed_time(before) / 1e3, before.elapsed_time(after) / 1e3
+            flops = math.prod(self._sizes.shape(step.flops))
+            yield KernelRun(
+                step.name, step.sources, flops, self._moved(step), 1, start + began, seconds
+            )
+
+    def _moved(self, step: Step) -> int:
+        def touched(x: Tensor) -> int:
+            spanned = dims.product(size for size, stride in x.axes if stride != 0)
+            return min(self._sizes(spanned), self._length(x)) * x.dtype.itemsize
+
+        return sum(map(touched, (*step.reads, *step.writes)))
+
+    def _length(self, x: Tensor) -> int:
+        return self._sizes(x.buffer.size) // x.dtype.itemsize

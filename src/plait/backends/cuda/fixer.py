@@ -1,0 +1,123 @@
+"""Gives each value a strided tensor, and each kernel or call its step.
+
+Convolutions read and write channels last. Other results take the order of their largest input.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from plait.backends.cuda.fuse import Group, fuse
+from plait.backends.cuda.kernels import terms
+from plait.backends.cuda.kernels.readers import READERS, Site
+from plait.backends.cuda.kernels.terms import Apply, Literal, Load, Store, Term
+from plait.backends.cuda.ops import Layer
+from plait.backends.cuda.schedule import Schedule, largest
+from plait.backends.cuda.vendor import CALLS
+from plait.backends.cuda.views import VIEWS
+from plait.backends.tensor import Tensor
+from plait.ir import Graph, Node, Value
+from plait.ir.source import merge
+from plait.ops.conversion import Widen
+from plait.ops.window import Filtering
+
+
+def fix_shapes(graph: Graph) -> Schedule:
+    return _Fixer(graph).run()
+
+
+class _Fixer:
+    def __init__(self, graph: Graph) -> None:
+        self._graph, self._s = graph, Schedule()
+        self._tensors = {value: self._s.new(value.dtype, value.shape) for value in graph.inputs}
+        self._convolved = {
+            node.inputs[0]
+            for node in graph.nodes
+            if isinstance(node.op.product if isinstance(node.op, Layer) else node.op, Filtering)
+        }
+
+    def run(self) -> Schedule:
+        s, groups = self._s, fuse(self._graph)
+        s.inputs = list(self._tensors.values())
+        for node in self._graph.nodes:
+            s.sources = node.sources
+            if group := groups.get(node):
+                if node is group.nodes[0]:
+                    self._add_kernel(group)
+            elif type(node.op) in VIEWS:
+                x, shape = self._tensor(node.inputs[0]), node.output.shape
+                self._tensors[node.output] = VIEWS[type(node.op)](s, node.op, x, shape)
+            elif not isinstance(node.op, Widen):
+                self._add_call(node)
+        for value in self._graph.outputs:
+            s.sources = value.node.sources if value.node else ()
+            out = x = self._tensor(value)
+            is_taken = any(x.buffer is other.buffer for other in s.inputs + s.outputs)
+            is_ready = x.is_row_major and x.fills_buffer and x.dtype == value.dtype
+            if is_taken or not is_ready or x.buffer.data is not None:
+                s.copy(out := s.new(value.dtype, value.shape), x)
+            s.outputs.append(out)
+        return s
+
+    def _tensor(self, value: Value) -> Tensor:
+        """What has been widened is still stored in 16 bits."""
+        value = _stored(value)
+        if value not in self._tensors:
+            assert value.data is not None
+            self._tensors[value] = self._s.constant(value.data)
+        return self._tensors[value]
+
+    def _add_call(self, node: Node) -> None:
+        s, tensors = self._s, map(self._tensor, node.inputs)
+        operands = [
+            x if x.dtype == value.dtype else s.copied(x, value.dtype)
+            for x, value in zip(tensors, node.inputs, strict=True)
+        ]
+        self._tensors[node.output] = CALLS[type(node.op)](s, node.op, node.output.type, *operands)
+
+    def _add_kernel(self, group: Group) -> None:
+        nodes, computed = group.nodes[::-1], dict[Value, Term]()
+
+        def term(value: Value) -> Term:
+            if (value := _stored(value)) not in computed:
+                if value.data is not None and value.data.size == 1:
+                    computed[value] = Literal(value.dtype, value.data)
+                else:
+                    x = self._tensor(value)
+                    computed[value] = Load(x.dtype, x.broadcast(group.shape))
+            return computed[value]
+
+        for node in nodes:
+            if reader := READERS.get(type(node.op)):
+                site, tensors = Site(node, group.shape), map(self._tensor, node.inputs)
+                computed[node.output] = reader(site, node.op, *tensors)
+            else:
+                computed[node.output] = Apply(
+                    node.output.dtype, node.op, tuple(map(term, node.inputs))
+                )
+
+        loads = terms.all_terms(computed.values())
+        source = largest([each.tensor for each in loads if isinstance(each, Load)])
+        stores = []
+        for value in group.stored:
+            out = self._s.new(value.dtype, value.shape, self._order(value, source))
+            self._tensors[value] = out
+            is_per_row = value.shape != group.shape
+            stores.append(Store(out.broadcast(group.shape), computed[value], is_per_row))
+        self._s.sources = merge(*(node.sources for node in nodes))
+        self._s.launch("rows" if group.axes else "elementwise", stores, group.axes)
+
+    def _order(self, value: Value, source: Tensor | None) -> Sequence[int]:
+        if value in self._convolved:
+            return 0, *range(2, value.rank), 1
+        if not source or value in self._graph.outputs:
+            return ()
+        # An axis that the source only repeats has no place in its order.
+        is_repeated = any(
+            n != 1 and s == 0 for n, s in zip(value.shape, source.strides, strict=True)
+        )
+        return () if is_repeated else source.order
+
+
+def _stored(value: Value) -> Value:
+    return value.node.inputs[0] if value.node and isinstance(value.op, Widen) else value

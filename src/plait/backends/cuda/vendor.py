@@ -1,0 +1,187 @@
+"""The ops that cuBLAS, cuDNN and PyTorch's own kernels run, and the layouts that they want."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+from plait import ops
+from plait.backends.cuda.kernels import library
+from plait.backends.cuda.kernels.jit import OPTIONS
+from plait.backends.cuda.ops import FusedAttention, Layer
+from plait.backends.cuda.schedule import Schedule
+from plait.backends.cuda.steps import Call, Run, Step
+from plait.backends.tensor import Tensor
+from plait.ir import Op, Sizes, TensorType, dims
+from plait.ops.cumulative import Cumulative
+from plait.ops.selection import ArgSort
+from plait.ops.window import ConvTranspose, Filtering
+
+Lower = TypeVar("Lower", bound=Callable[..., Tensor])
+# Each takes a schedule, the op, the type of its result, and a tensor for each input.
+CALLS: dict[type[Op], Callable[..., Tensor]] = {}
+
+
+def _call_for(*kinds: type[Op]) -> Callable[[Lower], Lower]:
+    def register(lower: Lower) -> Lower:
+        CALLS.update(dict.fromkeys(kinds, lower))
+        return lower
+
+    return register
+
+
+@_call_for(Layer)
+def layer(
+    s: Schedule, op: Layer, y: TensorType, x: Tensor, weights: Tensor, bias: Tensor, *rest: Tensor
+) -> Tensor:
+    if isinstance(op.product, ops.Conv):
+        return convolution(s, op.product, y, x, weights, bias, *rest)
+    # Both operands then have their summed axis innermost, which tensor cores want.
+    weights = s.dense(weights.transposed((1, 0))).transposed((1, 0))
+    activated = partial(torch._addmm_activation, use_gelu=op.activation == "gelu")
+    return _product(s, activated if op.activation else torch.addmm, y, x, weights, s.dense(bias))
+
+
+@_call_for(ops.MatMul)
+def matmul(s: Schedule, op: ops.MatMul, y: TensorType, a: Tensor, b: Tensor) -> Tensor:
+    if all(size == 1 for size in b.shape[:-2]):
+        return _product(s, torch.mm, y, a, b.strided(b.axes[-2:]))
+    batch, out = y.shape[:-2], s.new(y.dtype, y.shape)
+
+    def stack(x: Tensor) -> Tensor:
+        whole = s.forwards(x).broadcast(batch + x.shape[-2:])
+        return s.reshaped(whole, (dims.product(batch), *x.shape[-2:]))
+
+    reads, flops = [stack(a), stack(b)], (2, a.shape[-1], *y.shape)
+    s.add(Call(name="matmul", function=torch.bmm, reads=reads, writes=[stack(out)], flops=flops))
+    return out
+
+
+def _product(
+    s: Schedule, function: Callable[..., Any], y: TensorType, a: Tensor, b: Tensor, *bias: Tensor
+) -> Tensor:
+    rows, out = dims.product(a.shape[:-1]), s.new(y.dtype, y.shape)
+    reads = [*bias, s.reshaped(s.forwards(a), (rows, a.shape[-1])), s.forwards(b)]
+    writes, flops = [s.reshaped(out, (rows, y.shape[-1]))], (2, a.shape[-1], *y.shape)
+    s.add(Call(name="matmul", function=function, reads=reads, writes=writes, flops=flops))
+    return out
+
+
+@_call_for(ops.Conv, ConvTranspose)
+def convolution(
+    s: Schedule, op: Filtering, y: TensorType, x: Tensor, filters: Tensor, *epilogue: Tensor
+) -> Tensor:
+    """The epilogue is a bias and perhaps a shortcut, before a ReLU."""
+    flops = 2, *filters.shape[1:], *y.shape
+    if isinstance(op, ConvTranspose):
+        outputs, inputs, *taps = filters.shape
+        flops = 2, outputs // op.groups, *taps, *x.shape
+        grouped = filters.split(0, op.groups, outputs // op.groups)
+        swapped = grouped.transposed((0, 2, 1, *range(3, grouped.rank)))
+        filters = s.reshaped(swapped, (inputs * op.groups, outputs // op.groups, *taps))
+    last = 0, *range(2, x.rank), 1
+    out = s.new(y.dtype, y.shape, last)
+    reads = [s.dense(t.transposed(last) if t.rank > 1 else t) for t in (x, filters, *epilogue)]
+    call = Call(
+        name="convolution",
+        function=partial(_convolve, op),
+        settings={"padding": tuple(sweep.before for sweep in op.window)},
+        reads=reads,
+        writes=[out.transposed(last)],
+        flops=flops,
+        allocates=True,
+    )
+    s.add(call)
+    return out
+
+
+def _convolve(op: Filtering, *tensors: torch.Tensor, padding: Sequence[int]) -> torch.Tensor:
+    """Its tensors have their channels last, as does its result."""
+    if len(op.window) == 1:  # PyTorch has channels last only for two axes and for three.
+        flat = replace(op, window=(ops.Sweep(1), *op.window))
+        return _convolve(flat, *(x[:, None] for x in tensors), padding=(0, *padding))[:, 0]
+    x, filters, *epilogue = (t.movedim(-1, 1) if t.ndim > 1 else t for t in tensors)
+    strides, dilations = [s.stride for s in op.window], [s.dilation for s in op.window]
+    geometry = strides, padding, dilations
+    match epilogue:
+        case [bias]:
+            y = torch.cudnn_convolution_relu(x, filters, bias, *geometry, 1)
+        case [bias, shortcut]:
+            y = torch.cudnn_convolution_add_relu(x, filters, shortcut, 1, bias, *geometry, 1)
+        case _:
+            # Only this form takes the choice of TF32 as an argument.
+            y = torch._convolution(
+                *(x, filters, None, *geometry, isinstance(op, ConvTranspose)),
+                output_padding=[0] * len(padding),
+                groups=op.groups,
+                benchmark=False,
+                deterministic=False,
+                cudnn_enabled=True,
+                allow_tf32=False,
+            )
+    return y.movedim(1, -1)
+
+
+@_call_for(FusedAttention)
+def attention(s: Schedule, op: FusedAttention, y: TensorType, *inputs: Tensor) -> Tensor:
+    q, k, v = (x if _is_aligned(x) else s.copied(x) for x in inputs[:3])
+    scores, positions_first = (*y.shape[:3], k.shape[2]), (0, 2, 1, 3)
+    mask = [s.dense(x).broadcast(scores) for x in inputs[3:]]
+    out = s.new(y.dtype, y.shape, positions_first)
+
+    def attend(q: Any, k: Any, v: Any, bias: Any = None) -> torch.Tensor:
+        return scaled_dot_product_attention(q, k, v, bias, scale=op.scale).transpose(1, 2)
+
+    call = Call(
+        name="attention",
+        function=attend,
+        reads=[q, k, v, *mask[:1]],
+        writes=[out.transposed(positions_first)],
+        flops=(2, q.shape[-1] + v.shape[-1], *scores),
+        allocates=True,
+    )
+    s.add(call)
+    if mask:
+        s.add(_Mending(name="hidden rows", reads=[v, *mask], writes=[out], zero_nan=op.zero_nan))
+    return out
+
+
+def _is_aligned(x: Tensor) -> bool:
+    """Fused attention loads features by 16 bytes."""
+    steps = x.offset, *x.strides[:-1]
+    return x.strides[-1] == 1 and all(n % 8 == 0 and dims.typical(n) >= 0 for n in steps)
+
+
+@dataclass(kw_only=True)
+class _Mending(Step):
+    zero_nan: bool
+
+    def bind(self, sizes: Sizes) -> Run:
+        batch, heads, queries, width = sizes.shape(self.writes[0].shape)
+        places = [sizes.shape((x.offset, *x.strides)) for x in self.reads]
+        constants = width, max(1 << (width - 1).bit_length(), 16), library.HIDDEN, self.zero_nan
+        numbers = heads, queries, sizes(self.reads[0].shape[2]), *places, *constants
+        launch = library.mend_hidden_rows[(batch * heads * -(-queries // 16),)]
+        buffers = [x.buffer for x in (*self.writes, *self.reads)]
+        return lambda frame: launch(*[frame[each] for each in buffers], *numbers, **OPTIONS)
+
+
+@_call_for(Cumulative)
+def cumulative(s: Schedule, op: Cumulative, y: TensorType, x: Tensor) -> Tensor:
+    scan = torch.cumsum if isinstance(op.combine, ops.Add) else torch.cumprod
+    out, function = s.new(y.dtype, y.shape), partial(scan, dim=op.axis)
+    s.add(Call(name="scan", function=function, reads=[s.forwards(x)], writes=[out]))
+    return out
+
+
+@_call_for(ArgSort)
+def arg_sort(s: Schedule, op: ArgSort, y: TensorType, x: Tensor) -> Tensor:
+    out = s.new(y.dtype, x.shape)
+    function = partial(torch.argsort, dim=op.axis, descending=op.descending, stable=True)
+    s.add(Call(name="sort", function=function, reads=[s.forwards(x)], writes=[out], allocates=True))
+    return out.sliced(op.axis, 0, op.count)
