@@ -9,7 +9,7 @@ export ORT_DISABLE_TELEMETRY := 1
 export OPENVINO_TELEMETRY_OPTOUT := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test lint bench bench-narrow bench-plans bench-serving bench-torch bench-data accuracy conformance
+.PHONY: demo test lint bench bench-narrow bench-plans bench-serving bench-torch bench-gpu bench-data accuracy conformance
 
 demo: $(DEMO)/.installed
 	$(DEMO)/plait run hf://Xenova/all-MiniLM-L6-v2 examples/sentences.txt --pool mean \
@@ -40,6 +40,11 @@ bench-serving: $(DEV)/.installed
 # Inductor needs a C++ compiler.
 bench-torch: $(DEV)/.installed
 	$(DEV)/python -m benchmarks.pytorch
+
+# It downloads nothing, and runs from the source tree on the PyTorch that $(PYTHON) has.
+bench-gpu:
+	PYTHONPATH=src:$$PYTHONPATH $(PYTHON) -m pytest -q -n 8 -m gpu tests/backends/cuda; tests=$$?; \
+	PYTHONPATH=src:$$PYTHONPATH $(PYTHON) -m benchmarks.gpu && exit $$tests
 
 bench-data: $(DEV)/.installed $(PEERS)/.installed
 	$(DEV)/python -c "from benchmarks import zoo; zoo.model_path('resnet50')"

@@ -9,14 +9,15 @@ from pathlib import Path
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-HAS_GPU = bool(shutil.which("nvidia-smi")) and import_module("torch").cuda.is_available()
-os.environ["TRITON_INTERPRET"] = "0" if HAS_GPU else "1"
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from plait.backends.cpu.target import host_targets
 from plait.cache.folder import Folder
+
+HAS_GPU = bool(shutil.which("nvidia-smi")) and import_module("torch").cuda.is_available()
+os.environ["TRITON_INTERPRET"] = "0" if HAS_GPU else "1"
 
 # Every run tries the same examples, and a busy machine fails none of them.
 settings.register_profile(

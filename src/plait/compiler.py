@@ -102,7 +102,7 @@ class Compiler:
         self.clusters = ClusterCompiler(options.strict)
         self.warnings: list[str] = []
         # What an accelerator leaves to the host is seldom a product.
-        computing = backends[:1] if backends[0].accelerator else backends
+        computing = backends[:1] if backends and backends[0].accelerator else backends
         if unable := [repr(each.name) for each in computing if each.precision != options.precision]:
             self.warn(
                 f"on this machine {' and '.join(unable)} cannot compute in {options.precision}, "

@@ -12,7 +12,7 @@ from plait.errors import UnsupportedError
 from plait.ir import Graph, Node, describe
 from plait.ops.host import Deferred, HostOp, Opaque
 from plait.plan.pins import NO_PINS, Pins
-from plait.plan.steering import steering_nodes
+from plait.plan.steering import is_shape_arithmetic, steering_nodes
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,10 @@ class Policy:
         for backend in filter(None, (*self.named, self.last_resort)):
             if not (refusal := failures.get(backend) or self.refusal(backend, node)):
                 return Placement(backend, "; ".join(reasons))
+            if backend.accelerator and self._works_inside(backend, node):
+                return Placement(
+                    None, f"the host steers the work inside, which is on {backend.name}"
+                )
             if backend in self.named:
                 reasons.append(f"{backend.name}: {refusal}")
         if isinstance(node.op, Opaque):
@@ -102,6 +106,12 @@ class Policy:
             refusals = Counter(self.refusal(first, n) for n in nodes if not self.pins.of(n))
             if refusals and None not in refusals:
                 yield f"{first.name!r} takes no node of this model: {refusals.most_common()[0][0]}"
+
+    def _works_inside(self, backend: Backend, node: Node) -> bool:
+        inner = (each for region in node.op.regions for each in region.all_nodes())
+        return any(
+            not is_shape_arithmetic(each) and not self.refusal(backend, each) for each in inner
+        )
 
     def _pinned(self, node: Node, pin: Backend) -> Placement:
         if not (refusal := self.refusal(pin, node)):

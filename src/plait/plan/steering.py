@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
-from plait.ir import Graph, Node, Value
+from plait.ir import Graph, Node
 from plait.ir.builder import SMALL
 from plait.ops.host import HostOp
 
@@ -16,14 +14,14 @@ def steering_nodes(graph: Graph, is_region: bool) -> set[Node]:
     for node in reversed(graph.nodes):
         if isinstance(node.op, HostOp):
             awaited.update(node.inputs)
-        elif node.output in awaited and _are_small_integers(node.inputs + node.outputs):
+        elif node.output in awaited and is_shape_arithmetic(node):
             awaited.update(node.inputs)
             found.add(node)
     return found
 
 
-def _are_small_integers(values: Iterable[Value]) -> bool:
+def is_shape_arithmetic(node: Node) -> bool:
     return all(
         value.dtype.kind in "biu" and isinstance(size := value.type.size, int) and size <= SMALL
-        for value in values
+        for value in node.inputs + node.outputs
     )

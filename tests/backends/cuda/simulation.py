@@ -17,7 +17,7 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from plait.backends.cuda.device import card, memory
+from plait.backends.cuda.device import card, graphs, memory
 
 aten = torch.ops.aten
 
@@ -114,9 +114,10 @@ class Machine:
             "memory_reserved": lambda number: self._reserved,
             "empty_cache": lambda: None,
         }
-        for name, stand_in in stand_ins.items():
-            monkeypatch.setattr(torch.cuda, name, stand_in)
-        monkeypatch.setattr(torch.version, "cuda", "simulated")
+        self.cuda = SimpleNamespace(**stand_ins)
+        for module in (card, graphs, memory):
+            monkeypatch.setattr(module, "cuda", self.cuda)
+        monkeypatch.setattr(card, "version", SimpleNamespace(cuda="simulated"))
         monkeypatch.setattr(torch.Tensor, "record_stream", lambda x, s: _block(x).recorded.add(s))
         monkeypatch.setattr(torch.Tensor, "is_pinned", lambda x: hasattr(_block(x), "is_pinned"))
         monkeypatch.setattr(card, "device_of", lambda number: torch.device("cpu"))
@@ -148,9 +149,13 @@ class Machine:
 
     def launch(self, run, tensors):
         """Of a kernel, of which only running it tells what it writes."""
-        with self._lock, _disable_current_modes():
-            self._touch(tensors, run())
-        self._enter("launch", partial(self.launch, run, tensors))
+
+        def once():
+            with self._lock, _disable_current_modes():
+                self._touch(tensors, run())
+
+        once()
+        self._enter("launch", once)
 
     def dispatch(self, op, args, kwargs):
         result = op(*args, **kwargs)

@@ -84,7 +84,11 @@ class Schedule:
 
     def forwards(self, x: Tensor) -> Tensor:
         """x or a copy, without the negative strides that PyTorch lacks."""
-        return x if all(dims.typical(stride) >= 0 for stride in x.strides) else self.copied(x)
+        return x if runs_forwards(x) else self.copied(x)
+
+
+def runs_forwards(x: Tensor) -> bool:
+    return x.is_row_major or all(dims.at_most(0, stride) for stride in x.strides)
 
 
 def largest(tensors: Sequence[Tensor]) -> Tensor | None:

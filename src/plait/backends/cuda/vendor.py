@@ -14,7 +14,7 @@ from plait import ops
 from plait.backends.cuda.kernels import library
 from plait.backends.cuda.kernels.jit import OPTIONS
 from plait.backends.cuda.ops import FusedAttention, Layer
-from plait.backends.cuda.schedule import Schedule
+from plait.backends.cuda.schedule import Schedule, runs_forwards
 from plait.backends.cuda.steps import Call, Run, Step
 from plait.backends.tensor import Tensor
 from plait.ir import Op, Sizes, TensorType, dims
@@ -154,7 +154,7 @@ def attention(s: Schedule, op: FusedAttention, y: TensorType, *inputs: Tensor) -
 def _is_aligned(x: Tensor) -> bool:
     """Fused attention loads features by 16 bytes."""
     steps = x.offset, *x.strides[:-1]
-    return x.strides[-1] == 1 and all(n % 8 == 0 and dims.typical(n) >= 0 for n in steps)
+    return x.strides[-1] == 1 and all(n % 8 == 0 for n in steps) and runs_forwards(x)
 
 
 @dataclass(kw_only=True)

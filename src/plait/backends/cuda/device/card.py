@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 import torch
+from torch import cuda, version
 
 from plait.backends.accelerator import DeviceFull
 from plait.backends.watch import Watch
@@ -31,13 +32,13 @@ _OLDEST, _WITH_BFLOAT = (7, 0), (8, 0)
 
 class Card:
     def __init__(self, number: int) -> None:
-        facts = torch.cuda.get_device_properties(number)
+        facts = cuda.get_device_properties(number)
         if (capability := (facts.major, facts.minor)) < _OLDEST:
             raise BackendError(f"the backend 'cuda' cannot start: the {facts.name} is too old")
         self.number, self.place = number, device_of(number)
         self.description = f"{facts.name}, torch {torch.__version__}"
         self.has_bfloat, self.memory = capability >= _WITH_BFLOAT, facts.total_memory
-        self.up, self.work, self.down, self.aside = (torch.cuda.Stream(number) for _ in range(4))
+        self.up, self.work, self.down, self.aside = (cuda.Stream(number) for _ in range(4))
         # Those that hold a graph. Each belongs to its model, and goes with it.
         self.replayers: weakref.WeakSet[Replayer] = weakref.WeakSet()
         self._turn = threading.RLock()
@@ -45,7 +46,7 @@ class Card:
     @contextmanager
     def working(self) -> Iterator[None]:
         """One thread at a time adds to the working stream."""
-        with self._turn, torch.cuda.stream(self.work):
+        with self._turn, cuda.stream(self.work):
             yield
 
     def with_room(self, attempt: Callable[[], T]) -> T:
@@ -57,7 +58,7 @@ class Card:
         with self._turn:
             for replayer in list(self.replayers):
                 replayer.drop(self)
-            torch.cuda.empty_cache()
+            cuda.empty_cache()
         try:
             return attempt()
         except torch.OutOfMemoryError as error:
@@ -76,11 +77,11 @@ class Card:
         """A copy on the host, which is complete once the current stream has come this far."""
         return pinned(tuple(tensor.shape), tensor.dtype).copy_(tensor, non_blocking=True)
 
-    def stamp(self) -> torch.cuda.Event:
-        stamp: torch.cuda.Event = self.work.record_event(torch.cuda.Event(enable_timing=True))
+    def stamp(self) -> cuda.Event:
+        stamp: cuda.Event = self.work.record_event(cuda.Event(enable_timing=True))
         return stamp
 
-    def wait(self, event: torch.cuda.Event, watch: Watch) -> None:
+    def wait(self, event: cuda.Event, watch: Watch) -> None:
         while watch.is_armed and not event.query():
             watch.check()
             time.sleep(_POLL_SECONDS)
@@ -120,12 +121,12 @@ def card_of(number: int) -> Card:
 
 def count_cards() -> int:
     """At least one, or else the reason why not."""
-    if torch.version.cuda is None:
+    if version.cuda is None:
         reason = f"torch {torch.__version__} is built without CUDA: install a build that has it"
     else:
         try:
-            torch.cuda.init()
-            return torch.cuda.device_count()
+            cuda.init()
+            return cuda.device_count()
         except RuntimeError as error:
             reason = str(error)  # It tells a missing driver from a missing device.
     raise BackendError(f"the backend 'cuda' cannot start: {reason}")

@@ -8,6 +8,7 @@ from itertools import count
 from typing import TypeAlias
 
 import torch
+from torch import cuda
 
 from plait.backends.cuda.device.card import Card, exactly
 
@@ -24,7 +25,7 @@ _clock = count()
 
 @dataclass(frozen=True)
 class _Captured:
-    graph: torch.cuda.CUDAGraph
+    graph: cuda.CUDAGraph
     inputs: Tensors
     outputs: Tensors
     bytes: int
@@ -71,20 +72,20 @@ class Replayer:
         while kept and (len(kept) >= MOST_GRAPHS or sum(each._bytes for each in kept) > spare):
             kept.pop().drop(card)
         if len(kept) < before:
-            torch.cuda.empty_cache()
+            cuda.empty_cache()
 
 
 def _capture(card: Card, walk: Walk, inputs: Tensors, outputs: Tensors) -> _Captured:
     """On a stream of its own, so that other threads' work and events stay out of the graph."""
     reads = [card.empty(tuple(x.shape), x.dtype).copy_(x) for x in inputs]
     writes = [card.empty(tuple(y.shape), y.dtype) for y in outputs]
-    graph = torch.cuda.CUDAGraph()
+    graph = cuda.CUDAGraph()
     card.aside.wait_stream(card.work)
     try:
-        with torch.cuda.stream(card.aside), exactly():
+        with cuda.stream(card.aside), exactly():
             # The libraries set themselves up for each thread and stream, which cannot be captured.
             walk(card, reads, writes)
-            before = torch.cuda.memory_reserved(card.number)
+            before = cuda.memory_reserved(card.number)
             graph.capture_begin(capture_error_mode="relaxed")
             try:
                 walk(card, reads, writes)
@@ -92,5 +93,5 @@ def _capture(card: Card, walk: Walk, inputs: Tensors, outputs: Tensors) -> _Capt
                 graph.capture_end()
     finally:
         card.work.wait_stream(card.aside)
-    pool = max(torch.cuda.memory_reserved(card.number) - before, 0)
+    pool = max(cuda.memory_reserved(card.number) - before, 0)
     return _Captured(graph, reads, writes, pool + sum(x.nbytes for x in reads + writes))

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+from torch import cuda
 from torch.utils.dlpack import from_dlpack
 
 from plait.backends.accelerator import REPLICA, Accelerator, Resident
@@ -26,7 +27,7 @@ class GpuTensor(Resident):
     device: Gpus
     replica: int
     data: torch.Tensor
-    ready: torch.cuda.Event | None = None  # After its last write.
+    ready: cuda.Event | None = None  # After its last write.
     is_guest: bool = False  # Whether it comes from another stream than the working one.
 
     def __post_init__(self) -> None:
@@ -52,7 +53,7 @@ class GpuTensor(Resident):
 
     def beside(self, shape: tuple[int, ...]) -> Self:
         card, dtype = self.card, self.data.dtype
-        with torch.cuda.stream(card.work):
+        with cuda.stream(card.work):
             return type(self)(
                 self.device, self.replica, card.with_room(lambda: card.empty(shape, dtype))
             )
@@ -77,7 +78,7 @@ class Gpus(Accelerator):
 
     def allocate(self, shape: tuple[int, ...], dtype: DType) -> GpuTensor:
         card = self.cards[replica := self._replica]
-        with torch.cuda.stream(card.work):
+        with cuda.stream(card.work):
             return GpuTensor(
                 self, replica, card.with_room(lambda: card.empty(shape, torch_dtype(dtype)))
             )
@@ -90,14 +91,14 @@ class Gpus(Accelerator):
             np.copyto(
                 array_of(staged := cards.pinned(array.shape, torch_dtype(array.dtype))), array
             )
-        with torch.cuda.stream(card.up):
+        with cuda.stream(card.up):
             data = card.with_room(lambda: card.empty(array.shape, staged.dtype))
             data.copy_(staged, non_blocking=True)
             return GpuTensor(self, replica, data, card.up.record_event(), is_guest=True)
 
     def download(self, tensor: GpuTensor) -> Array:
         card = tensor.card
-        with torch.cuda.stream(card.down):
+        with cuda.stream(card.down):
             card.down.wait_event(tensor.ready or card.work.record_event())
             staged = card.fetch(tensor.data)
             card.down.record_event().synchronize()
@@ -121,7 +122,7 @@ class Gpus(Accelerator):
             # By DLPack's rules, its producer then orders it before PyTorch's current stream.
             data = given.detach() if isinstance(given, torch.Tensor) else from_dlpack(given)
             data = data.resolve_neg()
-            ready = torch.cuda.current_stream(number).record_event()
+            ready = cuda.current_stream(number).record_event()
             return GpuTensor(self, numbers.index(number), data, ready, is_guest=True)
         except (BufferError, RuntimeError, UnsupportedError) as error:
             raise InputError(f"input {name!r} cannot be read as a tensor: {error}") from None
@@ -132,7 +133,7 @@ class Gpus(Accelerator):
             done = tensor.card.work.record_event()
         done.synchronize()
         # Once it is freed, its memory must wait for whatever the caller has started on it.
-        data.record_stream(torch.cuda.current_stream(tensor.card.number))
+        data.record_stream(cuda.current_stream(tensor.card.number))
         return data
 
     def buffer(self, shape: tuple[int, ...], dtype: DType) -> Array:

@@ -8,7 +8,16 @@ from itertools import accumulate
 from typing import TypeVar
 
 from plait import ops
-from plait.backends.cuda.kernels.terms import Apply, Index, Inside, Load, Position, Size, Term
+from plait.backends.cuda.kernels.terms import (
+    Apply,
+    Index,
+    Inside,
+    Literal,
+    Load,
+    Position,
+    Size,
+    Term,
+)
 from plait.backends.cuda.ops import Windows
 from plait.backends.tensor import Buffer, Tensor
 from plait.ir import BOOL, I64, Dim, Node, Op, Shape, dims
@@ -49,6 +58,10 @@ class Site:
         indices: Iterable[Index] = (),
     ) -> Load:
         return Load(x.dtype, self.over(x, strides), tuple(guards), tuple(indices))
+
+    def scalar(self, x: Tensor) -> Term:
+        data = x.array()
+        return self.load(x, _zeros(self.shape)) if data is None else Literal(x.dtype, data)
 
     def index(self, given: Tensor, strides: Iterable[Dim], x: Tensor, axis: int) -> Index:
         term = self.load(given, strides)
@@ -108,7 +121,7 @@ def pad(site: Site, op: ops.Pad, x: Tensor, fill: Tensor) -> Term:
     padded = [axis for axis in range(x.rank) if not op.before[axis] == op.after[axis] == 0]
     guards = [site.inside({axis: 1}, -op.before[axis], x.shape[axis]) for axis in padded]
     inner = site.load(_shifted(x, op.before), x.strides, guards)
-    return _either(guards, inner, site.load(fill, _zeros(site.shape)))
+    return _either(guards, inner, site.scalar(fill))
 
 
 @_reader(ops.Concat)
@@ -135,7 +148,7 @@ def windows(site: Site, op: Windows, x: Tensor, fill: Tensor) -> Term:
     taps = (s.dilation * x.strides[axis] for axis, s in sweeps)
     corner = _shifted(x, [0, 0, *(sweep.before for sweep in op.window)])
     inner = site.load(corner, (*x.strides[:2], *moves, *taps), guards)
-    return _either(guards, inner, site.load(fill, _zeros(site.shape)))
+    return _either(guards, inner, site.scalar(fill))
 
 
 def _zeros(like: Sequence[object]) -> list[Dim]:

@@ -24,6 +24,7 @@ _TIDYING = (
 
 def rewritten(cluster: Graph, precision: str) -> Graph:
     graph = passes.with_norms_absorbed(cluster)
+    graph = rewrite(graph, (halves.hiding_rows(precision), *_TIDYING))
     # Before composites are decomposed, since the products inside them must stay float32.
     graph = rewrite(graph, (*halves.rules(precision), *_TIDYING))
     graph = rewrite(graph, (*layers.RULES, *_TIDYING))

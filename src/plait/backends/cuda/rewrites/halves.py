@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import ml_dtypes
 import numpy as np
@@ -14,11 +15,11 @@ import numpy as np
 from plait import ops
 from plait.backends.cuda.kernels.library import HIDDEN
 from plait.backends.cuda.ops import FusedAttention
-from plait.ir import F32, DType, Op, Shape, Value, dims, elements
+from plait.ir import BOOL, F32, DType, Op, Shape, Value, dims, elements
 from plait.ops import Builder
 from plait.ops.conversion import Widen, widened
 from plait.ops.window import Filtering
-from plait.passes.patterns import op, var
+from plait.passes.patterns import const, op, var
 from plait.passes.rewrite import Rule, rule
 
 _HALVES: dict[str, DType] = {"f16": np.dtype(np.float16), "bf16": np.dtype(ml_dtypes.bfloat16)}
@@ -40,14 +41,34 @@ def rules(precision: str) -> Sequence[Rule]:
     return (keep_own_halves, round_operands) if precision in _HALVES else (keep_own_halves,)
 
 
-@rule(op(ops.Cast, product), exclusive=True)
-def keep_own_halves(b: Builder, root: Value, y: Value) -> Value | None:
+@rule(op(ops.Cast, product | product + const("bias")), exclusive=True)
+def keep_own_halves(b: Builder, root: Value, y: Value, bias: Value | None) -> Value | None:
     assert y.node
-    count = 3 if isinstance(y.op, ops.Attention) else 2
-    is_own = elements.is_half(root.dtype) and y.dtype == F32
-    if is_own and all(_fits(operand, root.dtype) for operand in y.node.inputs[:count]):
-        return _in_halves(b, y, root.dtype)
-    return None
+    half, operands = root.dtype, y.node.inputs[:3]
+    if not elements.is_half(half) or y.dtype != F32 or not all(_fits(x, half) for x in operands):
+        return None
+    narrow = _in_halves(b, y, half)
+    return b.cast(b.add(widened(b, narrow), bias), half) if narrow and bias else narrow
+
+
+def hiding_rows(precision: str) -> Rule:
+    """PyTorch's attention gives zero for a row that sees no key, which fused attention can too."""
+    mask = var("mask")
+    sees_any = op(ops.Less, 0, op(ops.ReduceMax, op(ops.Cast, mask), name="peak"))
+    attention = op(ops.Attention, var("q"), var("k"), var("v"), mask, name="kind").named("y")
+
+    @rule(op(ops.Where, sees_any, attention, 0))
+    def zero_hidden_rows(
+        b: Builder, y: Value, q: Value, mask: Value, peak: ops.Reduce, kind: ops.Attention
+    ) -> Value | None:
+        assert y.node
+        is_narrow = precision in _HALVES or isinstance(q.op, Widen)
+        hides = mask.dtype == BOOL and kind.fill == -math.inf and peak.axes == (mask.rank - 1,)
+        if is_narrow and hides and _is_fusible(kind, y.shape, *y.node.inputs):
+            return b.apply(replace(kind, zero_nan=True), *y.node.inputs)
+        return None
+
+    return zero_hidden_rows
 
 
 def _fits(value: Value, half: DType) -> bool:
@@ -61,23 +82,27 @@ def _in_halves(b: Builder, y: Value, half: DType) -> Value | None:
     assert y.node
     kind, inputs = y.node.op, y.node.inputs
     if isinstance(kind, ops.Attention):
-        return _fused_attention(b, kind, y.shape, half, *inputs)
+        fuses = _is_fusible(kind, y.shape, *inputs)
+        return _fused_attention(b, kind, y.shape, half, *inputs) if fuses else None
     return b.apply(kind, *(b.cast(operand, half) for operand in inputs))
+
+
+def _is_fusible(kind: ops.Attention, shape: Shape, *inputs: Value) -> bool:
+    q, k, v, *masks = inputs
+    widths = q.shape[-1], v.shape[-1]
+    return (
+        all(isinstance(n, int) and 0 < n <= _WIDEST_HEAD and n % 8 == 0 for n in widths)
+        and (q.shape[-2], k.shape[-2]) == (shape[-2], v.shape[-2])
+        # Only so low a fill hides a score as well by being added to it as by replacing it.
+        and (kind.fill <= HIDDEN or all(mask.dtype != BOOL for mask in masks))
+    )
 
 
 def _fused_attention(
     b: Builder, kind: ops.Attention, shape: Shape, half: DType, *inputs: Value
-) -> Value | None:
+) -> Value:
     q, k, v, *masks = inputs
-    widths = q.shape[-1], v.shape[-1]
-    if not all(isinstance(n, int) and 0 < n <= _WIDEST_HEAD and n % 8 == 0 for n in widths):
-        return None
-    # Only so low a fill hides a score as well by being added to it as by replacing it.
-    if not kind.fill <= HIDDEN and any(mask.dtype.kind == "b" for mask in masks):
-        return None
-    leading, queries, keys = shape[:-2], shape[-2], k.shape[-2]
-    if q.shape[-2] != queries or any(mask.shape[-1:] not in ((), (1,), (keys,)) for mask in masks):
-        return None
+    leading, keys = shape[:-2], k.shape[-2]
 
     def as_heads(value: Value) -> Value:
         if len(leading) > 2:
@@ -90,7 +115,7 @@ def _fused_attention(
     if masks:
         bias = b.apply(ops.Expand((1, keys)), b.constant(0, F32))
         for mask in masks:
-            bias = b.where(mask, bias, kind.fill) if mask.dtype.kind == "b" else b.add(bias, mask)
+            bias = b.where(mask, bias, kind.fill) if mask.dtype == BOOL else b.add(bias, mask)
         peaks = b.apply(ops.ReduceMax((bias.rank - 1,)), bias)
         is_hidden = b.elementwise(ops.Equal(), peaks, -math.inf)
         shifted = b.cast(b.where(is_hidden, 0, b.sub(bias, peaks)), half)

@@ -1,0 +1,133 @@
+"""Generated kernels and epilogues where they are most likely to go wrong."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+
+import plait
+from plait.cli.comparison.agreement import relative_error
+from tests.models import assert_agree, model, noise
+
+
+def both(text, precision="f32", opset=21, symbolic=False, **tensors):
+    """The results of this backend, and of the reference."""
+    feeds = {name: x for name, x in tensors.items() if name.islower()}
+    declared = {
+        name: f"{x.dtype}[{','.join(f'n{n}' if symbolic else str(n) for n in x.shape)}]"
+        for name, x in feeds.items()
+    }
+    source = model(text, opset, **tensors | declared)
+    loaded = plait.load(source, backends=["cuda"], strict=True, precision=precision)
+    return loaded.run(feeds).values(), plait.load(source, backends=["reference"]).run(
+        feeds
+    ).values()
+
+
+@pytest.mark.parametrize("symbolic", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "axis"), [((3, 9001), 1), ((70, 129), 0), ((5, 1), 1), ((4, 0), 1), ((0, 4), 1)]
+)
+def test_rows_of_any_length(gpu, shape, axis, symbolic):
+    text = f"""
+        y_sum = x + z
+        y_soft = Softmax(y_sum, axis={axis})
+        y_top = ReduceMax(y_sum, [{axis}])
+        y_mean = ReduceSum(y_soft * z, [{axis}]) + y_top
+    """
+    assert_agree(*both(text, symbolic=symbolic, x=noise(*shape), z=noise(*shape, seed=1)))
+
+
+def test_new_sizes_compile_nothing(simulated):
+    source = model("y = Softmax(Transpose(x) * 2.0)", x="float32[a, b]")
+    loaded = plait.load(source, backends=["cuda"], strict=True)
+    for shape in [(1, 1), (16, 32), (700, 3)]:
+        assert loaded(noise(*shape)).sum() == pytest.approx(shape[1], rel=1e-5)
+    assert len(simulated.kernels) == 1
+
+
+def test_addresses_of_64_bits(gpu, monkeypatch):
+    monkeypatch.setattr("plait.backends.cuda.steps._SMALL", 0)
+    text = "y = Softmax(Pad(Gather(x, i), [0, 1, 0, 2]))"
+    assert_agree(*both(text, symbolic=True, x=noise(7, 5), i=np.array([6, -7, 2])))
+
+
+@pytest.mark.parametrize("symbolic", [False, True])
+def test_libraries_get_no_negative_strides(gpu, symbolic):
+    text = """
+        back = Slice(x, [-1], [-99], [0], [-1])
+        y = back @ Transpose(back)
+        y_sum = CumSum(back, 1)
+        y_top, y_places = TopK(back, [2])
+    """
+    assert_agree(*both(text, symbolic=symbolic, x=noise(3, 4)))
+
+
+def test_a_long_chain_and_a_wide_concatenation(gpu):
+    chain = "\n".join(f"t_{i + 1} = Tanh(t_{i}) + t_0" for i in range(120))
+    parts = ", ".join(f"t_{i}" for i in range(0, 121, 6))
+    assert_agree(*both(f"{chain}\ny = Concat({parts}, axis=1)", t_0=noise(3, 2)))
+
+
+@pytest.mark.parametrize("hiding", [-np.inf, np.finfo("f4").min, -1e4])
+@pytest.mark.parametrize("zero_nan", [False, True])
+def test_fused_attention_on_rows_that_are_wholly_masked(gpu, hiding, zero_nan):
+    weights = "Softmax(q @ Transpose(k, perm=[0, 1, 3, 2]) * 0.25 + mask)"
+    chosen = "Where(IsNaN(p), 0.0, p)" if zero_nan else "p"
+    mask = np.where(noise(2, 1, 19, 21) < 0.3, 0, hiding).astype("f4")
+    mask[1, :, [0, 17]] = hiding
+    q, k, v = (noise(2, 3, n, 24, seed=seed) for seed, n in enumerate([19, 21, 21]))
+    (found,), (expected,) = both(
+        f"p = {weights}\ny = {chosen} @ v", "f16", q=q, k=k, v=v, mask=mask
+    )
+    np.testing.assert_allclose(found, expected, atol=1e-2)
+
+
+LAYERS = {
+    "relu": ("y = Relu(x @ W + B)", (2, 5, 16), (16, 8), (8,)),
+    "gelu": ("y = Gelu(x @ W + B, approximate='tanh')", (5, 16), (16, 8), (8,)),
+    "siblings": (
+        "y = x @ W + B\ny2 = x @ Neg(W) + B\ny3 = y @ Transpose(W) + 1.0",
+        (5, 16),
+        (16, 8),
+        (8,),
+    ),
+    "by row": ("y = x @ W + B", (8, 16), (16, 8), (8, 1)),
+    "conv": ("y = Relu(Conv(x, W, B, strides=[2, 1]))", (2, 8, 7, 6), (8, 8, 3, 1), (8,)),
+    "block": ("y = Relu(Conv(x, W, B, pads=[1, 1, 1, 1]) + x)", (1, 8, 5, 4), (8, 8, 3, 3), (8,)),
+    "projection": ("y = Relu(Conv(x, W, B) + Conv(x * x, W, B))", (2, 8, 1, 1), (8, 8, 1, 1), (8,)),
+    "uneven": ("y = Relu(Conv(x, W, B, pads=[0, 1, 1, 0]))", (2, 8, 4, 4), (8, 8, 2, 2), (8,)),
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_epilogues_agree_and_keep_nan(gpu, name):
+    text, *shapes = LAYERS[name]
+    x, weights, bias = (noise(*shape, seed=seed) for seed, shape in enumerate(shapes))
+    x.flat[0] = np.nan
+    for found, expected in zip(*both(text, "f16", x=x, W=weights, B=bias), strict=True):
+        np.testing.assert_array_equal(np.isnan(found), np.isnan(expected))
+        assert relative_error(*map(np.nan_to_num, (found, expected))) < 2e-3
+
+
+def test_positions_keep_their_bits_in_an_outer_product(gpu):
+    positions = np.arange(3000, 3008, dtype="f4")[:, None]
+    assert_agree(*both("y = x @ W", "f16", x=positions, W=noise(1, 8)))
+
+
+def test_float32_is_exact_whatever_the_caller_has_set(gpu, monkeypatch, request):
+    seen, product = [], torch.mm
+
+    def spy(*args, **kwargs):
+        seen.append(torch.backends.cuda.matmul.fp32_precision)
+        return product(*args, **kwargs)
+
+    monkeypatch.setattr(torch, "mm", spy)
+    products = torch.backends.cuda.matmul
+    request.addfinalizer(partial(setattr, products, "fp32_precision", products.fp32_precision))
+    products.fp32_precision = "tf32"
+    tensors = {"x": noise(2, 64, 16, 64), "F": noise(64, 64, 3, 1), "W": noise(64, 64)}
+    (found,), (expected,) = both("y = Conv(x, F) @ W", **tensors)
+    assert relative_error(found, expected) < 1e-5
+    assert (seen, torch.backends.cuda.matmul.fp32_precision) == (["ieee"], "tf32")
