@@ -28,6 +28,8 @@ DEVICE, IMAGES, TURN_SECONDS, ROUNDS = "cuda", 4096, 0.2, 9
 
 # In an engine's process: one call of its model, for each batch.
 _calls: dict[int, Callable[[], Any]] = {}
+# Told at the end, so that the other rows are still measured.
+_wrong: list[str] = []
 
 
 class _FirstOutput(torch.nn.Module):
@@ -138,7 +140,7 @@ def compare(name: str) -> list[float]:
             found = {"f16": rough, "f32": exact(*inputs(name, batch))}
             errors = {key: relative_error(y, expected) for key, y in found.items()}
             if not all(errors[key] <= bound for key, bound in BOUNDS.items()):
-                raise SystemExit(f"{name} at batch {batch} is wrong: {errors}")
+                _wrong.append(f"{name} at batch {batch} is wrong: {errors}")
             turns = [
                 [processes[engine].submit(_time, batch).result() for engine in ENGINES]
                 for _ in range(ROUNDS)
@@ -188,6 +190,8 @@ def main() -> None:
         print(f"\nGeometric mean over inductor: {statistics.geometric_mean(speedups):.2f}×")
     if only in (None, "host"):
         from_the_host()
+    if _wrong:
+        raise SystemExit("\n".join(_wrong))
 
 
 if __name__ == "__main__":

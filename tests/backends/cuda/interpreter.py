@@ -8,7 +8,6 @@ import numpy as np
 import torch
 import triton.language as tl
 from triton.runtime import interpreter
-from triton.runtime.jit import mangle_type
 
 from plait.backends.cuda.kernels import jit, library
 
@@ -89,18 +88,9 @@ def _reduce(self, blocks):
 
 def _description(function, args, options):
     """What `hopper.compile_kernel` takes."""
-    annotations = function.fn.__annotations__
-    types, constants = {}, {}
-    for name, value in zip(function.arg_names, args, strict=True):
-        annotation = str(annotations.get(name))
-        if "constexpr" in annotation:
-            types[name], constants[name] = "constexpr", value
-        elif isinstance(value, tuple):
-            types[name] = ("i32",) * len(value)
-        else:
-            types[name] = "i64" if "int64" in annotation else mangle_type(value)
+    arguments = tuple(x.dtype if isinstance(x, torch.Tensor) else x for x in args)
     text = function.fn.__name__ if function.fn.__name__ in vars(library) else _text(function)
-    return text, tuple(types.items()), tuple(constants.items()), tuple(options.items())
+    return text, arguments, tuple(options.items())
 
 
 def _text(function):

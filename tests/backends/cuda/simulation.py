@@ -70,8 +70,18 @@ class Graph:
     def __init__(self, machine):
         self.machine, self.work = machine, []
 
-    def capture_begin(self, capture_error_mode):
-        self.machine.current.graph = self
+    def capture_begin(self, pool, capture_error_mode):
+        others = [graph for graph in self.machine.graphs if graph.stream is self.machine.current]
+        assert all(graph.pool() is pool for graph in others), "cuBLAS's workspace is shared"
+        self.stream, self._pool = self.machine.current, pool or object()
+        self.stream.graph = self
+
+    def pool(self):
+        return self._pool
+
+    def reset(self):
+        self.machine.graphs.discard(self)
+        self.work = None
 
     def capture_end(self):
         self.machine.current.graph = None
@@ -252,6 +262,7 @@ def _spoil(tensor):
 def _add_relu(x, filters, shortcut, alpha, bias, *geometry):
     assert all(t.is_contiguous(memory_format=torch.channels_last) for t in (x, filters))
     assert x.dtype == filters.dtype == bias.dtype
+    assert x.shape[1] % 8 == 0, "cuDNN is slow off its tensor cores"
     y = functional.conv2d(x.float(), filters.float(), bias.float(), *geometry) + alpha * shortcut
     return y.relu().to(x.dtype, memory_format=torch.channels_last)
 

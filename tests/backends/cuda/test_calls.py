@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import torch
 
 import plait
 from plait.backends.cuda.device import graphs
@@ -57,6 +58,35 @@ def test_graphs_are_bounded_and_go_with_their_model(simulated, monkeypatch):
     assert not simulated.graphs
 
 
+def test_graphs_that_fill_their_share_of_memory_go_together(simulated, monkeypatch):
+    monkeypatch.setattr(graphs, "MEMORY_SHARE", 1e-6)
+    loaded = load()
+    for rows, count in [(1, 1), (64, 2), (2, 1), (3, 2)]:
+        loaded.warmup({"x": noise(rows, 6)})
+        assert len(simulated.graphs) == count
+
+
+def test_a_graph_outlives_those_captured_beside_it(gpu):
+    weights, x = noise(4096, 64) / 64, noise(16, 4096)
+    source = model("y = x @ W + 1.0", x="float32[n, 4096]", W=weights)
+    first, second = load(source), load(source)
+    for loaded in (first, second):
+        loaded.warmup({"x": x})
+    first.close()
+    gc.collect()
+    torch.cuda.empty_cache()
+    np.testing.assert_allclose(second(x), x @ weights + 1, atol=1e-4)
+
+
+def test_calls_in_and_out_of_inference_mode(gpu):
+    loaded, x = load(batch_size=2), noise(16, 6)
+    for is_on in (True, False):
+        with torch.inference_mode(is_on):
+            loaded.warmup({"x": x[:1]})
+            check(loaded(x[:1]), x[:1])
+            check(gpu.fetch(loaded(gpu.place(x))), x)
+
+
 def test_batches_share_a_few_graphs(simulated):
     loaded = load(batch_size=16)
     for rows in [*range(1, 40)] * 3:
@@ -97,8 +127,6 @@ def test_a_tensor_of_another_type_is_refused(gpu):
 
 @pytest.mark.gpu
 def test_waits_for_the_callers_stream_through_dlpack():
-    import torch
-
     class Foreign:
         def __init__(self, tensor):
             self.__dlpack__, self.__dlpack_device__ = tensor.__dlpack__, tensor.__dlpack_device__

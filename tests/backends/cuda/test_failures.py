@@ -71,9 +71,12 @@ def test_gives_up_when_one_row_does_not_fit(simulated):
 
 
 @pytest.mark.gpu
-def test_a_real_card_that_is_full():
+def test_a_real_card_that_is_full(request):
+    """Only this process's share of it, since other tests run beside it."""
+    request.addfinalizer(lambda: torch.cuda.set_per_process_memory_fraction(1.0))
+    torch.cuda.set_per_process_memory_fraction(0.05)
     source = model("y = ReduceMax(x @ W, [1])", x="float32[n, 2]", W=noise(2, 1 << 20))
-    loaded, x = load(source, batch_size=1 << 16), noise(1 << 16, 2)
+    loaded, x = load(source, backends=["cuda:0"], batch_size=1 << 13), noise(1 << 13, 2)
     np.testing.assert_allclose(loaded(x)[:8, 0], (x[:8] @ noise(2, 1 << 20)).max(1), rtol=1e-5)
 
 

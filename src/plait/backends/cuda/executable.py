@@ -6,6 +6,7 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import torch
@@ -14,7 +15,7 @@ from plait.backends.cuda.device.card import Card
 from plait.backends.cuda.device.graphs import Replayer
 from plait.backends.cuda.device.memory import GpuTensor
 from plait.backends.cuda.schedule import Schedule
-from plait.backends.cuda.steps import Frame, Step, is_empty
+from plait.backends.cuda.steps import Frame, Launch, Step, is_empty
 from plait.backends.protocol import Bound, Executable, bad_input
 from plait.backends.tensor import Buffer, Tensor
 from plait.backends.watch import KernelRun, Watch
@@ -36,9 +37,7 @@ class CudaExecutable(Executable):
         self.spent_after: dict[int, list[Buffer]] = defaultdict(list)
         for buffer, number in last.items():
             self.spent_after[number].append(buffer)
-        with card.working():
-            for step in schedule.steps:
-                step.compile()
+        _compile(schedule, card)
 
     def weights(self, card: Card) -> Frame:
         """Each replica gets them when it first works."""
@@ -58,6 +57,19 @@ class CudaExecutable(Executable):
 
     def instrument(self, sizes: Sizes) -> Bound:
         return _Binding(self, sizes).profile
+
+
+def _compile(schedule: Schedule, card: Card) -> None:
+    """The first kernel starts Triton. The others share the cores, in LLVM and in subprocesses."""
+    launches = list({x.source.text: x for x in schedule.steps if isinstance(x, Launch)}.values())
+
+    def compile_one(launch: Launch) -> None:
+        with card.current():
+            launch.compile()
+
+    with ThreadPoolExecutor() as threads:
+        for wave in (launches[:1], launches[1:]):
+            list(threads.map(compile_one, wave))
 
 
 class _Binding:
@@ -126,7 +138,9 @@ class _Binding:
         stamp: Callable[[], None] = lambda: None,
     ) -> None:
         """A buffer lives from its first step to its last. The faults follow the outputs."""
-        vectors = [x.contiguous().view(-1) for x in (*inputs, *outputs)]
+        vectors = [_aligned(x).contiguous().view(-1) for x in inputs] + [
+            y.view(-1) for y in outputs
+        ]
         frame = self._owner.weights(card) | dict(zip(self._ends, vectors, strict=False))
         if self._checks:
             faults = self._owner.schedule.faults
@@ -166,3 +180,8 @@ class _Binding:
 
     def _length(self, x: Tensor) -> int:
         return self._sizes(x.buffer.size) // x.dtype.itemsize
+
+
+def _aligned(x: torch.Tensor) -> torch.Tensor:
+    """A slice may start anywhere. Triton would compile again for it, and fused attention trap."""
+    return x.clone() if x.data_ptr() % 16 else x

@@ -37,9 +37,6 @@ class Step(ABC):
     @abstractmethod
     def bind(self, sizes: Sizes) -> Run: ...
 
-    def compile(self) -> None:  # noqa: B027
-        """Do now what the first run would."""
-
 
 @dataclass(kw_only=True)
 class Launch(Step):
@@ -48,9 +45,11 @@ class Launch(Step):
     faults: Sequence[Tensor]  # Its own part of them, if it checks indices.
 
     def compile(self) -> None:
+        """Do now what the first run would."""
         types = [torch_dtype(x.dtype) for x in (*self.source.buffers, *self.faults)]
         arguments = *types, *[0] * len(self.source.sizes), tl.int32
-        function_of(self.source.text).warmup(*arguments, grid=(1,), **self._options)
+        if kernel := function_of(self.source.text).warmup(*arguments, grid=(1,), **self._options):
+            kernel[1, 1, 1]  # This builds its launcher and loads it, but launches nothing.
 
     def bind(self, sizes: Sizes) -> Run:
         space, tensors = self.space, (*self.source.buffers, *self.faults)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from plait import ops
@@ -25,6 +27,8 @@ from plait.ops.window import ConvTranspose, Filtering
 Lower = TypeVar("Lower", bound=Callable[..., Tensor])
 # Each takes a schedule, the op, the type of its result, and a tensor for each input.
 CALLS: dict[type[Op], Callable[..., Tensor]] = {}
+
+_READY_MADE = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def _call_for(*kinds: type[Op]) -> Callable[[Lower], Lower]:
@@ -131,11 +135,14 @@ def _convolve(op: Filtering, *tensors: torch.Tensor, padding: Sequence[int]) -> 
 def attention(s: Schedule, op: FusedAttention, y: TensorType, *inputs: Tensor) -> Tensor:
     q, k, v = (x if _is_aligned(x) else s.copied(x) for x in inputs[:3])
     scores, positions_first = (*y.shape[:3], k.shape[2]), (0, 2, 1, 3)
-    mask = [s.dense(x).broadcast(scores) for x in inputs[3:]]
+    mask = [s.dense(x) for x in inputs[3:]]
+    # cuDNN's is the fastest, but it compiles a kernel for each new length.
+    may_compile = all(isinstance(length, int) for length in scores[2:])
     out = s.new(y.dtype, y.shape, positions_first)
 
     def attend(q: Any, k: Any, v: Any, bias: Any = None) -> torch.Tensor:
-        return scaled_dot_product_attention(q, k, v, bias, scale=op.scale).transpose(1, 2)
+        with nullcontext() if may_compile else sdpa_kernel(_READY_MADE):
+            return scaled_dot_product_attention(q, k, v, bias, scale=op.scale).transpose(1, 2)
 
     call = Call(
         name="attention",
@@ -147,14 +154,15 @@ def attention(s: Schedule, op: FusedAttention, y: TensorType, *inputs: Tensor) -
     )
     s.add(call)
     if mask:
-        s.add(_Mending(name="hidden rows", reads=[v, *mask], writes=[out], zero_nan=op.zero_nan))
+        reads = [v, *(x.broadcast(scores) for x in mask)]
+        s.add(_Mending(name="hidden rows", reads=reads, writes=[out], zero_nan=op.zero_nan))
     return out
 
 
 def _is_aligned(x: Tensor) -> bool:
-    """Fused attention loads features by 16 bytes."""
-    steps = x.offset, *x.strides[:-1]
-    return x.strides[-1] == 1 and all(n % 8 == 0 for n in steps) and runs_forwards(x)
+    """Fused attention loads features by 16 bytes, and can go wrong on heads that share memory."""
+    is_plain = x.strides[-1] == 1 and runs_forwards(x) and not x.is_broadcast
+    return is_plain and all(n % 8 == 0 for n in (x.offset, *x.strides[:-1]))
 
 
 @dataclass(kw_only=True)
@@ -163,9 +171,11 @@ class _Mending(Step):
 
     def bind(self, sizes: Sizes) -> Run:
         batch, heads, queries, width = sizes.shape(self.writes[0].shape)
+        if not (keys := sizes(self.reads[0].shape[2])):
+            return lambda frame: None  # A sum over no keys is zero, and not NaN.
         places = [sizes.shape((x.offset, *x.strides)) for x in self.reads]
         constants = width, max(1 << (width - 1).bit_length(), 16), library.HIDDEN, self.zero_nan
-        numbers = heads, queries, sizes(self.reads[0].shape[2]), *places, *constants
+        numbers = heads, queries, keys, *places, *constants
         launch = library.mend_hidden_rows[(batch * heads * -(-queries // 16),)]
         buffers = [x.buffer for x in (*self.writes, *self.reads)]
         return lambda frame: launch(*[frame[each] for each in buffers], *numbers, **OPTIONS)

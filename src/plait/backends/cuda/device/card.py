@@ -6,7 +6,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from typing import TYPE_CHECKING, TypeVar
 
@@ -41,12 +41,17 @@ class Card:
         self.up, self.work, self.down, self.aside = (cuda.Stream(number) for _ in range(4))
         # Those that hold a graph. Each belongs to its model, and goes with it.
         self.replayers: weakref.WeakSet[Replayer] = weakref.WeakSet()
+        self.graph_bytes = 0  # What graphs have taken since there was last none.
         self._turn = threading.RLock()
+
+    def current(self) -> AbstractContextManager[object]:
+        """Makes it this thread's device, without waiting for a turn."""
+        return cuda.stream(self.work)
 
     @contextmanager
     def working(self) -> Iterator[None]:
         """One thread at a time adds to the working stream."""
-        with self._turn, cuda.stream(self.work):
+        with self._turn, self.current():
             yield
 
     def with_room(self, attempt: Callable[[], T]) -> T:

@@ -28,25 +28,23 @@ class _Captured:
     graph: cuda.CUDAGraph
     inputs: Tensors
     outputs: Tensors
-    bytes: int
 
 
 class Replayer:
     """Runs one cluster at one set of sizes, on one card, whose turn its caller holds."""
 
     def __init__(self, is_hot: bool) -> None:
-        self._captured: _Captured | None = None
+        self.captured: _Captured | None = None
         self._patience = HOT_AT
-        self._calls_left, self._used_at = 1 if is_hot else HOT_AT, 0
+        self._calls_left, self.used_at = 1 if is_hot else HOT_AT, 0
 
     def run(self, card: Card, walk: Walk, inputs: Tensors, outputs: Tensors) -> None:
-        self._calls_left, self._used_at = self._calls_left - 1, next(_clock)
-        if not self._captured and self._calls_left <= 0:
+        self._calls_left, self.used_at = self._calls_left - 1, next(_clock)
+        if not self.captured and self._calls_left <= 0:
             self.drop(card)  # If memory runs out now, the next attempt captures nothing.
-            self._captured = _capture(card, walk, inputs, outputs)
-            self._make_room(card)
+            self.captured = _capture(card, walk, inputs, outputs)
             card.replayers.add(self)
-        if not (captured := self._captured):
+        if not (captured := self.captured):
             with exactly():
                 return walk(card, inputs, outputs)
         for place, tensor in zip(captured.inputs, inputs, strict=True):
@@ -58,40 +56,51 @@ class Replayer:
 
     def drop(self, card: Card) -> None:
         """It waits longer each time, or sizes that take turns would be captured without end."""
-        self._captured, self._patience = None, 2 * self._patience
+        if self.captured:
+            self.captured.graph.reset()
+        self.captured, self._patience = None, 2 * self._patience
         self._calls_left = self._patience
         card.replayers.discard(self)
 
-    @property
-    def _bytes(self) -> int:
-        return self._captured.bytes if self._captured else 0
 
-    def _make_room(self, card: Card) -> None:
-        kept = sorted(card.replayers, key=lambda each: each._used_at, reverse=True)
-        spare, before = MEMORY_SHARE * card.memory - self._bytes, len(kept)
-        while kept and (len(kept) >= MOST_GRAPHS or sum(each._bytes for each in kept) > spare):
-            kept.pop().drop(card)
-        if len(kept) < before:
-            cuda.empty_cache()
+def _make_room(card: Card) -> list[_Captured]:
+    """Gives the graphs that stay. Their pool gives nothing back until the last of them has gone."""
+    kept = sorted(card.replayers, key=lambda each: each.used_at, reverse=True)
+    most = MOST_GRAPHS - 1 if card.graph_bytes < MEMORY_SHARE * card.memory else 0
+    while len(kept) > most:
+        kept.pop().drop(card)
+    if card.graph_bytes and not kept:
+        card.graph_bytes = 0
+        cuda.empty_cache()
+    return [each.captured for each in kept if each.captured]
 
 
+@torch.inference_mode(False)  # Or only calls in that mode could write to its tensors.
 def _capture(card: Card, walk: Walk, inputs: Tensors, outputs: Tensors) -> _Captured:
-    """On a stream of its own, so that other threads' work and events stay out of the graph."""
+    """On a stream of its own, so that other threads' work and events stay out of the graph.
+
+    Graphs from one stream share cuBLAS's workspace, which PyTorch frees with any of them. So they
+    share a pool too, and only a capture may allocate that workspace, which then lies in the pool.
+    """
+    others, graph = _make_room(card), cuda.CUDAGraph()
     reads = [card.empty(tuple(x.shape), x.dtype).copy_(x) for x in inputs]
     writes = [card.empty(tuple(y.shape), y.dtype) for y in outputs]
-    graph = cuda.CUDAGraph()
+    with exactly():
+        walk(card, reads, writes)  # The libraries set themselves up for each thread, uncaptured.
+    before = cuda.memory_reserved(card.number)
     card.aside.wait_stream(card.work)
     try:
         with cuda.stream(card.aside), exactly():
-            # The libraries set themselves up for each thread and stream, which cannot be captured.
-            walk(card, reads, writes)
-            before = cuda.memory_reserved(card.number)
-            graph.capture_begin(capture_error_mode="relaxed")
+            graph.capture_begin(others[0].graph.pool() if others else None, "relaxed")
             try:
                 walk(card, reads, writes)
             finally:
                 graph.capture_end()
+    except BaseException:
+        graph.reset()  # Now, since the error's frames may outlive the next capture.
+        raise
     finally:
         card.work.wait_stream(card.aside)
-    pool = max(cuda.memory_reserved(card.number) - before, 0)
-    return _Captured(graph, reads, writes, pool + sum(x.nbytes for x in reads + writes))
+        card.graph_bytes += max(cuda.memory_reserved(card.number) - before, 0)
+    card.graph_bytes += sum(x.nbytes for x in reads + writes)
+    return _Captured(graph, reads, writes)

@@ -48,12 +48,13 @@ class GpuTensor(Resident):
         return replace(self, data=self.data[index])
 
     def __setitem__(self, index: Any, source: GpuTensor) -> None:
-        with self.card.working():
+        # The caller's thread may have allocated it in that mode, which this thread lacks.
+        with self.card.working(), torch.inference_mode():
             self.data[index].copy_(source.readable())
 
     def beside(self, shape: tuple[int, ...]) -> Self:
         card, dtype = self.card, self.data.dtype
-        with cuda.stream(card.work):
+        with card.current():
             return type(self)(
                 self.device, self.replica, card.with_room(lambda: card.empty(shape, dtype))
             )
@@ -78,7 +79,7 @@ class Gpus(Accelerator):
 
     def allocate(self, shape: tuple[int, ...], dtype: DType) -> GpuTensor:
         card = self.cards[replica := self._replica]
-        with cuda.stream(card.work):
+        with card.current():
             return GpuTensor(
                 self, replica, card.with_room(lambda: card.empty(shape, torch_dtype(dtype)))
             )
@@ -88,8 +89,10 @@ class Gpus(Accelerator):
         if _is_pinned(array):
             staged = tensor_of(array)
         else:
-            np.copyto(
-                array_of(staged := cards.pinned(array.shape, torch_dtype(array.dtype))), array
+            staged = cards.pinned(array.shape, torch_dtype(array.dtype))
+            # Through DLPack, older versions of NumPy would take it to be read-only.
+            np.ndarray(array.shape, array.dtype, staged.view(-1).view(torch.uint8).numpy())[...] = (
+                array
             )
         with cuda.stream(card.up):
             data = card.with_room(lambda: card.empty(array.shape, staged.dtype))

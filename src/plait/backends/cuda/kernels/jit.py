@@ -12,8 +12,9 @@ import xxhash
 from plait.backends.cuda.kernels import library
 from plait.ir.printer import dump, dumping
 
-# The device's math library would otherwise take subnormal numbers for zero.
-OPTIONS = {"enable_reflect_ftz": False}
+# The device's math library would otherwise take subnormal numbers for zero. And with a fused
+# multiply-add, `x * s - max(x * s)` would not be zero at the peak, and a softmax could overflow.
+OPTIONS = {"enable_reflect_ftz": False, "enable_fp_fusion": False}
 
 
 @lru_cache(maxsize=1024)

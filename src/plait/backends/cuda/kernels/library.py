@@ -94,7 +94,7 @@ def checked(index: tl.tensor, size: tl.tensor, live: tl.tensor, fault: tl.tensor
     return tl.where(fits, tl.where(index < 0, index + size, index), -1)
 
 
-@triton.jit(do_not_specialize=["heads", "queries", "keys", "v_at", "bias_at", "peaks_at"])
+@triton.jit(do_not_specialize=["heads", "queries", "keys"])
 def mend_hidden_rows(
     out: tl.tensor,
     v: tl.tensor,

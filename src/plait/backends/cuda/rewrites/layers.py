@@ -63,7 +63,7 @@ def relu_into_convolution(
     vector = _along(bias, root, 1)
     if vector is None or not _is_plain(conv, weights):
         return None
-    return widened(b, b.apply(Layer(conv, "relu"), x, weights, _constant(b, vector, x)))
+    return widened(b, _fused(b, conv, x, weights, vector))
 
 
 @rule(op(ops.Max, _rounded(biased + (skipped + const("shift") | var("wide"))), 0), exclusive=True)
@@ -84,9 +84,25 @@ def shortcut_into_convolution(
     vector, extra = _along(bias, root, 1), _along(shift, root, 1) if shift else 0
     if not shortcut or vector is None or extra is None or not _is_plain(conv, weights):
         return None
-    total = _constant(b, vector + extra, x)
-    y = b.apply(Layer(conv, "relu"), x, weights, total, shortcut)
+    y = _fused(b, conv, x, weights, vector + extra, shortcut)
     return widened(b, y) if y.type == shortcut.type else None
+
+
+def _fused(
+    b: Builder, conv: ops.Conv, x: Value, weights: Value, bias: Array, *shortcut: Value
+) -> Value:
+    """Channels are padded to eights. On an image's three, this call is many times slower."""
+    (channels,) = dims.known(weights.shape[1:2])
+    pad = ops.Pad((0, 0, 0, 0), (0, -channels % 8, 0, 0))
+
+    def padded(value: Value) -> Value:
+        """Before its cast, which then joins the same kernel."""
+        source = value.node.inputs[0] if value.node and isinstance(value.op, ops.Cast) else value
+        return b.cast(b.apply(pad, source, b.constant(0, source.dtype)), value.dtype)
+
+    if channels % 8:
+        x, weights = padded(x), padded(weights)
+    return b.apply(Layer(conv, "relu"), x, weights, _constant(b, bias, x), *shortcut)
 
 
 def _is_plain(conv: ops.Conv, weights: Value) -> bool:
