@@ -58,6 +58,16 @@ def whisper_encoder(path: Path) -> None:
     _export(encoder, lambda x: encoder(x).last_hidden_state, inputs, ["last_hidden_state"], path)
 
 
+def wav2vec2(path: Path) -> None:
+    """Long filters over one axis, before a transformer of four layers."""
+    import torch
+    from transformers import Wav2Vec2Model
+
+    model = Wav2Vec2Model.from_pretrained("facebook/wav2vec2-base-960h", num_hidden_layers=4)
+    inputs = {"input_values": (torch.randn(1, 24000), {})}
+    _export(model, lambda x: model(x).last_hidden_state, inputs, ["last_hidden_state"], path)
+
+
 def gpt2_step(path: Path) -> None:
     """Takes new tokens and the keys and values so far, and gives logits and the longer cache."""
     import torch

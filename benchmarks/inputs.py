@@ -92,6 +92,25 @@ def images(batch: int, height: int = 224, width: int = 224) -> dict[str, Array]:
     return {"pixel_values": ((pixels - 0.45) / 0.225).astype(np.float32)}
 
 
+def waveform(seconds: float) -> dict[str, Array]:
+    sound = voice(seconds)
+    return {"input_values": ((sound - sound.mean()) / sound.std())[None]}
+
+
+def printed(batch: int, height: int, width: int) -> dict[str, Array]:
+    """Lines of black text on white, as the OCR models take them."""
+    from PIL import Image, ImageDraw, ImageFont
+
+    sentences, font = SENTENCES.read_text("utf-8").splitlines(), ImageFont.load_default(30)
+    pages = []
+    for number in range(batch):
+        page = Image.new("RGB", (width, height), "white")
+        for top, sentence in zip(range(6, height, 48), sentences[number:], strict=False):
+            ImageDraw.Draw(page).text((6, top), sentence, "black", font)
+        pages.append(np.asarray(page).transpose(2, 0, 1))
+    return {"x": np.array(np.stack(pages) / 127.5 - 1, np.float32, order="C")}
+
+
 def image_for(model: str) -> dict[str, Array]:
     """With the channels last, and pixels that span 0 to 1, or all the integers of a byte."""
     (spec,) = input_specs(import_model(zoo.model_path(model)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import statistics
 from functools import partial
 
@@ -23,12 +24,26 @@ CASES = [
     Case("bert", "BERT-base, 1×128", partial(inputs.text, 1, 128)),
     Case("vit", "ViT-B/16, 1", partial(inputs.images, 1)),
     Case("resnet50", "ResNet-50, 1", partial(inputs.images, 1)),
+    Case("resnet50", "ResNet-50, 16", partial(inputs.images, 16)),
     Case("mobilenetv2", "MobileNetV2, 1", partial(inputs.images, 1)),
+    Case("silero", "Silero VAD, one chunk", inputs.silero_chunk),
+    Case("ocr-detection", "PP-OCRv4 detection, 640×640", partial(inputs.printed, 1, 640, 640)),
+    Case("ocr-recognition", "PP-OCRv4 recognition, 6×48×320", partial(inputs.printed, 6, 48, 320)),
+]
+# Other architectures, widths and sizes.
+FURTHER_CASES = [
+    Case("convnext", "ConvNeXt-T, 1", partial(inputs.images, 1)),
+    Case("efficientnet", "EfficientNet-B0, 1", partial(inputs.images, 1)),
+    Case("regnet", "RegNetY-400MF, 1", partial(inputs.images, 1)),
+    Case("resnet18", "ResNet-18 at 0.75 width, 161×161", partial(inputs.images, 1, 161, 161)),
+    Case("detr", "DETR, 333×427", partial(inputs.images, 1, 333, 427)),
+    Case("minilm", "MiniLM-L6, 3×77", partial(inputs.text, 3, 77)),
+    Case("whisper", "Whisper-tiny's encoder, 30 s", partial(inputs.spectrograms, 1)),
+    Case("wav2vec2", "wav2vec2, four layers, 1.5 s", partial(inputs.waveform, 1.5)),
 ]
 # Where the cost is in control flow, in the call itself, or in meeting a new shape.
 DYNAMIC_CASES = [
     Case("loop", "Loop of 10,000 additions of 16 floats", partial(inputs.additions, 10_000)),
-    Case("silero", "Silero VAD, one chunk", inputs.silero_chunk),
     # The package silero-vad asks for one thread.
     Case("silero", "Silero VAD, one chunk, one thread", inputs.silero_chunk, threads=1),
     Case(
@@ -48,7 +63,7 @@ def measure(case: Case, peers: tuple[str, ...]) -> Comparison:
     return compare(job, peers)
 
 
-def print_rows(heading: str, cases: list[Case], peers: tuple[str, ...], digits: int) -> list[float]:
+def print_rows(heading: str, cases: list[Case], peers: tuple[str, ...]) -> list[float]:
     """Returns the speed-ups."""
     names = (PLAIT, *peers)
     engines = " | ".join(f"{TITLES[name]}, ms" for name in names)
@@ -58,29 +73,34 @@ def print_rows(heading: str, cases: list[Case], peers: tuple[str, ...], digits: 
     for case in cases:
         result = measure(case, peers)
         speedups.append(result.speedup(result.fastest_peer))
-        times = " | ".join(f"{result.milliseconds(name):.{digits}f}" for name in names)
+        times = " | ".join(f"{result.milliseconds(name):#.4g}".rstrip(".") for name in names)
         error = result.errors[PLAIT]
         print(f"| {case.label} | {times} | {error:.1e} | {speedups[-1]:.2f}× |", flush=True)
     return speedups
 
 
 def main() -> None:
-    cases = chosen(CASES + DYNAMIC_CASES, __doc__)
+    cases = chosen(CASES + FURTHER_CASES + DYNAMIC_CASES, __doc__)
     check_peers(PEERS)
+    peers = PEERS
+    if os.environ.get("PLAIT_CPU_TARGET") == "avx2":
+        # ONNX Runtime cannot be held to it, so OpenVINO is the one peer.
+        os.environ["ONEDNN_MAX_CPU_ISA"], peers = "AVX2", ("openvino",)
     # Exports print as they go, which would break up the table.
     for case in cases:
         zoo.model_path(case.model)
 
-    if static := [case for case in cases if case in CASES]:
-        speedups = print_rows("Model, batch × length", static, PEERS, digits=2)
-        print(f"| Geometric mean | | | | | {statistics.geometric_mean(speedups):.2f}× |\n")
+    for heading, group in ("Model, batch × length", CASES), ("Further models", FURTHER_CASES):
+        if static := [case for case in cases if case in group]:
+            mean = statistics.geometric_mean(print_rows(heading, static, peers))
+            print(f"| Geometric mean |{' |' * (len(peers) + 2)} {mean:.2f}× |\n")
     if dynamic := [case for case in cases if case in DYNAMIC_CASES]:
-        print_rows("Control flow and changing shapes", dynamic, ("onnxruntime",), digits=3)
+        print_rows("Control flow and changing shapes", dynamic, ("onnxruntime",))
         print()
 
     versions = ", ".join(f"{TITLES[name]} {v}" for name, v in machine.versions(TITLES).items())
     print(f"{cpu_name()}, {THREADS} threads, f32. {versions}.")
-    print("The error is Plait's relative L2 distance from ONNX Runtime.")
+    print("The error is Plait's relative L2 distance from the first peer.")
     print("The speed-up is over the faster peer: the median of the rounds' ratios.")
     print(inputs.DESCRIPTION)
 

@@ -119,20 +119,25 @@ def _classifier(repository: str) -> Callable[[Path], None]:
     return export
 
 
-def _mobilenet(path: Path) -> None:
-    import torch
-    from transformers import MobileNetV2Config, MobileNetV2ForImageClassification
+def _untrained(family: str, size: int = 224, **settings: Any) -> Callable[[Path], None]:
+    def export(path: Path) -> None:
+        import torch
+        import transformers
 
-    torch.manual_seed(0)
-    model = MobileNetV2ForImageClassification(MobileNetV2Config(num_labels=1001))
-    # Random weights shrink activations to nothing, which would make any output "agree".
-    # One pass in training mode gives each batch norm the statistics of its input.
-    for module in model.modules():
-        if isinstance(module, torch.nn.BatchNorm2d):
-            module.momentum = 1.0
-    with torch.no_grad():
-        model.train()(torch.randn(8, 3, 224, 224))
-    export_image_model(model, path)
+        torch.manual_seed(0)
+        config = getattr(transformers, f"{family}Config")(num_labels=1001, **settings)
+        model = transformers.AutoModelForImageClassification.from_config(config)
+        # Random weights shrink activations to nothing, which would make any output "agree".
+        # One pass in training mode gives each batch norm the statistics of its input.
+        for module in model.modules():
+            if isinstance(module, torch.nn.BatchNorm2d):
+                module.momentum = 1.0
+                torch.nn.init.ones_(module.weight)
+        with torch.no_grad():
+            model.train()(torch.randn(8, 3, size, size))
+        export_image_model(model, path, size)
+
+    return export
 
 
 def _quantised_resnet(path: Path) -> None:
@@ -166,7 +171,23 @@ def _quantised_resnet(path: Path) -> None:
 EXPORTERS: dict[str, Callable[[Path], None]] = {
     "resnet50": _classifier("microsoft/resnet-50"),
     "resnet50-int8": _quantised_resnet,
-    "mobilenetv2": _mobilenet,
+    "mobilenetv2": _untrained("MobileNetV2"),
+    "resnet18": _untrained(
+        "ResNet",
+        161,
+        layer_type="basic",
+        depths=[2] * 4,
+        hidden_sizes=[48, 96, 192, 384],
+        embedding_size=48,
+    ),
+    "convnext": _untrained("ConvNext", layer_scale_init_value=0.5),
+    "efficientnet": _untrained(
+        "EfficientNet", width_coefficient=1.0, depth_coefficient=1.0, hidden_dim=1280
+    ),
+    "regnet": _untrained(
+        "RegNet", depths=[1, 3, 6, 6], hidden_sizes=[48, 104, 208, 440], groups_width=8
+    ),
+    "wav2vec2": exports.wav2vec2,
     "bert": _bert,
     "vit": _classifier("google/vit-base-patch16-224"),
     "detr": exports.detr,

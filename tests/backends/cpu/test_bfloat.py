@@ -47,9 +47,9 @@ def test_operands_are_rounded_and_sums_are_not(text, x, w):
 @native
 @pytest.mark.parametrize(("channels", "filters"), [(32, 64), (50, 37), (256, 200)])
 def test_winograd_is_exact_where_nothing_is_rounded(channels, filters):
-    """Small integers survive the transforms."""
+    """Small multiples of a half survive the transforms."""
     text, declared = "y = Conv(x, W, pads=[1, 0, 1, 2]) + r", f"float32[n, {channels}, h, w]"
-    w = noise(filters, channels, 3, 3, dtype="int8").astype(np.float32)
+    w = noise(filters, channels, 3, 3, dtype="int8").astype(np.float32) / 2
     tensors = {"x": declared, "r": f"float32[n, {filters}, h, w]", "W": w}
     assert "winograd" in kernels(text, precision="bf16", **tensors)
     loaded = load_guarded(source := model(text, **tensors), precision="bf16")

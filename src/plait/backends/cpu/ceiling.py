@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import ctypes
+import statistics
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+
+import numpy as np
 
 from plait.backends.cpu.dsl import Expr, Function, View
 from plait.backends.cpu.jit import Library
@@ -14,7 +17,7 @@ from plait.backends.cpu.machine_code import object_code
 from plait.backends.cpu.target import Target
 from plait.backends.memory import address_of, allocate
 from plait.backends.protocol import Ceiling
-from plait.ir import F32
+from plait.ir import F32, Array
 
 # Enough independent sums to hide the latency of any CPU's multiply-add.
 _CHAINS = 12
@@ -26,36 +29,35 @@ _REPEATS = 5
 
 @cache
 def measure_ceiling(target: Target, threads: int) -> Ceiling:
-    codes = {}
-    for body in (_multiply, _read):
-        f = Function(target, 2)
-        body(f, *f.parameters)
-        codes[body.__name__] = f.finish()
-    library = Library(object_code(codes.items(), target), codes)
-    multiply, read = (
-        ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(library.address(name))
-        for name in codes
-    )
-
     memory = allocate(_MEMORY_BYTES).view(F32)
     memory[:] = 0.5
     share = len(memory) // threads // (_CHAINS * target.lanes) * (_CHAINS * target.lanes)
-    starts = [address_of(memory[i * share :]) for i in range(threads)]
-    flops = threads * _TRIPS * _CHAINS * target.lanes * 2
-    return Ceiling(
-        flops / _best_seconds(multiply, starts, _TRIPS),
-        threads * share * F32.itemsize / _best_seconds(read, starts, share),
-    )
+    seconds = min(_timings(_read, target, memory[: threads * share].reshape(threads, -1), share))
+    return Ceiling(measure_flops(target, threads, min), threads * share * F32.itemsize / seconds)
 
 
-def _best_seconds(kernel: Callable[[int, int], None], starts: Sequence[int], count: int) -> float:
-    times = []
-    with ThreadPoolExecutor(len(starts)) as pool:
+def measure_flops(
+    target: Target, threads: int, pick: Callable[[Sequence[float]], float] = statistics.median
+) -> float:
+    operands = np.full((threads, 2 * _CHAINS * target.lanes), 0.5, F32)
+    seconds = pick(_timings(_multiply, target, operands, _TRIPS))
+    return threads * _TRIPS * _CHAINS * target.lanes * 2 / seconds
+
+
+def _timings(
+    body: Callable[[Function, Expr, Expr], None], target: Target, rows: Array, count: int
+) -> list[float]:
+    """Of a thread on each row."""
+    f, times = Function(target, 2), []
+    body(f, *f.parameters)
+    library = Library(object_code([("body", f.finish())], target), ["body"])
+    kernel = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(library.address("body"))
+    with ThreadPoolExecutor(len(rows)) as pool:
         for _ in range(_REPEATS):
             began = time.perf_counter()
-            list(pool.map(kernel, starts, [count] * len(starts)))
+            list(pool.map(kernel, map(address_of, rows), [count] * len(rows)))
             times.append(time.perf_counter() - began)
-    return min(times)
+    return times
 
 
 def _multiply(f: Function, address: Expr, trips: Expr) -> None:

@@ -75,9 +75,15 @@ def queries_per_item(queries: int, heads: int, threads: int) -> int:
     return max(-(-queries // (parts * QUERY_BLOCK)), 1) * QUERY_BLOCK
 
 
-def patches_per_item(patches: int, patch_bytes: int, columns: int, tile: int, l2: int) -> int:
-    """For Winograd's method. Each item reads its filters anew, so it is large if they leave L2."""
-    if patch_bytes * columns <= l2 * 2 // 3:
-        return 2 * tile
-    blocks = max(-(-patches * patch_bytes // (l2 // 2)), 1)
-    return max(-(-patches // (blocks * tile)), 1) * tile
+def patches_per_item(
+    patches: int, points: int, sums: int, filters: int, tile: int, threads: int, l2: int
+) -> int:
+    """For Winograd's method, given the bytes of a patch's points and sums, and of the filters.
+
+    Each item reads the filters anew, so it is large if they leave L2.
+    """
+    room = l2 * 3 // 4 - filters if filters <= l2 // 2 else l2 * 3 // 4
+    most = max(room // (points + sums) // tile, 2) * tile
+    blocks = -(-patches // min(most, 4 * tile) if filters <= l2 // 2 else -patches // most)
+    blocks = blocks if blocks <= 1 else -(-blocks // threads) * threads
+    return max(-(-patches // max(blocks, 1)), 1)

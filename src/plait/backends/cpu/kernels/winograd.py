@@ -1,110 +1,181 @@
-"""3 × 3 convolution by Winograd's F(2 × 2, 3 × 3): 16 products for four results, in place of 36.
+"""3 × 3 convolution by Winograd's method: 16 products for 2 × 2 results, or 36 for 4 × 4.
 
-A patch of 4 × 4 pixels and the filters are each transformed into 16 points. At each point the
-channels meet in an ordinary product, and the 16 sums are transformed back into 2 × 2 results. No
-result depends on a pixel outside its own window, but an infinity inside it may give NaN.
+A patch of pixels and the filters are each transformed into so many points. At each point the
+channels meet in an ordinary product, and the sums are transformed back. That would spread a NaN or
+an infinity over the whole patch, so one that has any is computed again, directly.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from plait.backends.cpu.dsl import Expr, Index, Kernel, View, narrow
+from plait.backends.cpu.dsl import Count, Expr, Index, Kernel, View, narrow
 from plait.backends.cpu.formula import Formula
 from plait.backends.cpu.kernels.elementwise import Epilogue
 from plait.backends.cpu.kernels.product import multiply, prefetcher
 from plait.backends.cpu.kernels.tiling import Tiling, patches_per_item
 from plait.ir import F32, Array, dims
 
-POINTS = 16
-_FILTER_TRANSFORM = np.array([[2, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]], F32) / 2
+# The larger patch interpolates at 0, ±A, ±B and infinity. These round less than ±1 and ±2 do.
+_A, _B = 0.625, 1.5
+_NODES = {2: (0, 1, -1), 4: (0, _A, -_A, _B, -_B)}
 
 
-def transformed_filters(filters: Array) -> Array:
+def transformed_filters(filters: Array, side: int) -> Array:
     """From [outputs, channels, 3, 3] to [outputs, point, channels]."""
+    nodes = _NODES[side]
+    rows = [np.array([1, p, p * p]) / math.prod(p - q for q in nodes if q != p) for p in nodes]
+    one_axis = np.array([*rows, [0, 0, 1]])
     taps = filters.reshape(*filters.shape[:2], 9).swapaxes(1, 2)
-    return np.asarray(np.kron(_FILTER_TRANSFORM, _FILTER_TRANSFORM) @ taps)
+    return np.asarray(np.kron(one_axis, one_axis).astype(F32) @ taps)
 
 
-def _to_points(a: Expr, b: Expr, c: Expr, d: Expr) -> list[Expr]:
-    return [a - c, b + c, c - b, b - d]
+def _to_points(d: Sequence[Expr]) -> list[Expr]:
+    if len(d) == 4:
+        return [d[2] - d[0], d[2] + d[1], d[2] - d[1], d[3] - d[1]]
+    fma, inner = d[0].f.fma, []
+    for node, other in (_A, _B), (_B, _A):
+        even, odd = fma(d[2], -(other**2), d[4]), fma(d[1], -(other**2), d[3])
+        inner += fma(odd, node, even), fma(odd, -node, even)
+    first, last = (
+        fma(d[i], (_A * _B) ** 2, fma(d[i + 2], -(_A**2) - _B**2, d[i + 4])) for i in (0, 1)
+    )
+    return [first, *inner, last]
 
 
-def _to_results(a: Expr, b: Expr, c: Expr, d: Expr) -> list[Expr]:
-    return [a + b + c, b - c - d]
+def _to_results(m: Sequence[Expr]) -> list[Expr]:
+    if len(m) == 4:
+        return [m[0] + m[1] + m[2], m[1] - m[2] + m[3]]
+    fma, sums, differences = m[0].f.fma, (m[1] + m[2], m[3] + m[4]), (m[1] - m[2], m[3] - m[4])
+    return [
+        m[0] + sums[0] + sums[1],
+        fma(differences[0], _A, differences[1] * _B),
+        fma(sums[0], _A**2, sums[1] * _B**2),
+        fma(differences[0], _A**3, fma(differences[1], _B**3, m[5])),
+    ]
 
 
-def _both_ways(transform: Callable[..., list[Expr]], rows: list[list[Expr]]) -> list[list[Expr]]:
-    columns = [transform(*column) for column in zip(*rows, strict=True)]
-    return [transform(*row) for row in zip(*columns, strict=True)]
+def _both_ways(
+    transform: Callable[[Sequence[Expr]], list[Expr]],
+    read: Callable[[int, int], Expr],
+    size: int,
+    write: Callable[[int, int, Expr], None],
+) -> None:
+    """Each line is transformed as soon as it is read, and stored as soon as it is transformed."""
+    rows = [transform([read(i, j) for j in range(size)]) for i in range(size)]
+    for j, column in enumerate(zip(*rows, strict=True)):
+        for i, value in enumerate(transform(column)):
+            write(i, j, value)
 
 
 def winograd(
-    k: Kernel, out: View, x: View, panels: View, *operands: View, formula: Formula, tiling: Tiling
+    k: Kernel,
+    out: View,
+    x: View,
+    panels: View,
+    filters: View,
+    *operands: View,
+    formula: Formula,
+    tiling: Tiling,
+    side: int,
 ) -> None:
     """Images are [batch, y, x, channel], and x has its padding. Panels are as in `product`.
 
-    An item transforms a block of patches, and takes them through some of the panels.
+    `filters` are the plain ones, [y, x, channel, output]. An item transforms a block of patches,
+    each of `side` × `side` results, and takes them through some of the panels.
     """
     batch, height, width, columns = out.shape
     channels, (panel_count, depth, panel_width) = x.shape[-1], panels.shape
-    grid, words = (batch, dims.ceil_div(height, 2), dims.ceil_div(width, 2)), depth // POINTS
+    size, is_narrow = side + 2, x.dtype != F32
+    grid, words = (batch, dims.ceil_div(height, side), dims.ceil_div(width, side)), depth // size**2
     patches = dims.product(grid)
-    sizes = depth * 4, panel_count * panel_width
-    block = dims.call(patches_per_item, patches, *sizes, tiling.rows, k.target.l2_bytes)
+    sizes = depth * 4, size**2 * panel_width * 4, depth * 4 * panel_count * panel_width
+    block = dims.call(patches_per_item, patches, *sizes, tiling.rows, k.threads, k.target.l2_bytes)
     blocks = dims.ceil_div(patches, block)
     share = dims.ceil_div(panel_count, dims.ceil_div(k.threads, dims.maximum(blocks, 1)))
     # A spare point keeps the patches out of each other's cache sets.
-    points = k.scratch(block, POINTS + 1, channels, dtype=x.dtype)
-    sums = k.scratch(block, POINTS + 1, panel_width)
+    points = k.scratch(block, size**2 + 1, dims.round_up(channels, k.lanes), dtype=x.dtype)
+    sums, results = k.scratch(block, size**2 + 1, panel_width), k.scratch(side, side, panel_width)
 
     def transform(patch: Sequence[Index], target: View) -> None:
-        image, top, left = patch[0], patch[1] * 2, patch[2] * 2
-        # Past an odd edge, any pixel will do for the result that is not written.
+        # Past the edge, any pixel will do for the results that are not written.
         ys, xs = (
-            [start, start + 1, start + 2, k.minimum(start + 3, extent - 1)]
-            for start, extent in ((top, x.shape[1]), (left, x.shape[2]))
+            [start + i if i < 3 or whole else k.minimum(start + i, extent - 1) for i in range(size)]
+            for start, extent, whole in (
+                (patch[1] * side, x.shape[1], height % side == 0),
+                (patch[2] * side, x.shape[2], width % side == 0),
+            )
         )
-        lines = [x.at(image, y).opaque() for y in ys]
-        for c, count in k.vectors(channels):
-            pixels = [
-                [narrow.from_bfloat(line.vector(i, c, count=count)) for i in xs] for line in lines
-            ]
-            for point, value in enumerate(v for row in _both_ways(_to_points, pixels) for v in row):
-                target.store(point, c, value=narrow.to_bfloat(value), count=count)
+        lines = [x.at(patch[0], y).opaque() for y in ys]
+        for c in k.range(0, channels, k.lanes):
+            count: Count = None if channels % k.lanes == 0 else channels - c
 
-    def write(patch: Sequence[Index], source: View, first_column: Index) -> None:
-        image, top, left = patch[0], patch[1] * 2, patch[2] * 2
-        finish = (
-            Epilogue(formula, out, operands).at(image).starting(top, left, first_column).opaque()
-        )
-        for c, count in k.vectors(k.minimum(columns - first_column, panel_width)):
-            totals = [[source.vector(4 * i + j, c) for j in range(4)] for i in range(4)]
-            for i, row in enumerate(_both_ways(_to_results, totals)):
-                for j, value in enumerate(row):
-                    with k.when((k.lift(top) + i < height) & (k.lift(left) + j < width)):
-                        finish(i, j, c, value=value, count=count)
+            def read(i: int, j: int, c: Index = c, count: Count = count) -> Expr:
+                pixel = lines[i].vector(xs[j], c, count=count)
+                return narrow.from_bfloat(pixel) if is_narrow else pixel
+
+            def write(i: int, j: int, value: Expr, c: Index = c) -> None:
+                target.store(i * size + j, c, value=narrow.to_bfloat(value) if is_narrow else value)
+
+            _both_ways(_to_points, read, size, write)
+
+    def transform_back(source: View, used: Index) -> Expr:
+        """Fills `results`, and tells whether any is not finite."""
+        total = k.variable(k.splat(0))
+        for c in k.range(0, used, k.lanes):
+
+            def write(i: int, j: int, value: Expr, c: Index = c) -> None:
+                results.store(i, j, c, value=value)
+                # Every point reaches one of the corners.
+                if {i, j} <= {0, side - 1}:
+                    total.value += value
+
+            _both_ways(_to_results, lambda i, j, c=c: source.vector(i * size + j, c), size, write)
+        return k.across(total.value * 0, Expr.__add__).is_nan()
+
+    def directly(corner: View, rows: Index, across: Index, first_column: Index) -> None:
+        for i, j in k.indices((rows, across)):
+            for c in k.range(0, panel_width, k.lanes):
+                total, left = k.variable(k.splat(0)), columns - first_column - c
+                for tap_y, tap_x, channel in k.indices((3, 3, channels)):
+                    pixel = k.splat(corner[i + tap_y, j + tap_x, channel])
+                    weights = filters.vector(tap_y, tap_x, channel, first_column + c, count=left)
+                    pixel = narrow.from_bfloat(pixel) if is_narrow else pixel
+                    total.value = k.fma(pixel, weights, total.value)
+                results.store(i, j, c, value=total.value)
+
+    def finish_patch(patch: Sequence[Index], source: View, first_column: Index) -> None:
+        image, top, left = patch[0], patch[1] * side, patch[2] * side
+        rows, across = k.minimum(height - top, side), k.minimum(width - left, side)
+        is_whole = columns % panel_width == 0
+        used = panel_width if is_whole else k.minimum(columns - first_column, panel_width)
+        with k.when(transform_back(source, used)):
+            directly(x.at(image).starting(top, left).opaque(), rows, across, first_column)
+        finish = Epilogue(formula, out, operands).at(image).starting(top, left, first_column)
+        for i, j in k.indices((rows, across)):
+            pixel, values = finish.at(i, j).opaque(), results.at(i, j).opaque()
+            for c in range(0, tiling.vectors * k.lanes, k.lanes):
+                pixel(c, value=values.vector(c), count=None if is_whole else used - c)
 
     cycles, flops = block * share * tiling.vectors * depth // 2, (2 * 9 * channels, *out.shape)
-    for number, part in k.work(
-        blocks, dims.ceil_div(panel_count, share), cycles=cycles, flops=flops
-    ):
+    parts = dims.ceil_div(panel_count, share)
+    for number, part in k.work(blocks, parts, cycles=cycles, flops=flops):
         first, end = k.block(number, block, patches)
         count = k.lift(end - first)
         for i in k.range(count):
             transform(k.unravel(first + i, grid), points.at(i).opaque())
         for panel in k.range(*k.block(part, share, panel_count)):
-            for point in k.range(POINTS):
+            for point in k.range(size**2):
                 weights = panels.at(panel).starting(point * words)
                 ahead = prefetcher(k, weights.starting(words), count, tiling)
-                for row, rows in k.runs(0, count, tiling.heights(patches)):
+                for row, rows in k.runs(0, count, tiling.heights(block)):
                     acc, tile = k.tile(rows, tiling.vectors), points.starting(row, point)
-                    multiply(
-                        k, acc, [tile.at(i, 0).in_words() for i in range(rows)], weights, ahead
-                    )
+                    lines = [tile.at(i, 0).in_words().part(0, words) for i in range(rows)]
+                    multiply(k, acc, lines, weights, ahead)
                     for i, j in acc.cells():
                         sums.starting(row, point).store(i, 0, j * k.lanes, value=acc[i, j])
             for i in k.range(count):
-                write(k.unravel(first + i, grid), sums.at(i).opaque(), panel * panel_width)
+                finish_patch(k.unravel(first + i, grid), sums.at(i).opaque(), panel * panel_width)

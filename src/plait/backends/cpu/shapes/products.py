@@ -8,22 +8,19 @@ from dataclasses import replace
 import numpy as np
 
 from plait import ops
-from plait.backends.cpu.dsl.narrow import BFLOAT
 from plait.backends.cpu.formula import Formula, Fused
-from plait.backends.cpu.kernels import winograd
-from plait.backends.cpu.kernels.tiling import choose_tiling
 from plait.backends.cpu.kernels.window import sliding_window
 from plait.backends.cpu.narrow.ops import Narrow
-from plait.backends.cpu.shapes.panels import add_product, packed_panels
+from plait.backends.cpu.shapes.panels import add_product
 from plait.backends.cpu.shapes.rules import RULES, Result, Site, float32_only, shapes_for
 from plait.backends.cpu.shapes.schedule import Schedule, innermost
+from plait.backends.cpu.shapes.winograd import add_winograd, patch_side
 from plait.backends.tensor import Tensor
 from plait.ir import F32, I32, Array, Node, Shape, dims
 from plait.ops.window import Filtering
 
 # With fewer channels than this, as in a photograph, a convolution reads planes where they lie.
 _FEW_CHANNELS = 8
-_WINOGRAD_CHANNELS, _WINOGRAD_EXTENT = 32, 9
 
 
 def channels_last(rank: int) -> list[int]:
@@ -72,8 +69,11 @@ def convolution(site: Site, op: ops.Conv, x: Tensor, filters: Tensor, *fill: Ten
     s = site.s
     if product_conv(site.node):
         padded = site.fixer.padded.get(site.node.inputs[0]) or readable_by_conv(s, op, x, *fill)
-        method = _by_winograd if _suits_winograd(op, padded, filters) else conv
-        method(s, result := site.result(channels_last(x.rank)), op, padded, filters)
+        result = site.result(channels_last(x.rank))
+        if side := patch_side(op, padded, filters, s.target.lanes):
+            add_winograd(s, result, padded, filters, side)
+        else:
+            conv(s, result, op, padded, filters)
     else:
         slide(s, result := site.result(channels_last(x.rank)), op, x, filters, *fill)
     return result.out
@@ -120,40 +120,6 @@ def conv(s: Schedule, result: Result, op: ops.Conv, padded: Tensor, filters: Ten
     by_group = [1, 0, *range(3, rank + 1), 2]
     tensors = [x.split(1, groups, channels // groups).transposed(by_group) for x in result.tensors]
     add_product(s, result.formula, tensors, a, b, batch_rank=1)
-
-
-def _suits_winograd(op: ops.Conv, padded: Tensor, filters: Tensor) -> bool:
-    """It needs enough channels to pay for its transforms, and enough pixels for larger filters."""
-    window = [(sweep.size, sweep.stride, sweep.dilation) for sweep in op.window]
-    weights = filters.array()
-    if padded.dtype != BFLOAT or weights is None or window != [(3, 1, 1)] * 2 or op.groups > 1:
-        return False
-    is_deep = min(weights.shape[:2]) >= _WINOGRAD_CHANNELS and weights.shape[1] % 2 == 0
-    is_large = min(map(dims.typical, padded.shape[2:])) >= _WINOGRAD_EXTENT
-    return is_deep and is_large and bool(np.isfinite(weights).all())
-
-
-def _by_winograd(
-    s: Schedule, result: Result, op: ops.Conv, padded: Tensor, filters: Tensor
-) -> None:
-    weights = filters.array()
-    assert weights is not None
-    columns, channels = weights.shape[:2]
-    tiling = choose_tiling(s.target, columns)
-    matrix = s.constant(winograd.transformed_filters(weights)).transposed([1, 2, 0])
-    panels = packed_panels(s, matrix, 0, tiling.vectors * s.target.lanes, channels)
-    images = result.out, padded.resized(1, channels), *result.operands
-    out, x, *operands = (t.transposed(channels_last(4)) for t in images)
-    s.add(
-        winograd.winograd,
-        out,
-        x,
-        panels,
-        *operands,
-        pointwise_from=3,
-        formula=result.formula,
-        tiling=tiling,
-    )
 
 
 def _float32_or_bytes(node: Node) -> str | None:

@@ -1,0 +1,75 @@
+"""Which 3 × 3 convolutions go by Winograd's method, and on patches of what size."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from plait import ops
+from plait.backends.cpu.kernels.tiling import choose_tiling
+from plait.backends.cpu.kernels.winograd import transformed_filters, winograd
+from plait.backends.cpu.shapes.panels import packed_panels
+from plait.backends.cpu.shapes.rules import Result
+from plait.backends.cpu.shapes.schedule import Schedule
+from plait.backends.tensor import Tensor
+from plait.ir import F32, Dim, dims
+
+# With fewer patches than this, fetching the larger filters takes longer than multiplying by them.
+_PATCHES_PER_FETCH = 32
+# What a vector costs at each point, going in and coming out, in multiply-adds.
+_TRANSFORM = 7
+_LEAST_GAIN = 1.2
+
+
+def patch_side(op: ops.Conv, padded: Tensor, filters: Tensor, lanes: int) -> int | None:
+    """The cheapest, unless that is the direct method."""
+    window = [(sweep.size, sweep.stride, sweep.dilation) for sweep in op.window]
+    weights, is_narrow = filters.array(), padded.dtype != F32
+    if weights is None or weights.dtype != F32 or window != [(3, 1, 1)] * 2 or op.groups > 1:
+        return None
+    columns, channels = weights.shape[:2]
+    if not weights.size or not padded.is_adjacent(1) or (is_narrow and channels % 2):
+        return None
+    # Whole numbers may be meant to give exact sums.
+    if not np.isfinite(weights).all() or (weights == np.rint(weights)).all():
+        return None
+    height, width = (_typical_extent(extent - 2) for extent in padded.shape[2:])
+    vectors_in, vectors_out = -(-channels // lanes), -(-columns // lanes)
+    products = channels * vectors_out / (2 if is_narrow else 1)
+
+    def cost(side: int) -> float:
+        patches = -(-height // side) * -(-width // side)
+        transforms = patches * _TRANSFORM * (vectors_in + vectors_out)
+        return (side + 2) ** 2 * (max(patches, _PATCHES_PER_FETCH) * products + transforms)
+
+    # The larger patch magnifies roundings more than bfloat16 can bear.
+    side = 2 if is_narrow else min(2, 4, key=cost)
+    return side if cost(side) * _LEAST_GAIN < 9 * height * width * products else None
+
+
+def _typical_extent(extent: Dim) -> int:
+    """Images of any size tend to be larger than `dims.typical` supposes of an axis."""
+    return extent if isinstance(extent, int) else 3 * dims.typical(extent)
+
+
+def add_winograd(s: Schedule, result: Result, padded: Tensor, filters: Tensor, side: int) -> None:
+    weights = filters.array()
+    assert weights is not None
+    columns, channels = weights.shape[:2]
+    tiling = choose_tiling(s.target, columns)
+    matrix = s.constant(transformed_filters(weights, side)).transposed([1, 2, 0])
+    run = 0 if padded.dtype == F32 else channels
+    panels = packed_panels(s, matrix, 0, tiling.vectors * s.target.lanes, run)
+    images = result.out, padded.resized(1, channels), *result.operands
+    out, x, *operands = (t.transposed([0, 2, 3, 1]) for t in images)
+    s.add(
+        winograd,
+        out,
+        x,
+        panels,
+        filters.transposed([2, 3, 1, 0]),
+        *operands,
+        pointwise_from=4,
+        formula=result.formula,
+        tiling=tiling,
+        side=side,
+    )

@@ -1,0 +1,62 @@
+"""Winograd's method: where it is chosen, at awkward sizes, and on values that it would spread."""
+
+import numpy as np
+import pytest
+
+import plait
+from plait.cli.comparison.agreement import relative_error
+from tests.backends.cpu.guards import check, grid
+from tests.backends.cpu.inspection import schedule
+from tests.models import model, noise
+
+PADDED = "y = Conv(x, W, pads=[1, 1, 1, 1])"
+
+
+@pytest.fixture(params=[2, 4])
+def side(request, target, monkeypatch):
+    monkeypatch.setattr("plait.backends.cpu.shapes.products.patch_side", lambda *_: request.param)
+
+
+def chosen(shape, weights, text=PADDED):
+    steps = schedule(text, x=f"float32{list(shape)}", W=weights).steps
+    return dict(steps[-2].routine.settings).get("side")
+
+
+@pytest.mark.parametrize(("channels", "filters"), [(8, 1), (17, 16), (40, 70), (300, 130)])
+def test_any_size(side, channels, filters):
+    check(
+        "y = Relu(Conv(x, W, B, pads=[1, 0, 1, 2]) + Neg(r))",
+        [*grid(n=[1], h=[1, 4, 7], w=[1, 6, 8]), *grid(n=[0, 3], h=[21], w=[19])],
+        x=f"float32[n, {channels}, h, w]",
+        r=f"float32[n, {filters}, h, w]",
+        W=noise(filters, channels, 3, 3),
+        B=noise(filters),
+    )
+
+
+@pytest.mark.parametrize("special", [np.nan, np.inf, -np.inf, 3e38])
+def test_special_values_stay_in_the_windows_that_hold_them(side, special):
+    x, weights = noise(1, 8, 13, 10), noise(19, 8, 3, 3) / 9
+    x[0, 3, [0, 5, 12], [0, 7, 4]] = special
+    source = model(PADDED, x="float32[1, 8, 13, 10]", W=weights)
+    found, expected = (plait.load(source, backends=[name])(x) for name in ("cpu", "reference"))
+    np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-4)
+
+
+def test_error_bound(side):
+    x, weights = np.maximum(noise(1, 256, 16, 16), 0), noise(32, 256, 3, 3)
+    exact = model(PADDED, x="float64[1, 256, 16, 16]", W=weights.astype("f8"))
+    found = plait.load(model(PADDED, x="float32[1, 256, 16, 16]", W=weights))(x)
+    assert relative_error(found, plait.load(exact, backends=["reference"])(x).astype("f4")) < 3e-6
+
+
+@pytest.mark.parametrize(
+    ("channels", "extent", "side"), [(64, 56, 4), (256, 14, 2), (512, 7, None), (3, 224, None)]
+)
+def test_the_patch_follows_the_image(channels, extent, side):
+    assert chosen((1, channels, extent, extent), noise(64, channels, 3, 3)) == side
+
+
+def test_whole_numbers_are_summed_exactly():
+    weights = noise(64, 64, 3, 3, dtype="int8").astype("f4")
+    assert chosen((1, 64, 56, 56), weights) is None
