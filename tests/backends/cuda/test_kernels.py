@@ -134,8 +134,6 @@ def test_epilogues_agree_and_keep_nan(gpu, name):
     x, weights, bias = (noise(*shape, seed=seed) for seed, shape in enumerate(shapes))
     x.flat[0] = np.nan
     for found, expected in zip(*both(text, "f16", x=x, W=weights, B=bias), strict=True):
-        if "Relu" in text:  # The vendor's own need not keep it.
-            found = np.where(np.isnan(expected), np.nan, found)
         np.testing.assert_array_equal(np.isnan(found), np.isnan(expected))
         assert relative_error(*map(np.nan_to_num, (found, expected))) < 2e-3
 
