@@ -127,6 +127,10 @@ def _untrained(family: str, size: int = 224, **settings: Any) -> Callable[[Path]
         torch.manual_seed(0)
         config = getattr(transformers, f"{family}Config")(num_labels=1001, **settings)
         model = transformers.AutoModelForImageClassification.from_config(config)
+        if (
+            family == "EfficientNet"
+        ):  # Its own window is larger than the image, which OpenVINO refuses.
+            model.efficientnet.pooler = torch.nn.AdaptiveAvgPool2d(1)
         # Random weights shrink activations to nothing, which would make any output "agree".
         # One pass in training mode gives each batch norm the statistics of its input.
         for module in model.modules():

@@ -100,6 +100,10 @@ class Tensor:
         """With another formula for an axis's size, which the graph's checks prove equal."""
         return self.sliced(axis, 0, size)
 
+    def sized_as(self, shape: Shape) -> Tensor:
+        """The same for all its axes."""
+        return self.strided(zip(shape, self.strides, strict=True))
+
     def split(self, axis: int, *sizes: Dim) -> Tensor:
         axes, axis = self.axes, axis % self.rank
         stride = self.strides[axis]

@@ -25,5 +25,5 @@ def assembly(monkeypatch, name, text, **tensors):
     target = TARGETS[name]
     monkeypatch.setattr(cpu, "chosen_target", lambda: target)
     routines = dict.fromkeys(step.routine for step in schedule(text, **tensors).steps)
-    codes = {f"{r.kernel.__name__}{i}": r.trace(target).code for i, r in enumerate(routines)}
+    codes = {f"{r.kernel.__name__}{i}": r.trace().code for i, r in enumerate(routines)}
     return machine_code.assembly(module_text(codes), target)

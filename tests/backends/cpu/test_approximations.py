@@ -38,6 +38,13 @@ def test_exp():
     assert run("Exp", [88.73]) == np.inf
 
 
+def test_sigmoid():
+    x = between(-87, 3e38)
+    assert worst(run("Sigmoid", x), 1 / (1 + np.exp(-x.astype(np.float64)))) < 4e-7
+    assert run("Sigmoid", between(-3e38, -87)).max() < 2e-38
+    np.testing.assert_array_equal(run("Sigmoid", SPECIAL), [np.nan, 1, 0, 0.5, 0.5, 1, 0])
+
+
 def test_the_exp_inside_softmax():
     x = between(-87, -17)
     softmax = plait.load(model("y = Softmax(x)", x="float32[n, 2]"), strict=True)

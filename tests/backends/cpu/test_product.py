@@ -1,5 +1,7 @@
 """Matrix products and convolutions at awkward sizes, on every target."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -153,4 +155,36 @@ def test_results_that_are_written_into_a_concatenation(axis):
         A=noise(17, 3, 1, 1),
         B=noise(17, 17, 3, 3),
         M=noise(5, 5),
+    )
+
+
+@pytest.mark.parametrize(("groups", "filters"), [(1, 8), (1, 24), (1, 70), (3, 24), (3, 51)])
+@pytest.mark.parametrize("width", [7, 29, "w"])
+def test_shallow_convolutions_line_by_line(groups, filters, width):
+    check(
+        f"y = Relu(Conv(x, W, B, pads=[1, 1, 1, 1], strides=[2, 1], group={groups}))",
+        grid(n=[1, 2], h=[1, 5], w=[1, 31]),
+        x=f"float32[n, 6, h, {width}]",
+        W=noise(filters, 6 // groups, 3, 3),
+        B=noise(filters),
+    )
+
+
+@pytest.mark.parametrize("channels", [5, 24, 40])
+def test_half_vectors_through_a_whole_block(target, monkeypatch, channels):
+    halving = replace(target, splits_vectors=target.lanes == 16)
+    monkeypatch.setattr("plait.backends.cpu.chosen_target", lambda: halving)
+    check(
+        f"""
+        a = Conv(x, W, pads=[1, 1, 1, 1])
+        b = Sigmoid(Conv(a, D, pads=[1, 1, 1, 1], group={channels}))
+        c = Resize(MaxPool(b, kernel_shape=[1, 1]), None, [1.0, 1.0, 2.0, 2.0])
+        y = Concat(c * GlobalAveragePool(c), Conv(r, V), axis=1)
+        """,
+        [{"h": 9, "w": 17, "y": 18, "z": 34}],
+        x="float32[1, 16, h, w]",
+        r="float32[1, 16, y, z]",
+        W=noise(channels, 16, 3, 3),
+        D=noise(channels, 1, 3, 3) / 30,
+        V=noise(channels, 16, 1, 1),
     )

@@ -43,7 +43,7 @@ def test_channels_stay_last_from_the_first_convolution_to_the_end():
         D=noise(32, 10),
     )
     windows = ["sliding_window"] * 2
-    assert found == ["product", *windows, "product", "reduce_across", "product"]
+    assert found == ["product", *windows, "product", *["reduce_across"] * 2, "product"]
 
 
 def test_heads_are_split_and_merged_without_copies():

@@ -42,6 +42,7 @@ def test_every_kernel_compiles(monkeypatch, name):
         e = LayerNormalization(Gather(T, i), G)
         y1 = Gelu(Softmax(e @ Transpose(e)) @ e)
         y2 = Softmax(ReduceMean(c, [2]) + ReduceMax(c))
+        y4 = e @ V
         y3 = Range(0, Size(x), 1) * Size(i)
         """,
         x="float32[1, 9, h, 20]",
@@ -50,10 +51,11 @@ def test_every_kernel_compiles(monkeypatch, name):
         D=noise(10, 1, 3, 3),
         T=noise(4, 21),
         G=noise(21),
+        V=noise(21, 5),
     )
     assert set(re.findall(r"^([a-z_]+)\d+:", text, re.MULTILINE)) == {
         *("attention", "elementwise", "extents", "gather", "iota", "layer_norm", "product"),
-        *("reduce_across", "reduce_along", "sliding_window", "softmax", "transpose"),
+        *("reduce_across", "reduce_along", "sliding_window", "softmax", "transpose", "winograd"),
     }
 
 

@@ -29,6 +29,7 @@ class CpuBackend(Backend):
         super().__init__(options)
         self.target = target = chosen_target()
         machine = f"{target.name}{target.features}, {target.l2_bytes} B of L2"
+        machine += ", in halves" * target.splits_vectors
         self.version = f"{machine}, llvmlite {llvmlite.__version__}"
         self.precisions = ("f32", "bf16") if target.dot("bfloat") else ("f32",)
         # The model's clusters take turns with one arena, which then stays in the caches.

@@ -47,7 +47,7 @@ def generate(schedule: Schedule, frames: Blocks[Memory]) -> CpuExecutable:
 
     def functions() -> Iterator[tuple[str, Code]]:
         for routine in dict.fromkeys(step.routine for step in schedule.steps):
-            kernel = traced[routine] = routine.trace(schedule.target)
+            kernel = traced[routine] = routine.trace()
             if numbers.setdefault(kernel.code, len(names)) == len(names):
                 names.append(f"{kernel.name}{len(names)}")
                 yield names[-1], kernel.code

@@ -35,6 +35,8 @@ def runs_whole(node: Node) -> bool:
     if isinstance(node.op, Quantise):
         to_integers = node.output.dtype.char in "bBhH"
         return to_integers and all(x.dtype == node.op.precision == F32 for x in node.inputs[:2])
+    if isinstance(node.op, ops.Sigmoid):
+        return node.output.dtype == F32
     if type(node.op) in LOWERINGS:
         return True
     return type(node.op) in RULES and RULES[type(node.op)].refusal(node) is None

@@ -39,6 +39,14 @@ class Target:
     spin_hint: tuple[str, tuple[int, ...]]  # An intrinsic and its arguments.
     dots: tuple[Dot, ...]
     l2_bytes: int = 512 << 10  # Small enough to be safe, where the system does not tell.
+    # Whether a whole vector takes two turns, so that half of one costs half as much.
+    splits_vectors: bool = False
+
+    def for_width(self, elements: int) -> Target:
+        """For rows of so many floats: with half the lanes, if that leaves enough fewer idle."""
+        half = self.lanes // 2
+        saves = -(-elements // self.lanes) * self.lanes > -(-elements // half) * half * 1.06
+        return replace(self, lanes=half, dots=()) if self.splits_vectors and saves else self
 
     @property
     def features(self) -> str:
@@ -98,6 +106,7 @@ def host_targets() -> tuple[Target, ...]:
             target,
             dots=tuple(dot for dot in target.dots if dot.feature in features),
             l2_bytes=cache_bytes(2) or target.l2_bytes,
+            splits_vectors=target.lanes == 16 and llvm.get_host_cpu_name() == "znver4",
         )
         for target in ours
         if features.issuperset(target.needs)

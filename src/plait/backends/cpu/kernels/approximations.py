@@ -52,6 +52,12 @@ def decay(f: Function, x: Expr) -> Expr:
     return f.select(x < -87, 0, fraction * (rounded.reinterpret(I32) << 23).reinterpret(F32))
 
 
+def sigmoid(f: Function, x: Expr) -> Expr:
+    """Within 4e-7. It is zero below -88, where the power of two has become infinity."""
+    fraction, rounded = _split_exp(f, -f.minimum(f.maximum(x, -89), 87))
+    return 1 / f.fma(fraction, (rounded.reinterpret(I32) << 23).reinterpret(F32), 1)
+
+
 def erf(f: Function, x: Expr) -> Expr:
     """Within 5e-7 for a normal x, and exactly ±1 far out."""
     return _saturating(f, x, 3.85, _ERF_NUMERATOR, _ERF_DENOMINATOR)

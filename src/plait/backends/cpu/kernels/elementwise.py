@@ -54,6 +54,7 @@ LOWERINGS: dict[type[Op], Callable[..., Expr]] = {
     ops.Sqrt: lambda f, x: x.sqrt(),
     Round: lambda f, x: x.round(),
     **{kind: _transcendental(function) for kind, function in _TRANSCENDENTAL.items()},
+    ops.Sigmoid: approximations.sigmoid,
     Trigonometric: lambda f, x, which: approximations.from_library(f, which, x),
     ops.Not: lambda f, x: ~x,
     ops.And: lambda f, a, b: a & b,
@@ -74,6 +75,7 @@ LOWERINGS: dict[type[Op], Callable[..., Expr]] = {
 }
 _INSTRUCTIONS: dict[type[Op], int] = {
     **dict.fromkeys(_TRANSCENDENTAL, 16),
+    ops.Sigmoid: 14,
     Quantise: 5,
     FixedMul: 9,
     ops.Pow: 64,

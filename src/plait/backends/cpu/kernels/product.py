@@ -101,6 +101,9 @@ def product(
     is_short = instruction_count(formula) <= _INLINE_EPILOGUE and columns % width == 0
     in_line = is_short and slabs == 1 and dims.typical(depth) < _INLINE_DEPTH
 
+    # Weights that a batch of products shares are in the cache after the first.
+    is_shared = any(n != 1 and step == 0 for n, step in zip(batch, panels.strides, strict=False))
+
     cycles = height * tiling.vectors * (depth + 4 + instruction_count(formula)) // 2
     blocks = dims.ceil_div(row_count, height)
     grid = (blocks, *batch) if interleaved else (*batch, blocks)
@@ -115,7 +118,8 @@ def product(
         for number in k.range(slabs):
             start, stop = k.block(number, slab, outer_depth)
             weights = panels.at(*matrix, panel).starting(start * layer)
-            ahead = prefetcher(k, weights.starting((stop - start) * layer), end - first, tiling)
+            upcoming = weights.starting((stop - start) * layer)
+            ahead = None if is_shared else prefetcher(k, upcoming, end - first, tiling)
             is_first, is_last = (slabs == 1 or k.lift(number) == n for n in (0, slabs - 1))
             for top in k.range(first, end, tiling.rows):
                 bottom = k.minimum(top + tiling.rows, end)

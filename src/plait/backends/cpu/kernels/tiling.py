@@ -21,6 +21,12 @@ class Tiling:
     rows: int
     vectors: int
 
+    def evened(self, total: Dim) -> Tiling:
+        """As low as it can be and still cover `total` rows in as many tiles."""
+        if not isinstance(total, int) or not total:
+            return self
+        return Tiling(-(-total // -(-total // self.rows)), self.vectors)
+
     def heights(self, total: Dim) -> list[int]:
         """The heights of the tiles that cover `total` rows. Each is a copy of the inner loop."""
         rest = total % self.rows
@@ -60,7 +66,7 @@ def block_height(
     """How many rows of A one item takes. `panels` counts over the whole batch."""
     row_bytes = max(row_size, 1) * _FLOAT
     blocks = -(-rows * row_bytes // (l2 * 2 // 5))
-    if rows > columns or panels < 2 * threads:
+    if (rows > columns and panels < 16 * threads) or panels < 2 * threads:
         # Threads divide the rows, and each reads all of the smaller matrix.
         if row_bytes * columns <= l2 // 4:
             blocks = max(blocks, rows // (8 * tile))

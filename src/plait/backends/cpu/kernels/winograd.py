@@ -8,11 +8,11 @@ an infinity over the whole patch, so one that has any is computed again, directl
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
-from plait.backends.cpu.dsl import Count, Expr, Index, Kernel, View, narrow
+from plait.backends.cpu.dsl import Expr, Index, Kernel, View, narrow
 from plait.backends.cpu.formula import Formula
 from plait.backends.cpu.kernels.elementwise import Epilogue
 from plait.backends.cpu.kernels.product import multiply, prefetcher
@@ -36,7 +36,7 @@ def transformed_filters(filters: Array, side: int) -> Array:
 def _to_points(d: Sequence[Expr]) -> list[Expr]:
     if len(d) == 4:
         return [d[2] - d[0], d[2] + d[1], d[2] - d[1], d[3] - d[1]]
-    fma, inner = d[0].f.fma, []
+    fma, inner = d[0].f.fma, list[Expr]()
     for node, other in (_A, _B), (_B, _A):
         even, odd = fma(d[2], -(other**2), d[4]), fma(d[1], -(other**2), d[3])
         inner += fma(odd, node, even), fma(odd, -node, even)
@@ -59,16 +59,12 @@ def _to_results(m: Sequence[Expr]) -> list[Expr]:
 
 
 def _both_ways(
-    transform: Callable[[Sequence[Expr]], list[Expr]],
-    read: Callable[[int, int], Expr],
-    size: int,
-    write: Callable[[int, int, Expr], None],
-) -> None:
-    """Each line is transformed as soon as it is read, and stored as soon as it is transformed."""
-    rows = [transform([read(i, j) for j in range(size)]) for i in range(size)]
-    for j, column in enumerate(zip(*rows, strict=True)):
+    transform: Callable[[Sequence[Expr]], list[Expr]], lines: Iterable[Sequence[Expr]]
+) -> Iterator[tuple[int, int, Expr]]:
+    """Lazily, so that loads and stores stand beside the arithmetic that they belong to."""
+    for j, column in enumerate(zip(*map(transform, lines), strict=True)):
         for i, value in enumerate(transform(column)):
-            write(i, j, value)
+            yield i, j, value
 
 
 def winograd(
@@ -100,6 +96,9 @@ def winograd(
     points = k.scratch(block, size**2 + 1, dims.round_up(channels, k.lanes), dtype=x.dtype)
     sums, results = k.scratch(block, size**2 + 1, panel_width), k.scratch(side, side, panel_width)
 
+    def widened(pixel: Expr) -> Expr:
+        return narrow.from_bfloat(pixel) if is_narrow else pixel
+
     def transform(patch: Sequence[Index], target: View) -> None:
         # Past the edge, any pixel will do for the results that are not written.
         ys, xs = (
@@ -111,29 +110,20 @@ def winograd(
         )
         lines = [x.at(patch[0], y).opaque() for y in ys]
         for c in k.range(0, channels, k.lanes):
-            count: Count = None if channels % k.lanes == 0 else channels - c
-
-            def read(i: int, j: int, c: Index = c, count: Count = count) -> Expr:
-                pixel = lines[i].vector(xs[j], c, count=count)
-                return narrow.from_bfloat(pixel) if is_narrow else pixel
-
-            def write(i: int, j: int, value: Expr, c: Index = c) -> None:
+            count = None if channels % k.lanes == 0 else channels - c
+            pixels = ([widened(line.vector(i, c, count=count)) for i in xs] for line in lines)
+            for i, j, value in _both_ways(_to_points, pixels):
                 target.store(i * size + j, c, value=narrow.to_bfloat(value) if is_narrow else value)
-
-            _both_ways(_to_points, read, size, write)
 
     def transform_back(source: View, used: Index) -> Expr:
         """Fills `results`, and tells whether any is not finite."""
         total = k.variable(k.splat(0))
         for c in k.range(0, used, k.lanes):
-
-            def write(i: int, j: int, value: Expr, c: Index = c) -> None:
+            lines = ([source.vector(i * size + j, c) for j in range(size)] for i in range(size))
+            for i, j, value in _both_ways(_to_results, lines):
                 results.store(i, j, c, value=value)
-                # Every point reaches one of the corners.
-                if {i, j} <= {0, side - 1}:
+                if {i, j} <= {0, side - 1}:  # Every point reaches one of the corners.
                     total.value += value
-
-            _both_ways(_to_results, lambda i, j, c=c: source.vector(i * size + j, c), size, write)
         return k.across(total.value * 0, Expr.__add__).is_nan()
 
     def directly(corner: View, rows: Index, across: Index, first_column: Index) -> None:
@@ -143,8 +133,7 @@ def winograd(
                 for tap_y, tap_x, channel in k.indices((3, 3, channels)):
                     pixel = k.splat(corner[i + tap_y, j + tap_x, channel])
                     weights = filters.vector(tap_y, tap_x, channel, first_column + c, count=left)
-                    pixel = narrow.from_bfloat(pixel) if is_narrow else pixel
-                    total.value = k.fma(pixel, weights, total.value)
+                    total.value = k.fma(widened(pixel), weights, total.value)
                 results.store(i, j, c, value=total.value)
 
     def finish_patch(patch: Sequence[Index], source: View, first_column: Index) -> None:

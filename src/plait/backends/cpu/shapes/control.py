@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 
@@ -99,7 +100,7 @@ def _region(site: Site, graph: Graph, repeats: bool = False) -> Iterator[None]:
 
 
 def _jump(
-    s: Schedule, kernel: Callable[..., None], *operands: Tensor, **settings: bool
+    s: Schedule, kernel: Callable[..., None], *operands: Tensor, **settings: Any
 ) -> Callable[[], None]:
     """Add a step that may jump forwards. Calling the result makes it land at the next one added."""
     origin = len(s.steps)

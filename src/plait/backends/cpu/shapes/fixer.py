@@ -91,8 +91,8 @@ class Fixer:
         start = sum(part.shape[axis] for part in node.inputs[: node.inputs.index(value)])
         part = self.joined[whole].sliced(axis, start, value.shape[axis])
         # Across another layout, the kernel's scattered stores would cost more than a copy.
-        suits = part.shape == value.shape and part.is_adjacent(order[-1] if order else -1)
-        return part if suits else self.allocate(value, order)
+        suits = part.is_adjacent(order[-1] if order else -1)
+        return part.sized_as(value.shape) if suits else self.allocate(value, order)
 
     def _tensor(self, value: Value) -> Tensor:
         if value not in self._tensors:

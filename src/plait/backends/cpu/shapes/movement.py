@@ -35,7 +35,7 @@ def concat(site: Site, op: ops.Concat, *parts: Tensor) -> Tensor:
     out = site.fixer.joined.get(site.value) or site.result(site.order_like(parts)).out
     starts = accumulate((part.shape[op.axis] for part in parts), initial=0)
     for part, start in zip(parts, starts, strict=False):
-        site.s.copy(out.sliced(op.axis, start, part.shape[op.axis]), part)
+        site.s.copy(out.sliced(op.axis, start, part.shape[op.axis]).sized_as(part.shape), part)
     return out
 
 

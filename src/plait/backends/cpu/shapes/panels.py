@@ -14,6 +14,9 @@ from plait.backends.cpu.shapes.schedule import Schedule
 from plait.backends.tensor import Tensor, coalesce
 from plait.ir import F32, I32, dims
 
+# In pixels, and in multiply-adds for each row of a tile.
+_WIDE_LINE, _SHALLOW = 24, 640
+
 
 def add_product(
     s: Schedule, formula: Formula, tensors: Sequence[Tensor], a: Tensor, b: Tensor, batch_rank: int
@@ -23,14 +26,24 @@ def add_product(
     (a,) = coalesce([a], depth_start, a.rank)
     a, run = (a, 0) if a.dtype == F32 else _as_words(a, depth_start)
     out, a, *operands = coalesce([tensors[0], a, *tensors[1:]], batch_rank, depth_start)
+    by_lines = _goes_by_lines(s, out, a, batch_rank)
     # Rows that are not a fixed distance apart each take a general register.
-    evenly_spaced = out.rank == batch_rank + 2 and isinstance(a.strides[batch_rank], int)
+    step = a.strides[out.rank - 2]
+    evenly_spaced = (by_lines or out.rank == batch_rank + 2) and isinstance(step, int)
     # Without a dot product, bytes are unpacked in registers.
     copies = 2 if a.dtype.itemsize == 1 and not s.target.dot("i8") else 1
-    tiling = choose_tiling(s.target, out.shape[-1], 12 if evenly_spaced else 8, copies)
-    key = b, batch_rank, tiling.vectors * s.target.lanes, run
+    target = s.suiting(out, a, *operands)
+    tiling = choose_tiling(target, out.shape[-1], 12 if evenly_spaced else 8, copies)
+    key = b, batch_rank, tiling.vectors * target.lanes, run
     panels = s.packed[key] = s.packed.get(key) or packed_panels(s, *key)
     panels = panels.broadcast(out.shape[:batch_rank] + panels.shape[batch_rank:])
+    if by_lines:
+        tiling, outer = tiling.evened(out.shape[-2]), out.rank - 2
+        order = [*range(batch_rank, outer), *range(batch_rank)]
+        panels = panels.strided([*((n, 0) for n in out.shape[batch_rank:outer]), *panels.axes])
+        out, a, *operands = (
+            x.transposed([*order, *range(outer, x.rank)]) for x in (out, a, *operands)
+        )
     s.add(
         product,
         out,
@@ -38,10 +51,30 @@ def add_product(
         panels,
         *operands,
         pointwise_from=3,
+        target=target,
         formula=formula,
         tiling=tiling,
         tail=run % _per_word(a),
     )
+
+
+def _goes_by_lines(s: Schedule, out: Tensor, a: Tensor, batch_rank: int) -> bool:
+    """Whether each line of an image is a product of its own, whose rows are evenly spaced.
+
+    That spares each row the search for its address, which shows beside a shallow product.
+    """
+    depth, columns = (
+        dims.typical(dims.product(a.shape[out.rank - 1 :])),
+        dims.typical(out.shape[-1]),
+    )
+    width, vectors = out.shape[-2], -(-columns // s.target.lanes)
+    is_wide = not isinstance(width, int) or width >= (
+        _WIDE_LINE if vectors > 1 else _WIDE_LINE // 4
+    )
+    is_shallow = (
+        depth * min(vectors, 4) <= _SHALLOW and depth * columns * 4 <= s.target.l2_bytes // 8
+    )
+    return out.rank > batch_rank + 2 and is_wide and is_shallow
 
 
 def _per_word(x: Tensor) -> int:

@@ -169,6 +169,7 @@ def slide(
         *weights,
         *images[2:],
         pointwise_from=2 + len(weights),
+        target=s.suiting(*images),
         formula=result.formula,
         op=op,
     )

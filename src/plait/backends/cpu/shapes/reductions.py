@@ -21,14 +21,24 @@ _LONG_ROW, _MANY_ROWS = 256, 8
 )
 def reduction(site: Site, op: ops.Reduce, x: Tensor) -> Tensor:
     s, result = site.s, site.new(x.order)
-    # A whole tensor's extreme would be one thread's work. That of its rows' extremes is the same.
-    is_extreme = isinstance(op, ops.ReduceMax | ops.ReduceMin)
-    if is_extreme and site.value.type.size == 1 and (row := _row_axes(x)):
-        shape = tuple(1 if axis in row else size for axis, size in enumerate(x.shape))
-        _reduce(s, replace(op, axes=row), rows := s.new(x.dtype, shape, x.order), x)
+    first: tuple[int, ...] = ()
+    if isinstance(op, ops.ReduceMax | ops.ReduceMin) and site.value.type.size == 1:
+        first = _row_axes(x)  # The whole would be one thread's work.
+    elif isinstance(op, ops.ReduceMean):
+        first = _line_axis(x, op.axes)  # Each thread then reads the lines that it has written.
+    if first:
+        shape = tuple(1 if axis in first else size for axis, size in enumerate(x.shape))
+        _reduce(s, replace(op, axes=first), rows := s.new(x.dtype, shape, x.order), x)
         x = rows
     _reduce(s, op, result, x)
     return result
+
+
+def _line_axis(x: Tensor, axes: tuple[int, ...]) -> tuple[int, ...]:
+    """The width, in the mean of a large image whose channels are last."""
+    reduced = [axis for axis in x.order if axis in axes and x.shape[axis] != 1]
+    is_large = dims.typical(dims.product(x.shape[axis] for axis in reduced)) >= _LONG_ROW
+    return (reduced[-1],) if len(reduced) > 1 and is_large and x.order[-1] not in axes else ()
 
 
 def _row_axes(x: Tensor) -> tuple[int, ...]:

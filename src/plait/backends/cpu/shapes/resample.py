@@ -25,6 +25,7 @@ def resample(site: Site, op: Resample, x: Tensor, *tables: Tensor) -> Tensor:
         *tables,
         *images[2:],
         pointwise_from=2 + len(tables),
+        target=site.s.suiting(*images),
         formula=result.formula,
         axes=tuple(map(order.index, op.axes)),
         weighted=len(tables) > len(op.axes),

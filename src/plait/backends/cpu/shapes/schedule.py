@@ -14,7 +14,7 @@ from plait.backends.cpu.kernels.movement import transpose
 from plait.backends.cpu.memory import Weights, pack
 from plait.backends.cpu.target import Target
 from plait.backends.tensor import Buffer, Tensor, coalesce
-from plait.ir import Array, Check, DType, Shape, Sources, dims, elements
+from plait.ir import F32, Array, Check, DType, Shape, Sources, dims, elements
 
 
 @dataclass(frozen=True)
@@ -24,9 +24,10 @@ class Routine:
     kernel: Callable[..., None]
     layouts: tuple[Layout, ...]
     settings: tuple[tuple[str, Hashable], ...]
+    target: Target
 
-    def trace(self, target: Target) -> Traced:
-        k = Kernel(target, self.layouts)
+    def trace(self) -> Traced:
+        k = Kernel(self.target, self.layouts)
         self.kernel(k, *k.operands, **dict(self.settings))
         return k.traced(self.kernel.__name__)
 
@@ -80,12 +81,13 @@ class Schedule:
         kernel: Callable[..., None],
         *operands: Tensor,
         pointwise_from: int | None = None,
+        target: Target | None = None,
         **settings: Hashable,
     ) -> None:
         if 0 in operands[0].shape:
             return
         layouts = tuple(map(_layout, operands))
-        routine = Routine(kernel, layouts, tuple(settings.items()))
+        routine = Routine(kernel, layouts, tuple(settings.items()), target or self.target)
         self.steps.append(Step(routine, operands, pointwise_from, self.sources))
 
     def map(self, out: Tensor, operands: Sequence[Tensor], formula: Formula) -> None:
@@ -94,7 +96,16 @@ class Schedule:
         tensors = coalesce(tensors, 0, out.rank)
         if tensors[0].rank == 1:
             tensors = [x.split(0, 1, x.shape[0]) for x in tensors]
-        self.add(elementwise, *tensors, pointwise_from=1, formula=formula)
+        self.add(
+            elementwise, *tensors, pointwise_from=1, target=self.suiting(*tensors), formula=formula
+        )
+
+    def suiting(self, out: Tensor, *others: Tensor) -> Target:
+        """The target for a kernel whose vectors run along the last axis of `out`."""
+        width, are_floats = out.shape[-1], all(x.dtype == F32 for x in (out, *others))
+        return (
+            self.target.for_width(width) if isinstance(width, int) and are_floats else self.target
+        )
 
     def copy(self, out: Tensor, x: Tensor) -> None:
         x = x.broadcast(out.shape)

@@ -37,9 +37,9 @@ def patch_side(op: ops.Conv, padded: Tensor, filters: Tensor, lanes: int) -> int
     products = channels * vectors_out / (2 if is_narrow else 1)
 
     def cost(side: int) -> float:
-        patches = -(-height // side) * -(-width // side)
+        patches: int = -(-height // side) * -(-width // side)
         transforms = patches * _TRANSFORM * (vectors_in + vectors_out)
-        return (side + 2) ** 2 * (max(patches, _PATCHES_PER_FETCH) * products + transforms)
+        return float((side + 2) ** 2 * (max(patches, _PATCHES_PER_FETCH) * products + transforms))
 
     # The larger patch magnifies roundings more than bfloat16 can bear.
     side = 2 if is_narrow else min(2, 4, key=cost)
@@ -55,12 +55,13 @@ def add_winograd(s: Schedule, result: Result, padded: Tensor, filters: Tensor, s
     weights = filters.array()
     assert weights is not None
     columns, channels = weights.shape[:2]
-    tiling = choose_tiling(s.target, columns)
-    matrix = s.constant(transformed_filters(weights, side)).transposed([1, 2, 0])
-    run = 0 if padded.dtype == F32 else channels
-    panels = packed_panels(s, matrix, 0, tiling.vectors * s.target.lanes, run)
     images = result.out, padded.resized(1, channels), *result.operands
     out, x, *operands = (t.transposed([0, 2, 3, 1]) for t in images)
+    target = s.suiting(out, x, *operands)
+    tiling = choose_tiling(target, columns)
+    matrix = s.constant(transformed_filters(weights, side)).transposed([1, 2, 0])
+    run = 0 if padded.dtype == F32 else channels
+    panels = packed_panels(s, matrix, 0, tiling.vectors * target.lanes, run)
     s.add(
         winograd,
         out,
@@ -69,6 +70,7 @@ def add_winograd(s: Schedule, result: Result, padded: Tensor, filters: Tensor, s
         filters.transposed([2, 3, 1, 0]),
         *operands,
         pointwise_from=4,
+        target=target,
         formula=result.formula,
         tiling=tiling,
         side=side,
