@@ -9,7 +9,7 @@ export ORT_DISABLE_TELEMETRY := 1
 export OPENVINO_TELEMETRY_OPTOUT := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test lint bench bench-narrow bench-plans bench-serving bench-torch bench-gpu bench-data accuracy conformance
+.PHONY: demo test lint bench bench-threads bench-narrow bench-plans bench-serving bench-torch bench-gpu bench-data accuracy conformance
 
 demo: $(DEMO)/.installed
 	$(DEMO)/plait run hf://Xenova/all-MiniLM-L6-v2 examples/sentences.txt --pool mean \
@@ -26,6 +26,9 @@ lint: $(DEV)/.installed
 
 bench: $(DEV)/.installed
 	$(DEV)/python -m benchmarks.table
+
+bench-threads: $(DEV)/.installed
+	$(DEV)/python -m benchmarks.threads
 
 # The TFLite files are in the folder that PLAIT_TFLITE_MODELS names.
 bench-narrow: $(DEV)/.installed

@@ -86,6 +86,8 @@ def main() -> None:
     if os.environ.get("PLAIT_CPU_TARGET") == "avx2":
         # ONNX Runtime cannot be held to it, so OpenVINO is the one peer.
         os.environ["ONEDNN_MAX_CPU_ISA"], peers = "AVX2", ("openvino",)
+        # Held so, OpenVINO 2026.5 dies of a segmentation fault on this one.
+        cases = [case for case in cases if case.model != "ocr-recognition"]
     # Exports print as they go, which would break up the table.
     for case in cases:
         zoo.model_path(case.model)

@@ -1,7 +1,9 @@
+from pathlib import Path
+
 import numpy as np
 
 import plait
-from benchmarks import decoding
+from benchmarks import chart, decoding
 from plait.backends.cpu.executable import CpuExecutable
 from plait.runtime import cache
 from tests.models import model
@@ -19,3 +21,11 @@ def test_a_cold_generation_plans_every_step_each_time(monkeypatch):
         for _ in script.steps:
             x = loaded(x)
     assert len(plans) == 2 * len(script.steps)
+
+
+def test_the_chart_shows_the_present_table():
+    docs = Path(__file__).parents[1] / "docs"
+    ratios = chart.speedups((docs / "performance.md").read_text("utf-8"))
+    drawing = (docs / "speed.svg").read_text("utf-8")
+    assert len(ratios) == 11
+    assert all(label in drawing and f"{x:.2f}×" in drawing for label, x in ratios.items())
