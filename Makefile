@@ -9,7 +9,7 @@ export ORT_DISABLE_TELEMETRY := 1
 export OPENVINO_TELEMETRY_OPTOUT := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test lint bench bench-threads bench-narrow bench-plans bench-serving bench-torch bench-gpu bench-data accuracy conformance
+.PHONY: demo test lint bench bench-threads bench-narrow bench-plans bench-serving bench-torch bench-gpu bench-data accuracy conformance soak
 
 demo: $(DEMO)/.installed
 	$(DEMO)/plait run hf://Xenova/all-MiniLM-L6-v2 examples/sentences.txt --pool mean \
@@ -56,6 +56,9 @@ bench-data: $(DEV)/.installed $(PEERS)/.installed
 accuracy: $(DEV)/.installed
 	$(DEV)/python -m benchmarks.accuracy
 	$(DEV)/python -m benchmarks.eager
+
+soak: $(DEV)/.installed
+	$(DEV)/python -m benchmarks.soak
 
 conformance: $(DEV)/.installed
 	$(DEV)/python -m tests.conformance

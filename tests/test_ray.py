@@ -14,6 +14,7 @@ from pyarrow import parquet
 import plait
 from plait.cli.inference.connection import CLUSTER_SWITCH, local_ray
 from plait.ray import _Inference, infer
+from tests import manual
 from tests.models import model, noise
 from tests.tflite_models import counter
 
@@ -157,3 +158,13 @@ def test_a_stateful_model_is_refused(rows):
         infer(rows, plait.load(counter()))
     with pytest.raises(plait.UnsupportedError, match="stateful"):
         infer(rows, counter(), actors=1).take_all()
+
+
+def test_the_manuals_example(rows, tmp_path, monkeypatch):
+    (block,) = manual.blocks("ray.md")
+    onnx.save(PRODUCT, tmp_path / "model.onnx")
+    (tmp_path / "features").mkdir()
+    parquet.write_table(pa.table({"x": list(X)}), tmp_path / "features/all.parquet")
+    monkeypatch.chdir(tmp_path)
+    manual.run(block)
+    assert parquet.read_table(tmp_path / "scores").num_rows == len(X)

@@ -1,21 +1,18 @@
 """The backend in the manual, installed as another package would install it."""
 
-import re
 import sys
 import tomllib
-from pathlib import Path
 
 import pytest
 
 import plait
+from tests import manual
 from tests.models import assert_agree, model, noise, run_onnxruntime
-
-MANUAL = (Path(__file__).parents[2] / "docs/backends.md").read_text(encoding="utf-8")
 
 
 @pytest.fixture
 def package(tmp_path, monkeypatch):
-    blocks = dict(re.findall(r"```(\w+)\n(.*?)```", MANUAL, re.DOTALL))
+    blocks = {kind: manual.blocks("backends.md", kind)[0] for kind in ("python", "toml")}
     ((group, points),) = tomllib.loads(blocks["toml"])["project"]["entry-points"].items()
     points |= {"broken": "blas_backend:Missing", "stranger": "builtins:repr"}
     (tmp_path / "blas_backend.py").write_text(blocks["python"])

@@ -9,6 +9,7 @@ import torch
 
 import plait
 from plait.backends.cuda.device import graphs
+from tests import manual
 from tests.models import assert_agree, model, noise
 
 W = noise(6, 4)
@@ -181,3 +182,12 @@ def test_profile_times_each_step(gpu):
     rows = load().profile({"x": noise(4, 6)}).to_dict()["kernels"]
     assert sorted(row["kernel"] for row in rows) == ["elementwise", "matmul"]
     assert all(row["ms"] > 0 for row in rows)
+
+
+@pytest.mark.gpu
+def test_the_manuals_example(tmp_path, monkeypatch):
+    (block,) = manual.blocks("cuda.md")
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "model.onnx").write_bytes(LAYER.SerializeToString())
+    logits = manual.run(block, plait=plait, torch=torch, images=noise(4, 6))["logits"]
+    np.testing.assert_allclose(logits.cpu(), np.tanh(noise(4, 6) @ W), atol=1e-2)

@@ -1,0 +1,129 @@
+"""Runs the manual's examples, on the files and the names that each takes for granted."""
+
+import re
+import shlex
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import pyarrow.parquet
+import pytest
+import torch
+from PIL import Image
+
+import plait
+from plait.cli import main
+from plait.cli.comparison import rounds
+from tests import tflite_models
+from tests.manual import PAGES, ROOT, blocks, run
+from tests.models import model, noise
+
+X, W = noise(2, 4), noise(4, 3)
+# Their examples run with the tests of those backends and of Ray. Keras is no test dependency.
+ELSEWHERE = {"backends.md", "cuda.md", "ray.md", "keras.md"}
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    source = model("y = x @ W", x="float32[n, 4]", W=W)
+    source.graph.node[0].output[0] = source.graph.output[0].name = "logits"
+    onnx.save(source, "model.onnx")
+    (tmp_path / "photos").mkdir()
+    for colour in ("red", "blue"):
+        Image.new("RGB", (40, 30), colour).save(f"photos/{colour}.png")
+    return tmp_path
+
+
+def test_every_page_with_python_has_a_test():
+    untested = {
+        page for page in PAGES if blocks(page) and f"test_{page[:-3].lower()}" not in globals()
+    }
+    assert untested == ELSEWHERE
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(
+        r"\]\((?!http)([^)#]*)#?([^)]*)\)", PAGES[page].read_text("utf-8")
+    ):
+        target = PAGES[page].parent / path if path else PAGES[page]
+        assert target.exists(), path
+        titles = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE) if anchor else []
+        slugs = [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
+        assert not anchor or anchor in slugs, f"{path}#{anchor}"
+
+
+def test_readme(capsys):
+    (block,) = blocks("README.md")
+    run(block)
+    assert f"# {capsys.readouterr().out}" in block
+
+
+def test_interface(capsys):
+    loading, resetting, watching = blocks("interface.md")
+    loaded = run(loading, plait=plait, source="model.onnx")["model"]
+    np.testing.assert_allclose(loaded(X), X @ W, rtol=1e-5)
+
+    counter = plait.load(tflite_models.counter())
+    chunk = np.ones(counter.inputs[0].shape, counter.inputs[0].dtype)
+    once, twice = (run(resetting, model=counter, recordings=[[chunk] * 2] * n) for n in (1, 2))
+    np.testing.assert_array_equal(once["scores"], twice["scores"])
+
+    source = model("y = x @ W", x="float32[n, 4]", W=W)
+    source.graph.node[0].output[0] = source.graph.output[0].name = "/pooler/Gemm_output_0"
+    run(watching, model=plait.load(source), feeds={"x": X})
+    assert float(capsys.readouterr().out.split()[1]) == pytest.approx((X @ W).mean(), rel=1e-4)
+
+
+def test_data():
+    iterating, resuming = blocks("data.md")
+    functions = {
+        "read": Image.open,
+        "decode": lambda photo: np.float32([*photo.getpixel((0, 0)), 1]),
+    }
+    names = run(iterating, model=plait.load("model.onnx"), **functions)
+    np.testing.assert_allclose(names["logits"], [[0, 0, 255, 1], [255, 0, 0, 1]] @ W, rtol=1e-5)
+    assert run(resuming, dataset=names["dataset"])["state"]["version"] == 1
+
+
+def test_onnxruntime():
+    session, installing, backend = blocks("onnxruntime.md")
+    np.testing.assert_allclose(run(session, x=X)["logits"], X @ W, rtol=1e-5)
+    names = run(backend, x=X, onnx=onnx, model_proto=onnx.load("model.onnx"))
+    np.testing.assert_array_equal(names["y"], np.maximum(X, 0))
+    check = "import onnxruntime; assert onnxruntime is plait.ort"
+    subprocess.run([sys.executable, "-c", installing + check], check=True)
+
+
+def test_pytorch():
+    (block,), layer = blocks("pytorch.md"), torch.nn.Linear(4, 3)
+    found = run(block, torch=torch, model=layer, pixels=torch.from_numpy(X))["logits"]
+    torch.testing.assert_close(found, layer(torch.from_numpy(X)))
+
+
+def test_tflite(folder):
+    (block,) = blocks("tflite.md")
+    (folder / "encoder.tflite").write_bytes(tflite_models.unary(decode="ABS", encode="NEG"))
+    loaded = run(block, plait=plait)["model"]
+    assert (loaded(np.ones(loaded.inputs[0].shape)) == -1).all()
+
+
+LINES = [line for page in PAGES for block in blocks(page, "sh") for line in block.splitlines()]
+# The others name models of the reader's own.
+COMMANDS = dict.fromkeys(line for line in LINES if re.match(r"plait \w+ hf://", line))
+
+
+@pytest.mark.parametrize("line", COMMANDS)
+def test_command(line, folder, monkeypatch, capsys):
+    for name, value in {"ROUNDS": 1, "TURN": 0.002, "PAUSE": 0}.items():
+        monkeypatch.setattr(rounds, name, value)
+    (folder / "examples").symlink_to(ROOT / "examples")
+    (folder / "reviews.csv").write_text("stars,body\n5,Very good\n1,Broken\n")
+    words = shlex.split(line.replace("32,128", "2,16"), comments=True)
+    with pytest.raises(SystemExit) as stop:
+        main(words[1:])
+    assert stop.value.code == 0, capsys.readouterr().err
+    if words[-1].endswith(".parquet"):
+        assert pyarrow.parquet.read_table(words[-1]).num_rows > 1
