@@ -9,6 +9,7 @@ from functools import partial
 from benchmarks import inputs, zoo
 from benchmarks.cases import THREADS, Case, chosen
 from benchmarks.decoding import Decoding
+from plait.backends.cpu.target import chosen_target, host_targets
 from plait.cli.comparison import machine
 from plait.cli.comparison.engines import PEERS, PLAIT, Job, check_peers
 from plait.cli.comparison.rounds import Comparison, compare
@@ -83,11 +84,12 @@ def main() -> None:
     cases = chosen(CASES + FURTHER_CASES + DYNAMIC_CASES, __doc__)
     check_peers(PEERS)
     peers = PEERS
-    if os.environ.get("PLAIT_CPU_TARGET") == "avx2":
+    if is_held := chosen_target().name == "avx2" != host_targets()[0].name:
         # ONNX Runtime cannot be held to it, so OpenVINO is the one peer.
         os.environ["ONEDNN_MAX_CPU_ISA"], peers = "AVX2", ("openvino",)
         # Held so, OpenVINO 2026.5 dies of a segmentation fault on this one.
         cases = [case for case in cases if case.model != "ocr-recognition"]
+        cases = [case for case in cases if case not in DYNAMIC_CASES]
     # Exports print as they go, which would break up the table.
     for case in cases:
         zoo.model_path(case.model)
@@ -101,7 +103,7 @@ def main() -> None:
         print()
 
     versions = ", ".join(f"{TITLES[name]} {v}" for name, v in machine.versions(TITLES).items())
-    print(f"{cpu_name()}, {THREADS} threads, f32. {versions}.")
+    print(f"{cpu_name()}, {THREADS} threads, f32{', held to AVX2' * is_held}. {versions}.")
     print("The error is Plait's relative L2 distance from the first peer.")
     print("The speed-up is over the faster peer: the median of the rounds' ratios.")
     print(inputs.DESCRIPTION)

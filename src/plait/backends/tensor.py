@@ -101,7 +101,7 @@ class Tensor:
         return self.sliced(axis, 0, size)
 
     def sized_as(self, shape: Shape) -> Tensor:
-        """The same for all its axes."""
+        """With other formulas for all its sizes, which the graph's checks prove equal."""
         return self.strided(zip(shape, self.strides, strict=True))
 
     def split(self, axis: int, *sizes: Dim) -> Tensor:

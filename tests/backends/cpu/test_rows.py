@@ -147,3 +147,10 @@ def test_the_extremes_of_a_large_tensor_are_found_row_by_row(target):
     text, x = "y1 = ReduceMax(x); y2 = ReduceMin(Transpose(x), keepdims=0)", "float32[m, n, 300]"
     assert kernels(text, x=x) == ["reduce_along"] * 4
     check(text, grid(m=[0, 1, 9], n=[1, 5]), x=x)
+
+
+def test_a_whole_mean_of_integers_over_a_large_image():
+    x = noise(1, 21, 21, 256, dtype="int32")
+    x[0, 0, 0] += 441 * 3 - x.sum(axis=(0, 1, 2), dtype="int32")
+    found = plait.load(model("y = ReduceMean(x, [1, 2])", x="int32[1, 21, 21, 256]"))(x)
+    assert (found == 3).all()

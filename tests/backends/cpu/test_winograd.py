@@ -60,3 +60,13 @@ def test_the_patch_follows_the_image(channels, extent, side):
 def test_whole_numbers_are_summed_exactly():
     weights = noise(64, 64, 3, 3, dtype="int8").astype("f4")
     assert chosen((1, 64, 56, 56), weights) is None
+
+
+def test_an_average_keeps_its_zeros_and_its_sign():
+    x = noise(1, 64, 32, 32)
+    x[..., 10:] = 0
+    source = model(
+        "y = Sqrt(Conv(x * x, W))", x="float32[1, 64, 32, 32]", W=abs(noise(64, 64, 3, 3))
+    )
+    found = plait.load(source)(x)
+    assert (found[..., :10] > 0).all() and not found[..., 10:].any()

@@ -16,6 +16,9 @@ from plait.errors import BackendError
 from plait.hardware import cache_bytes
 from plait.ir import DType
 
+# Half vectors take twice the instructions.
+_PRICE_OF_HALVES = 1.06
+
 
 @dataclass(frozen=True)
 class Dot:
@@ -45,7 +48,8 @@ class Target:
     def for_width(self, elements: int) -> Target:
         """For rows of so many floats: with half the lanes, if that leaves enough fewer idle."""
         half = self.lanes // 2
-        saves = -(-elements // self.lanes) * self.lanes > -(-elements // half) * half * 1.06
+        whole, halves = (-(-elements // lanes) * lanes for lanes in (self.lanes, half))
+        saves = whole > halves * _PRICE_OF_HALVES
         return replace(self, lanes=half, dots=()) if self.splits_vectors and saves else self
 
     @property

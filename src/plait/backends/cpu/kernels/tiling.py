@@ -66,6 +66,7 @@ def block_height(
     """How many rows of A one item takes. `panels` counts over the whole batch."""
     row_bytes = max(row_size, 1) * _FLOAT
     blocks = -(-rows * row_bytes // (l2 * 2 // 5))
+    # Many panels, as in a batch, occupy the threads by themselves.
     if (rows > columns and panels < 16 * threads) or panels < 2 * threads:
         # Threads divide the rows, and each reads all of the smaller matrix.
         if row_bytes * columns <= l2 // 4:
@@ -88,8 +89,9 @@ def patches_per_item(
 
     Each item reads the filters anew, so it is large if they leave L2.
     """
-    room = l2 * 3 // 4 - filters if filters <= l2 // 2 else l2 * 3 // 4
-    most = max(room // (points + sums) // tile, 2) * tile
-    blocks = -(-patches // min(most, 4 * tile) if filters <= l2 // 2 else -patches // most)
-    blocks = blocks if blocks <= 1 else -(-blocks // threads) * threads
+    stay = filters <= l2 // 2
+    tiles = max((l2 * 3 // 4 - filters * stay) // (points + sums) // tile, 2)
+    blocks = -(-patches // (tile * (min(tiles, 4) if stay else tiles)))
+    if blocks > 1:
+        blocks = -(-blocks // threads) * threads
     return max(-(-patches // max(blocks, 1)), 1)

@@ -128,7 +128,7 @@ def winograd(
 
     def directly(corner: View, rows: Index, across: Index, first_column: Index) -> None:
         for i, j in k.indices((rows, across)):
-            for c in k.range(0, panel_width, k.lanes):
+            for c in k.range(0, k.minimum(columns - first_column, panel_width), k.lanes):
                 total, left = k.variable(k.splat(0)), columns - first_column - c
                 for tap_y, tap_x, channel in k.indices((3, 3, channels)):
                     pixel = k.splat(corner[i + tap_y, j + tap_x, channel])

@@ -10,7 +10,7 @@ from plait.backends.cpu.kernels import reduce
 from plait.backends.cpu.shapes.rules import Site, native_types, shapes_for
 from plait.backends.cpu.shapes.schedule import Schedule
 from plait.backends.tensor import Tensor, coalesce
-from plait.ir import dims
+from plait.ir import F32, dims
 from plait.ops.reduce import ReduceProd
 
 _LONG_ROW, _MANY_ROWS = 256, 8
@@ -24,7 +24,7 @@ def reduction(site: Site, op: ops.Reduce, x: Tensor) -> Tensor:
     first: tuple[int, ...] = ()
     if isinstance(op, ops.ReduceMax | ops.ReduceMin) and site.value.type.size == 1:
         first = _row_axes(x)  # The whole would be one thread's work.
-    elif isinstance(op, ops.ReduceMean):
+    elif isinstance(op, ops.ReduceMean) and x.dtype == F32:
         first = _line_axis(x, op.axes)  # Each thread then reads the lines that it has written.
     if first:
         shape = tuple(1 if axis in first else size for axis, size in enumerate(x.shape))

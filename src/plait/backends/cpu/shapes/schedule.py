@@ -24,7 +24,7 @@ class Routine:
     kernel: Callable[..., None]
     layouts: tuple[Layout, ...]
     settings: tuple[tuple[str, Hashable], ...]
-    target: Target
+    target: Target  # The schedule's, or the same with half the lanes.
 
     def trace(self) -> Traced:
         k = Kernel(self.target, self.layouts)

@@ -11,7 +11,7 @@ from plait.backends.cpu.shapes.panels import packed_panels
 from plait.backends.cpu.shapes.rules import Result
 from plait.backends.cpu.shapes.schedule import Schedule
 from plait.backends.tensor import Tensor
-from plait.ir import F32, Dim, dims
+from plait.ir import F32, Array, Dim, dims
 
 # With fewer patches than this, fetching the larger filters takes longer than multiplying by them.
 _PATCHES_PER_FETCH = 32
@@ -29,8 +29,7 @@ def patch_side(op: ops.Conv, padded: Tensor, filters: Tensor, lanes: int) -> int
     columns, channels = weights.shape[:2]
     if not weights.size or not padded.is_adjacent(1) or (is_narrow and channels % 2):
         return None
-    # Whole numbers may be meant to give exact sums.
-    if not np.isfinite(weights).all() or (weights == np.rint(weights)).all():
+    if not np.isfinite(weights).all() or _may_rely_on_exactness(weights):
         return None
     height, width = (_typical_extent(extent - 2) for extent in padded.shape[2:])
     vectors_in, vectors_out = -(-channels // lanes), -(-columns // lanes)
@@ -44,6 +43,16 @@ def patch_side(op: ops.Conv, padded: Tensor, filters: Tensor, lanes: int) -> int
     # The larger patch magnifies roundings more than bfloat16 can bear.
     side = 2 if is_narrow else min(2, 4, key=cost)
     return side if cost(side) * _LEAST_GAIN < 9 * height * width * products else None
+
+
+def _may_rely_on_exactness(weights: Array) -> bool:
+    """Filters that were designed and not trained: for counts, averages, masks and norms.
+
+    A patch's roundings reach all its results, which would lose their exact zeros and their signs.
+    """
+    rows = weights.reshape(len(weights), -1)
+    is_one_sided = (rows.min(axis=1) < 0) != (rows.max(axis=1) > 0)
+    return bool(is_one_sided.any() or (weights == np.rint(weights)).all())
 
 
 def _typical_extent(extent: Dim) -> int:
