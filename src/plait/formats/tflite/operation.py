@@ -68,9 +68,6 @@ class Operation:
     def quantisation(self, index: int) -> Quantisation:
         return _quantisation_of(self.tensor(index))
 
-    def result_quantisation(self, index: int = 0) -> Quantisation:
-        return _quantisation_of(self.result(index))
-
     def constant(self, index: int) -> Array:
         if (data := self.input(index).data) is None:
             raise UnsupportedError(f"input {index} must be a constant")
