@@ -2,11 +2,18 @@
 
 import inspect
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from plait.tables import printable_lines
 
 
 class PlaitError(Exception):
     """The base of all Plait's errors."""
+
+    def __str__(self) -> str:
+        # Messages quote models, and end up on terminals.
+        return printable_lines(super().__str__())
 
 
 class ModelError(PlaitError):
@@ -29,6 +36,14 @@ class BackendError(PlaitError):
     """A backend could not start, compile or run."""
 
 
+@contextmanager
+def reporting_memory() -> Iterator[None]:
+    try:
+        yield
+    except MemoryError as error:
+        raise BackendError(f"out of memory: {error}") from None
+
+
 def closest(name: str, known: Iterable[str]) -> str:
     """The end of a message about a name that is not among those known."""
     from difflib import get_close_matches
@@ -42,4 +57,4 @@ def warn(message: str) -> None:
     frame, level = inspect.currentframe(), 1
     while frame and frame.f_globals.get("__name__", "").partition(".")[0] == "plait":
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, stacklevel=level)
+    warnings.warn(printable_lines(message), stacklevel=level)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import platform
 import re
 from contextlib import suppress
@@ -29,7 +30,10 @@ def cache_bytes(level: int) -> int | None:
 
 @cache
 def memory_bytes() -> int:
-    import psutil  # Slow to load, and seldom needed.
+    if hasattr(os, "sysconf"):
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+    import psutil  # Slow to load.
 
     return psutil.virtual_memory().total
 

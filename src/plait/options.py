@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cache
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from typing import Any
 from platformdirs import user_cache_path
 
 from plait.errors import InputError
+from plait.hardware import memory_bytes
 
 MAX_THREADS = 256
 PLACEMENTS = ("priority", "measured")
@@ -165,6 +167,14 @@ def allowed_threads() -> int:
         return _granted_threads
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return min(cores or 1, MAX_THREADS, *cgroup_quotas())
+
+
+@cache
+def allowed_memory(root: Path = Path("/")) -> int:
+    """The bytes that the machine has, or the least of the cgroups' limits."""
+    files = (folder / names[0] for folder in _cgroups(root) for names in (_MEMORY_V2, _MEMORY_V1))
+    limits = (_read(file).strip() for file in files)
+    return min([memory_bytes(), *(int(limit) for limit in limits if limit.isdigit())])
 
 
 def available_memory(root: Path = Path("/")) -> int:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from plait.cache.folder import Folder
-from plait.errors import InputError, ModelError, closest
+from plait.errors import InputError, ModelError, closest, reporting_memory
 from plait.formats import digest, import_model, is_address, is_exported, rereadable
 from plait.formats.programs import Frozen
 from plait.ir import Array, Module
@@ -44,7 +44,8 @@ class Origin:
 
     def obtain(self) -> Obtained:
         folder = self.source.parent if isinstance(self.source, Path) else None
-        return obtain(self.digest, self.read, folder, self.options)
+        with reporting_memory():
+            return obtain(self.digest, self.read, folder, self.options)
 
     def read(self, outputs: Sequence[str] = ()) -> Module:
         module = import_model(self.source, outputs, self.options.pin, self.options.signature)

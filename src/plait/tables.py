@@ -9,6 +9,10 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
+def printable_lines(text: str) -> str:
+    return "\n".join(map(printable, text.split("\n")))
+
+
 def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     """A column whose heading starts with `>` is aligned to the right."""
     cells = [[heading.lstrip(">") for heading in columns]]

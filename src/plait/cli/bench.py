@@ -19,6 +19,7 @@ from plait.formats import import_model, is_pt2, is_tflite
 from plait.hardware import cpu_name
 from plait.options import Options
 from plait.runtime.inputs import format_shape
+from plait.tables import printable
 
 
 def bench(
@@ -108,4 +109,4 @@ def _as_text(report: dict[str, Any]) -> str:
     if (precision := report["precision"]) != "f32":
         lines += ["", f"Only Plait and OpenVINO were asked for {precision}."]
     lines += ["", "The speed-up is the engine's time over Plait's: above 1, Plait is faster."]
-    return "\n".join(line.rstrip() for line in lines)
+    return "\n".join(printable(line.rstrip()) for line in lines)

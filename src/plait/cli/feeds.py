@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +14,7 @@ from plait.cli import arrays
 from plait.cli.specs import RankedSpec, ranked, require_tensors
 from plait.errors import InputError
 from plait.ir import BOX, Array, Graph, Module
+from plait.limits import require_memory
 from plait.plan.checks import schedule_checks
 from plait.runtime.inputs import TensorSpec, bind_sizes, format_shape, spec_of
 from plait.runtime.interface import input_specs, output_specs
@@ -139,6 +141,8 @@ def generate_feeds(module: Module, given: Shapes) -> dict[str, Array]:
         return np.ones(shape)
 
     try:
+        # The numbers are drawn as 64-bit ones.
+        require_memory(8 * sum(math.prod(shapes[spec.name]) for spec in specs), "they")
         return {spec.name: np.array(values(spec), spec.dtype, order="C") for spec in specs}
     except (MemoryError, ValueError) as error:
         raise InputError(f"cannot make inputs of the shapes {shapes}: {error}") from None

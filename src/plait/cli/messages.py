@@ -9,13 +9,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from plait.errors import PlaitError
+from plait.tables import printable_lines
 
 # Seconds between two lines of progress in a log, where a bar cannot be redrawn.
 LOG_INTERVAL = 10.0
 
 
 def say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+    print(printable_lines(message), file=sys.stderr, flush=True)
 
 
 def counted(count: int, noun: str) -> str:

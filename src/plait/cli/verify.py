@@ -20,6 +20,7 @@ from plait.ir import Source
 from plait.model import Model
 from plait.options import Options
 from plait.runtime.inputs import format_shape
+from plait.tables import printable
 
 if TYPE_CHECKING:
     from plait.cli.divergence.gaps import Gap
@@ -50,7 +51,7 @@ def verify(
     if not 0 <= tolerance < math.inf:
         raise InputError(f"--tolerance must be finite and not negative, found {tolerance}")
     report = _report(model, shape, inputs, options, against, tolerance)
-    print(json.dumps(report, indent=2) if as_json else "\n".join(_lines(report)))
+    print(json.dumps(report, indent=2) if as_json else "\n".join(map(printable, _lines(report))))
     if report["verdict"] == "diverges":
         raise Exit(1)
 

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
 
-from plait.errors import InputError
+from plait.errors import InputError, reporting_memory
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     Source: TypeAlias = importer.Source | ExportedProgram | Frozen
 
 
+@reporting_memory()
 def import_model(
     source: Source,
     outputs: Sequence[str] = (),

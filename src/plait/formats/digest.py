@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import mmap
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import xxhash
 
 from plait.cache.folder import Folder, hash_of, key_of
 from plait.formats import is_pt2, is_tflite
+from plait.formats.data_files import data_file
 
 # How protobuf spells the key that every tensor with external data has.
 _LOCATION_KEY = b"\x0a\x08location"
@@ -27,7 +26,7 @@ def digest(source: Path | bytes, folder: Folder | None) -> str:
         if folder:
             folder.write_json("locations", own, locations)
     return (
-        key_of(own, [_file_digest(source.parent / each) for each in locations])
+        key_of(own, [_file_digest(data_file(source.parent, each)) for each in locations])
         if locations
         else own
     )
@@ -44,19 +43,8 @@ def data_locations(path: Path) -> list[str]:
 
     from plait.formats.onnx import files
 
-    tensors = _tensors(files.read_model(path))
+    tensors = files.tensors_in(files.read_model(path))
     return sorted({files.external_location(t) for t in tensors if t.data_location == t.EXTERNAL})
-
-
-def _tensors(message: Any) -> Iterator[Any]:
-    """Wherever they are: in graphs, attributes, functions and sparse tensors."""
-    if message.DESCRIPTOR.name == "TensorProto":
-        yield message
-        return
-    for field, value in message.ListFields():
-        if field.message_type and field.message_type.name != "ValueInfoProto":
-            for inner in [value] if hasattr(value, "DESCRIPTOR") else value:
-                yield from _tensors(inner)
 
 
 def _file_digest(path: Path) -> str:

@@ -12,6 +12,7 @@ from plait.ir.checks import Check, Needs
 from plait.ir.graph import Graph, Node, Value
 from plait.ir.op import Op
 from plait.ir.source import Sources, merge
+from plait.ir.tally import Tally
 from plait.ir.types import TensorType
 
 # Constants up to this many elements are compared by content, larger ones by identity.
@@ -25,6 +26,9 @@ class GraphBuilder:
         self.parent = parent
         # What the nodes made from now on are attributed to.
         self.sources: Sources = parent.sources if parent else ()
+        self.tally: Tally = parent.tally if parent else Tally()
+        if parent:
+            self.tally.count_region()
         self.checks = dict.fromkeys(checks)
         self.definitions: list[Value] = []
         self.captures: dict[Value, Value] = {}
@@ -46,6 +50,7 @@ class GraphBuilder:
 
     def node(self, op: Op, inputs: Sequence[Value], types: Iterable[TensorType]) -> Node:
         """The node for `op` on `inputs`, whose result types are already known."""
+        self.tally.count_ops()
         operands = tuple(map(self._local, inputs) if self.parent else inputs)
         key = self._key(op, operands)
         if existing := self._nodes.get(key):

@@ -12,7 +12,7 @@ from plait.ir import dims
 from plait.ir.checks import Needs
 from plait.ir.dims import Poly, Sizes
 from plait.ir.source import describe
-from plait.ir.types import MAX_FOOTPRINT, MAX_RANK, TensorType
+from plait.ir.types import TensorType
 
 if TYPE_CHECKING:
     from plait.ir.graph import Graph
@@ -34,7 +34,7 @@ class Op(ABC):
         inferred = self.infer(need, *inputs)
         types = inferred if isinstance(inferred, tuple) else (inferred,)
         for type_ in types:
-            if type_.rank > MAX_RANK or type_.footprint > MAX_FOOTPRINT:
+            if type_.is_too_large:
                 raise UnsupportedError(f"{describe(need.sources)}: {type_} is too large a tensor")
         return types
 

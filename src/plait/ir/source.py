@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple, TypeAlias, TypeVar
 
+from plait.tables import printable
+
 T = TypeVar("T")
 
 
@@ -18,7 +20,7 @@ class Source(NamedTuple):
         return pins.get(self.name) or pins.get(self.op_type)
 
     def __str__(self) -> str:
-        return f"{self.name!r} ({self.op_type})"
+        return f"{self.name!r} ({printable(self.op_type)})"
 
 
 class Wiring(NamedTuple):

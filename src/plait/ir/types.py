@@ -10,6 +10,7 @@ import numpy as np
 
 from plait.ir import dims
 from plait.ir.dims import Dim, Shape
+from plait.limits import MAX_FOOTPRINT, MAX_RANK
 
 Array: TypeAlias = np.ndarray[Any, Any]
 DType: TypeAlias = np.dtype[Any]
@@ -19,10 +20,6 @@ I32: DType = np.dtype(np.int32)
 I64: DType = np.dtype(np.int64)
 F32: DType = np.dtype(np.float32)
 F64: DType = np.dtype(np.float64)
-
-# Beyond these, NumPy refuses an array and arithmetic on addresses may overflow.
-MAX_RANK = 32
-MAX_FOOTPRINT = 2**56
 
 
 @dataclass(frozen=True)
@@ -43,6 +40,10 @@ class TensorType:
         """The bytes that its strides span, counting an empty or symbolic axis as one."""
         fixed = (max(size, 1) for size in self.shape if isinstance(size, int))
         return self.dtype.itemsize * math.prod(fixed)
+
+    @property
+    def is_too_large(self) -> bool:
+        return self.rank > MAX_RANK or self.footprint > MAX_FOOTPRINT
 
     def with_shape(self, shape: Shape) -> TensorType:
         return TensorType(self.dtype, shape)

@@ -15,12 +15,15 @@ def verify(graph: Graph) -> None:
     for node in graph.nodes:
         need = Needs(node.sources, defer=lambda check: None)
         for value in node.inputs:
-            need.that(value in defined or value.data is not None, f"{value} is not defined")
+            # Spelling a type is slow, so messages are made only at need.
+            if value not in defined and value.data is None:
+                need.that(False, f"{value} is not defined")
         types = tuple(value.type for value in node.inputs)
         if (node.op, types) not in known:
             known[node.op, types] = node.op.result_types(need, *types)
         for value, type_ in zip(node.outputs, known[node.op, types], strict=True):
-            need.that(value.type == type_, f"{node.op.name} gives {type_}, not {value.type}")
+            if value.type != type_:
+                need.that(False, f"{node.op.name} gives {type_}, not {value.type}")
         for region in node.op.regions:
             verify(region)
         defined.update(node.outputs)

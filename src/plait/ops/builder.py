@@ -27,6 +27,7 @@ from plait.ir import (
 )
 from plait.ir.builder import SMALL, GraphBuilder
 from plait.ir.checks import ShapeError
+from plait.limits import require_memory
 from plait.ops import elementwise as ew
 from plait.ops.counter import Counter
 from plait.ops.generators import Extents
@@ -96,7 +97,7 @@ class Builder(GraphBuilder):
         data = [value.data for value in inputs if value.data is not None]
         try:
             if len(data) == len(inputs) and size <= limit:
-                return self.constant(op.run(result, *data))
+                return self._folded(op, result, data)
             known = [array for array in map(contents, inputs) if array is not None]
             tracked = op.track(*known) if len(known) == len(inputs) and size <= SMALL else None
         except IndexOutOfRange as error:
@@ -104,6 +105,14 @@ class Builder(GraphBuilder):
         if tracked is None or _wraps(tracked, result.dtype):
             return None
         return self.extents(tracked, result.dtype)
+
+    def _folded(self, op: Primitive, result: TensorType, data: Sequence[Array]) -> Value:
+        total = self.tally.folded_bytes + Sizes({})(result.size) * result.dtype.itemsize
+        require_memory(total, f"{describe(self.sources)}: the constants folded so far")
+        array = op.run(result, *data)
+        if not any(np.may_share_memory(array, each) for each in data):
+            self.tally.folded_bytes = total
+        return self.constant(array)
 
     def extents(self, elements: Array | Sequence[Dim] | Dim, dtype: DType = I64) -> Value:
         """A tensor of dimensions."""

@@ -8,15 +8,13 @@ import numpy as np
 
 from plait import ops
 from plait.ir import BOOL, Op, Shape, Value, dims, elements
+from plait.limits import MAX_FOLDED_FROM_FEW, MAX_FOLDED_FROM_PARTS
 from plait.ops import Builder
 from plait.ops.integer import IntegerConv
 from plait.ops.quantise import Dequantise
 from plait.passes import widen
 from plait.passes.patterns import const, op, scalar, var
 from plait.passes.rewrite import rule
-
-# A folded constant may outgrow its inputs only up to this many elements.
-FOLD_LIMIT = 1 << 18
 
 x = var("x")
 
@@ -28,7 +26,8 @@ def fold_constants(b: Builder, root: Value) -> Value | None:
     sizes = [value.data.size for value in inputs if value.data is not None]
     if isinstance(root.op, ops.Composite) and len(sizes) == len(inputs):
         return None if isinstance(root.op, Dequantise) else root.op.decompose(b, *inputs)
-    return b.fold(root.node.op, inputs, root.type, max(FOLD_LIMIT, sum(sizes)))
+    limit = max(MAX_FOLDED_FROM_FEW, min(sum(sizes), MAX_FOLDED_FROM_PARTS), *sizes)
+    return b.fold(root.node.op, inputs, root.type, limit)
 
 
 @rule(op(Dequantise, name="kind"))

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from plait.errors import InputError
+from plait.tables import printable
 
 
 def some(names: Sequence[str], most: int = 3) -> str:
@@ -22,10 +23,10 @@ def shards(facts: Mapping[str, Any]) -> str:
 
 def batch(facts: Mapping[str, Any]) -> str:
     if facts["axes"] is None:
-        return f"a batch is never split, since {facts['reason']}"
+        return f"a batch is never split, since {printable(facts['reason'])}"
     axes = some([f"{name}[{axis}]" for name, axis in facts["axes"].items() if axis is not None])
     cut = f"\nthe above is one shard, of {shards(facts)}" if facts["shards"] > 1 else ""
-    return f"the batch is {axes}: {facts['reason']}{cut}"
+    return f"the batch is {printable(axes)}: {printable(facts['reason'])}{cut}"
 
 
 def write(path: str | os.PathLike[str], text: str) -> None:

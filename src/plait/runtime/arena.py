@@ -14,7 +14,7 @@ from plait import ops
 from plait.backends.device import HOST
 from plait.backends.memory import Blocks, allocate
 from plait.ir import Array, Dim, DType, Sizes, TensorType, dims
-from plait.ir.types import MAX_FOOTPRINT
+from plait.limits import require_memory
 from plait.ops.host import HostOp
 from plait.plan import memory
 from plait.plan.partition import Cluster
@@ -116,7 +116,7 @@ class Arena:
             types = {x.slot: x.type.with_shape(sizes.shape(x.type.shape)) for x in self._tensors}
         except ZeroDivisionError:
             return Layout()
-        if any(type_.footprint > MAX_FOOTPRINT for type_ in types.values()):
+        if any(type_.is_too_large for type_ in types.values()):
             return Layout()
         shapes = {slot: dims.known(type_.shape) for slot, type_ in types.items()}
         needed = [math.prod(shapes[slot]) * types[slot].dtype.itemsize for slot in self._wholes]
@@ -127,6 +127,8 @@ class Arena:
         for slot, type_, whole, start in self._tensors:
             placed = _Placed(slot, shapes[slot], type_.dtype, offsets.get(whole, 0) + sizes(start))
             (inside if whole in offsets else outside[whole]).append(placed)
+        kept = sum(math.prod(shapes[slot]) * types[slot].dtype.itemsize for slot in outside)
+        require_memory(size + kept, "the tensors between clusters")
         live = memory.peak_of_live(self._lifetimes, needed)
         return Layout(size, live, tuple(inside), tuple(outside.values()))
 

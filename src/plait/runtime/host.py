@@ -12,6 +12,7 @@ from plait.backends.protocol import bad_input
 from plait.backends.watch import Watch
 from plait.errors import InputError, ModelError
 from plait.ir import BOX, Array, Graph, Node, Sizes, Sources, TensorType, describe, dims
+from plait.limits import memory_limit, require_memory
 from plait.ops.control import If, Loop
 from plait.ops.host import Call, Deferred, Knowledge, ReadSizes
 from plait.runtime.cache import Lru
@@ -21,6 +22,7 @@ from plait.runtime.steps import Action
 
 # How many versions of a deferred graph stay compiled.
 SPECIALISATIONS = 32
+_ARRAY_OVERHEAD = 128  # In bytes.
 
 # Takes a region's number and its graph, and whether that is newly imported.
 Compile: TypeAlias = Callable[[int, Graph, bool], Routine]
@@ -113,6 +115,7 @@ class _Loop(Action):
         (body,), count, (limit, go) = self._routines, self._carried, inputs[:2]
         carried, captured = inputs[2 : 2 + count], inputs[2 + count :]
         scans: list[list[Any]] = [[] for _ in self._stacked]
+        review = 0 if scans else -1
         for iteration in range(int(limit)):
             if not go:
                 break
@@ -124,8 +127,22 @@ class _Loop(Action):
             carried = results[:count]
             for rows, row in zip(scans, results[count:], strict=True):
                 rows.append(row)
+            if iteration == review:
+                review = self._review(results[count:], iteration + 1, symbols)
         stacked = (self._stack(position, rows, symbols) for position, rows in enumerate(scans))
         return self._define([*carried, *stacked], symbols)
+
+    def _review(self, rows: Sequence[Any], trips: int, symbols: Symbols) -> int:
+        """Refuse stacks that rows like these make too large. Gives the trip to ask again after."""
+        # The rows are all held while they are copied into their stack.
+        each = sum(2 * getattr(row, "nbytes", 0) + _ARRAY_OVERHEAD for row in rows)
+        length = self._stacked[0].shape[0] if self._stacked[0] != BOX else 0
+        if dims.symbols(length).isdisjoint(self._defines):
+            planned = max(Sizes(symbols)(length), trips)
+        else:
+            planned = trips
+        require_memory(planned * each, f"{describe(self._sources)}: stacking its results")
+        return min(memory_limit() // each, 2 * trips + 64)
 
     def _stack(self, position: int, rows: list[Any], symbols: Symbols) -> Any:
         type_, sizes = self._stacked[position], Sizes(symbols)

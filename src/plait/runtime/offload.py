@@ -12,13 +12,13 @@ import numpy as np
 
 from plait.backends.accelerator import REPLICA, Accelerator, DeviceFull, Resident, on_host
 from plait.backends.watch import Watch
-from plait.errors import InputError
+from plait.errors import InputError, reporting_memory
 from plait.ir import Array, Batching, DType
 from plait.options import Options
 from plait.plan.sharding import Cut, Sharding
 from plait.runtime.interface import Interface
 from plait.runtime.machine import Runnable
-from plait.runtime.program import Program, reporting_memory, shapes_of
+from plait.runtime.program import Program, shapes_of
 from plait.runtime.shards import Shards
 from plait.runtime.sizes import Symbols
 from plait.runtime.steps import RESIDENT

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,7 +12,7 @@ import numpy as np
 
 from plait.backends.protocol import THREADS
 from plait.backends.watch import UNWATCHED, Watch
-from plait.errors import BackendError, InputError
+from plait.errors import InputError, reporting_memory
 from plait.ir import Array, Batching, DType
 from plait.options import Options
 from plait.plan.sharding import Cut, Sharding
@@ -29,14 +28,6 @@ logger = logging.getLogger("plait.calls")
 
 # No race is held on a call that takes longer than this.
 _RACE_SECONDS = 0.3
-
-
-@contextmanager
-def reporting_memory() -> Iterator[None]:
-    try:
-        yield
-    except MemoryError as error:
-        raise BackendError(f"out of memory: {error}") from None
 
 
 class Program:
@@ -72,7 +63,8 @@ class Program:
 
     def check(self, feeds: Mapping[str, Any]) -> None:
         """Refuse inputs as a call would before it starts."""
-        self._all_ways(shapes_of(self._read(feeds)))
+        with reporting_memory():
+            self._all_ways(shapes_of(self._read(feeds)))
 
     def trace(self, feeds: Mapping[str, Any], state: Sequence[Array] = ()) -> Span:
         """The record of one shard alone, after runs that have paid for what happens only once."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -13,6 +14,7 @@ from plait.backends.protocol import THREADS
 from plait.backends.watch import Watch
 from plait.errors import InputError
 from plait.ir import BOX, Array, Batching, DType, Sizes, TensorType, dims
+from plait.limits import require_memory
 from plait.plan.sharding import Cut
 from plait.runtime.crew import Crew, Independent
 from plait.runtime.inputs import format_shape
@@ -43,6 +45,9 @@ class Shards:
         }
         # Of the whole results that can be allocated before any shard has run.
         self.shapes = list(map(self._known_shape, interface.result_types, self.batching.outputs))
+        known = zip(self.shapes, interface.result_types, strict=True)
+        total = sum(math.prod(shape) * type_.dtype.itemsize for shape, type_ in known if shape)
+        require_memory(total, f"the results for {rows:,} rows")
 
     def run(
         self, call: Call, inputs: Sequence[Any], watch: Watch, allocate: Allocate = np.empty
@@ -133,6 +138,7 @@ class _Results:
         with self._allocating:
             if self.wholes[position] is None:
                 whole_shape = with_size(shape, axis, rows) or ()
+                require_memory(math.prod(whole_shape) * part.dtype.itemsize, f"output {name!r}")
                 self.wholes[position] = self._allocate(whole_shape, part.dtype)
         whole: Array = self.wholes[position]
         if whole.shape != with_size(shape, axis, rows):

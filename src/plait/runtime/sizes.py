@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from plait.errors import InputError
 from plait.ir import Check, Graph, Poly, Sizes, describe, dims
-from plait.ir.types import MAX_FOOTPRINT
+from plait.limits import MAX_FOOTPRINT
 from plait.runtime.cache import Lru
 
 # A routine shares one with the routines inside it. It grows as data decides sizes.
@@ -47,5 +47,5 @@ class SizeLimit:
         if self._fixed * max(map(sizes, self._sizes), default=1) ** self._degree <= MAX_FOOTPRINT:
             return
         for type_, sources in self._types.items():
-            if (bound := type_.with_shape(sizes.shape(type_.shape))).footprint > MAX_FOOTPRINT:
+            if (bound := type_.with_shape(sizes.shape(type_.shape))).is_too_large:
                 raise InputError(f"{describe(sources)}: {bound} is too large a tensor")

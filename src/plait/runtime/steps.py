@@ -20,6 +20,7 @@ from plait.backends.watch import Watch
 from plait.errors import BackendError, DeadlineError, InputError, warn
 from plait.ir import DType, Node, Shape, Sizes, Sources, describe
 from plait.ir.source import listed, merge
+from plait.limits import require_memory
 from plait.ops import Concat, Slice
 from plait.ops.host import Call, Deferred, Opaque
 from plait.plan import cost
@@ -216,6 +217,8 @@ class Segment(ClusterStep):
         self.devices = [self.backend.device(type_) for type_ in self._types]
         self._symbols = sorted(cluster.graph.symbols) + [THREADS] * self.backend.follows_threads
         self._limit = SizeLimit(cluster.graph)
+        held = self._types if self.backend.on_host else ()
+        self._result_bytes = sum(type_.size * type_.dtype.itemsize for type_ in held)
         self._bindings: Lru[tuple[int, ...], _Binding] = Lru()
         self._instrumented: Lru[tuple[int, ...], Bound | None] = Lru(_PROFILED_SIGNATURES)
         self._resting = [
@@ -270,12 +273,17 @@ class Segment(ClusterStep):
         sizes = Sizes(dict(zip(self._symbols, key, strict=True)))
         try:
             self._limit.check(sizes)
+            require_memory(sizes(self._result_bytes), "its results")
             bound = self._executable.tune(sizes) if tune else self._executable.bind(sizes)
         except (ZeroDivisionError, OverflowError) as error:
             shown = {name: size for name, size in sizes.values.items() if name != THREADS}
             is_large = isinstance(error, OverflowError)
             fault = "a tensor is too large" if is_large else "the model divides a size by zero"
             raise InputError(f"with {shown}, {fault}") from None
+        except DeviceFull:
+            raise
+        except MemoryError as error:
+            raise MemoryError(f"in the cluster with {listed(self.sources)}, {error}") from None
         places = zip(self.writes, self.devices, self._types, strict=True)
         results = [(slot, device, sizes.shape(t.shape), t.dtype) for slot, device, t in places]
         return _Binding(bound, results, tune)

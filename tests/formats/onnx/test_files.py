@@ -1,10 +1,13 @@
 """Files that are missing, damaged or not ONNX, and data kept beside a model."""
 
+import os
+
 import numpy as np
 import onnx
 import pytest
 
 import plait
+from plait.formats import import_model
 from tests.models import assert_agree, model, noise
 
 W = noise(3, 2)
@@ -153,3 +156,70 @@ def test_data_that_is_a_pointer(tmp_path):
 def test_external_data_needs_a_path(tmp_path):
     with pytest.raises(plait.ModelError, match="load the model by its path"):
         load(save_external(tmp_path).read_bytes())
+
+
+@pytest.mark.parametrize("link", ["inner/data", "inner/data/weights.bin"])
+def test_a_link_cannot_lead_out_of_the_models_folder(tmp_path, link):
+    (tmp_path / "inner/data").mkdir(parents=True)
+    path = save_external(tmp_path / "inner", location="data/weights.bin")
+    # Its name starts like the folder's.
+    (tmp_path / link).rename(outside := tmp_path / "inner-not")
+    (tmp_path / link).symlink_to(outside)
+    for read in (load, import_model):
+        with pytest.raises(plait.ModelError, match="outside the model's folder"):
+            read(path)
+
+
+def test_links_to_the_folder_and_within_it(tmp_path):
+    save_external(folder := tmp_path / "real")
+    (folder / "weights.bin").rename(folder / "content")
+    (folder / "weights.bin").symlink_to("content")
+    (tmp_path / "alias").symlink_to("real")
+    assert_is_product(load(tmp_path / "alias/model.onnx"))
+
+
+def test_in_a_cache_links_may_lead_only_to_blobs(tmp_path):
+    path = save_external(snapshot := tmp_path / "models--a--b/snapshots/main")
+    (tmp_path / "blobs/00").mkdir(parents=True)
+    (data := snapshot / "weights.bin").rename(shared := tmp_path / "blobs/00/0")
+    data.symlink_to(shared)
+    assert_is_product(load(path))
+    shared.rename(tmp_path / "token")
+    shared.symlink_to(tmp_path / "token")
+    with pytest.raises(plait.ModelError, match="outside the model's folder"):
+        load(path)
+
+
+def test_data_that_is_a_pipe(tmp_path):
+    path = save_external(tmp_path)
+    (tmp_path / "weights.bin").unlink()
+    os.mkfifo(tmp_path / "weights.bin")
+    with pytest.raises(plait.ModelError, match="not a regular file"):
+        load(path)
+
+
+def test_an_opaque_operator_reads_nothing_from_the_working_directory(tmp_path, monkeypatch):
+    def save(folder, values):
+        proto = model(
+            f"y = LabelEncoder(x, keys_int64s=[1], values_tensor=array({values}), "
+            "default_tensor=array([0]))",
+            x="int64[1]",
+        )
+        proto.graph.node[0].domain = "ai.onnx.ml"
+        proto.opset_import.add(domain="ai.onnx.ml", version=4)
+        return save_external(folder, proto)
+
+    path = save(tmp_path / "own", [7])
+    monkeypatch.chdir(save(tmp_path / "other", [9]).parent)
+    assert load(path)([1]).tolist() == [7]
+
+
+def test_tensors_that_all_name_the_same_bytes(tmp_path, monkeypatch):
+    proto = onnx.load(path := save_external(tmp_path), load_external_data=False)
+    for number in range(99):
+        proto.graph.initializer.append(proto.graph.initializer[0])
+        proto.graph.initializer[-1].name = f"copy{number}"
+    path.write_bytes(proto.SerializeToString())
+    monkeypatch.setenv("PLAIT_MEMORY_GB", "1e-6")
+    with pytest.raises(plait.BackendError, match=r"external data would take 2\.4 kB"):
+        load(path)

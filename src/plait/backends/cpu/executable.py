@@ -22,8 +22,8 @@ from plait.backends.memory import Blocks, address_of, allocate
 from plait.backends.protocol import Bound, Executable, bad_input
 from plait.backends.watch import KernelRun, Watch
 from plait.errors import BackendError, InputError, PlaitError
-from plait.hardware import memory_bytes
 from plait.ir import Array, Check, Dim, Shape, Sizes, Sources
+from plait.limits import memory_limit, require_memory
 from plait.plan.memory import aligned
 
 # How much work each thread does before native code pauses, in estimated cycles. A pause takes the
@@ -100,8 +100,11 @@ class CpuExecutable(Executable):
     def _binding(self, sizes: Sizes, stamp: int = 0) -> _Binding:
         unfit = self._unfit_regions(sizes)
         offsets, arena_size = self._storage.place(sizes, list(unfit))
+        tensors = arena_size + sizes(self._storage.result_bytes)
+        require_memory(tensors, "its tensors")
         code = self._library.addresses if self._library else np.empty(0, np.int64)
         plan = self._template.bind(sizes, code, offsets, unfit, self._pool.trap, stamp)
+        require_memory(tensors + plan.arena, "its tensors and its kernels' scratch")
         return _Binding(plan, address_of(plan.table), plan.arena + arena_size, unfit)
 
     def _unfit_regions(self, sizes: Sizes) -> dict[range, Callable[[], PlaitError]]:
@@ -113,7 +116,7 @@ class CpuExecutable(Executable):
             failures = (check.failure(sizes) for check in region.checks)
             if failure := next(filter(None, failures), None):
                 unfit[region.steps] = partial(InputError, failure)
-            elif (largest := max(map(sizes, region.buffers), default=0)) > memory_bytes():
+            elif (largest := max(map(sizes, region.buffers), default=0)) > memory_limit():
                 message = f"out of memory: a tensor in a branch or a loop takes {largest} bytes"
                 unfit[region.steps] = partial(BackendError, message)
         return unfit

@@ -28,6 +28,7 @@ class Storage:
     def __init__(self, schedule: Schedule) -> None:
         external = [*schedule.inputs, *(tensor.buffer for tensor in schedule.outputs)]
         self.base_count = EXTERNAL + len(external)
+        self.result_bytes = sum(tensor.buffer.size for tensor in schedule.outputs)
         self._constants: list[Array] = []
         self._slot_sizes: list[Dim] = []
         self._slots: list[Lifetime] = []

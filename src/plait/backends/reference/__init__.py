@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -11,9 +12,11 @@ import numpy as np
 from plait.backends.protocol import Backend, Bound, Executable, bad_input
 from plait.backends.watch import Watch
 from plait.ir import Array, Graph, Node, Op, Sizes, Value
+from plait.limits import require_memory
 from plait.ops import IndexOutOfRange, Primitive
 from plait.ops.host import HostOp
 from plait.passes.decompose import decompose
+from plait.plan.memory import Lifetime, peak_of_live
 
 
 class ReferenceBackend(Backend):
@@ -36,7 +39,17 @@ class Interpreter(Executable):
     graph: Graph
 
     def bind(self, sizes: Sizes) -> Bound:
+        require_memory(self._peak_bytes(sizes), "its tensors")
         return partial(self._run, sizes, [node.op.specialise(sizes) for node in self.graph.nodes])
+
+    def _peak_bytes(self, sizes: Sizes) -> int:
+        nodes = self.graph.nodes
+        last = {value: step for step, node in enumerate(nodes) for value in node.inputs}
+        last |= dict.fromkeys(self.graph.outputs, len(nodes))
+        made = [node.output for node in nodes]
+        lifetimes = [Lifetime(step, last.get(x, step)) for step, x in enumerate(made)]
+        needed = [math.prod(sizes.shape(x.shape)) * x.dtype.itemsize for x in made]
+        return peak_of_live(lifetimes, needed)
 
     def _run(
         self,

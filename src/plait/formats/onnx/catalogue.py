@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import onnx
 
 from plait.errors import ModelError, UnsupportedError
-from plait.formats.onnx import opaque
+from plait.formats.onnx import files, opaque
 from plait.formats.onnx.operators import find_lowering
 from plait.formats.onnx.operators.registry import Lowering
 from plait.formats.onnx.structure import source_of, subgraphs
@@ -20,6 +20,7 @@ OLDEST_OPSET = 7
 _PLAIN_TENSOR = onnx.helper.make_tensor("", onnx.TensorProto.FLOAT, [], [0])
 _PLAIN_GRAPH = onnx.helper.make_graph([], "plain", [], [])
 
+Body: TypeAlias = onnx.GraphProto | onnx.FunctionProto
 Opsets: TypeAlias = Mapping[str, int]
 
 
@@ -48,6 +49,13 @@ class Catalogue:
 
     def local_function(self, node: onnx.NodeProto) -> onnx.FunctionProto | None:
         return self._functions.get((node.domain, node.op_type, node.overload))
+
+    def bodies_used(self, body: Body) -> Iterator[Body]:
+        """The subgraphs and the functions of its nodes."""
+        for node in body.node:
+            yield from subgraphs(node)
+            if function := self.local_function(node):
+                yield function
 
     def lowering(self, node: onnx.NodeProto, opsets: Opsets) -> Lowering | None:
         if self.local_function(node):
@@ -93,7 +101,9 @@ class Catalogue:
             )
         if self.lowering(node, opsets):
             return True
-        return schema is not None and (_has_body(schema) or opaque.is_implemented(node, opsets))
+        return schema is not None and (
+            _has_body(schema) or opaque.is_implemented(files.embedded(node, self.folder), opsets)
+        )
 
     def body(
         self, node: onnx.NodeProto, opsets: Opsets, inputs: Sequence[Value | None]

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import onnx
 
-from plait.errors import PlaitError
+from plait.errors import PlaitError, UnsupportedError
 from plait.formats.onnx import files
-from plait.ir import Declared
+from plait.ir import I64, Declared, TensorType
 
 
 def declared_as(info: onnx.ValueInfoProto, role: str, needs_type: bool = False) -> Declared:
@@ -34,4 +34,9 @@ def declared_as(info: onnx.ValueInfoProto, role: str, needs_type: bool = False) 
         if tensor.HasField("shape")
         else None
     )
+    fixed = tuple(size if isinstance(size, int) else 1 for size in shape or ())
+    if TensorType(I64 if dtype is None else dtype, fixed).is_too_large:
+        if needs_type:
+            raise UnsupportedError(f"{role} {info.name!r}: {list(shape or ())} is too large")
+        shape = None  # Real files declare stale shapes for all but their inputs.
     return Declared("sequence" if sequence else "tensor", dtype, shape, optional)

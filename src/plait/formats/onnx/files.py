@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from copy import deepcopy
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
 from plait.errors import ModelError
+from plait.formats.data_files import data_file
 from plait.ir import Array, DType, elements
+from plait.limits import MAX_UNSTORED_BYTES, require_memory
 from plait.options import allowed_threads
 
 _CACHE_LINE = 64
@@ -72,14 +76,22 @@ def read_tensor(tensor: onnx.TensorProto, folder: Path | None) -> Array:
 
 def read_tensors(tensors: Sequence[onnx.TensorProto], folder: Path | None) -> dict[str, Array]:
     """Threads share the external ones, whose time goes into the kernel's finding fresh pages."""
+    # Any number of them may name the same bytes of a file.
+    external = [t for t in tensors if t.data_location == t.EXTERNAL]
+    total = sum(math.prod(t.dims) * element_type(t.data_type).itemsize for t in external)
+    require_memory(total, "the model's external data")
     with ThreadPoolExecutor(allowed_threads()) as threads:
-        spread = threads.map if any(t.data_location == t.EXTERNAL for t in tensors) else map
+        spread = threads.map if external else map
         arrays = spread(partial(read_tensor, folder=folder), tensors)
         return {tensor.name: array for tensor, array in zip(tensors, arrays, strict=True)}
 
 
 def read_sparse(tensor: onnx.SparseTensorProto, folder: Path | None) -> Array:
     values, indices = read_tensor(tensor.values, folder), read_tensor(tensor.indices, folder)
+    if math.prod(tensor.dims) * values.itemsize > MAX_UNSTORED_BYTES:
+        raise ModelError(
+            f"the sparse tensor {tensor.values.name!r}, of shape {list(tensor.dims)}, is too large"
+        )
     try:
         dense = np.zeros(tensor.dims, values.dtype)
         dense.flat[
@@ -90,12 +102,31 @@ def read_sparse(tensor: onnx.SparseTensorProto, folder: Path | None) -> Array:
     return dense
 
 
+def tensors_in(message: Any) -> Iterator[onnx.TensorProto]:
+    """Wherever they are: in graphs, attributes, functions and sparse tensors."""
+    if isinstance(message, onnx.TensorProto):
+        yield message
+        return
+    for field, value in message.ListFields():
+        if field.message_type and field.message_type.name != "ValueInfoProto":
+            for inner in [value] if hasattr(value, "DESCRIPTOR") else value:
+                yield from tensors_in(inner)
+
+
+def embedded(node: onnx.NodeProto, folder: Path | None) -> onnx.NodeProto:
+    """A copy that holds its own data, which onnx would look for in the working directory."""
+    node = deepcopy(node)
+    for tensor in tensors_in(node):
+        if tensor.data_location == tensor.EXTERNAL:
+            tensor.CopyFrom(onnx.numpy_helper.from_array(read_tensor(tensor, folder), tensor.name))
+    return node
+
+
 def external_location(tensor: onnx.TensorProto) -> str:
     """The relative path of a tensor's external data."""
     location = next((e.value for e in tensor.external_data if e.key == "location"), "")
     if not isinstance(location, str):
         raise ModelError(f"tensor {tensor.name!r} is damaged: {location!r} is not text")
-    # The name is judged, not its target: in a hub cache every file is a link out of its folder.
     if not location or Path(location).anchor or ".." in Path(location).parts:
         raise ModelError(
             f"tensor {tensor.name!r} must keep its data inside the model's folder, "
@@ -121,7 +152,7 @@ def _read_external(tensor: onnx.TensorProto, dtype: DType, folder: Path | None) 
         raise ValueError(f"it takes {length} bytes, but its data is described as {entries}")
     label = repr(str(folder / location))
     try:
-        with (folder / location).open("rb") as file:
+        with data_file(folder, location).open("rb") as file:
             _refuse_pointer(file.read(64), label)
             if (found := os.fstat(file.fileno()).st_size) < offset + length:
                 raise ModelError(

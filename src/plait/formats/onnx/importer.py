@@ -9,6 +9,7 @@ from pathlib import Path
 import onnx
 
 from plait.errors import ModelError
+from plait.formats.extent import check_extent
 from plait.formats.onnx import files
 from plait.formats.onnx.catalogue import Catalogue, opsets_of
 from plait.formats.onnx.declarations import declared_as
@@ -46,8 +47,9 @@ def import_proto(
     pins: Mapping[str, str] = {},
 ) -> Module:
     graph, opsets = model.graph, opsets_of(model.opset_import)
-    check_names(graph)
     catalogue = Catalogue(model, folder, pins)
+    check_extent(graph, lambda body: len(body.node), catalogue.bodies_used)
+    check_names(graph)
     catalogue.refuse_unknown(graph.node, opsets)
 
     # Old files list their weights among the inputs too.

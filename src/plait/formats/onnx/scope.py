@@ -87,6 +87,7 @@ class Scope:
     def _check_dead(self, nodes: Sequence[onnx.NodeProto]) -> None:
         """A node that no output depends on must be well-formed, but need not be supported."""
         aside = Scope(self.catalogue, self.opsets, Builder(), self.values, self.caller)
+        aside.b.tally = self.b.tally
         for node in nodes:
             if all(name in aside.values for name in names_read(node)):
                 with suppress(UnsupportedError, NotYetKnown):
@@ -97,9 +98,10 @@ class Scope:
         try:
             if not self.catalogue.local_function(node):
                 check_against_schema(node, self.opsets)
-            results = self._lower(
-                node, [self.values[name] if name else None for name in node.input]
-            )
+            with self.b.tally.inside_node():
+                results = self._lower(
+                    node, [self.values[name] if name else None for name in node.input]
+                )
         except PlaitError as error:
             if str(error).startswith("node "):
                 raise
@@ -131,7 +133,9 @@ class Scope:
             reason = str(declined)
         if numeric and (body := self.catalogue.body(node, self.opsets, inputs)):
             return self._inline(node, inputs, *body)
-        return opaque.lower(self.b, node, self.opsets, self.values, reason)
+        return opaque.lower(
+            self.b, files.embedded(node, self.catalogue.folder), self.opsets, self.values, reason
+        )
 
     def _are_numbers(self, inputs: Sequence[Value | None], must_be_tensors: bool) -> bool:
         for value in filter(None, inputs):

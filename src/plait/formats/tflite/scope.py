@@ -21,9 +21,6 @@ from plait.ops import Builder
 Variable: TypeAlias = Tensor | int
 State: TypeAlias = dict[Variable, Value]
 
-# Subgraphs are inlined wherever they are called, and calls multiply as they nest.
-_MAX_INLINED = 200_000
-
 
 @dataclass
 class Context:
@@ -33,7 +30,6 @@ class Context:
     pins: Mapping[str, str]
     resources: list[tuple[str, str]] = field(default_factory=list)  # Containers and names.
     initialisers: set[Subgraph] = field(default_factory=set)  # Those that have run.
-    inlined: int = 0
 
 
 class Scope:
@@ -58,9 +54,7 @@ class Scope:
         """Build another subgraph with `b`."""
         structure = self.context.structure
         subgraph = structure.subgraphs[number]
-        self.context.inlined += len(subgraph.operators) + 1
-        if self.context.inlined > _MAX_INLINED:
-            raise UnsupportedError(f"its subgraphs unfold into over {_MAX_INLINED} operators")
+        b.tally.count_ops(len(subgraph.operators))
         if len(inputs) != len(subgraph.inputs):
             raise ModelError(f"its subgraph takes {len(subgraph.inputs)} inputs, not {len(inputs)}")
         given = dict(zip(subgraph.inputs, inputs, strict=True))

@@ -10,8 +10,8 @@ import numpy as np
 from plait.errors import ModelError, UnsupportedError
 from plait.formats.tflite.contents import Operator, Tensor
 from plait.formats.tflite.scope import Context, Scope, State, Variable, check_usable
-from plait.formats.tflite.tensors import MAX_UNSTORED_BYTES
 from plait.ir import Array, Graph, Value, describe, dims
+from plait.limits import MAX_UNSTORED_BYTES
 from plait.ops import Builder, Composite, IndexOutOfRange, Primitive
 
 

@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from plait.errors import ModelError, UnsupportedError
+from plait.formats.extent import check_extent
 from plait.formats.tflite.contents import Operator, Subgraph, Tensor
 from plait.formats.tflite.registry import LOWERINGS, form_of, lowering_of
 from plait.ir.source import Wiring, by_kind
-
-_MAX_DEPTH = 24
 
 
 class Structure:
@@ -18,6 +17,7 @@ class Structure:
     def __init__(self, subgraphs: Sequence[Subgraph], entry: Subgraph) -> None:
         self.subgraphs = subgraphs
         self._writes_state: dict[Subgraph, bool] = {}
+        check_extent(entry, lambda subgraph: len(subgraph.operators), self._run_by)
         self._visit(entry, ())
 
     @property
@@ -57,13 +57,15 @@ class Structure:
         if unknown:
             raise UnsupportedError(f"these TFLite operators are not supported:{by_kind(unknown)}")
 
+    def _run_by(self, subgraph: Subgraph) -> list[Subgraph]:
+        return [inner for operator in subgraph.operators for inner in self.called_by(operator)]
+
     def _visit(self, subgraph: Subgraph, callers: tuple[Subgraph, ...]) -> None:
-        if subgraph in callers or len(callers) > _MAX_DEPTH:
-            raise ModelError(f"a subgraph runs itself, or they nest more than {_MAX_DEPTH} deep")
+        if subgraph in callers:
+            raise ModelError("a subgraph runs itself")
         if subgraph not in self._writes_state:
-            for operator in subgraph.operators:
-                for inner in self.called_by(operator):
-                    self._visit(inner, (*callers, subgraph))
+            for inner in self._run_by(subgraph):
+                self._visit(inner, (*callers, subgraph))
             self._writes_state[subgraph] = any(map(self.writes_state, subgraph.operators))
 
 

@@ -11,10 +11,7 @@ from plait.formats.tflite import schema
 from plait.formats.tflite.contents import Quantisation, Tensor
 from plait.formats.tflite.flatbuffer import Table, damaged
 from plait.ir import Array
-from plait.ir.types import MAX_FOOTPRINT, MAX_RANK
-
-# The file bounds the size of a dense constant. It does not bound a sparse one's, or a variable's.
-MAX_UNSTORED_BYTES = 1 << 30
+from plait.limits import MAX_FOOTPRINT, MAX_RANK, MAX_UNSTORED_BYTES
 
 _INDEX_CODES = {1: "i", 2: "H", 3: "B"}
 

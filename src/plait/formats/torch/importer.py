@@ -14,6 +14,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
 from plait.errors import ModelError, UnsupportedError
+from plait.formats.extent import check_extent
 from plait.formats.programs import Imported
 from plait.formats.torch.inputs import Inputs
 from plait.formats.torch.names import name_of_path, output_paths
@@ -30,6 +31,8 @@ _REMEDY = 'torch.compile(model, backend="plait")'
 
 def import_program(original: ExportedProgram, pins: Mapping[str, str] = {}) -> Imported:
     """Its constants share the memory of the program's weights."""
+    # Decomposing is slow, so the program is judged as it came. The builder counts the rest.
+    check_extent(original.graph_module, lambda module: len(module.graph.nodes), _regions)
     program = _decomposed(original)
     nodes = list(_operators(program.graph_module))
     _refuse_unknown(nodes)
@@ -79,6 +82,12 @@ def import_program(original: ExportedProgram, pins: Mapping[str, str] = {}) -> I
         state=tuple(np.array(array_of(tensor), order="C") for _, tensor in state.values()),
     )
     return Imported(module, tuple(outputs))
+
+
+def _regions(module: fx.GraphModule) -> list[fx.GraphModule]:
+    targets = (str(node.target) for node in module.graph.find_nodes(op="get_attr"))
+    found = (operator.attrgetter(target)(module) for target in targets)
+    return [each for each in found if isinstance(each, fx.GraphModule)]
 
 
 def _decomposed(program: ExportedProgram) -> ExportedProgram:

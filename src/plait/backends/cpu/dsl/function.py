@@ -102,7 +102,9 @@ class Function:
 
     def first_lanes(self, count: Index) -> Expr:
         """A mask of the first `count` lanes. It may be negative, or more than there are."""
-        return self.lane_numbers() < self.lift(count).astype(I32)
+        # Clamped first, since a count past 32 bits would wrap.
+        clamped = self.minimum(self.maximum(self.lift(count), 0), self.lanes)
+        return self.lane_numbers() < clamped.astype(I32)
 
     def across(self, vector: Expr, combine: Callable[[Expr, Expr], Expr]) -> Expr:
         """Combine a vector's lanes into a scalar, by halves."""
