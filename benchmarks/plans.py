@@ -1,17 +1,18 @@
-"""Times placement, boundaries, executors and the partitioner, and sizes the arena."""
+"""Times placement, boundaries, executors, the partitioner and loading, and sizes the arena."""
 
 from __future__ import annotations
 
 import statistics
 import time
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 
 import numpy as np
 
 import plait
-from benchmarks import zoo
+from benchmarks import growth, zoo
 from benchmarks.cases import THREADS
 from benchmarks.measures import check_agreement, print_tables, race
 from benchmarks.table import CASES
@@ -110,5 +111,18 @@ def partitioning() -> Iterator[Sequence[object]]:
         yield f"{count:,}", f"{len(plan.tasks):,}", f"{seconds:.2f}", f"{1e6 * seconds / count:.0f}"
 
 
+def loading() -> Iterator[Sequence[object]]:
+    """To the first result, in CPU time. Each load has a process of its own, and no cache."""
+    yield "Graph", "1,000 nodes, s", "10,000, s", "Ratio", "1,000, MB", "10,000, MB", "Ratio"
+    for label, build in growth.SHAPES.items():
+        contents = [build(nodes).SerializeToString() for nodes in (1_000, 10_000)]
+        with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
+            seconds, memory = zip(*pool.map(growth.cost_of_loading, contents), strict=True)
+        row: list[object] = [label]
+        for few, many in (seconds, np.divide(memory, 1e6)):
+            row += f"{few:.1f}", f"{many:.1f}", f"{many / few:.1f}"
+        yield row
+
+
 if __name__ == "__main__":
-    print_tables([placement, boundaries, executors, arena, partitioning], __doc__)
+    print_tables([placement, boundaries, executors, arena, partitioning, loading], __doc__)

@@ -23,6 +23,7 @@ LITERALS = {
     **dict(onnx.TensorProto.DataType.items()),
 }
 TOLERANCES = {"float16": 4e-3, "float32": 1e-5, "float64": 1e-12}
+AWKWARD_NAME = 'awkward\x1b[2J\x9b\u202e[/bold]"{0}%s\r\n; )'
 
 
 def model(text, opset=21, **tensors):
@@ -120,3 +121,18 @@ def assert_agree(found, expected):
             np.testing.assert_allclose(result, wanted, rtol=tolerance, atol=tolerance)
         else:
             np.testing.assert_array_equal(result, wanted)
+
+
+def awkwardly_named():
+    """`-abs(x)`, in which every name would mean something to a terminal, to LLVM or to Python."""
+    source = model("a = Abs(x); y = Neg(a)", x="float32[n, m]")
+    graph = source.graph
+    for node in graph.node:
+        node.name += AWKWARD_NAME
+        node.input[0] += AWKWARD_NAME
+        node.output[0] += AWKWARD_NAME
+    for info in (*graph.input, *graph.output):
+        info.name += AWKWARD_NAME
+        for size in info.type.tensor_type.shape.dim:
+            size.dim_param += AWKWARD_NAME
+    return source

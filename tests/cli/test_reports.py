@@ -3,10 +3,11 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import onnx
 import pytest
 
-from tests.models import model, noise
+from tests.models import awkwardly_named, model, noise
 
 
 @pytest.fixture(autouse=True)
@@ -32,3 +33,17 @@ def test_profile_prints_kernels_and_writes_a_trace(plait):
 @pytest.mark.parametrize("command", ["explain", "profile"])
 def test_a_pin_on_nothing_is_an_error(plait, command):
     assert "closest are 'Softmax'" in plait.error(f"{command} model.onnx --pin softmax=reference")
+
+
+@pytest.mark.parametrize("command", ["explain", "profile", "verify --against reference"])
+def test_no_name_acts_on_the_terminal(plait, command):
+    onnx.save(source := awkwardly_named(), "model.onnx")
+    np.savez("inputs.npz", **{source.graph.input[0].name: noise(3, 5)})
+    printed = plait(command, "model.onnx", "--inputs", "inputs.npz")
+    assert r"awkward\x1b[2J\x9b\u202e[/bold]" in printed.out
+    assert (printed.out + printed.err).replace("\n", "").isprintable()
+
+
+def test_made_up_inputs_must_fit_into_memory(plait, monkeypatch):
+    monkeypatch.setenv("PLAIT_MEMORY_GB", "0.01")
+    assert "they would take 64 MB" in plait.error("explain model.onnx --shape x=1000000,8")

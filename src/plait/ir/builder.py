@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from plait.ir.checks import Check, Needs
 from plait.ir.graph import Graph, Node, Value
 from plait.ir.op import Op
-from plait.ir.source import Sources, merge
+from plait.ir.source import Sources
 from plait.ir.tally import Tally
 from plait.ir.types import TensorType
 
@@ -54,7 +54,7 @@ class GraphBuilder:
         operands = tuple(map(self._local, inputs) if self.parent else inputs)
         key = self._key(op, operands)
         if existing := self._nodes.get(key):
-            existing.sources = merge(existing.sources, self.sources)
+            existing.stand_for(self.sources)
         else:
             self._nodes[key] = Node(op, operands, types, self.sources)
             self._own.update(self._nodes[key].outputs)

@@ -1,6 +1,7 @@
 """The DSL catches its own traps, and computes what it says."""
 
 import ctypes
+import operator
 
 import pytest
 
@@ -8,7 +9,7 @@ from plait.backends.cpu.dsl import Function, Kernel, Layout, TraceError
 from plait.backends.cpu.jit import Library
 from plait.backends.cpu.machine_code import object_code
 from plait.backends.cpu.target import host_targets
-from plait.ir import F32
+from plait.ir import F32, I64
 
 TARGET = host_targets()[0]
 
@@ -75,3 +76,10 @@ def test_an_element_needs_an_index_for_each_axis():
     k = Kernel(TARGET, [Layout(F32, (2, 3), (3, 1))])
     with pytest.raises(TraceError, match="1 indices into a view of 2 axes"):
         k.operands[0][1]
+
+
+def test_a_mask_takes_counts_past_32_bits(f):
+    f.leave(f.across(f.first_lanes(f.parameters[0]).astype(I64), operator.add))
+    function = compiled(f)
+    for count in (-(2**32) + 1, -1, 0, 3, 2**31, 2**32 + 1):
+        assert function(count) == min(max(count, 0), f.lanes)

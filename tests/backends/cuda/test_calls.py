@@ -10,7 +10,7 @@ import torch
 import plait
 from plait.backends.cuda.device import graphs
 from tests import manual
-from tests.models import assert_agree, model, noise
+from tests.models import assert_agree, awkwardly_named, model, noise
 
 W = noise(6, 4)
 LAYER = model("y = Tanh(x @ W)", x="float32[n, 6]", W=W)
@@ -191,3 +191,16 @@ def test_the_manuals_example(tmp_path, monkeypatch):
     (tmp_path / "model.onnx").write_bytes(LAYER.SerializeToString())
     logits = manual.run(block, plait=plait, torch=torch, images=noise(4, 6))["logits"]
     np.testing.assert_allclose(logits.cpu(), np.tanh(noise(4, 6) @ W), atol=1e-2)
+
+
+def test_no_name_reaches_a_kernel(gpu, tmp_path, monkeypatch):
+    from plait.backends.cuda.kernels.jit import function_of
+
+    function_of.cache_clear()
+    monkeypatch.setenv("PLAIT_DUMP", str(tmp_path))
+    x = noise(3, 5)
+    loaded = plait.load(awkwardly_named(), backends=["cuda"], strict=True)
+    assert_agree([loaded(x)], [-np.abs(x)])
+    kernels = [file.read_text() for file in tmp_path.glob("*.py")]
+    assert kernels
+    assert not any("awkward" in text for text in kernels)

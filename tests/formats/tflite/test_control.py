@@ -137,3 +137,14 @@ def test_a_subgraph_that_runs_itself_is_refused():
     g.output(g.apply("IF", [g.input((), np.bool_)], if_options(g, g)))
     with pytest.raises(plait.ModelError, match="runs itself"):
         import_model(g.content())
+
+
+@pytest.mark.parametrize(("depth", "message"), [(20, "limit is 200,000"), (25, "nest more than")])
+def test_subgraphs_that_unfold_too_far_are_refused(depth, message):
+    g = outer = Graph()
+    for _ in range(depth):
+        inner = Graph(g)
+        outer.output(outer.apply("IF", [outer.input((), np.bool_)], if_options(inner, inner)))
+        outer = inner
+    with pytest.raises(plait.UnsupportedError, match=message):
+        import_model(g.content())

@@ -176,3 +176,14 @@ def test_blocks_that_switch_gradients_and_autocast():
     assert "wrap_with_set_grad_enabled" in str(program)
     assert "wrap_with_autocast" in str(program)
     assert_agrees(plait.load(program), module, X)
+
+
+@pytest.mark.parametrize(
+    ("limit", "value", "message"), [("MAX_NODES", 12, r"has \d+ nodes"), ("MAX_NESTING", 0, "nest")]
+)
+def test_regions_count_towards_the_limits(limit, value, message, monkeypatch):
+    program = exported(module_of(branching, layer=torch.nn.Linear(3, 3)), X)
+    assert len(program.graph.nodes) <= 12
+    monkeypatch.setattr(f"plait.formats.extent.{limit}", value)
+    with pytest.raises(plait.UnsupportedError, match=message):
+        import_model(program)

@@ -219,10 +219,8 @@ class Scope:
             if value in needs or (value.data is None and not isinstance(value.op, Extents))
         ]
         wants = tuple(needs.get(value, "rank" if value.type == BOX else None) for value in passed)
-        known = {
-            name: passed.index(value) if value in passed else value.op if value.op else value.data
-            for name, value in read.items()
-        }
+        positions = {value: position for position, value in enumerate(passed)}
+        known = {name: positions.get(value, value.op or value.data) for name, value in read.items()}
         types = [value.type for value in passed]
         rest = _Remainder(
             self.catalogue, self.opsets, self.caller, deepcopy(nodes), outputs, known, types, wants

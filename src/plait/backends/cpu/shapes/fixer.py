@@ -7,6 +7,7 @@ of their inputs, and a copy appears only where a kernel or the caller needs anot
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import accumulate
 
 from plait.backends.cpu.formula import Formula, Fused
 from plait.backends.cpu.shapes.products import channels_last, margins, padding_of, product_conv
@@ -14,7 +15,7 @@ from plait.backends.cpu.shapes.rules import RULES, Site
 from plait.backends.cpu.shapes.schedule import Schedule
 from plait.backends.cpu.target import Target
 from plait.backends.tensor import Tensor
-from plait.ir import Graph, Node, Value
+from plait.ir import Dim, Graph, Node, Value
 from plait.ops import Concat
 
 
@@ -52,6 +53,7 @@ class Fixer:
         }
         self.padded: dict[Value, Tensor] = {}
         # And one that is only concatenated is written straight into its slice.
+        self._starts: dict[Value, Dim] = {}  # Of parts, within their concatenations.
         self._part_of = {
             part: node
             for node in graph.nodes
@@ -88,8 +90,10 @@ class Fixer:
         axis, whole = node.op.axis, node.output
         if whole not in self.joined:
             self.joined[whole] = self.allocate_part(whole, order)
-        start = sum(part.shape[axis] for part in node.inputs[: node.inputs.index(value)])
-        part = self.joined[whole].sliced(axis, start, value.shape[axis])
+        if value not in self._starts:
+            starts = accumulate((part.shape[axis] for part in node.inputs), initial=0)
+            self._starts.update(zip(node.inputs, starts, strict=False))
+        part = self.joined[whole].sliced(axis, self._starts[value], value.shape[axis])
         # Across another layout, the kernel's scattered stores would cost more than a copy.
         suits = part.is_adjacent(order[-1] if order else -1)
         return part.sized_as(value.shape) if suits else self.allocate(value, order)
