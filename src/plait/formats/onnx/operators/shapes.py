@@ -248,8 +248,10 @@ def slice_(
         last = extent if step > 0 else extent - 1
         start = _position(b, first, extent, 0, last)
         end = _position(b, limit, extent, 0 if step > 0 else -1, last)
-        count = _step_count(start, end, step) if abs(step) < _FAR else None
+        is_near = abs(step) < _FAR or dims.at_most(abs(step), extent)
+        count = _step_count(start, end, step) if is_near else None
         if count is None:
+            b.need.at_most(extent, abs(step), "an axis of size {} is longer than the step of {}")
             step = 1 if step > 0 else -1
             count = dims.minimum(_step_count(start, end, step), 1)
         elif step == 1 and dims.at_most(0, first) and dims.at_most(limit, -1):
@@ -260,7 +262,9 @@ def slice_(
 
 def _position(b: Builder, index: Dim, extent: Dim, lowest: int, highest: Dim) -> Dim:
     """An index counted from the front, and clamped."""
-    if isinstance(index, int) and abs(index) >= _FAR and not isinstance(extent, int):
+    # The ends of int32 and int64 stand for those of the axis. What lies between is a position.
+    is_far = isinstance(index, int) and (_FAR <= abs(index) <= 2**31 or abs(index) >= 2**62)
+    if isinstance(index, int) and is_far and not isinstance(extent, int):
         if abs(index) < 2**62:
             b.need.at_most(extent, _FAR, "an axis of size {} is longer than the slice's {}")
         return highest if index > 0 else dims.minimum(lowest, highest)
