@@ -105,10 +105,10 @@ def test_a_function_that_calls_itself_through_the_default_of_an_attribute():
 
 
 @pytest.mark.parametrize(
-    ("limit", "message"), [("MAX_REGIONS", "100 branches and bodies"), ("MAX_OPS", "100 ops")]
+    ("limit", "message"), [("MAX_REGIONS", "300 branches and bodies"), ("MAX_OPS", "300 ops")]
 )
 def test_loops_whose_bodies_are_built_again_and_again(limit, message, monkeypatch):
-    monkeypatch.setattr(tally, limit, 100)
+    monkeypatch.setattr(tally, limit, 300)
     plait.load(loops(20, "{1} = Neg({0})"), backends=["reference"])
     with pytest.raises(plait.UnsupportedError, match=f"more than {message}"):
         plait.load(loops(20, "{1} = Concat<axis = 0>({0}, {0})"))
@@ -158,6 +158,12 @@ def test_the_results_of_all_shards(monkeypatch):
     monkeypatch.setenv("PLAIT_MEMORY_GB", "0.1")
     loaded = plait.load(model("y = x @ W", x="float32[n, 1]", W=noise(1, 10**4)), batch_size=8)
     refusal(plait.BackendError, "10,000 rows would take 400 MB", loaded, noise(10**4, 1))
+
+
+def test_random_numbers(monkeypatch):
+    monkeypatch.setenv("PLAIT_MEMORY_GB", "0.1")
+    loaded = plait.load(model("y = RandomNormal(shape=[100000000])"))
+    refusal(plait.BackendError, "random numbers would take 400 MB", loaded)
 
 
 STACKING = """(int64 m, bool start, float[n] x) => (float[] y) {{ y = Loop(m, {}) <body = b

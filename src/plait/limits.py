@@ -14,7 +14,7 @@ MAX_NODES = 200_000
 MAX_NESTING = 24
 # Of an import. A node may become many ops, and a loop's body is built again until its types settle.
 MAX_OPS = 1_000_000
-MAX_REGIONS = 20_000
+MAX_REGIONS = 50_000  # Each counts as often as it is deep.
 
 # Beyond these, NumPy refuses an array and arithmetic on addresses may overflow.
 MAX_RANK = 32

@@ -27,8 +27,8 @@ class GraphBuilder:
         # What the nodes made from now on are attributed to.
         self.sources: Sources = parent.sources if parent else ()
         self.tally: Tally = parent.tally if parent else Tally()
-        if parent:
-            self.tally.count_region()
+        self.depth: int = parent.depth + 1 if parent else 0
+        self.tally.count_region(self.depth)
         self.checks = dict.fromkeys(checks)
         self.definitions: list[Value] = []
         self.captures: dict[Value, Value] = {}

@@ -34,8 +34,9 @@ class Tally:
         finally:
             self._depth -= 1
 
-    def count_region(self) -> None:
-        self._regions += 1
+    def count_region(self, depth: int) -> None:
+        """Deep ones weigh more, since it is nested loops that multiply the work."""
+        self._regions += depth
         if self._regions > MAX_REGIONS:
             raise UnsupportedError(
                 f"the model unfolds into more than {MAX_REGIONS:,} branches and bodies of loops"

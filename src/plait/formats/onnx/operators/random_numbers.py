@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from functools import partial
 
@@ -11,6 +12,7 @@ from plait import ops
 from plait.formats.onnx.files import element_type
 from plait.formats.onnx.operators.registry import lowers
 from plait.ir import F32, F64, I64, Array, DType, Shape, TensorType, Value
+from plait.limits import require_memory
 from plait.ops import Builder
 from plait.ops.cumulative import Cumulative
 from plait.ops.host import Call
@@ -25,9 +27,13 @@ class _Stream:
             None if seed is None else np.float32(seed).view(np.uint32)
         )
         self._draw = partial(getattr(generator, draw), dtype=dtype)
+        self._allowed: tuple[int, ...] = ()
 
     def __call__(self, sizes: Array) -> list[Array]:
-        return [self._draw(tuple(sizes.tolist()))]
+        if (shape := tuple(sizes.tolist())) != self._allowed:
+            require_memory(math.prod(shape) * self._settings[1].itemsize, "random numbers")
+            self._allowed = shape
+        return [self._draw(shape)]
 
     def recipe(self) -> Sequence[object]:
         return _Stream, *self._settings
