@@ -10,6 +10,7 @@ export OPENVINO_TELEMETRY_OPTOUT := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 
 .PHONY: demo test lint bench bench-threads bench-narrow bench-plans bench-serving bench-torch bench-gpu bench-data accuracy conformance soak
+.PHONY: test-neon test-install
 
 demo: $(DEMO)/.installed
 	$(DEMO)/plait run hf://Xenova/all-MiniLM-L6-v2 examples/sentences.txt --pool mean \
@@ -17,6 +18,10 @@ demo: $(DEMO)/.installed
 
 test: lint
 	$(DEV)/pytest -q -n auto
+
+# From a wheel and from git, into clean environments.
+test-install: $(DEV)/.installed
+	$(DEV)/pytest -q tests/install
 
 lint: $(DEV)/.installed
 	$(DEV)/ruff check

@@ -71,7 +71,8 @@ def _require_ray() -> None:
     try:
         import ray.data  # noqa: F401
     except ImportError as error:
-        raise BackendError(f'Ray Data is missing ({error}): pip install "ray[data]"') from None
+        message = f'Ray Data is missing ({error}): run `pip install "ray[data]"`'
+        raise BackendError(message) from None
 
 
 def _keep_to_assigned_cores() -> None:
