@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import platform
+import sys
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
@@ -105,6 +107,8 @@ def host_targets() -> tuple[Target, ...]:
     features = {""}
     with suppress(RuntimeError):  # LLVM cannot tell them on every system.
         features.update(name for name, has in llvm.get_host_cpu_features().items() if has)
+    if host_architecture() == "aarch64" and _has_arm_dot():
+        features.add("dotprod")
     return tuple(
         replace(
             target,
@@ -115,6 +119,14 @@ def host_targets() -> tuple[Target, ...]:
         for target in ours
         if features.issuperset(target.needs)
     )
+
+
+def _has_arm_dot() -> bool:
+    """LLVM's list of the host's features leaves this one out."""
+    if sys.platform == "linux":
+        at_hwcap, hwcap_asimddp = 16, 1 << 20
+        return bool(ctypes.CDLL(None).getauxval(ctypes.c_ulong(at_hwcap)) & hwcap_asimddp)
+    return sys.platform == "darwin"  # Every Mac with such a CPU has it.
 
 
 def chosen_target() -> Target:
