@@ -19,6 +19,18 @@ demo: $(DEMO)/.installed
 test: lint
 	$(DEV)/pytest -q -n auto
 
+# An AArch64 machine runs these itself. Elsewhere, the machine code runs under qemu-user.
+KERNELS := arithmetic attention images indexing integers product rows selection winograd
+NEON_TESTS := $(KERNELS:%=tests/backends/cpu/test_%.py) tests/test_operators.py::test_case
+# Left out are the largest products, which are slow to emulate.
+NEON_CHOICE := (not test_case or symbolic-cpu-neon) and not (300-130 or past_the_cache)
+ifeq ($(filter aarch64 arm64,$(shell uname -m)),)
+NEON_TESTS := -p tests.neon.emulation tests/neon $(NEON_TESTS)
+test-neon: build/arm64/.installed
+endif
+test-neon: $(DEV)/.installed
+	$(DEV)/python -m pytest -q -n auto $(NEON_TESTS) -k "$(NEON_CHOICE)"
+
 # From a wheel and from git, into clean environments.
 test-install: $(DEV)/.installed
 	$(DEV)/pytest -q tests/install
@@ -72,6 +84,10 @@ $(DEV)/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(DEV)/pip install --quiet --editable '.[dev]'
 	$(DEV)/pip install --quiet --no-deps --ignore-requires-python $(RAPIDOCR)
+	touch $@
+
+build/arm64/.installed: scripts/fetch_arm64.sh $(DEV)/.installed
+	scripts/fetch_arm64.sh $(@D) $(DEV)/python
 	touch $@
 
 $(PEERS)/.installed: pyproject.toml
