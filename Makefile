@@ -9,8 +9,8 @@ export ORT_DISABLE_TELEMETRY := 1
 export OPENVINO_TELEMETRY_OPTOUT := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test lint bench bench-threads bench-narrow bench-plans bench-serving bench-torch bench-gpu bench-data accuracy conformance soak
-.PHONY: test-neon test-install
+.PHONY: demo test test-neon test-install lint bench bench-threads bench-narrow bench-plans bench-serving
+.PHONY: bench-torch bench-gpu bench-data accuracy conformance soak
 
 demo: $(DEMO)/.installed
 	$(DEMO)/plait run hf://Xenova/all-MiniLM-L6-v2 examples/sentences.txt --pool mean \
