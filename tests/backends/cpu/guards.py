@@ -43,9 +43,9 @@ def _fenced_allocations(at_end):
         yield
 
 
-def load_guarded(source, threads=3, **options):
+def load_guarded(source, threads=3, strict=True, **options):
     with mock.patch.object(Weights, "allocate", lambda _, size: fenced(size, np.uint8, True)):
-        return plait.load(source, strict=True, threads=threads, **options)
+        return plait.load(source, strict=strict, threads=threads, **options)
 
 
 def run_guarded(loaded, feeds, at_end):

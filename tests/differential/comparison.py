@@ -1,0 +1,70 @@
+"""Runs one case on the CPU backend, between guard pages, and on the unoptimised reference."""
+
+import warnings
+from dataclasses import replace
+from unittest import mock
+
+from plait.backends.cpu.target import host_targets
+from plait.compiler import compile_module
+from plait.formats import import_model
+from plait.options import Options
+from tests.backends.cpu.guards import load_guarded, run_guarded
+from tests.differential.generator import generate
+from tests.differential.rounding import Tolerance, disturbed
+
+# The most disturbed runs. So many are needed only to find a jump that few of them cross.
+TRIALS = 100
+
+
+def compare_seed(seed):
+    return compare(generate(seed))
+
+
+def compare(case):
+    """What is wrong, if anything."""
+    with warnings.catch_warnings(action="ignore"):
+        warnings.filterwarnings("error", ".*failed to compile")
+        source, options = case.model(), Options(backends=("reference",))
+        oracle = compile_module(import_model(source), options, optimise=False).program
+        with (
+            mock.patch("plait.backends.cpu.chosen_target", lambda: _target(case.settings)),
+            _loaded(source, case.settings) as compiled,
+        ):
+            for call in case.settings.calls:
+                feeds = case.feeds(call)
+                runs = [run_guarded(compiled, feeds, at_end) for at_end in (True, False)]
+                if complaint := _judge(runs, oracle, feeds):
+                    return f"mismatch: in call {call}, {complaint}"
+    return None
+
+
+def _target(settings):
+    target = host_targets()[settings.target % len(host_targets())]
+    return replace(
+        target,
+        splits_vectors=settings.halves and target.lanes == 16,
+        dots=tuple(dot for dot in target.dots if settings.dots or not dot.feature),
+        l2_bytes=32 << 10 if settings.small_cache else 1 << 20,
+    )
+
+
+def _loaded(source, settings):
+    options = {name: getattr(settings, name) for name in ("threads", "batch_size", "executor")}
+    return load_guarded(source, strict=False, cache_dir=False, **options)
+
+
+def _judge(runs, oracle, feeds):
+    tolerances = [Tolerance(expected) for expected in oracle.run(feeds)]
+    for trial in range(TRIALS):
+        complaints = (
+            f"{name}: {complaint}"
+            for results in runs
+            for (name, found), tolerance in zip(results.items(), tolerances, strict=True)
+            if (complaint := tolerance.complaint(found))
+        )
+        if not (first := next(complaints, None)):
+            break
+        with disturbed(trial):
+            for tolerance, other in zip(tolerances, oracle.run(feeds), strict=True):
+                tolerance.widen(other)
+    return first

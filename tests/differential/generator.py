@@ -1,0 +1,39 @@
+"""From a seed to a case."""
+
+import random
+from dataclasses import replace
+
+from tests.differential.case import Case, Settings
+from tests.differential.draft import Draft
+from tests.differential.moves import MOVES
+
+
+def generate(seed):
+    d = Draft(random.Random(seed), MOVES)
+    d.grow(d.pick(1, 2, 2, 3, 3, 4, 5, 7))
+    read = {name for step in d.steps for name in step.mentions - set(map(str, step.results))}
+    results = [x for step in d.steps for x in step.results]
+    outputs = tuple(x for x in results if x.name not in read or d.maybe(0.12))
+    settings = Settings(
+        target=d.pick(0, 0, 1, 2),
+        threads=d.pick(1, 2, 3),
+        halves=d.maybe(),
+        dots=d.maybe(0.8),
+        small_cache=d.maybe(0.3),
+        batch_size=d.pick(None, None, 1, 2),
+        executor=d.pick(None, None, None, "dataflow", "parallel"),
+        special=d.maybe(0.35),
+    )
+    return pruned(Case(tuple(d.inputs), d.weights, tuple(d.steps), outputs, settings, seed))
+
+
+def pruned(case):
+    """Without what its outputs do not need."""
+    needed, steps = {x.name for x in case.outputs}, []
+    for step in reversed(case.steps):
+        if any(x.name in needed for x in step.results):
+            needed |= step.mentions
+            steps.insert(0, step)
+    inputs = tuple(x for x in case.inputs if x.name in needed)
+    weights = {name: array for name, array in case.weights.items() if name in needed}
+    return replace(case, inputs=inputs, weights=weights, steps=tuple(steps))

@@ -1,0 +1,163 @@
+"""Products, windows and norms, and the idioms that the passes look for."""
+
+from tests.differential.draft import SIZES, largest
+from tests.differential.moves.arithmetic import bounded, number
+
+F32 = "float32"
+CHANNELS = (1, 2, 3, 4, 7, 8, 9, 16, 17, 20, 24, 33, 40)
+
+
+def product(d):
+    x = d.value("if", range(1, 5), d.pick(F32, F32, F32, None))
+    depth, columns = x.shape[-1], d.size(symbolic=0.15)
+    batch = [n if d.maybe(0.7) else 1 for n in x.shape[:-2]] if d.maybe(0.3) else []
+    scale = largest([depth]) ** -0.5 if x.kind == "f" else None
+    if x.rank == 2 and x.kind == "f" and d.maybe():
+        b, bias = d.operand(x.dtype, [columns, depth], scale), d.operand(x.dtype, [columns])
+        d.add(f"Gemm({x}, {b}, {bias}, transB=1, alpha={d.pick(1.0, 0.5)})")
+    elif x.rank > 1 and d.maybe(0.2):
+        d.add(f"{d.operand(x.dtype, [*batch, columns, x.shape[-2]], scale)} @ {x}")
+    else:
+        d.add(f"{x} @ {d.operand(x.dtype, [*batch, depth, columns], scale)}")
+
+
+def image(d):
+    if d.values:
+        return d.value("f", (3, 4, 4, 5), F32)
+    space = [d.size((3, 5, 6, 7, 8, 13, 25, 30)) for _ in range(d.pick(1, 2, 2, 2))]
+    return d.input(F32, [d.size((1, 1, 2, 3)), d.pick(*CHANNELS), *space])
+
+
+def sweep(d, x, dilates=True):
+    """A window's sizes, and its other attributes."""
+    sizes = [d.pick(1, 2, 3, 3, 5) for _ in x.shape[2:]]
+    pads = [d.chance.randrange(size) for size in sizes * 2]
+    options = f"strides={[d.pick(1, 1, 2, 3) for _ in sizes]}, pads={pads}"
+    return sizes, options + f", dilations={[d.pick(1, 1, 1, 2) for _ in sizes]}" * dilates
+
+
+def filtered(d, name, x, shape, outputs, options):
+    scale = largest(shape[1:]) ** -0.5
+    filters = (d.weight if d.maybe(0.9) else d.operand)(F32, shape, scale)
+    bias = d.weight(F32, [outputs]) if d.maybe() else None
+    y = d.add(f"{name}({x}, {filters}, {bias}, {options})")
+    if d.maybe(0.25):
+        scale, shift, mean, spread = (d.weight(F32, [outputs]) for _ in range(4))
+        d.add(f"BatchNormalization({y}, {scale}, {shift}, {mean}, Abs({spread}) + 0.1)")
+    if d.maybe(0.4):
+        d.add(f"Relu({d.values[-1]})")
+
+
+def convolve(d):
+    x = image(d)
+    channels, (sizes, options) = x.shape[1], sweep(d, x)
+    d.require(isinstance(channels, int) and channels)
+    groups = d.pick(1, 1, 1, channels, 2 - channels % 2)
+    outputs = d.pick(*CHANNELS) if groups == 1 else groups * d.pick(1, 1, 1, 2, 5)
+    options += f", group={groups}"
+    if d.maybe(0.2):
+        filtered(d, "ConvTranspose", x, [channels, outputs // groups, *sizes], outputs, options)
+    else:
+        filtered(d, "Conv", x, [outputs, channels // groups, *sizes], outputs, options)
+
+
+def convolve_widely(d):
+    """Large enough for Winograd's method to pay."""
+    wide = [x for x in d.values if x.dtype == F32 and x.rank == 4 and x.shape[1] in range(12, 50)]
+    d.require(wide or not d.values)
+    space = [d.size((11, 13, 16, 18, 23, 26), symbolic=0.3) for _ in range(2)]
+    x = wide[-1] if wide else d.input(F32, [d.size((1, 2)), d.pick(16, 17, 24, 32, 40), *space])
+    outputs, pads = d.pick(16, 19, 24, 32, 40, 56), [d.pick(1, 1, 1, 0, 2) for _ in range(4)]
+    filtered(d, "Conv", x, [outputs, x.shape[1], 3, 3], outputs, f"pads={pads}")
+
+
+def pool(d):
+    x, name = image(d), d.pick("Max", "Average")
+    sizes, options = sweep(d, x, dilates=False)
+    options += f", count_include_pad={d.pick(0, 1)}" * (name == "Average")
+    windowed = f"{name}Pool({x}, kernel_shape={sizes}, {options}, ceil_mode={d.pick(0, 0, 1)})"
+    d.add(d.pick(windowed, windowed, windowed, f"Global{name}Pool({x})"))
+
+
+def resize(d):
+    x, mode = image(d), d.pick("nearest", "linear", "cubic")
+    scales = [1.0, 1.0, *(d.pick(0.5, 1.0, 1.5, 2.0, 2.0) for _ in x.shape[2:])]
+    alignment = d.pick("half_pixel", "asymmetric", "align_corners")
+    options = f"mode='{mode}', coordinate_transformation_mode='{alignment}'"
+    d.add(f"Resize({x}, None, {scales}, {options})")
+
+
+def softmax(d):
+    x = d.value("f", range(1, 6))
+    d.add(f"{d.pick('Softmax', 'Softmax', 'LogSoftmax')}({x}, axis={d.pick(-1, d.axis(x))})")
+
+
+def normalise(d):
+    x = d.value("f", range(1, 6))
+    axis = d.pick(-1, -1, d.axis(x))
+    if d.maybe():
+        scale, shift = (d.operand(x.dtype, x.shape[axis:]) for _ in range(2))
+        d.add(f"LayerNormalization({x}, {scale}, {shift}, axis={axis})")
+        return
+    x = d.add(f"{x} - ReduceMean({x}, [{axis}])") if d.maybe() else x
+    variance = d.add(f"ReduceMean(Pow({x}, {number(2, x)}), [{axis}])")
+    d.add(f"{x} / Sqrt({variance} + {number(0.001, x)})")
+
+
+def gelu(d):
+    x = d.value("f", dtype=F32)
+    step = d.add(f"Erf({x} / 1.4142135) + 1.0")
+    d.add(d.pick(f"{x} * {step} * 0.5", f"{x} * 0.5 * {step}"))
+
+
+def attend(d):
+    q = d.value("f", (2, 3, 4), F32)
+    *batch, _, depth = q.shape
+    batch, keys = [n if d.maybe(0.8) else 1 for n in batch], d.size()
+    k, v = (d.operand(F32, [*batch, keys, n]) for n in (depth, d.pick(depth, d.size())))
+    swap = [*range(q.rank - 2), q.rank - 1, q.rank - 2]
+    scores = d.add(f"{q} @ Transpose({k}, perm={swap}) * 0.25")
+    if d.maybe(0.4):
+        scores = d.add(f"Where({d.partner(scores, 'bool')}, {scores}, {d.pick('-inf', -9.0)})")
+    if d.maybe(0.3):
+        scores = d.add(f"{scores} + {d.partner(scores)}")
+    d.add(f"Softmax({scores}) @ {v}")
+
+
+def quantised(d):
+    def requantised(x):
+        coding = f"{d.pick(0.031, 0.11)}, array({d.pick(0, 3, 100)}, '{d.pick('int8', 'uint8')}')"
+        return d.add(f"DequantizeLinear(QuantizeLinear({bounded(x, -50, 50)}, {coding}), {coding})")
+
+    x, outputs = requantised(image(d)), d.pick(*CHANNELS)
+    if d.maybe():
+        (sizes, options), groups = sweep(d, x), d.pick(1, 1, x.shape[1])
+        shape = [outputs, x.shape[1], *sizes] if groups == 1 else [groups, 1, *sizes]
+        weights = f"DequantizeLinear({d.weight('int8', shape)}, 0.013, array(0, 'int8'))"
+        y = d.add(f"Conv({x}, {weights}, {options}, group={groups})")
+    else:
+        weights = d.weight("int8", [x.shape[-1], outputs])
+        y = d.add(f"{x} @ DequantizeLinear({weights}, 0.013, array({d.pick(0, 2)}, 'int8'))")
+    if d.maybe():
+        requantised(y)
+
+
+def integer_product(d):
+    x, dtype = d.value("iu", (2, 3, 4), d.pick("int8", "uint8")), d.pick("int8", "uint8")
+    b = d.operand(dtype, [x.shape[-1], d.size()])
+    d.add(f"MatMulInteger({x}, {b}, {d.operand(x.dtype, [])}, {d.operand(dtype, [])})")
+
+
+def recur(d):
+    x, width = d.value("f", (3,), F32), d.pick(*SIZES[:12])
+    name, gates = d.pick(("RNN", 1), ("GRU", 3), ("LSTM", 4))
+    w, r = (d.weight(F32, [1, gates * width, n], 0.2) for n in (x.shape[2], width))
+    direction = d.pick("forward", "reverse")
+    d.add(f"{name}({x}, {w}, {r}, hidden_size={width}, direction='{direction}')", results=2)
+
+
+MOVES = (
+    *[product, convolve] * 3,
+    *[convolve_widely, convolve_widely, pool, resize, softmax, normalise, gelu, attend],
+    *[quantised, integer_product, recur],
+)

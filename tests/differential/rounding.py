@@ -1,0 +1,109 @@
+"""How far rounding alone may move each element of a result.
+
+The reference runs again, and each op that rounds errs at random by as much as an honest kernel
+may. Ill-conditioning, cancellation and jumps then show in just the elements that they reach. What
+only moves, compares or counts gets no tolerance at all, and neither does exact arithmetic.
+"""
+
+from contextlib import contextmanager
+from unittest import mock
+
+import numpy as np
+
+from plait import ops
+from plait.ops import elementwise as ew
+from plait.ops.cumulative import Cumulative
+from plait.ops.indexing import Scatter
+from plait.ops.reduce import Reduce, ReduceProd
+from plait.ops.resize import Resample
+from plait.ops.window import Filtering
+
+# An element may be this many times as far off as the farthest of the disturbed runs.
+MARGIN = 4
+
+CORRECTLY_ROUNDED = ew.Add, ew.Sub, ew.Mul, ew.Div, ew.Sqrt
+APPROXIMATED = ew.Exp, ew.Log, ew.Expm1, ew.Log1p, ew.Sin, ew.Cos, ew.Tanh, ew.Erf, ew.Pow
+APPROXIMATED += ew.Trigonometric, ReduceProd
+SUMS = ops.MatMul, Filtering, ops.ReduceSum, ops.ReduceMean, ops.AveragePool, Cumulative
+SUMS += (Resample,)
+EXTREMES = ew.Min, ew.Max, ops.ReduceMin, ops.ReduceMax, ops.MaxPool, Scatter
+
+_run = ops.Primitive.run
+
+
+@contextmanager
+def disturbed(seed):
+    rng = np.random.default_rng(seed)
+
+    def run(op, result, *inputs):
+        y = _run(op, result, *inputs)
+        if y.dtype.kind != "f" or not y.size:
+            return y
+        with np.errstate(all="ignore"):
+            if isinstance(op, EXTREMES + SUMS):
+                # Which of two zeros wins is left open.
+                y = np.where((y == 0) & (rng.random(y.shape) < 0.5), -y, y)
+            error = _error(op, result, inputs, y) * rng.uniform(-1, 1, y.shape)
+            return np.where(np.isfinite(y) & (error != 0), y + error, y).astype(y.dtype)
+
+    with mock.patch.object(ops.Primitive, "run", run):
+        yield
+
+
+def _error(op, result, inputs, y):
+    form, size = np.finfo(y.dtype), np.abs(y, dtype=np.float64)
+    last_place, tiny = float(form.eps), float(form.tiny)
+    # Float16 is only storage, so the error of an op on it is that of float32, and one rounding.
+    working = min(last_place, float(np.finfo(np.float32).eps))
+    if isinstance(op, CORRECTLY_ROUNDED):
+        is_exact = op.evaluate(*(x.astype(np.longdouble) for x in inputs)) == y
+        return np.where(is_exact, 0, last_place * (size + tiny))
+    if isinstance(op, APPROXIMATED):
+        # The documented bounds reach 5e-7, and inside softmax `exp` has no subnormals.
+        return (4 * working + last_place) * size + 2 * tiny * isinstance(op, ew.Exp)
+    if isinstance(op, SUMS):
+        terms = _run(op, result, *(abs(x) if x.dtype.kind == "f" else x for x in inputs))
+        terms = np.where(np.isfinite(y), terms, 0).astype(np.float64)
+        if isinstance(op, ops.Conv) and all(sweep.size == 3 for sweep in op.window):
+            # Winograd's method shares its roundings among neighbours.
+            terms = 2 * terms.max(tuple(range(2, y.ndim)), keepdims=True)
+        length = inputs[0].size / y.size if isinstance(op, Reduce) else 1
+        return working * (3 + length**0.5 / 2) * terms + last_place * (size + tiny * (size > 0))
+    return 0.0
+
+
+class Tolerance:
+    """Of one result. It starts at nothing, and widens with each disturbed run."""
+
+    def __init__(self, expected):
+        self.expected, self.is_shape_open = expected, False
+        self.room = np.zeros(expected.shape)
+
+    def widen(self, other):
+        if other.shape != self.expected.shape:
+            self.is_shape_open = True
+        else:
+            self.room = np.maximum(self.room, MARGIN * _distance(other, self.expected))
+
+    def complaint(self, found):
+        expected = self.expected
+        if found.dtype == expected.dtype and self.is_shape_open:
+            return None
+        if (found.dtype, found.shape) != (expected.dtype, expected.shape):
+            return f"{found.dtype}{found.shape} is not {expected.dtype}{expected.shape}"
+        if not len(wrong := np.argwhere(_distance(found, expected) > self.room)):
+            return None
+        at = tuple(wrong[0].tolist())
+        return (
+            f"{len(wrong)} of {found.size} elements differ: at {at}, "
+            f"{found[at]} is not {expected[at]} within {self.room[at]:.3g}"
+        )
+
+
+def _distance(a, b):
+    """It is infinite between integers that differ, and between NaN or infinity and all else."""
+    if a.dtype.kind != "f":
+        return np.where(a == b, 0, np.inf)
+    with np.errstate(all="ignore"):
+        gap = np.abs(a.astype(np.float64) - b)
+    return np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0, np.where(np.isnan(gap), np.inf, gap))
