@@ -74,6 +74,7 @@ class Settings:
     halves: bool = False
     dots: bool = True
     small_cache: bool = False
+    fine_grain: bool = False  # Whether even small steps are cut up and shared among threads.
     batch_size: int | None = None
     executor: str | None = None
     special: bool = False  # Whether the inputs hold NaN, infinity and the integers' limits.

@@ -1,9 +1,11 @@
 """Runs one case on the CPU backend, between guard pages, and on the unoptimised reference."""
 
 import warnings
+from contextlib import nullcontext
 from dataclasses import replace
 from unittest import mock
 
+from plait.backends.cpu import plan
 from plait.backends.cpu.target import host_targets
 from plait.compiler import compile_module
 from plait.formats import import_model
@@ -14,6 +16,7 @@ from tests.differential.rounding import Tolerance, disturbed
 
 # The most disturbed runs. So many are needed only to find a jump that few of them cross.
 TRIALS = 100
+FINE_GRAIN = {"_SHARED_STEP_CYCLES": 0, "_CLAIM_CYCLES": 1, "_SPAN_CYCLES": 2000}
 
 
 def compare_seed(seed):
@@ -28,6 +31,7 @@ def compare(case):
         oracle = compile_module(import_model(source), options, optimise=False).program
         with (
             mock.patch("plait.backends.cpu.chosen_target", lambda: _target(case.settings)),
+            mock.patch.multiple(plan, **FINE_GRAIN) if case.settings.fine_grain else nullcontext(),
             _loaded(source, case.settings) as compiled,
         ):
             for call in case.settings.calls:

@@ -10,7 +10,7 @@ from tests.differential.moves import MOVES
 
 def generate(seed):
     d = Draft(random.Random(seed), MOVES)
-    d.grow(d.pick(1, 2, 2, 3, 3, 4, 5, 7))
+    d.grow(d.pick(1, 2, 2, 2, 3, 3, 4, 6))
     read = {name for step in d.steps for name in step.mentions - set(map(str, step.results))}
     results = [x for step in d.steps for x in step.results]
     outputs = tuple(x for x in results if x.name not in read or d.maybe(0.12))
@@ -20,6 +20,7 @@ def generate(seed):
         halves=d.maybe(),
         dots=d.maybe(0.8),
         small_cache=d.maybe(0.3),
+        fine_grain=d.maybe(),
         batch_size=d.pick(None, None, 1, 2),
         executor=d.pick(None, None, None, "dataflow", "parallel"),
         special=d.maybe(0.35),

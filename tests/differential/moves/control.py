@@ -66,4 +66,4 @@ def growing_loop(d):
     d.add(f"Loop({d.pick(0, 1, 3)}, True, {x}, body='{body.name}')", regions=(body,))
 
 
-MOVES = (branch, loop, branch, loop, growing_loop)
+MOVES = (branch, loop, growing_loop)

@@ -157,7 +157,7 @@ def recur(d):
 
 
 MOVES = (
-    *[product, convolve] * 3,
-    *[convolve_widely, convolve_widely, pool, resize, softmax, normalise, gelu, attend],
+    *[product, convolve, convolve_widely] * 4,
+    *[pool, resize, softmax, normalise, gelu, attend],
     *[quantised, integer_product, recur],
 )
