@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import TypeAlias
 
 from plait import ops
 from plait.backends.cpu.dsl import Expr, Index, Kernel, View, narrow
@@ -12,6 +13,12 @@ from plait.backends.cpu.kernels.elementwise import Epilogue, instruction_count
 from plait.ir import F32, I32, Dim, dims
 from plait.ops import Sweep
 from plait.ops.reduce import lowest
+
+# A wider window is a loop, so that the code does not grow with it.
+_MOST_UNROLLED = 64
+
+# Its offset, which results read it with which tap, and whether it may be padding.
+Column: TypeAlias = tuple[Index, Sequence[tuple[int, Index]], bool]
 
 
 def sliding_window(
@@ -29,6 +36,7 @@ def sliding_window(
     if dtype == I32:
         fill, operands = k.splat(operands[0][0].astype(I32)), operands[1:]
     down, across = op.window
+    is_wide = across.size > _MOST_UNROLLED
     *batch, out_height, out_width, channels = out.shape
     *_, height, width, _ = x.shape
     combine = k.maximum if isinstance(op, ops.MaxPool) else Expr.__add__
@@ -50,17 +58,22 @@ def sliding_window(
                 if filters and dtype == I32:
                     for start, stop in (0, rows[0]), (rows[1], down.size):
                         for tap_y in k.range(start, stop):
-                            for t in range(across.size):
+                            for t in k.range(across.size) if is_wide else range(across.size):
                                 weight = filters.vector(tap_y, t, channel, count=count)
                                 initial.value = fma(fill, weight, initial.value)
                 acc = k.tile(run, 1, initial.value)
                 for tap_y in k.range(*rows):
                     line = x.at(*image, top + tap_y * down.dilation).starting(left, channel)
-                    taps = range(across.size if filters else 0)
+                    taps = range(across.size if filters and not is_wide else 0)
                     weights = [
                         filters.vector(tap_y, t, channel, count=count) for t in taps if filters
                     ]
-                    for column, readers, at_edge in _columns(across, run):
+                    columns = (
+                        _looped_columns(k, across, left, width, padding_counts=dtype == I32)
+                        if is_wide
+                        else _columns(across, run)
+                    )
+                    for column, readers, at_edge in columns:
                         inside = (left + column >= 0) & (left + column < width) if at_edge else True
                         pixel = k.variable(fill)
                         for present in k.branch(inside):
@@ -69,7 +82,12 @@ def sliding_window(
                         for i, tap in readers:
                             so_far = acc[i, 0]
                             if filters:
-                                acc[i, 0] = fma(pixel.value, weights[tap], so_far)
+                                weight = (
+                                    weights[tap]
+                                    if isinstance(tap, int) and weights
+                                    else filters.vector(tap_y, tap, channel, count=count)
+                                )
+                                acc[i, 0] = fma(pixel.value, weight, so_far)
                             else:
                                 acc[i, 0] = combine(pixel.value, so_far)
                 for i in range(run):
@@ -92,15 +110,24 @@ def _taps_inside(k: Kernel, sweep: Sweep, start: Expr, extent: Dim) -> tuple[Exp
 
 def _run_lengths(width: Dim, sweep: Sweep) -> list[int]:
     """How many neighbouring results to compute at once, which lets them share their loads."""
-    longest = max(min(8, 64 // sweep.size), 1)
+    longest = max(min(8, _MOST_UNROLLED // sweep.size), 1)
     if not isinstance(width, int):
         return sorted({longest, 1}, reverse=True)
     length = -(-width // -(-width // longest))
     return [length, width % length] if width % length else [length]
 
 
-def _columns(sweep: Sweep, run: int) -> Iterator[tuple[int, list[tuple[int, int]], bool]]:
-    """Each column under a run of windows, who reads it with which tap, and if it may be padding."""
+def _looped_columns(
+    k: Kernel, sweep: Sweep, left: Expr, width: Dim, padding_counts: bool
+) -> Iterator[Column]:
+    """The columns under one window."""
+    start, stop = (0, sweep.size) if padding_counts else _taps_inside(k, sweep, left, width)
+    for tap in k.range(start, stop):
+        yield tap * sweep.dilation, [(0, tap)], padding_counts
+
+
+def _columns(sweep: Sweep, run: int) -> Iterator[Column]:
+    """The columns under a run of windows."""
     readers = defaultdict(list)
     for i in range(run):
         for tap in range(sweep.size):

@@ -1,0 +1,33 @@
+"""The smallest case of each fault that a random run has found."""
+
+import pytest
+
+from tests.backends.cpu.guards import check, grid
+from tests.backends.cpu.inspection import schedule
+from tests.models import noise
+
+WIDE = "pads=[1, 30, 0, 9], strides=[1, 3], dilations=[1, 2]"
+
+
+@pytest.mark.parametrize(
+    ("text", "dtype"),
+    [
+        (f"y = MaxPool(x, kernel_shape=[2, 70], {WIDE})", "float32"),
+        (f"y = MaxPool(x, kernel_shape=[2, 70], {WIDE})", "int8"),
+        (f"y = AveragePool(x, kernel_shape=[2, 70], {WIDE})", "float32"),
+        (f"y = Conv(x, W, group=19, {WIDE})", "float32"),
+        (f"y = ConvInteger(x, W, array(3, 'int8'), group=19, {WIDE})", "int8"),
+    ],
+)
+def test_wide_windows(text, dtype):
+    weights = noise(19, 1, 2, 70, dtype=dtype)
+    check(text, grid(w=[100, 107, 160]), x=f"{dtype}[2, 19, 3, w]", W=weights)
+
+
+@pytest.mark.parametrize("text", ["y = MaxPool(x, kernel_shape=[{}])", "y = Conv(x, W, group=4)"])
+def test_code_does_not_grow_with_the_window(text):
+    def code_size(width):
+        steps = schedule(text.format(width), x="float32[1, 4, w]", W=noise(4, 1, width)).steps
+        return sum(len(step.routine.trace().code.text) for step in steps)
+
+    assert code_size(2000) < 1.1 * code_size(100)
