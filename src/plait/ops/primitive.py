@@ -11,8 +11,8 @@ from plait.ir import Array, Op, TensorType, elements
 
 
 class Primitive(Op):
-    # Whether `evaluate` takes the types that NumPy lacks as they are. Otherwise they are widened
-    # for it, and its result is rounded once.
+    # Whether `evaluate` takes narrow types as they are. Otherwise they are widened for it, and its
+    # result is rounded once.
     reads_bits: ClassVar[bool] = False
 
     @abstractmethod
@@ -27,12 +27,8 @@ class Primitive(Op):
         """`evaluate`, with IEEE special values left to speak for themselves."""
         with np.errstate(all="ignore"):
             if not self.reads_bits:
-                inputs = tuple(map(_in_numpy_type, inputs))
+                inputs = tuple(x.astype(elements.wide(x.dtype), copy=False) for x in inputs)
             return np.asarray(self.evaluate(*inputs)).astype(result.dtype, copy=False)
-
-
-def _in_numpy_type(x: Array) -> Array:
-    return x if x.dtype == np.float16 else x.astype(elements.wide(x.dtype), copy=False)
 
 
 class Movement(Primitive):
