@@ -1,10 +1,12 @@
 """The smallest case of each fault that a random run has found."""
 
+import numpy as np
 import pytest
 
+import plait
 from tests.backends.cpu.guards import check, grid
 from tests.backends.cpu.inspection import schedule
-from tests.models import noise
+from tests.models import model, noise
 
 WIDE = "pads=[1, 30, 0, 9], strides=[1, 3], dilations=[1, 2]"
 
@@ -31,3 +33,18 @@ def test_code_does_not_grow_with_the_window(text):
         return sum(len(step.routine.trace().code.text) for step in steps)
 
     assert code_size(2000) < 1.1 * code_size(100)
+
+
+def test_a_huge_stride_does_not_become_as_many_steps():
+    text, weights = f"y = ConvTranspose(x, W, strides=[{2**28}])", np.float32([[[2, 3]]])
+    with pytest.warns(UserWarning, match="strides multiply"):
+        loaded = plait.load(model(text, x="float32[1, 1, 1]", W=weights))
+    np.testing.assert_array_equal(loaded(np.float32([[[2]]])), 2 * weights)
+
+
+@pytest.mark.parametrize(
+    "text", ["y = CumSum(x, 0)", "y = ScatterElements(x - x, [2, 2, 2], x, reduction='add')"]
+)
+def test_sums_of_float16_are_rounded_once(backend, text):
+    loaded = plait.load(model(text, x="float16[3]"), backends=[backend], strict=True)
+    assert loaded(np.float16([2048, 1, 1]))[2] == 2050

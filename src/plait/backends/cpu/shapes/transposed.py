@@ -23,12 +23,22 @@ from plait.backends.cpu.shapes.products import (
 from plait.backends.cpu.shapes.rules import Result, Site, float32_only, shapes_for
 from plait.backends.cpu.shapes.schedule import Schedule
 from plait.backends.tensor import Tensor
-from plait.ir import F32, dims
+from plait.ir import F32, Node, dims
 from plait.ops import Sweep
 from plait.ops.window import ConvTranspose
 
+# Each phase is a step, which takes time to compile.
+_MOST_PHASES = 4096
 
-@shapes_for(ConvTranspose, refusal=float32_only, takes_epilogue=True)
+
+def _refusal(node: Node) -> str | None:
+    assert isinstance(node.op, ConvTranspose)
+    if math.prod(sweep.stride for sweep in node.op.window) > _MOST_PHASES:
+        return f"its strides multiply to more than {_MOST_PHASES}"
+    return float32_only(node)
+
+
+@shapes_for(ConvTranspose, refusal=_refusal, takes_epilogue=True)
 def conv_transpose(site: Site, op: ConvTranspose, x: Tensor, filters: Tensor) -> Tensor:
     s, result = site.s, site.result(channels_last(x.rank))
     depthwise = is_depthwise(op, filters.shape)
