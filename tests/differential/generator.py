@@ -14,6 +14,8 @@ def generate(seed):
     read = {name for step in d.steps for name in step.mentions - set(map(str, step.results))}
     results = [x for step in d.steps for x in step.results]
     outputs = tuple(x for x in results if x.name not in read or d.maybe(0.12))
+    if d.maybe(0.05):
+        outputs += tuple(d.inputs[:1])
     settings = Settings(
         target=d.pick(0, 0, 1, 2),
         threads=d.pick(1, 2, 3),

@@ -32,6 +32,7 @@ def unary(d):
 def binary(d):
     x = d.value()
     names = ["And", "Or", "Xor"] if x.kind == "b" else ["Add", "Add", "Sub", "Mul", "Mul", "Div"]
+    names += ["Pow"] if x.kind == "f" else []
     names += ["Max", "Min"] if x.kind != "b" else []
     names += ["BitwiseAnd", "BitwiseOr", "BitwiseXor", "Mod"] if x.kind in "iu" else []
     a, b = d.chance.sample([x, d.partner(x)], 2)

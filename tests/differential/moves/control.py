@@ -66,4 +66,31 @@ def growing_loop(d):
     d.add(f"Loop({d.pick(0, 1, 3)}, True, {x}, body='{body.name}')", regions=(body,))
 
 
-MOVES = (branch, loop, growing_loop)
+def sliding_loop(d):
+    """Its slice moves with the counter, and may be cut short by the end of the axis."""
+    x = d.value("iuf", range(1, 4))
+    trip, go, total = d.declare("int64", ()), d.declare("bool", ()), d.declare(x.dtype, x.shape)
+    inner, axis, width = inside(d, total), d.axis(x), d.pick(1, 2, 5)
+    start = f"Unsqueeze({trip}, [0]) * {d.pick(1, width)}"
+    window = f"Slice({x}, {start}, {start} + {width}, [{axis}])"
+    more = inner.add(f"{total} + ReduceSum({window}, [{axis}])")
+    body = region(inner, (trip, go, total), [go, more])
+    d.add(f"Loop({d.pick(2, 3, f'Size({x}) / 7')}, True, {x}, body='{body.name}')", regions=(body,))
+
+
+def scan(d):
+    x = d.value("iuf", range(1, 5))
+    axis = d.axis(x) % x.rank
+    shape = x.shape[:axis] + x.shape[axis + 1 :]
+    state, row = d.declare(x.dtype, shape), d.declare(x.dtype, shape)
+    inner = inside(d, row)
+    total = inner.add(f"Max({state}, {row})")
+    inner.grow(d.pick(0, 1))
+    stacked = inner.add(f"Identity({inner.values[-1]})")
+    body = region(inner, (state, row), [total, stacked])
+    options = f"scan_input_axes=[{axis}], scan_input_directions=[{d.pick(0, 1)}]"
+    operands = f"{d.operand(x.dtype, shape)}, {x}, num_scan_inputs=1"
+    d.add(f"Scan({operands}, {options}, body='{body.name}')", 2, (body,))
+
+
+MOVES = (branch, loop, growing_loop, sliding_loop, scan)

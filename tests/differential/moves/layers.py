@@ -32,7 +32,10 @@ def sweep(d, x, dilates=True):
     """A window's sizes, and its other attributes."""
     sizes = [d.pick(1, 2, 3, 3, 5) for _ in x.shape[2:]]
     pads = [d.chance.randrange(size) for size in sizes * 2]
-    options = f"strides={[d.pick(1, 1, 2, 3) for _ in sizes]}, pads={pads}"
+    options = f"strides={[d.pick(1, 1, 2, 3) for _ in sizes]}"
+    if d.maybe(0.2):
+        return sizes, f"{options}, auto_pad='SAME_{d.pick('UPPER', 'LOWER')}'"
+    options += f", pads={pads}"
     return sizes, options + f", dilations={[d.pick(1, 1, 1, 2) for _ in sizes]}" * dilates
 
 
@@ -69,6 +72,41 @@ def convolve_widely(d):
     x = wide[-1] if wide else d.input(F32, [d.size((1, 2)), d.pick(16, 17, 24, 32, 40), *space])
     outputs, pads = d.pick(16, 19, 24, 32, 40, 56), [d.pick(1, 1, 1, 0, 2) for _ in range(4)]
     filtered(d, "Conv", x, [outputs, x.shape[1], 3, 3], outputs, f"pads={pads}")
+
+
+def convolve_channels_last(d):
+    """As models from TensorFlow have it, with padding and transposes of their own."""
+    x, outputs = d.value("f", (4,), F32), d.pick(*CHANNELS)
+    x = d.add(f"Pad({x}, [0, 1, 0, 0, 0, 1, 2, 0])") if d.maybe() else x
+    x = d.add(f"Transpose({x}, perm=[0, 3, 1, 2])")
+    sizes, options = sweep(d, x)
+    filtered(d, "Conv", x, [outputs, x.shape[1], *sizes], outputs, options)
+    d.add(f"Transpose({d.values[-1]}, perm=[0, 2, 3, 1])")
+
+
+def contract(d):
+    x = d.value("f", (2, 3, 4), F32)
+    sizes = dict(zip("abcd", x.shape, strict=False)) | {"z": d.size(SIZES[:17])}
+    theirs, kept = (d.chance.sample(list(sizes), d.pick(1, 2, 3)) for _ in range(2))
+    ours = "abcd"[: x.rank]
+    kept = [letter for letter in kept if letter in [*ours, *theirs]]
+    other = d.operand(F32, [sizes[letter] for letter in theirs])
+    d.add(f"Einsum({x}, {other}, equation='{ours},{''.join(theirs)}->{''.join(kept)}')")
+
+
+def sample(d):
+    x = d.value("f", (4,), F32)
+    grid = d.operand(F32, [x.shape[0], d.size(SIZES[:17]), d.size(SIZES[:17]), 2])
+    options = f"padding_mode='{d.pick('zeros', 'border', 'reflection')}'"
+    options += f", mode='{d.pick('nearest', 'linear')}', align_corners={d.pick(0, 1)}"
+    d.add(f"GridSample({x}, {bounded(grid, -2, 2)}, {options})")
+
+
+def normalise_channels(d):
+    x = image(d)
+    operands = f"{x}, {d.operand(F32, x.shape[1:2])}, {d.operand(F32, x.shape[1:2])}"
+    grouped = f"GroupNormalization({operands}, num_groups={d.pick(1, 2, 4)})"
+    d.add(d.pick(f"InstanceNormalization({operands})", grouped))
 
 
 def pool(d):
@@ -159,5 +197,6 @@ def recur(d):
 MOVES = (
     *[product, convolve, convolve_widely] * 4,
     *[pool, resize, softmax, normalise, gelu, attend],
+    *[convolve_channels_last, contract, sample, normalise_channels],
     *[quantised, integer_product, recur],
 )
