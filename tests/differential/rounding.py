@@ -16,7 +16,7 @@ from plait.ops.cumulative import Cumulative
 from plait.ops.indexing import Scatter
 from plait.ops.reduce import Reduce, ReduceProd
 from plait.ops.resize import Resample
-from plait.ops.window import Filtering
+from plait.ops.window import ConvTranspose, Filtering
 
 # An element may be this many times as far off as the farthest of the disturbed runs.
 MARGIN = 4
@@ -43,11 +43,22 @@ def disturbed(seed):
             if isinstance(op, EXTREMES + SUMS):
                 # Which of two zeros wins is left open.
                 y = np.where((y == 0) & (rng.random(y.shape) < 0.5), -y, y)
-            error = _error(op, result, inputs, y) * rng.uniform(-1, 1, y.shape)
+            if isinstance(op, ConvTranspose):
+                y = _with_frame_multiplied(y, inputs[1])
+            bound = _error(op, result, inputs, y)
+            # Terms may cancel exactly, which noise alone would never bring about.
+            cancels = (abs(y) < bound) & (rng.random(y.shape) < 0.25)
+            error = np.where(cancels, -y, bound * rng.uniform(-1, 1, y.shape))
             return np.where(np.isfinite(y) & (error != 0), y + error, y).astype(y.dtype)
 
     with mock.patch.object(ops.Primitive, "run", run):
         yield
+
+
+def _with_frame_multiplied(y, filters):
+    """The CPU backend puts zeros around the input, as for any convolution, and 0 × inf is NaN."""
+    is_finite = np.isfinite(filters).all(tuple(range(1, filters.ndim)), keepdims=True)
+    return np.where(is_finite.swapaxes(0, 1), y, np.nan)
 
 
 def _error(op, result, inputs, y):
