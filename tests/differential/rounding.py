@@ -56,7 +56,7 @@ def disturbed(seed):
 
 
 def _with_frame_multiplied(y, filters):
-    """The CPU backend puts zeros around the input, as for any convolution, and 0 × inf is NaN."""
+    """The CPU backend multiplies zeros around the input by filters that only a call provides."""
     is_finite = np.isfinite(filters).all(tuple(range(1, filters.ndim)), keepdims=True)
     return np.where(is_finite.swapaxes(0, 1), y, np.nan)
 

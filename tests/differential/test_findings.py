@@ -48,3 +48,9 @@ def test_a_huge_stride_does_not_become_as_many_steps():
 def test_sums_of_float16_are_rounded_once(backend, text):
     loaded = plait.load(model(text, x="float16[3]"), backends=[backend], strict=True)
     assert loaded(np.float16([2048, 1, 1]))[2] == 2050
+
+
+def test_an_infinite_transposed_filter_reaches_only_its_own_results():
+    source = model("y = ConvTranspose(x, W)", x="float32[1, 1, 1]", W=np.float32([[[np.inf, 3]]]))
+    with pytest.warns(UserWarning, match="not finite"):
+        np.testing.assert_array_equal(plait.load(source)(np.float32([[[2]]])), [[[np.inf, 6]]])

@@ -35,6 +35,9 @@ def _refusal(node: Node) -> str | None:
     assert isinstance(node.op, ConvTranspose)
     if math.prod(sweep.stride for sweep in node.op.window) > _MOST_PHASES:
         return f"its strides multiply to more than {_MOST_PHASES}"
+    # The zeros around the input would turn them into NaN, in results that they do not reach.
+    if (filters := node.inputs[1].data) is not None and not np.isfinite(filters).all():
+        return "its filters are not finite"
     return float32_only(node)
 
 
