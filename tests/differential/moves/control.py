@@ -75,7 +75,8 @@ def sliding_loop(d):
     window = f"Slice({x}, {start}, {start} + {width}, [{axis}])"
     more = inner.add(f"{total} + ReduceSum({window}, [{axis}])")
     body = region(inner, (trip, go, total), [go, more])
-    d.add(f"Loop({d.pick(2, 3, f'Size({x}) / 7')}, True, {x}, body='{body.name}')", regions=(body,))
+    trips = d.pick(2, 3, f"Min(Size({x}) / 7, 20)")
+    d.add(f"Loop({trips}, True, {x}, body='{body.name}')", regions=(body,))
 
 
 def scan(d):
