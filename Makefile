@@ -10,7 +10,7 @@ export OPENVINO_TELEMETRY_OPTOUT := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 
 .PHONY: demo test test-neon test-install lint bench bench-threads bench-narrow bench-plans bench-serving
-.PHONY: bench-torch bench-gpu bench-data accuracy conformance soak
+.PHONY: bench-torch bench-gpu bench-data accuracy conformance soak fuzz
 
 demo: $(DEMO)/.installed
 	$(DEMO)/plait run hf://Xenova/all-MiniLM-L6-v2 examples/sentences.txt --pool mean \
@@ -34,6 +34,13 @@ test-neon: $(DEV)/.installed
 # From a wheel and from git, into clean environments.
 test-install: $(DEV)/.installed
 	$(DEV)/pytest -q tests/install
+
+# An hour or two of one core. A failing seed is printed with its smallest case.
+fuzz: $(DEV)/.installed
+	$(DEV)/python -m tests.differential --seeds 0:20000
+	$(DEV)/python -m tests.differential --seeds 0:2000 --check tflite
+	$(DEV)/python -m tests.differential --seeds 0:100 --check cache
+	$(DEV)/python -m tests.differential --seeds 0:1000 --check checkpoints
 
 lint: $(DEV)/.installed
 	$(DEV)/ruff check
