@@ -30,9 +30,9 @@ settings.register_profile(
 settings.load_profile("plait")
 pytest.register_assert_rewrite("tests.models")
 # `test_apart.py` runs these.
-collect_ignore = ["test_ray.py", "cli/test_cluster.py"]
-# These have make targets of their own.
-collect_ignore += ["neon", "install"]
+ON_RAY = ["test_ray.py", "cli/test_cluster.py"]
+# The others have make targets of their own.
+collect_ignore = [*ON_RAY, "neon", "install"]
 
 
 def pytest_runtest_setup(item):

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.conftest import collect_ignore
+from tests.conftest import ON_RAY
 
 
-@pytest.mark.parametrize("file", collect_ignore)
+@pytest.mark.parametrize("file", ON_RAY)
 def test_on_ray(file):
     command = [sys.executable, "-m", "pytest", "-q", Path(__file__).parent / file]
     done = subprocess.run(command, capture_output=True, text=True)

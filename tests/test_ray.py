@@ -1,6 +1,7 @@
 """`plait.ray.infer`, on a real Ray."""
 
 import os
+import re
 import shutil
 import signal
 import sys
@@ -160,11 +161,11 @@ def test_a_stateful_model_is_refused(rows):
         infer(rows, counter(), actors=1).take_all()
 
 
-def test_the_manuals_example(rows, tmp_path, monkeypatch):
+def test_the_manuals_example(rows, tmp_path):
     (block,) = manual.blocks("ray.md")
     onnx.save(PRODUCT, tmp_path / "model.onnx")
     (tmp_path / "features").mkdir()
     parquet.write_table(pa.table({"x": list(X)}), tmp_path / "features/all.parquet")
-    monkeypatch.chdir(tmp_path)
-    manual.run(block)
+    # Ray is running already, and its workers have another working directory.
+    manual.run(re.sub('"(?=features|model|scores)', f'"{tmp_path}/', block))
     assert parquet.read_table(tmp_path / "scores").num_rows == len(X)
