@@ -56,4 +56,5 @@ def _unload(tracker: Any) -> None:
 def _linker() -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    return llvm.create_lljit_compiler()
+    # The older linker may put an object's last section out of its code's reach, and then aborts.
+    return llvm.create_lljit_compiler(use_jit_link=True)
