@@ -13,6 +13,7 @@ import numpy as np
 
 from plait import ops
 from plait.backends.cpu.formula import Formula
+from plait.backends.cpu.kernels.transposed import mend_transposed
 from plait.backends.cpu.shapes.products import (
     channels_last,
     conv,
@@ -22,7 +23,7 @@ from plait.backends.cpu.shapes.products import (
 )
 from plait.backends.cpu.shapes.rules import Result, Site, float32_only, shapes_for
 from plait.backends.cpu.shapes.schedule import Schedule
-from plait.backends.tensor import Tensor
+from plait.backends.tensor import Tensor, coalesce
 from plait.ir import F32, Node, dims
 from plait.ops import Sweep
 from plait.ops.window import ConvTranspose
@@ -35,9 +36,6 @@ def _refusal(node: Node) -> str | None:
     assert isinstance(node.op, ConvTranspose)
     if math.prod(sweep.stride for sweep in node.op.window) > _MOST_PHASES:
         return f"its strides multiply to more than {_MOST_PHASES}"
-    # The zeros around the input would turn them into NaN, in results that they do not reach.
-    if (filters := node.inputs[1].data) is not None and not np.isfinite(filters).all():
-        return "its filters are not finite"
     return float32_only(node)
 
 
@@ -48,12 +46,23 @@ def conv_transpose(site: Site, op: ConvTranspose, x: Tensor, filters: Tensor) ->
     narrow = dims.typical(filters.shape[0] // op.groups) <= s.target.lanes // 2
     if narrow and not depthwise and all(map(_phases_are_alike, op.window)):
         _phases_as_channels(s, result, op, x, filters)
-        return result.out
-    frame = ops.Conv(tuple(map(_frame, op.window)))
-    padded = readable_by_conv(s, frame, s.with_innermost(x, 1) if depthwise else x)
-    for phases in itertools.product(*(range(sweep.stride) for sweep in op.window)):
-        _one_phase(s, result, op, phases, padded, filters, depthwise)
+    else:
+        frame = ops.Conv(tuple(map(_frame, op.window)))
+        padded = readable_by_conv(s, frame, s.with_innermost(x, 1) if depthwise else x)
+        for phases in itertools.product(*(range(sweep.stride) for sweep in op.window)):
+            _one_phase(s, result, op, phases, padded, filters, depthwise)
+    if (weights := filters.array()) is None or not np.isfinite(weights).all():
+        _mend(s, result, op, x, filters)
     return result.out
+
+
+def _mend(s: Schedule, result: Result, op: ConvTranspose, x: Tensor, filters: Tensor) -> None:
+    """A step that only reads the filters, if they are finite."""
+    by_memory = filters.transposed([0, *(axis for axis in filters.order if axis != 0)])
+    (flat,) = coalesce([by_memory], 1, x.rank)
+    tensors = result.out, x, filters, *result.operands
+    out, x, filters, *operands = (t.transposed(channels_last(x.rank)) for t in tensors)
+    s.add(mend_transposed, out, x, filters, flat, *operands, formula=result.formula, op=op)
 
 
 def _frame(sweep: Sweep) -> Sweep:
