@@ -1,13 +1,15 @@
 """One source serves every instruction set, whether or not this CPU can run it."""
 
 import re
+import sys
 
 import pytest
 
 import plait
-from plait.backends.cpu import dispatch, machine_code
+from plait.backends.cpu import CpuBackend, dispatch, machine_code
 from plait.backends.cpu.dsl import module_text
-from plait.backends.cpu.target import TARGETS, chosen_target
+from plait.backends.cpu.target import TARGETS, chosen_target, host_architecture
+from plait.options import Options
 from tests.backends.cpu.inspection import assembly
 from tests.models import model, noise
 
@@ -74,3 +76,17 @@ def test_a_target_that_cannot_run_here_is_an_error(monkeypatch):
     monkeypatch.setenv("PLAIT_CPU_TARGET", "sparc")
     with pytest.raises(plait.BackendError, match="PLAIT_CPU_TARGET is 'sparc', but this CPU runs"):
         plait.load(model("y = Neg(x)", x="float32[1]"))
+
+
+@pytest.mark.parametrize(
+    ("triple", "name"), [("x86_64-pc-windows-msvc", "x86_64"), ("arm64-apple-darwin24", "aarch64")]
+)
+def test_the_architecture_is_that_of_the_process(monkeypatch, triple, name):
+    monkeypatch.setattr("llvmlite.binding.get_process_triple", lambda: triple)
+    assert host_architecture() == name
+
+
+def test_another_system_does_not_share_cached_code(monkeypatch):
+    here = CpuBackend(Options()).version
+    monkeypatch.setattr(sys, "platform", "another")
+    assert CpuBackend(Options()).version != here

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -30,7 +31,8 @@ class CpuBackend(Backend):
         self.target = target = chosen_target()
         machine = f"{target.name}{target.features}, {target.l2_bytes} B of L2"
         machine += ", in halves" * target.splits_vectors
-        self.version = f"{machine}, llvmlite {llvmlite.__version__}"
+        # Object files and calling conventions differ between systems, which may share a cache.
+        self.version = f"{machine}, {sys.platform}, llvmlite {llvmlite.__version__}"
         self.precisions = ("f32", "bf16") if target.dot("bfloat") else ("f32",)
         # The model's clusters take turns with one arena, which then stays in the caches.
         self._frames = Blocks(partial(Memory, options.on_openmp))

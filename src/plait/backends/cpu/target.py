@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import os
-import platform
 import sys
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -96,8 +95,9 @@ TARGETS = {
 
 
 def host_architecture() -> str:
-    machine = platform.machine().lower()
-    return {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)
+    """Of the process. On Windows, `platform` tells the CPU's even where that emulates another."""
+    name = str(llvm.get_process_triple()).partition("-")[0]
+    return "aarch64" if name == "arm64" else name
 
 
 @cache
@@ -133,7 +133,7 @@ def chosen_target() -> Target:
     """The best target, or the one that `PLAIT_CPU_TARGET` names."""
     targets = {target.name: target for target in host_targets()}
     if not targets:
-        raise BackendError(f"the cpu backend has no target for {platform.machine()}")
+        raise BackendError(f"the cpu backend has no target for {host_architecture()}")
     name = os.environ.get("PLAIT_CPU_TARGET", "").strip().lower() or next(iter(targets))
     if name not in targets:
         raise BackendError(f"PLAIT_CPU_TARGET is {name!r}, but this CPU runs {', '.join(targets)}")
