@@ -29,9 +29,9 @@ class Weights:
         return block
 
 
-def pack(target: Array, source: Array | None) -> None:
+def pack(target: Array, source: Array) -> None:
     """A copy, in which threads share the work of a large one."""
-    if target.nbytes < _SHARED_BYTES or source is None:
+    if target.nbytes < _SHARED_BYTES:
         target[...] = source
         return
     axis = max(range(target.ndim), key=lambda axis: target.strides[axis] * (target.shape[axis] > 1))

@@ -112,7 +112,9 @@ class Schedule:
         if x == out:
             return
         if (target := out.array()) is not None:
-            pack(target, x.array())
+            source = x.array()
+            assert source is not None
+            pack(target, source)
             return
         out, x = coalesce([t.transposed(out.order) for t in (out, x)], 0, out.rank)
         last = out.rank - 1
