@@ -8,7 +8,7 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING
 
 from plait.errors import ModelError, UnsupportedError
-from plait.formats.tflite.contents import Operator, Quantisation, Tensor
+from plait.formats.tflite.contents import Operator, Tensor
 from plait.ir import Array, Dim, Value
 from plait.ir.builder import SMALL
 from plait.ops import Builder, Concat, Reshape
@@ -65,9 +65,6 @@ class Operation:
             raise ModelError(f"output {index} is missing")
         return self.operator.outputs[index]
 
-    def quantisation(self, index: int) -> Quantisation:
-        return _quantisation_of(self.tensor(index))
-
     def constant(self, index: int) -> Array:
         if (data := self.input(index).data) is None:
             raise UnsupportedError(f"input {index} must be a constant")
@@ -115,9 +112,3 @@ def _elements(b: Builder, value: Value) -> list[Dim]:
                 continue
         found += b.read_sizes(value)
     return found
-
-
-def _quantisation_of(tensor: Tensor) -> Quantisation:
-    if tensor.quantisation is None:
-        raise ModelError(f"expected the tensor {tensor.name!r} to have a scale and a zero point")
-    return tensor.quantisation

@@ -14,7 +14,7 @@ from plait.ir import F32, Value
 from plait.ops.composites import LogSoftmax
 from plait.ops.elementwise import Expm1
 
-_RANGES = {
+RECTIFIERS = {
     "RELU": (0.0, math.inf),
     "RELU6": (0.0, 6.0),
     "RELU_0_TO_1": (0.0, 1.0),
@@ -32,9 +32,9 @@ def _last_axis(op: Operation) -> int:
     return op.b.need.axis(-1, op.input(0).rank)
 
 
-@plain(*_RANGES)
+@plain(*RECTIFIERS)
 def relu(op: Operation) -> Value:
-    return clamped(op.b, _floats(op), *_RANGES[op.type])
+    return clamped(op.b, _floats(op), *RECTIFIERS[op.type])
 
 
 @plain("LOGISTIC")

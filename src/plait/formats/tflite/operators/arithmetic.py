@@ -135,8 +135,9 @@ def select(op: Operation) -> Value:
     return b.where(condition, x, y)
 
 
-@plain("CAST")
+@on_stored("CAST")
 def cast(op: Operation) -> Value:
+    """It takes no notice of scales."""
     return op.b.cast(op.input(0), op.result().dtype)
 
 

@@ -172,16 +172,21 @@ def bidirectional_lstm(op: Operation, product: Product = float_product) -> list[
     return in_both_directions(op, forward, backward, aux=39)
 
 
+def svdf_sums(op: Operation, newest: Value, weights: Value) -> Value:
+    """Add [batch, filters] to the history, and weigh that in the type of `weights`."""
+    b, rank, batch, (filters, memory) = op.b, op.options.rank, newest.shape[0], weights.shape
+    b.need.that(rank > 0, f"expected a positive rank, found {rank}")
+    history = b.reshape(state_of(op, 4, batch, filters * memory), (batch, filters, memory))
+    history = b.apply(ops.Concat(2), cut(b, history, 2, 1, memory - 1), inserted(b, newest, 2))
+    op.assign(4, history)
+    terms = b.mul(b.cast(history, weights.dtype), weights)
+    units = b.reshape(terms, (batch, filters // rank, rank * memory))
+    return biased(b, without(b, b.apply(ops.ReduceSum((2,)), units), [2]), op.optional(3))
+
+
 @plain("SVDF")
 def svdf(op: Operation, product: Product = float_product) -> Value:
     """Each filter weighs the last few values of one feature, and `rank` filters make a unit."""
-    b, x, weights, rank = op.b, op.input(0, 2), op.input(2, 2), op.options.rank
-    b.need.that(rank > 0, f"expected a positive rank, found {rank}")
-    batch, (filters, memory) = x.shape[0], weights.shape
-    history = b.reshape(state_of(op, 4, batch, filters * memory), (batch, filters, memory))
-    newest = inserted(b, product(op, b, x, [1]), 2)
-    history = b.apply(ops.Concat(2), cut(b, history, 2, 1, memory - 1), newest)
-    op.assign(4, history)
-    terms = b.reshape(b.mul(history, weights), (batch, filters // rank, rank * memory))
-    y = without(b, b.apply(ops.ReduceSum((2,)), terms), [2])
-    return squashed(op, b, biased(b, y, op.optional(3)))
+    b, weights = op.b, op.input(2, 2)
+    b.need.kind("f", weights.type)
+    return squashed(op, b, svdf_sums(op, product(op, b, op.input(0, 2), [1]), weights))

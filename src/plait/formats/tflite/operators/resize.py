@@ -12,6 +12,9 @@ _AXES = (1, 2)
 
 
 def old_and_new_sizes(op: Operation) -> list[tuple[Dim, Dim]]:
+    if op.type == "RESIZE_BILINEAR":
+        both = op.options.align_corners and op.options.half_pixel_centers
+        op.b.need.that(not both, "it cannot align both corners and centres")
     pairs = list(zip(op.input(0, 4).shape[1:3], op.sizes(1, 2), strict=True))
     for size in (*pairs[0], *pairs[1]):
         op.b.need.at_most(1, size, "expected a size of at least {}, found {}")
@@ -21,8 +24,6 @@ def old_and_new_sizes(op: Operation) -> list[tuple[Dim, Dim]]:
 @plain("RESIZE_BILINEAR")
 def resize_bilinear(op: Operation) -> Value:
     b, x, options, pairs = op.b, op.input(0), op.options, old_and_new_sizes(op)
-    both = options.align_corners and options.half_pixel_centers
-    b.need.that(not both, "it cannot align both corners and centres")
     alignment = "half_pixel" if options.half_pixel_centers else "asymmetric"
     old, new = zip(*pairs, strict=True)
     scales = b.div(b.cast(b.extents(new), F32), b.cast(b.extents(old), F32))

@@ -105,10 +105,7 @@ def transpose(op: Operation) -> Value:
 @on_stored("CONCATENATION")
 def concatenation(op: Operation) -> Value:
     parts = op.inputs
-    require_one_scale(op, range(len(parts)))
     joined = op.b.apply(ops.Concat(op.b.need.axis(op.options.axis, parts[0].rank)), *parts)
-    if op.options.fused_activation_function and op.result().quantisation:
-        raise UnsupportedError("a fused activation is not supported on quantised tensors")
     return activated(op, joined)
 
 

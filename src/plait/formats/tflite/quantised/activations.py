@@ -9,17 +9,12 @@ import numpy as np
 
 from plait import ops
 from plait.formats.tflite.operation import Operation
+from plait.formats.tflite.operators.activations import RECTIFIERS
 from plait.formats.tflite.quantised import interpolated, short_curves
 from plait.formats.tflite.quantised.coding import BYTES, codings, looked_up, quantised
 from plait.formats.tflite.quantised.fixed_point import scaled
 from plait.ir import F32, F64, I32, Array, Value
 
-_RANGES = {
-    "RELU": (0.0, math.inf),
-    "RELU6": (0.0, 6.0),
-    "RELU_0_TO_1": (0.0, 1.0),
-    "RELU_N1_TO_1": (-1.0, 1.0),
-}
 # Evaluated in float64, so that the tables do not depend on the machine's float32 library.
 _CURVES: dict[str, Callable[[Array], Array]] = {
     "COS": np.cos,
@@ -32,9 +27,9 @@ _CURVES: dict[str, Callable[[Array], Array]] = {
 }
 
 
-@quantised(*_RANGES)
+@quantised(*RECTIFIERS)
 def relu(op: Operation) -> Value:
-    b, (source, result), within = op.b, codings(op, 1), _RANGES[op.type]
+    b, (source, result), within = op.b, codings(op, 1), RECTIFIERS[op.type]
     steps = source.steps(b, op.input(0))
     if source.scale == result.scale:
         return result.stored(b, steps, within)

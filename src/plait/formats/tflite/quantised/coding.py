@@ -14,9 +14,9 @@ from plait.errors import ModelError, UnsupportedError
 from plait.formats.tflite import registry
 from plait.formats.tflite.contents import Quantisation, Tensor
 from plait.formats.tflite.operation import Operation
+from plait.formats.tflite.operators.fused import clamped
 from plait.formats.tflite.quantised.fixed_point import (
     Multiplier,
-    clamped,
     compact,
     nearest,
     plus,
@@ -34,23 +34,17 @@ Range: TypeAlias = tuple[float, float]
 UNBOUNDED: Range = (-math.inf, math.inf)
 
 
-def _registers(
-    register: Callable[[registry.Lowering], object],
-) -> Callable[[registry.L], registry.L]:
+def quantised(*types: str) -> Callable[[registry.L], registry.L]:
     def quietly(lowering: registry.L) -> registry.L:
         # Ratios of scales may overflow. `Multiplier` refuses those, and tables saturate.
         def lower(op: Operation) -> Value | Sequence[Value]:
             with np.errstate(all="ignore"):
                 return lowering(op)
 
-        register(lower)
+        registry.quantised(*types)(lower)
         return lowering
 
     return quietly
-
-
-def quantised(*types: str) -> Callable[[registry.L], registry.L]:
-    return _registers(registry.quantised(*types))
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import numpy as np
 from plait import ops
 from plait.errors import ModelError, UnsupportedError
 from plait.formats.tflite.operation import Operation
+from plait.formats.tflite.operators.fused import clamped
 from plait.formats.tflite.operators.indexing import embedding_lookup
 from plait.formats.tflite.quantised.coding import (
     ACTIVATIONS,
@@ -18,7 +19,7 @@ from plait.formats.tflite.quantised.coding import (
     followed_by,
     quantised,
 )
-from plait.formats.tflite.quantised.fixed_point import clamped, compact, plus, rounded
+from plait.formats.tflite.quantised.fixed_point import compact, plus, rounded
 from plait.formats.tflite.registry import hybrid
 from plait.ir import F32, I32, Array, Value
 from plait.ops import Builder
@@ -73,12 +74,6 @@ def _requantised(b: Builder, x: Value, old: Coding, new: Coding) -> Value:
     if old.scale == new.scale:
         return new.stored(b, old.steps(b, x))
     return new.rescaled(b, old.steps(b, x), old.multiplier_to(new), huge=old.dtype == I32)
-
-
-@quantised("CAST")
-def cast(op: Operation) -> Value:
-    """It takes no notice of scales."""
-    return op.b.cast(op.input(0), op.result().dtype)
 
 
 @quantised("CONCATENATION")

@@ -61,10 +61,6 @@ def plus(b: Builder, x: Value, amount: ArrayLike) -> Value:
     return b.add(x, compact(b, amount, x.dtype)) if np.any(amount) else x
 
 
-def clamped(b: Builder, x: Value, low: float, high: float) -> Value:
-    return b.minimum(b.maximum(x, low), high)
-
-
 def scaled(
     b: Builder, x: Value, by: Multiplier, *, signed: bool = True, huge: bool = False
 ) -> Value:

@@ -13,12 +13,16 @@ import numpy as np
 from plait import ops
 from plait.errors import ModelError, UnsupportedError
 from plait.formats.tflite.operation import Operation
-from plait.formats.tflite.operators.fused import along, biased
-from plait.formats.tflite.operators.recurrent import in_one_direction, over_time, state_of
-from plait.formats.tflite.operators.shapes import inserted, pieces, without
-from plait.formats.tflite.operators.slices import cut
+from plait.formats.tflite.operators.fused import along, biased, clamped
+from plait.formats.tflite.operators.recurrent import (
+    in_one_direction,
+    over_time,
+    state_of,
+    svdf_sums,
+)
+from plait.formats.tflite.operators.shapes import pieces
 from plait.formats.tflite.quantised.coding import Coding, looked_up, quantised
-from plait.formats.tflite.quantised.fixed_point import Multiplier, clamped, divided, scaled
+from plait.formats.tflite.quantised.fixed_point import Multiplier, divided, scaled
 from plait.formats.tflite.quantised.short_curves import HIGHEST, LOWEST, logistic_table, tanh_table
 from plait.ir import I32, Array, Value
 from plait.ops import Builder
@@ -47,21 +51,14 @@ def lstm(op: Operation) -> Value:
 @quantised("SVDF")
 def svdf(op: Operation) -> Value:
     """As in the reference kernel, only the range of the result stands for the activation."""
-    b, x, weights, rank = op.b, op.input(0, 2), op.input(2, 2), op.options.rank
-    b.need.that(rank > 0, f"expected a positive rank, found {rank}")
+    b, x, memory = op.b, op.input(0, 2), Coding.of(op.tensor(4), _INT16)
     source, result = Coding.of(op.tensor(0), _INT8), Coding.of(op.result(), _INT8)
-    memory, batch, (filters, length) = Coding.of(op.tensor(4), _INT16), x.shape[0], weights.shape
     matrix, zero = b.transpose_matrices(op.input(1, 2)), b.constant(0, x.dtype)
     by = Multiplier.of(source.scale * _weight_scale(op, 1) / memory.scale)
     features = scaled(b, b.apply(IntegerMatMul(), x, matrix, source.zero_point(b), zero), by)
-    newest = inserted(b, b.cast(_short(b, features), memory.dtype), 2)
-    history = b.reshape(state_of(op, 4, batch, filters * length), (batch, filters, length))
-    history = b.apply(ops.Concat(2), cut(b, history, 2, 1, length - 1), newest)
-    op.assign(4, history)
-    terms = b.mul(b.cast(history, I32), b.cast(weights, I32))
-    sums = b.apply(ops.ReduceSum((2,)), b.reshape(terms, (batch, filters // rank, rank * length)))
+    sums = svdf_sums(op, b.cast(_short(b, features), memory.dtype), b.cast(op.input(2, 2), I32))
     by = Multiplier.of(memory.scale * _weight_scale(op, 2, _INT16) / result.scale)
-    return result.rescaled(b, biased(b, without(b, sums, [2]), op.optional(3)), by, huge=True)
+    return result.rescaled(b, sums, by, huge=True)
 
 
 class _Lstm:

@@ -23,9 +23,7 @@ _FLOAT32_BITS = 24
 
 @quantised("RESIZE_BILINEAR")
 def resize_bilinear(op: Operation) -> Value:
-    b, x, options, pairs = op.b, op.input(0), op.options, old_and_new_sizes(op)
-    both = options.align_corners and options.half_pixel_centers
-    b.need.that(not both, "it cannot align both corners and centres")
+    b, x, pairs = op.b, op.input(0), old_and_new_sizes(op)
     signed = codings(op, 1)[0].dtype.kind == "i"
     bits = _SIGNED_BITS if signed else _UNSIGNED_BITS
     strides = [_stride(op, old, new, bits) for old, new in pairs]
