@@ -176,6 +176,17 @@ def test_a_hybrid_dense_layer(per_channel, asymmetric):
     assert_within(HYBRID_TOLERANCE, *single("FULLY_CONNECTED", operands, np.float32, None, table))
 
 
+@pytest.mark.parametrize(
+    ("dtype", "origin", "spec", "complaint"),
+    [(np.uint8, 128, None, "zero points of 0"), (np.int8, 0, [1], "quant_spec")],
+)
+def test_other_hybrid_schemes_are_refused(dtype, origin, spec, complaint):
+    operands = Coded(floats((2, 4))), Coded(integers((3, 4), dtype), (0.1, origin), True), None
+    table = options("FullyConnected", quant_spec=spec)
+    with pytest.raises(plait.UnsupportedError, match=complaint):
+        run_plait(*single("FULLY_CONNECTED", operands, np.float32, None, table))
+
+
 @pytest.mark.parametrize("asymmetric", [False, True])
 def test_a_hybrid_batch_of_products(asymmetric):
     x, weights, _ = under_floats((4, 5, 37), (37, 11), 1, per_channel=False)

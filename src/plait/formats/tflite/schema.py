@@ -100,7 +100,9 @@ _LAYOUTS = {
     "SVDF": Layout(6, f"rank:i {_FUSED} {_ASYMMETRIC}"),
     "RNN": Layout(7, f"{_FUSED} {_ASYMMETRIC}"),
     "FULLY_CONNECTED": Layout(
-        8, f"{_FUSED} weights_format:b keep_num_dims:? {_ASYMMETRIC} quantized_bias_type:b"
+        8,
+        f"{_FUSED} weights_format:b keep_num_dims:? {_ASYMMETRIC} quantized_bias_type:b "
+        "quant_spec:*B",
     ),
     "SOFTMAX": Layout(9, "beta:f"),
     "CONCATENATION": Layout(10, f"axis:i {_FUSED}"),

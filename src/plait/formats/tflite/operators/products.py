@@ -15,6 +15,8 @@ def dense_operands(op: Operation) -> tuple[Value, Value, Shape]:
     b, x, weights = op.b, op.input(0), op.input(1, 2)
     if op.options.weights_format:
         raise UnsupportedError("shuffled weights are not supported")
+    if op.options.quant_spec:
+        raise UnsupportedError("a quant_spec, as for activations of 4 bits, is not supported")
     units, depth = weights.shape
     b.need.at_most(1, depth, "expected weights with at least {} column, found {}")
     if op.options.keep_num_dims:

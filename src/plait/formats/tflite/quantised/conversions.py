@@ -102,7 +102,7 @@ def symmetric_weights(op: Operation, index: int, axis: int) -> Weights:
     """Those under float activations. Old files declare them as uint8, but hold int8."""
     tensor = op.tensor(index)
     weights = Weights.of(tensor, axis)
-    if tensor.element != "uint8" and weights.zeros.any():
+    if weights.zeros.any():
         raise UnsupportedError(f"{tensor.name!r} must have zero points of 0 under floats")
     return Weights(np.dtype(np.int8), weights.scales, np.zeros(1, np.int64))
 
