@@ -53,6 +53,15 @@ def test_arithmetic_with_an_activation_is_exact(type_, backend):
     assert_exact(*pairs(type_, np.int8, CODINGS[0], table), backends=[backend])
 
 
+@pytest.mark.parametrize("scales", [(2**-10, 2**-12), (2**-11, 1 / 1023.9)])
+@pytest.mark.parametrize("type_", ["ADD", "SUB"])
+def test_int16_in_powers_of_two_is_rounded_as_the_options_say(type_, scales):
+    operands = [Coded(integers(99, np.int16, i), (scale, 0)) for i, scale in enumerate(scales)]
+    for table in (options(type_.title()), None):
+        case = single(type_, operands, np.int16, (2**-10, 0), table)
+        assert_exact(*case, backends=["reference"])
+
+
 @pytest.mark.parametrize("codings", CODINGS)
 def test_a_squared_difference_is_exact(codings):
     assert_exact(*pairs("SQUARED_DIFFERENCE", np.int8, codings))
@@ -103,6 +112,12 @@ def test_a_leaky_rectifier_is_exact(dtype, alpha):
 @pytest.mark.parametrize("dtype", BYTES)
 def test_a_parametric_rectifier_is_exact(dtype):
     assert_exact(*pairs("PRELU", dtype, ((0.05, 140), (0.004, 90), (0.03, 70))))
+
+
+def test_a_parametric_rectifier_of_int16_has_slopes_of_int8():
+    x, slopes = integers((9, 64), np.int16), integers(64, np.int8)
+    operands = Coded(x, (0.001, 0)), Coded(slopes, (0.004, 3), constant=True)
+    assert_exact(*single("PRELU", operands, np.int16, (0.0013, 0)), backends=["reference"])
 
 
 @pytest.mark.parametrize(

@@ -99,7 +99,7 @@ def _subgraph(
 
 
 def _options(operator: Table, layout: schema.Layout | None) -> SimpleNamespace:
-    """A table that is absent, or is another operator's, gives the defaults."""
+    """A table that is absent, or is another operator's, gives zeros, as it does in LiteRT."""
     if layout is None:
         return SimpleNamespace()
     tag_slot = 3 if layout.union == 1 else 11
@@ -113,7 +113,7 @@ def _options(operator: Table, layout: schema.Layout | None) -> SimpleNamespace:
         elif code.startswith("*"):
             options[name] = tuple(table.array(slot, code[1]).tolist()) if table else ()
         else:
-            options[name] = table.number(slot, code, default) if table else default
+            options[name] = table.number(slot, code, default) if table else 0
     return SimpleNamespace(**options)
 
 

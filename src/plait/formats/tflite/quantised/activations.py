@@ -11,7 +11,7 @@ from plait import ops
 from plait.formats.tflite.operation import Operation
 from plait.formats.tflite.operators.activations import RECTIFIERS
 from plait.formats.tflite.quantised import interpolated, short_curves
-from plait.formats.tflite.quantised.coding import BYTES, codings, looked_up, quantised
+from plait.formats.tflite.quantised.coding import BYTES, Coding, codings, looked_up, quantised
 from plait.formats.tflite.quantised.fixed_point import scaled
 from plait.ir import F32, F64, I32, Array, Value
 
@@ -45,10 +45,11 @@ def absolute(op: Operation) -> Value:
 
 @quantised("LEAKY_RELU", "PRELU")
 def leaky_relu(op: Operation) -> Value:
-    b, (source, *slopes, result) = op.b, codings(op, 2 if op.type == "PRELU" else 1)
+    b, (source, result) = op.b, codings(op, 1)
     steps = source.steps(b, op.input(0))
-    if slopes:
-        leaked, slope = b.mul(steps, slopes[0].steps(b, op.input(1))), slopes[0].scale
+    if op.type == "PRELU":
+        slopes = Coding.of(op.tensor(1), BYTES)  # Under int16 too.
+        leaked, slope = b.mul(steps, slopes.steps(b, op.input(1))), slopes.scale
     else:
         leaked, slope = steps, np.float32(op.options.alpha)
     below = scaled(b, leaked, source.multiplier_to(result, slope))

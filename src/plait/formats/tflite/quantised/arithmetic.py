@@ -7,7 +7,7 @@ from dataclasses import replace
 from plait.formats.tflite.operation import Operation
 from plait.formats.tflite.operators.fused import activation_range
 from plait.formats.tflite.quantised.coding import BYTES, Coding, codings, quantised
-from plait.formats.tflite.quantised.fixed_point import Multiplier, scaled
+from plait.formats.tflite.quantised.fixed_point import Multiplier, divided, scaled
 from plait.formats.tflite.registry import LOWERINGS
 from plait.ir import Value
 
@@ -31,12 +31,27 @@ def _in_one_scale(op: Operation, bits: int) -> tuple[Value, Value, float]:
     return x, y, common / 2**bits
 
 
+def _shifted(op: Operation) -> list[Value] | None:
+    """The steps of both inputs in the result's scale, if the kernel gets there by one shift."""
+    *sources, result = codings(op, 2)
+    if result.dtype.itemsize == 1 or not op.options.pot_scale_int16 or result.exponent is None:
+        return None
+    shifts = [result.exponent - each.exponent for each in sources if each.exponent is not None]
+    if len(shifts) < 2 or min(shifts) != 0 or max(shifts) > 30:
+        return None
+    steps = (source.steps(op.b, op.input(index)) for index, source in enumerate(sources))
+    return [divided(op.b, x, bits) for x, bits in zip(steps, shifts, strict=True)]
+
+
 @quantised("ADD", "SUB")
 def add(op: Operation) -> Value:
     b, result = op.b, Coding.of(op.result())
+    combine = b.add if op.type == "ADD" else b.sub
+    if pair := _shifted(op):
+        return result.stored(b, combine(pair[0], pair[1]), activation_range(op))
     x, y, step = _in_one_scale(op, 20 if result.dtype.itemsize == 1 else 15)
-    total, by = b.add(x, y) if op.type == "ADD" else b.sub(x, y), step / float(result.scale)
-    return result.rescaled(b, total, Multiplier.of(by), activation_range(op))
+    by = Multiplier.of(step / float(result.scale))
+    return result.rescaled(b, combine(x, y), by, activation_range(op))
 
 
 @quantised("SQUARED_DIFFERENCE")

@@ -74,6 +74,12 @@ class Coding:
         return int(np.iinfo(self.dtype).max)
 
     @property
+    def exponent(self) -> int | None:
+        """That of a scale which the kernels take for a power of two."""
+        exact = math.log2(self.scale)
+        return round(exact) if abs(exact - round(exact)) < 1e-3 else None
+
+    @property
     def all_steps(self) -> Array:
         """Every integer of the type, from the lowest up, less the zero point."""
         return np.arange(self.lowest, self.highest + 1) - self.zero

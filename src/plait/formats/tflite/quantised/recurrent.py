@@ -5,7 +5,6 @@ Every rounding is the reference kernel's, since the state would gather any diffe
 
 from __future__ import annotations
 
-import math
 from dataclasses import replace
 
 import numpy as np
@@ -71,13 +70,13 @@ class _Lstm:
         self.hidden = Coding.of(op.tensor(_HIDDEN_STATE), _INT8)
         self.unprojected = Coding.of(op.operator.intermediates[4], _INT8)
         self.cell = Coding.of(op.tensor(_CELL_STATE), _INT16)
-        exponent = math.log2(self.cell.scale)
-        self.whole_bits = 15 + round(exponent)
-        if abs(exponent - round(exponent)) >= 1e-3 or not 0 <= self.whole_bits <= 6:
+        exponent = self.cell.exponent
+        if exponent is None or not -15 <= exponent <= -9:
             found = f"found {self.cell.scale:g}"
             raise ModelError(
                 f"expected a power of two from 2**-15 to 2**-9 as a cell's scale, {found}"
             )
+        self.whole_bits = 15 + exponent
 
     def run(self, x: Value) -> Value:
         op, b = self.op, self.op.b
