@@ -4,13 +4,37 @@ from ai_edge_litert.interpreter import OpResolverType
 
 import plait
 from tests.formats.tflite.agreement import assert_agrees, assert_same
-from tests.formats.tflite.cases import CASES, floats
+from tests.formats.tflite.cases import CASES, Case, floats
 from tests.formats.tflite.files import Graph, Reference, load, options, run_plait
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.type)
 def test_an_operator_agrees_with_litert(case):
     assert_agrees(*case.build())
+
+
+def assert_agrees_in_numpy(content, *inputs):
+    assert_same(run_plait(content, *inputs, backends=["reference"]), Reference(content)(*inputs))
+
+
+@pytest.mark.parametrize(
+    ("type_", "operands", "dtype"),
+    [
+        ("FLOOR_DIV", (np.int32([-(2**31), 2**31 - 1]), [3, -3]), np.int32),
+        ("SIGN", (np.float32([np.nan, -np.inf, 0]),), np.float32),
+        ("SCATTER_ND", ([[1], [1], [0]], np.array([True, False, False]), [3]), np.bool_),
+    ],
+)
+def test_edges_agree_with_litert(type_, operands, dtype):
+    content, inputs = Case(type_, operands, None, (dtype,)).build()
+    assert_agrees_in_numpy(content, *inputs)
+
+
+@pytest.mark.parametrize("element", ["int4", "uint4", "int2"])
+def test_a_cast_to_less_than_a_byte_saturates(element):
+    g, x = Graph(), np.float32([-300, -9, -1.7, -0.5, 0.7, 1.5, 7.5, 16, 300])
+    g.output(g.apply("CAST", [g.apply("CAST", [g.input(x.shape)], dtype=element)]))
+    assert_agrees_in_numpy(g.content(), x)
 
 
 @pytest.mark.parametrize("lengths", [[1, 16], [4, 8]])

@@ -6,9 +6,10 @@ import math
 
 from plait import ops
 from plait.formats.tflite.operation import Operation
-from plait.formats.tflite.operators.fused import activated
+from plait.formats.tflite.operators.fused import activated, clamped
 from plait.formats.tflite.registry import on_stored, plain
-from plait.ir import Value, elements
+from plait.formats.tflite.schema import PACKED_BITS
+from plait.ir import F32, Value, elements
 from plait.ops import Builder
 from plait.ops.conversion import BitCast
 from plait.ops.elementwise import Mod, Round, Shift, Trigonometric, Xor
@@ -96,13 +97,15 @@ def floor_div(op: Operation) -> Value:
     b, x, y = op.b, op.input(0), op.input(1)
     if elements.kind(x.dtype) == "f":
         return b.apply(ops.Floor(), b.div(x, y))
-    return b.div(b.sub(x, b.apply(Mod(floored=True), x, y)), y)
+    # Taking the remainder from x first could overflow.
+    agree = b.apply(ops.Equal(), *(b.apply(Mod(floored), x, y) for floored in (True, False)))
+    return b.where(agree, b.div(x, y), b.sub(b.div(x, y), 1))
 
 
 @plain("SIGN")
 def sign(op: Operation) -> Value:
     b, x = op.b, op.input(0)
-    return b.sub(b.cast(_less(b, 0, x), x.dtype), b.cast(_less(b, x, 0), x.dtype))
+    return b.where(_less(b, 0, x), 1, b.where(_less(b, x, 0), b.cast(b.constant(-1), x.dtype), x))
 
 
 @plain("ATAN2")
@@ -137,8 +140,12 @@ def select(op: Operation) -> Value:
 
 @on_stored("CAST")
 def cast(op: Operation) -> Value:
-    """It takes no notice of scales."""
-    return op.b.cast(op.input(0), op.result().dtype)
+    """It takes no notice of scales. Integers narrower than a byte saturate."""
+    b, x, result = op.b, op.input(0), op.result()
+    if bits := PACKED_BITS.get(result.element):
+        low = -(1 << bits - 1) if result.dtype.kind == "i" else 0
+        x = clamped(b, b.cast(x, F32), low, low + (1 << bits) - 1)
+    return b.cast(x, result.dtype)
 
 
 @plain("BITCAST")

@@ -12,7 +12,7 @@ from plait.formats.tflite.operation import Operation
 from plait.formats.tflite.operators.generators import filled, positions_along
 from plait.formats.tflite.operators.shapes import inserted, require_one_scale
 from plait.formats.tflite.registry import on_stored, plain
-from plait.ir import I64, Dim, Value, dims
+from plait.ir import I32, I64, Dim, Value, dims
 from plait.ops import Builder
 from plait.ops.elementwise import Mod
 from plait.ops.indexing import GatherElements, ScatterND
@@ -82,10 +82,12 @@ def embedding_lookup(op: Operation) -> Value:
 
 @plain("SCATTER_ND")
 def scatter_nd(op: Operation) -> Value:
-    b, updates = op.b, op.input(1)
+    """Updates of one place add up, so a boolean is true if any of its updates is."""
+    b, given = op.b, op.input(1)
+    updates = b.cast(given, I32) if given.dtype.kind == "b" else given
     zeros = filled(b, b.constant(0, updates.dtype), op.sizes(2))
-    combine = None if updates.dtype.kind == "b" else ops.Add()
-    return b.apply(ScatterND(combine=combine), zeros, _addresses(b, zeros, op.input(0)), updates)
+    places = _addresses(b, zeros, op.input(0))
+    return b.cast(b.apply(ScatterND(combine=ops.Add()), zeros, places, updates), given.dtype)
 
 
 @plain("SPARSE_TO_DENSE")
