@@ -126,11 +126,14 @@ def hub(tmp_path):
         ("hf://org/repo@v1.0", "v1.0", None),
         ("hf://org/repo/onnx/a@b.onnx", "main", "onnx/a@b.onnx"),
         ("hf://org/repo@refs/pr/3/a.onnx", "refs/pr/3", "a.onnx"),
+        ("hf://org/repo@refs/convert/onnx/a.onnx", "refs/convert/onnx", "a.onnx"),
+        ("hf://models/org/repo/a.onnx", "main", "a.onnx"),
         ("hf://org/repo@fix%2Fit/a.onnx", "fix/it", "a.onnx"),
     ],
 )
 def test_addresses(text, revision, file):
-    assert parse_address(text) == Address("org/repo", revision, file)
+    address = Address("org/repo", revision, file)
+    assert parse_address(text) == parse_address(str(address)) == address
 
 
 @pytest.mark.parametrize("text", ["hf://", "hf://repo", "hf://org/repo@", "hf://org//file"])
@@ -171,6 +174,7 @@ def test_candidates_are_listed_as_addresses(hub):
         ("hf://org/repo@v9", None, "has no revision 'v9'"),
         ("hf://org/other", None, "there is no such repository"),
         ("hf://org/a b", None, "does not name a repository"),
+        ("hf://org/repo//a.onnx", None, "or a file"),
         ("hf://org/repo", (403, {"X-Error-Code": "GatedRepo"}), "is gated"),
         ("hf://org/repo", (503, {}), "HTTP 503"),
         ("hf://org/repo", (200, {}, b"<html>Sign in to the Wi-Fi"), "cannot be reached"),

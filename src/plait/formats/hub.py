@@ -16,7 +16,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from http import HTTPStatus
 from pathlib import Path, PurePosixPath
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 from plait.errors import ModelError
 from plait.formats.digest import data_locations
@@ -25,8 +25,11 @@ DEFAULT_FILE = "onnx/model.onnx"
 # Seconds to wait for the listing: briefly, where an earlier download can serve instead.
 TIMEOUT, TIMEOUT_WHEN_CACHED = 30.0, 2.0
 
+# The only revisions whose slashes need no escape.
+_REF = r"refs/(?:pr/\d+|convert/[\w.-]+)"
+# The hub's own client writes the repository's kind first.
 _ADDRESS = re.compile(
-    r"hf://(?P<repo>[^/@]+/[^/@]+)(?:@(?P<revision>refs/pr/\d+|[^/]+))?(?:/(?P<file>.*))?"
+    rf"hf://(?:models/)?(?P<repo>[^/@]+/[^/@]+)(?:@(?P<revision>{_REF}|[^/]+))?(?:/(?P<file>.*))?"
 )
 
 _log = logging.getLogger(__name__)
@@ -39,7 +42,8 @@ class Address:
     file: str | None
 
     def __str__(self) -> str:
-        revision = "" if self.revision == "main" else f"@{self.revision}"
+        name = quote(self.revision, safe="/" if re.fullmatch(_REF, self.revision) else "")
+        revision = "" if name == "main" else f"@{name}"
         return f"hf://{self.repo}{revision}{f'/{self.file}' if self.file else ''}"
 
 
@@ -125,8 +129,8 @@ def _snapshot(address: Address) -> Snapshot:
     try:
         cached = _remembered(address) or _found_in_cache(address)
         timeout = TIMEOUT_WHEN_CACHED if cached else TIMEOUT
-    except errors.HFValidationError as error:
-        raise ModelError(f"{address} does not name a repository: {error}") from None
+    except ValueError as error:
+        raise ModelError(f"{address} does not name a repository or a file: {error}") from None
     try:
         info = model_info(address.repo, revision=address.revision, timeout=timeout)
     except errors.RevisionNotFoundError:
