@@ -54,7 +54,8 @@ class Crew(ABC):
         """The next job, which is run without the lock."""
 
     def recruit(self) -> None:
-        if self._is_stopped or not self.has_job():
+        # A thread too many is woken as well. It leaves, and wakes the next.
+        if self._is_stopped or not (self._threads > self.node.threads or self.has_job()):
             return
         if self._idle:
             self._idle -= 1

@@ -81,7 +81,7 @@ class Described:
 
 class Background(Protocol):
     def recruit(self) -> None:
-        """Start any threads that the settings now allow. The run's lock is held."""
+        """Start or dismiss threads, as the settings now say. The run's lock is held."""
 
     def stop(self) -> None:
         """The run's lock is held."""
