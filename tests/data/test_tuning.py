@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import threading
 import time
 import weakref
 from types import SimpleNamespace
@@ -10,9 +11,12 @@ import numpy as np
 import pytest
 
 from plait import data
+from plait.data.tuning import tuner
 from plait.data.tuning.model import Costs, Limits, Model, Parameter, wait_at_buffer
 from plait.data.tuning.optimisers import OPTIMISERS
-from plait.options import allowed_threads, available_memory
+from plait.data.tuning.tuner import Tuner
+from plait.options import available_memory
+from tests.data.clocks import Clocks
 from tests.data.conftest import pipeline_threads, until
 
 NOBODY = Costs(0, 0, 0, 0)
@@ -72,74 +76,132 @@ def test_the_buffers_keep_to_the_ram_budget(algorithm):
     assert 0 < sum(OPTIMISERS[algorithm](model, [0, 1, 0, 1])[:2]) <= 10
 
 
-def drain_until(iterator, condition):
-    deadline = time.monotonic() + 60
-    while not condition(iterator.stats()):
-        assert time.monotonic() < deadline, iterator.stats()
-        next(iterator)
+@pytest.fixture
+def clocks(monkeypatch):
+    """The tuner's thread does not start by itself: a test holds the rounds."""
+    monkeypatch.setattr(Tuner, "start", lambda _: None)
+    return Clocks(monkeypatch)
 
 
-def compute(seconds):
-    end = time.thread_time() + seconds
-    while time.thread_time() < end:
-        pass
+def after_rounds(count, iterator, clocks):
+    """The last stage's statistics. The consumer spends 0.1 ms on each element."""
+    for _ in range(count):
+        for _ in itertools.islice(iterator, 100):
+            clocks.compute(1e-4)
+        iterator._tuner._measure()
+        iterator._tuner._retune()
+    return iterator.stats().stages[-1]
 
 
 @on_both
-def test_threads_follow_the_workload(algorithm):
+def test_threads_follow_the_workload(algorithm, clocks):
     wait = [0.02]
-    dataset = ENDLESS.map(lambda x: time.sleep(wait[0]) if wait[0] else x)
+    dataset = ENDLESS.map(lambda _: clocks.wait(wait[0]) or clocks.compute(1e-6))
     with iter(dataset.with_options(algorithm=algorithm)) as iterator:
-        assert not pipeline_threads()
-        drain_until(iterator, lambda stats: stats.stages[-1].parallelism > 16)
+        assert after_rounds(2, iterator, clocks).parallelism > 16
         wait[0] = 0
-        drain_until(iterator, lambda stats: stats.stages[-1].parallelism == 1)
-        until(lambda: (next(iterator), len(pipeline_threads()))[1] == 1)
+        # A round learns nothing while the consumer lives on what was buffered.
+        assert any(not after_rounds(1, iterator, clocks).buffer_size for _ in range(30))
+        after_rounds(12, iterator, clocks)
+        assert iterator.stats().stages[-1].parallelism == 1
+        until(lambda: not pipeline_threads())
 
 
-def test_a_settled_tuner_sleeps_until_the_workload_changes(monkeypatch):
+@pytest.mark.parametrize("stage", ["map", "interleave"])
+@pytest.mark.usefixtures("clocks")
+def test_idle_threads_leave_when_the_tuner_wants_none(stage):
+    barrier = threading.Barrier(8, timeout=30)
+
+    def together(x):
+        if x < 8:
+            barrier.wait()
+        return range(99)
+
+    with iter(getattr(data.from_items(range(99)), stage)(together)) as iterator:
+        iterator._root.threads = 8
+        next(iterator)
+        (crew,) = iterator._run.backgrounds
+        until(lambda: crew._idle == 8)
+        with crew.lock:
+            iterator._root.threads = 0
+            crew.recruit()
+        until(lambda: not pipeline_threads())
+        assert len(list(itertools.islice(iterator, 50))) == 50
+
+
+def test_a_settled_tuner_sleeps_until_the_workload_changes(monkeypatch, clocks):
+    monkeypatch.setattr(tuner, "_BRIEF_PERIOD", 0.001)
     wait, naps = [0], []
-    with iter(ENDLESS.map(lambda x: wait[0] and time.sleep(wait[0]))) as iterator:
-        for _ in range(1000):
-            next(iterator)
+    with iter(ENDLESS.map(lambda _: clocks.wait(wait[0]))) as iterator:
+        list(itertools.islice(iterator, 100))
         alarm = iterator._run.alarm
         sleep = alarm.wait
         # Once it would sleep for a second, only the alarm wakes it.
         monkeypatch.setattr(alarm, "wait", lambda s: naps.append(s) or sleep(600 if s > 1 else 0))
-        until(lambda: naps and naps[-1] > 1 and not alarm.is_set())
+        threading.Thread.start(iterator._tuner)
+        until(lambda: naps and naps[-1] > 1)
+        assert iterator.stats().stages[-1].parallelism == 1
         wait[0] = 0.1
-        drain_until(iterator, lambda stats: stats.stages[-1].parallelism > 1)
+        next(iterator)
+        until(lambda: iterator.stats().stages[-1].parallelism > 1)
 
 
-@pytest.mark.skipif(allowed_threads() < 2, reason="on one core the GIL holds nothing back")
 @pytest.mark.parametrize("parallelism", [data.AUTOTUNE, 4])
-def test_a_stage_that_holds_the_gil_is_named(parallelism):
-    def spin(_):
-        return sum(i * i for i in range(100_000))
+@pytest.mark.parametrize("holds_gil", [True, False])
+def test_a_stage_that_holds_the_gil_is_named(parallelism, holds_gil, clocks):
+    clocks.is_gil_busy = holds_gil
+    with iter(ENDLESS.map(lambda _: clocks.compute(0.01), parallelism=parallelism)) as iterator:
+        assert after_rounds(1, iterator, clocks).held_by_gil == holds_gil
+        assert ("held by the GIL" in str(iterator.stats())) == holds_gil
 
-    with iter(ENDLESS.map(spin, parallelism=parallelism)) as iterator:
-        drain_until(iterator, lambda stats: stats.stages[-1].held_by_gil)
-        assert "held by the GIL" in str(iterator.stats())
+
+def test_a_thread_that_holds_the_gil_makes_another_wake_late():
+    done = threading.Event()
+
+    def spin():
+        while not done.is_set():
+            pass
+
+    threading.Thread(target=spin).start()
+    try:
+        until(tuner._is_gil_busy)
+    finally:
+        done.set()
 
 
-def test_each_stage_has_its_own_costs():
-    dataset = data.from_items(range(40)).map(lambda x: time.sleep(0.01) or x, parallelism=4)
+def test_each_stage_has_its_own_costs(clocks):
+    dataset = data.from_items(range(40)).map(lambda x: clocks.wait(0.01) or x, parallelism=4)
     dataset = dataset.filter(lambda x: x % 2).map(
-        lambda _: compute(0.004) or np.ones(500), parallelism=1
+        lambda _: clocks.compute(0.004) or np.ones(500), parallelism=1
     )
     with iter(dataset.batch(5)) as iterator:
         list(iterator)
-        _, sleeping, halving, computing, batch = iterator.stats().stages
-    assert sleeping.wall_seconds >= 0.01 > 10 * sleeping.cpu_seconds and sleeping.parallelism == 4
-    assert (halving.elements, halving.consumed_per_element, batch.consumed_per_element) == (
-        20,
-        2,
-        5,
-    )
-    assert iterator.stats().bottleneck in (sleeping.name, computing.name)
+    _, sleeping, halving, computing, batch = stages = iterator.stats().stages
+    assert [stage.wall_seconds for stage in stages] == pytest.approx([0, 0.01, 0, 0.004, 0])
+    assert [stage.cpu_seconds for stage in stages] == pytest.approx([0, 0, 0, 0.004, 0])
+    assert (halving.elements, halving.consumed_per_element) == (20, 2)
+    assert (sleeping.parallelism, batch.consumed_per_element) == (4, 5)
     assert (sleeping.name, computing.name) == ("map(<lambda>)", "map(<lambda>) #2")
-    assert computing.cpu_seconds >= 0.004 > batch.cpu_seconds
+    assert iterator.stats().bottleneck == sleeping.name
     assert (computing.element_bytes, batch.element_bytes) == (4000, 20_000)
+
+
+def test_the_real_clocks_tell_waiting_from_computing():
+    """Only lower bounds, which no load can break."""
+
+    def compute(_):
+        end = time.thread_time() + 0.004
+        while time.thread_time() < end:
+            pass
+
+    before = tuner._clocks(0)
+    with iter(data.from_items([0.01]).map(time.sleep).map(compute)) as iterator:
+        list(iterator)
+    _, sleeping, computing = iterator.stats().stages
+    assert sleeping.wall_seconds >= 0.01 and sleeping.wall_seconds - sleeping.cpu_seconds > 0.009
+    assert computing.cpu_seconds >= 0.004
+    seconds, cpu, _, _ = np.subtract(tuner._clocks(0), before)
+    assert seconds >= 0.014 and cpu >= 0.004
 
 
 @pytest.mark.parametrize(
@@ -199,6 +261,7 @@ def test_if_the_tuner_fails_the_data_keep_flowing(monkeypatch):
     monkeypatch.setitem(OPTIMISERS, "hill_climb", lambda *_: 1 / 0)
     with pytest.warns(UserWarning, match="tuner failed.*ZeroDivisionError"):
         iterator = iter(ENDLESS.map(abs))
+        assert not pipeline_threads()
         next(iterator)
         until(lambda: not pipeline_threads())
     assert list(itertools.islice(iterator, 3)) == [1, 2, 3]
