@@ -180,6 +180,15 @@ def test_files(tmp_path):
         names(tmp_path / "*.png")
 
 
+def test_links_to_folders_are_followed_but_not_in_circles(tmp_path):
+    for folder, other in ("ab", "ba"):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / f"{folder}.txt").touch()
+        (tmp_path / folder / "other").symlink_to(tmp_path / other)
+    (tmp_path / "a" / "latest").symlink_to(".")
+    assert [Path(path).name for path in data.from_files(tmp_path / "a")] == ["a.txt", "b.txt"]
+
+
 def test_lines(tmp_path):
     (tmp_path / "a").write_bytes("\ufeffé\r\n\r\nb\x0cc\rlast".encode())
     (tmp_path / "b").write_text("ü\n", "utf-16")
@@ -201,6 +210,12 @@ def test_parquet(tmp_path):
         data.from_parquet(path, ["T"])
 
 
+def test_a_null_within_a_parquet_list_stays_none(tmp_path):
+    row = {"floats": [1.5, None], "flags": [True, None], "deep": [[1.5], [None]], "ids": [None, 1]}
+    pq.write_table(pa.Table.from_pylist([row]), path := tmp_path / "t.parquet")
+    assert list(data.from_parquet(path)) == [row]
+
+
 @pytest.mark.parametrize("workers", [0, 2])
 def test_infer(workers):
     w, x = noise(4, 4), noise(7, 4)
@@ -218,6 +233,8 @@ def test_infer(workers):
     [
         (lambda: data.from_items("abc"), "cannot take a str"),
         (lambda: data.from_items(iter([])), "use from_generator"),
+        (lambda: data.from_items(pa.table({"a": [1], "b": [2]})), "a list of its rows"),
+        (lambda: data.from_parquet(__file__, []), "columns is empty"),
         (lambda: data.from_generator(iter([])), "expected a function"),
         (lambda: data.from_lines(__file__, encoding="utf-9"), "not a known text encoding"),
         (lambda: data.from_parquet(__file__), "as Parquet"),

@@ -29,6 +29,11 @@ def from_items(items: Iterable[Any]) -> Dataset:
     if isinstance(items, str | bytes | Mapping | set | frozenset | Iterator):
         remedy = "use from_generator" if isinstance(items, Iterator) else "make a list of the items"
         raise InputError(f"from_items cannot take a {type(items).__name__}: {remedy}")
+    # A table of pandas or Arrow counts its rows, but is indexed and iterated by its columns.
+    if hasattr(type(items), "columns") and hasattr(items, "shape"):
+        raise InputError(
+            f"from_items cannot take a {type(items).__name__}: make a list of its rows"
+        )
     is_indexed = hasattr(items, "__len__") and hasattr(items, "__getitem__")
     # A pandas series is indexed by its labels.
     is_kept = is_indexed and not isinstance(items, list) and not hasattr(items, "iloc")

@@ -90,8 +90,16 @@ def _below(folder: str) -> Iterator[str]:
         raise InputError(f"cannot read {error.filename!r}: {error.strerror}")
 
     for parent, folders, files in os.walk(folder, onerror=refuse, followlinks=True):
-        folders[:] = (name for name in folders if not name.startswith("."))
+        folders[:] = (
+            name for name in folders if not (name.startswith(".") or _is_loop(parent, name))
+        )
         yield from (os.path.join(parent, name) for name in files if not name.startswith("."))
+
+
+def _is_loop(parent: str, name: str) -> bool:
+    """Whether it links to a folder above itself, whose files would come again and again."""
+    path = Path(os.path.abspath(parent), name)
+    return path.is_symlink() and path.resolve() in map(Path.resolve, path.parents)
 
 
 class _Files(Stage):
@@ -148,6 +156,8 @@ class Parquet(_Files):
     label = "from_parquet"
 
     def __init__(self, patterns: Paths, columns: Sequence[str] | None) -> None:
+        if columns is not None and not columns:
+            raise InputError("columns is empty: name at least one, or leave it out for all")
         super().__init__(patterns)
         self._columns, self._rows = columns, 0
         for path in self._paths:
@@ -210,11 +220,19 @@ def _values(column: Any) -> Sequence[Any]:
 
     def typed(value: Any) -> Any:
         try:
-            return None if value is None else np.array(value, dtype)[()]
-        except (TypeError, ValueError):
-            return value  # It is ragged, or has nulls inside.
+            return value if _has_null(value) else np.array(value, dtype)[()]
+        except ValueError:
+            return value  # It is ragged.
 
     return list(map(typed, values))
+
+
+def _has_null(value: Any) -> bool:
+    """At any depth. NumPy would make NaN or False of it."""
+    if not isinstance(value, list):
+        return value is None
+    is_nested = bool(value) and isinstance(value[0], list)
+    return any(map(_has_null, value)) if is_nested else None in value
 
 
 class Generated(Stage):
