@@ -34,6 +34,8 @@ def connected(address: str | None) -> Iterator[None]:
     with (
         # Ray's core would log a false alarm about each of Ray Data's own actors.
         _environment(RAY_BACKEND_LOG_LEVEL=os.environ.get("RAY_BACKEND_LOG_LEVEL", "fatal")),
+        # Otherwise Ray Data describes the job to a cluster's usage reports.
+        _environment(RAY_USAGE_STATS_ENABLED="0"),
         # Ray prints its notices, such as a worker's death, on standard output.
         redirect_stdout(sys.stderr),
         local_ray() if address is None else _joined(address),
@@ -52,6 +54,8 @@ def local_ray(cpus: int | None = None) -> Iterator[None]:
         **{CLUSTER_SWITCH: "0"},
         RAY_USAGE_STATS_ENABLED="0",
         RAY_AUTH_TOKEN=_LOCAL_TOKEN,  # Otherwise Ray keeps one in the home folder.
+        # Under `uv run`, Ray would copy the working directory, and have uv install packages there.
+        RAY_ENABLE_UV_RUN_RUNTIME_ENV="0",
     )
     with private, TemporaryDirectory(prefix="plait-ray-") as home:
         _require_ray()
