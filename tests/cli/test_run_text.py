@@ -136,6 +136,7 @@ def test_batches_hold_little_padding():
         ({"config": {"max_position_embeddings": 9}}, "--max-length 12", 12),
         ({"config": {"n_positions": 9}, "tokenizer_config": {"model_max_length": 1e30}}, "", 9),
         ({"config": {"max_position_embeddings": 9, "model_type": "roberta"}}, "", 7),
+        ({"config": {"max_position_embeddings": 9, "model_type": "longformer"}}, "", 7),
         ({"config": {"n_positions": 9}, "tokenizer_config": {"model_max_length": 8}}, "", 8),
         ({"config": {"n_positions": 9}, "sentence_bert_config": {"max_seq_length": 4}}, "", 4),
     ],
@@ -146,6 +147,24 @@ def test_long_lines_are_cut_and_counted(plait, configs, flag, limit):
     printed = plait(f"{RUN} {flag}")
     assert f"Cut 2 of 6 lines at {limit} tokens; the first is line 2" in printed.err
     assert_tokens(LINES, limit)
+
+
+@pytest.mark.parametrize(
+    ("stored", "config", "kept"),
+    [
+        ("left", {}, "b c"),
+        ("right", {"truncation_side": "left"}, "b c"),
+        ("left", {"truncation_side": "right"}, "a b"),
+    ],
+)
+def test_the_tokenizer_says_which_end_is_cut(plait, stored, config, kept):
+    tokenizer = Tokenizer.from_file("tokenizer.json")
+    tokenizer.enable_truncation(99, direction=stored)
+    tokenizer.save("tokenizer.json")
+    Path("tokenizer_config.json").write_text(json.dumps(config))
+    Path("in.txt").write_text("a b c")
+    plait(f"{RUN} --max-length 4")
+    assert_tokens([kept])
 
 
 def test_a_fixed_length_cuts(plait):

@@ -23,7 +23,10 @@ CHUNK = 1024
 # Configurations spell "no limit" as a huge number.
 UNLIMITED = 10**9
 # These count positions from just past the padding id, so their tables have two rows to spare.
-_OFFSET_POSITIONS = ("roberta", "xlm-roberta", "camembert", "mpnet")
+_OFFSET_POSITIONS = (
+    *("roberta", "roberta-prelayernorm", "xlm-roberta", "xlm-roberta-xl", "xmod"),
+    *("camembert", "data2vec-text", "ibert", "longformer", "luke", "mpnet"),
+)
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,7 @@ class Tokenizer:
         self.fingerprint = fingerprint
         self._tokenizer = tokenizer
         self._configured = configured
-        self.pad_id = self._pad_id()
+        self.pad_id, self._cut_side = self._pad_id(), self._truncation_side()
         tokenizer.no_padding()
 
     def configured_limit(self) -> int | None:
@@ -77,7 +80,7 @@ class Tokenizer:
         cut = [limit is not None and len(encoding) > limit for encoding in encodings]
         if limit is not None and any(cut):
             # The tokenizer does the cutting, since it knows which special tokens to keep.
-            tokenizer.enable_truncation(limit)
+            tokenizer.enable_truncation(limit, direction=self._cut_side)
             shortened = iter(tokenizer.encode_batch_fast(list(compress(texts, cut))))
             encodings = [next(shortened) if c else e for e, c in zip(encodings, cut, strict=True)]
         return [
@@ -92,6 +95,12 @@ class Tokenizer:
             return declared
         padding = self._tokenizer.padding
         return int(padding["pad_id"]) if padding else 0
+
+    def _truncation_side(self) -> str:
+        """A model that is about the end of a text, such as a dialogue, loses its beginning."""
+        stored = (self._tokenizer.truncation or {}).get("direction")
+        side = self._config("tokenizer_config.json").get("truncation_side", stored)
+        return "left" if side == "left" else "right"
 
     def _config(self, name: str) -> dict[str, Any]:
         return find_config(self._configured, name)
