@@ -65,8 +65,7 @@ class Inputs:
 
 def find_inputs(arguments: Sequence[str], output: Path, own: Path) -> Inputs:
     """The run's `own` folder may lie inside one of the inputs, and is left out."""
-    found = (path for argument in arguments for path in _matches(argument))
-    if not (paths := [path for path in found if not _is_in(own, path)]):
+    if not (paths := [path for path in _matches(arguments) if not _is_in(own, path)]):
         raise InputError(f"no file matches {arguments[0]!r}")
     if images := [path for path in paths if _kind(path) is Kind.IMAGES]:
         if others := [path for path in paths if _kind(path) is not Kind.IMAGES]:
@@ -90,12 +89,13 @@ def find_inputs(arguments: Sequence[str], output: Path, own: Path) -> Inputs:
     return Inputs(kind, paths)
 
 
-def _matches(argument: str) -> list[str]:
+def _matches(arguments: Sequence[str]) -> list[str]:
     from plait.data import from_files
 
-    if glob.escape(argument) == argument and not os.path.lexists(os.path.expanduser(argument)):
-        raise InputError(f"cannot read {argument!r}: No such file or directory")
-    return list(from_files(argument))
+    for argument in arguments:
+        if glob.escape(argument) == argument and not os.path.lexists(os.path.expanduser(argument)):
+            raise InputError(f"cannot read {argument!r}: No such file or directory")
+    return list(from_files(arguments))
 
 
 def _is_in(folder: Path, path: str) -> bool:
