@@ -122,3 +122,10 @@ def test_the_figure_is_the_median_of_the_rounds_ratios():
 )
 def test_relative_error(found, expected, error):
     assert relative_error(np.array(found), np.array(expected)) == error
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn", "int4"])
+def test_inputs_of_types_that_numpy_lacks_are_random(dtype):
+    source = model("y = Cast(x, to=1)", x=f"{dtype}[batch, 64]")
+    values = generate_feeds(import_model(source), {})["x"]
+    assert values.dtype.name == dtype and len(set(values.astype(float).flat)) > 4

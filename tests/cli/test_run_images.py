@@ -1,4 +1,5 @@
 import json
+import struct
 from pathlib import Path
 
 import numpy as np
@@ -83,6 +84,19 @@ def test_modes_and_rotation(plait):
     assert "Left out 1 file" in plait(f"{RUN} --rescale 1").err
     expected = [PIXELS.transpose(2, 0, 1)] * 4 + [[grey] * 3] * 3
     np.testing.assert_array_equal(result()["y"], expected)
+
+
+@pytest.mark.parametrize(
+    ("bits", "zero_is_black", "pixels"), [(12, 1, "fff400"), (16, 0, "0000ffbf")]
+)
+def test_a_deep_tiff_goes_by_its_tags(plait, bits, zero_is_black, pixels):
+    """White and a dark grey, in a file that Pillow cannot write."""
+    strip = bytes.fromhex(pixels)
+    tags = {256: 2, 257: 1, 258: bits, 262: zero_is_black, 273: 8, 279: len(strip)}
+    entries = b"".join(struct.pack("<HHII", tag, 3, 1, value) for tag, value in tags.items())
+    Path("a.tif").write_bytes(struct.pack("<4sI4sH", b"II*", 12, strip, 6) + entries + bytes(4))
+    plait("run model.onnx a.tif -o out.npz --rescale 1")
+    assert result()["y"].tolist() == [[[[255, 64]]] * 3]
 
 
 @pytest.mark.parametrize(

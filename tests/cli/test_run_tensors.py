@@ -55,6 +55,13 @@ def test_one_unnamed_array_in_an_archive(plait):
     np.testing.assert_array_equal(np.load("out.npz")["y"], -X)
 
 
+def test_bfloat16_outputs_are_floats(plait):
+    save_model(f"y = Cast(x, to={onnx.TensorProto.BFLOAT16})")
+    np.save("x.npy", np.float32([[[2, 3], [4, -3]]]))
+    plait(f"{RUN} --pool mean --normalize")
+    assert result()["y"] == [[1, 0]]
+
+
 def test_pooling_and_trimming_follow_the_mask(plait):
     save_model("y = Identity(x)", attention_mask="int64[batch, n]")
     np.savez("x.npz", x=np.where(MASK[..., None], X, np.nan), attention_mask=MASK)

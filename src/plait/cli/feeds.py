@@ -14,6 +14,7 @@ from plait.cli import arrays
 from plait.cli.specs import RankedSpec, ranked, require_tensors
 from plait.errors import InputError
 from plait.ir import BOX, Array, Graph, Module
+from plait.ir.elements import integer_range, kind
 from plait.limits import require_memory
 from plait.plan.checks import schedule_checks
 from plait.runtime.inputs import TensorSpec, bind_sizes, format_shape, spec_of
@@ -83,7 +84,7 @@ def complete_shapes(specs: Sequence[RankedSpec], given: Shapes) -> Shapes:
                 for other in specs
                 if other.name in given and _form(other) == _form(spec)
             )
-            usual = next(alike, None) or _USUAL.get((spec.dtype.kind, len(spec.shape)), (1,))
+            usual = next(alike, None) or _USUAL.get((kind(spec.dtype), len(spec.shape)), (1,))
             if axis >= len(usual):
                 raise InputError(
                     f"input {spec.name!r} has the shape {format_shape(spec.shape)}: "
@@ -124,18 +125,17 @@ def generate_feeds(module: Module, given: Shapes) -> dict[str, Array]:
         if spec.dtype.kind == "O":
             raise InputError(f"input {spec.name!r} takes strings: give real ones with --inputs")
         if spec.scale is not None:
-            limits = np.iinfo(spec.dtype)
-            return random.integers(limits.min, limits.max, shape, endpoint=True)
+            return random.integers(*integer_range(spec.dtype), shape, endpoint=True)
         if "mask" in name or spec.dtype.kind == "b":
             return np.ones(shape)
-        if spec.dtype.kind == "f":
+        if kind(spec.dtype) == "f":
             return random.standard_normal(shape)
         if "position" in name and shape:
             return np.broadcast_to(np.arange(shape[-1]), shape)
         if "type" in name or "segment" in name:
             return np.zeros(shape)
         if spec.name in tables or spec.dtype.itemsize == 1:
-            limit = min(tables.get(spec.name, 256), np.iinfo(spec.dtype).max + 1)
+            limit = min(tables.get(spec.name, 256), integer_range(spec.dtype)[1] + 1)
             return random.integers(max(limit, 1), size=shape)
         # A count, a size or a divisor: one suits them all.
         return np.ones(shape)

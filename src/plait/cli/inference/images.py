@@ -21,6 +21,7 @@ from plait.cli.source import ModelFiles
 from plait.cli.specs import RankedSpec, ranked
 from plait.errors import InputError
 from plait.ir import Array
+from plait.ir.elements import kind
 from plait.model import Model
 from plait.runtime.inputs import format_shape
 
@@ -118,7 +119,7 @@ def preparation_for(
 
 def _image_spec(model: Model) -> RankedSpec:
     match specs := [ranked(spec, "input") for spec in model.inputs]:
-        case [spec] if len(spec.shape) == 4 and (spec.dtype.kind == "f" or Bytes.of(spec)):
+        case [spec] if len(spec.shape) == 4 and (kind(spec.dtype) == "f" or Bytes.of(spec)):
             return spec
     found = ", ".join(f"{s.name} {s.dtype} {format_shape(s.shape)}" for s in specs)
     raise InputError(
@@ -133,17 +134,26 @@ def _is_planar(spec: RankedSpec) -> bool:
 
 def _upright(image: Image, mode: str) -> Image:
     from PIL import ImageOps
-    from PIL.Image import fromarray
 
     ImageOps.exif_transpose(image, in_place=True)
     # Pillow's own conversion clips deeper pixels at 255. It widens a PGM's 16 bits to 32.
     if image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM"):
-        image = fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        image = _eight_bits(image)
     elif image.mode in ("I", "F"):
         raise ValueError("its pixels have 32 bits, and no known range")
     elif image.mode == "P":
         image = image.convert("RGBA")  # Straight to RGB, a palette with transparency warns.
     return image.convert(mode)
+
+
+def _eight_bits(grey: Image) -> Image:
+    """Pillow leaves a deep TIFF's numbers as stored: they may have 12 bits, or 0 for white."""
+    from PIL.Image import fromarray
+    from PIL.TiffImagePlugin import BITSPERSAMPLE, PHOTOMETRIC_INTERPRETATION
+
+    tags = getattr(grey, "tag_v2", {})
+    pixels = (np.asarray(grey) >> (tags.get(BITSPERSAMPLE, [16])[0] - 8)).astype(np.uint8)
+    return fromarray(~pixels if tags.get(PHOTOMETRIC_INTERPRETATION) == 0 else pixels)
 
 
 def _fitted(image: Image, preparation: Preparation) -> Image:

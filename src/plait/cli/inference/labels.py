@@ -14,6 +14,7 @@ import numpy as np
 from plait.cli.source import ModelFiles, find_config
 from plait.errors import InputError
 from plait.ir import Array
+from plait.ir.elements import kind
 from plait.runtime.inputs import TensorSpec
 
 
@@ -56,7 +57,7 @@ class Ranking:
         vectors = {
             name: output
             for name, output in outputs.items()
-            if isinstance(output, np.ndarray) and output.ndim == 2 and output.dtype.kind in "fV"
+            if isinstance(output, np.ndarray) and output.ndim == 2 and kind(output.dtype) == "f"
         }
         if "logits" not in vectors and len(vectors) != 1:
             raise InputError(

@@ -11,6 +11,7 @@ import numpy as np
 from plait.cli.specs import RankedSpec
 from plait.errors import InputError
 from plait.ir import Array
+from plait.ir.elements import kind
 from plait.runtime.inputs import format_shape
 
 
@@ -63,7 +64,7 @@ class Finish:
 
     def _treatment(self, spec: RankedSpec, token_axes: tuple[int, ...]) -> Treatment:
         rank = len(spec.shape)
-        vectors = spec.dtype.kind == "f" and rank > 1 and rank - 1 not in token_axes
+        vectors = kind(spec.dtype) == "f" and rank > 1 and rank - 1 not in token_axes
         pool = self.pool if vectors and rank == 3 and token_axes == (1,) else None
         return Treatment(pool, self.normalize and vectors, () if pool else token_axes)
 
