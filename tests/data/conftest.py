@@ -19,5 +19,6 @@ def until(condition):
 @pytest.fixture(autouse=True)
 def no_thread_is_left():
     yield
-    gc.collect()
+    if pipeline_threads():  # Collecting takes long in a process that has loaded PyTorch.
+        gc.collect()
     until(lambda: not pipeline_threads())
