@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from copy import copy
 from dataclasses import dataclass
 
 from plait.errors import DeadlineError
 from plait.ir import Sources
+
+_POLL_SECONDS = 0.005
 
 
 @dataclass(frozen=True)
@@ -49,13 +53,14 @@ class Watch:
     def __init__(
         self, timeout: float | None = None, cancelled: Callable[[], bool] | None = None
     ) -> None:
-        self.is_armed = timeout is not None or cancelled is not None
+        self.has_timeout = timeout is not None
+        self.is_armed = self.has_timeout or cancelled is not None
         self._timeout = timeout
         self._cancelled = cancelled
         self._start = time.monotonic()
 
     def check(self) -> None:
-        if self._timeout is not None and self.has_run_out:
+        if self.has_timeout and self.has_run_out:
             raise DeadlineError(f"the call did not finish within its timeout of {self._timeout} s")
         if self._cancelled and self._cancelled():
             raise DeadlineError("the call was cancelled")
@@ -63,6 +68,19 @@ class Watch:
     @property
     def has_run_out(self) -> bool:
         return self._timeout is not None and time.monotonic() - self._start >= self._timeout
+
+    def turn(self, lock: threading.Lock) -> AbstractContextManager[object]:
+        """Holds the lock. The wait for it counts towards the timeout."""
+        return self._watched_turn(lock) if self.is_armed else lock
+
+    @contextmanager
+    def _watched_turn(self, lock: threading.Lock) -> Iterator[None]:
+        while not lock.acquire(timeout=_POLL_SECONDS):
+            self.check()
+        try:
+            yield
+        finally:
+            lock.release()
 
     def renewed(self) -> Watch:
         """The same watch, with its whole timeout ahead of it."""

@@ -202,6 +202,6 @@ def _fingerprint(value: Any, need: Knowledge | None) -> Hashable:
         return None
     if need == "value":
         return value.dtype, value.shape, value.tobytes()
-    return value.dtype, tuple(
-        min(size, 2) for size in value.shape
-    ) if need == "ones" else value.ndim
+    if need == "ones":
+        return value.dtype, tuple(min(size, 2) for size in value.shape)
+    return value.dtype, value.ndim

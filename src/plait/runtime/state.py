@@ -16,8 +16,6 @@ from plait.backends.watch import Watch
 from plait.ir import Array
 from plait.runtime.program import Program
 
-_POLL_SECONDS = 0.005
-
 
 class State:
     def __init__(self, values: Sequence[Array]) -> None:
@@ -28,25 +26,15 @@ class State:
 
     def advance(self, program: Program, feeds: Mapping[str, Any], watch: Watch) -> list[Any]:
         """The outputs of one call. Only one that succeeds moves the state."""
-        if not watch.is_armed:
-            with self._turn:
-                return self._step(program, feeds, watch)
-        while not self._turn.acquire(timeout=_POLL_SECONDS):
-            watch.check()
-        try:
-            return self._step(program, feeds, watch)
-        finally:
-            self._turn.release()
+        with watch.turn(self._turn):
+            results, count = program.run(feeds, watch, self.values), len(self.values)
+            self.values = results[-count:]
+        return results[:-count]
 
     def replace(self, values: Sequence[Array]) -> None:
         """It takes a turn, or a call under way would undo it."""
         with self._turn:
             self.values = values
-
-    def _step(self, program: Program, feeds: Mapping[str, Any], watch: Watch) -> list[Any]:
-        results, count = program.run(feeds, watch, self.values), len(self.values)
-        self.values = results[-count:]
-        return results[:-count]
 
 
 def _after_fork() -> None:
