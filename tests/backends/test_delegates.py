@@ -1,5 +1,6 @@
 """How each delegate is called: its memory, errors, deadlines and warm-up."""
 
+import os
 import signal
 import sys
 import threading
@@ -116,6 +117,20 @@ def test_a_timeout_stops_an_endless_loop_on_any_thread(delegate):
         loaded.run(feeds, timeout=0.02)
     with ThreadPoolExecutor(1) as other, pytest.raises(plait.DeadlineError, match="timeout of"):
         other.submit(loaded.run, feeds, timeout=0.02).result()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_can_call_with_a_timeout(delegate):
+    loaded, x = load(delegate, NEGATION), noise(9)
+    loaded.run({"x": x}, timeout=60)
+    if not (child := os.fork()):
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(30)
+        try:
+            os._exit(not np.array_equal(loaded.run({"x": x}, timeout=60)["y"], -x))
+        finally:
+            os._exit(2)
+    assert os.waitpid(child, 0)[1] == 0
 
 
 def test_ctrl_c_stops_an_endless_loop(delegate):

@@ -87,6 +87,16 @@ def test_a_warm_up_compiles_for_its_shapes_and_changes_no_result(compilations):
     assert_agree([loaded.run(each)["y"] for each in feeds], before)
 
 
+def test_a_call_that_timed_out_at_new_sizes_spoils_no_later_one():
+    steps = "".join(f"t{i + 1}_ = Tanh(t{i}_ @ x)\n" for i in range(20))
+    loaded = load(NAME, model(f"t0_ = Neg(x)\n{steps}y = Neg(t20_)", x="float32[n, n]"), threads=1)
+    x, large = noise(8, 8) / 4, noise(900, 900)
+    before = loaded(x)
+    with pytest.raises(plait.DeadlineError):
+        loaded.run({"x": large}, timeout=0.05)
+    np.testing.assert_array_equal(loaded(x), before)
+
+
 @pytest.mark.parametrize("batch", ["1", "n"])
 @pytest.mark.parametrize(
     "form", ["Relu({})", "Relu({} + Conv(x, V))", "LeakyRelu({})", "Sigmoid({})"]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -18,23 +19,43 @@ from plait.ir import I64, Array, Graph, Sizes, Value
 
 
 class Compilation:
-    """A cluster, compiled for all sizes or for one set of them."""
+    """A cluster, compiled for all sizes or for one set of them.
+
+    OpenVINO gives its tensors their new shapes ahead of the work, but a node notes its inputs'
+    shapes only once it has run. So a call that stops part way, at new sizes, leaves the two at
+    odds, and later calls at other sizes would be wrong. It is then compiled again.
+    """
 
     def __init__(self, graph: Graph, sizes: Sizes | None, threads: int) -> None:
         self.exported = exported = export(graph, sizes)
-        self._model = network.compiled(exported, threads)
+        self._threads, self._model = threads, network.compiled(exported, threads)
         # For each of its inputs, which of ours. It drops those that nothing reads.
         places = {name: i for i, name in enumerate([*exported.inputs, *exported.sizes])}
         self.feeds = [places[min(port.get_names() & places.keys())] for port in self._model.inputs]
-        # A request serves one call at a time. With each is what it was last pointed at.
-        self.idle: list[tuple[Any, object]] = []
+        # Calls take turns, as they would on its one stream anyway.
+        self.turn = threading.Lock()
+        # The request, and what it was last pointed at. One that has failed is dropped.
+        self._idle: tuple[Any, object] | None = None
+        # The sizes of the last call that started, and whether any has finished with them.
+        self._sizes: object = None
+        self._is_settled = True
 
-    def borrow(self) -> tuple[Any, object]:
-        try:
-            return self.idle.pop()
-        except IndexError:
-            # The base class's requests are spared the Python wrapper's conversions.
-            return library.load()._pyopenvino.CompiledModel.create_infer_request(self._model), None
+    def borrow(self, sizes: object) -> tuple[Any, object]:
+        if sizes is not self._sizes and not self._is_settled:
+            self._model = network.compiled(self.exported, self._threads)
+            self._sizes, self._is_settled = None, True
+        idle, self._idle = self._idle, None
+        if idle:
+            return idle
+        # The base class's requests are spared the Python wrapper's conversions.
+        return library.load()._pyopenvino.CompiledModel.create_infer_request(self._model), None
+
+    def start(self, sizes: object) -> None:
+        if sizes is not self._sizes:
+            self._is_settled, self._sizes = False, sizes
+
+    def finish(self, request: Any, places: object) -> None:
+        self._idle, self._is_settled = (request, places), True
 
 
 class Call:
@@ -61,7 +82,8 @@ class Call:
         if guards := self._guards:
             outputs = [*outputs, guards.allocate()]
         try:
-            self._infer([*inputs, *self._given], outputs, watch)
+            with watch.turn(self._compilation.turn):
+                self._infer([*inputs, *self._given], outputs, watch)
         except PlaitError:
             raise
         except Exception as error:  # Its errors have no base of their own.
@@ -70,7 +92,7 @@ class Call:
             guards.after(outputs[-1])
 
     def _infer(self, inputs: Sequence[Array], outputs: Sequence[Array], watch: Watch) -> None:
-        (request, last), tensor = self._compilation.borrow(), self._tensor
+        (request, last), tensor = self._compilation.borrow(self._identity), self._tensor
         # To the request these are bare pointers. Those into the arena seldom change.
         places = self._identity, *map(address_of, inputs), *map(address_of, outputs)
         if places != last:
@@ -80,14 +102,21 @@ class Call:
                 request.set_output_tensor(port, tensor(outputs[port], shape, type_))
         if watch.probe:
             watch.probe.set_up()
+        watch.check()  # A call that is overdue already should spoil nothing.
+        self._compilation.start(self._identity)
         if watch.is_armed:
-            run_watched(partial(_infer_cancellably, request), request.cancel, watch)
+            infer = _infer_here if library.is_inherited else _infer_cancellably
+            run_watched(partial(infer, request), request.cancel, watch)
         else:
-            request.infer({}, True, False)  # No more inputs, and no copies of results.
-        self._compilation.idle.append((request, places))  # One that has failed is dropped.
+            _infer_here(request)
+        self._compilation.finish(request, places)
+
+
+def _infer_here(request: Any) -> None:
+    request.infer({}, True, False)  # No more inputs, and no copies of results.
 
 
 def _infer_cancellably(request: Any) -> None:
-    """On one thread, `infer` takes a short cut that does not heed `cancel`."""
+    """On a thread of OpenVINO's, since with `threads=1` its `infer` does not heed `cancel`."""
     request.start_async({}, None)
     request.wait()

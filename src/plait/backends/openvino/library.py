@@ -13,6 +13,8 @@ from plait.errors import BackendError
 
 _TELEMETRY = "openvino_telemetry"
 _lock = threading.Lock()
+# Whether it was loaded before a fork. It then counts on threads that this process does not have.
+is_inherited = False
 
 
 def load() -> Any:
@@ -41,3 +43,12 @@ def load() -> Any:
 @cache
 def core() -> Any:
     return load().Core()
+
+
+def _after_fork() -> None:
+    global is_inherited
+    is_inherited = "openvino" in sys.modules
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
