@@ -19,7 +19,7 @@ import pytest
 
 import plait
 from plait.plan import sharding
-from plait.processes import channel, process
+from plait.processes import channel, process, shared
 from tests.models import assert_agree, model, noise
 from tests.test_control_flow import ENDLESS, parse
 
@@ -156,6 +156,18 @@ def test_a_forked_child_has_buffers_of_its_own(loaded):
         x += 1
         os._exit(int(x.mean()))
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 2 and x.mean() == 1
+
+
+def test_a_buffer_that_has_no_workers_left_is_forked_as_it_was():
+    (x := shared.SharedMemory.create(1, 1 << 20).buffer(8))[:] = 1
+    reader, writer = os.pipe()
+    if not (child := os.fork()):
+        os.read(reader, 1)
+        os._exit(int(x[0]))
+    x[:] = 2
+    os.write(writer, b".")
+    os.close(reader), os.close(writer)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 1
 
 
 def test_reports_come_from_the_worker(loaded):

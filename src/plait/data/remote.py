@@ -17,7 +17,7 @@ from plait.data.elements import leaves, map_leaves
 from plait.data.node import Node, discount
 from plait.data.stage import Stopped
 from plait.data.stages.function import Function
-from plait.errors import BackendError, InputError, PlaitError, warn
+from plait.errors import BackendError, InputError, warn
 from plait.processes.process import Lost, Process
 from plait.processes.shared import SharedMemory
 
@@ -42,7 +42,8 @@ class Processes:
             (failure, form, cpu), results = self._ask(process, "apply", *_taken_apart(element))
             results = [x.copy() if type(x) is np.ndarray else x for x in results]
         finally:
-            self._idle.append(process)
+            if process.is_alive:
+                self._idle.append(process)
         discount(0, -cpu)
         self._node.remote_cpu += cpu
         if failure:
@@ -77,8 +78,6 @@ class Processes:
             raise BackendError(f"the process that ran the function was lost: {cause}") from None
         for warning in warnings:
             warn(warning)
-        if isinstance(answer, PlaitError):
-            raise answer
         return answer, results
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import socket
 import threading
@@ -37,11 +38,12 @@ def main(service: str, pipe: int, descriptor: int, window: int) -> None:
     memory = SharedMemory(descriptor) if descriptor >= 0 else None
     channel = Channel(socket.socket(fileno=pipe), memory, window)
     armed = Watch(cancelled=lambda: lifeline.cancelled == number)
+    timed = Watch(math.inf, lambda: lifeline.cancelled == number)  # The parent keeps the time.
     with warnings.catch_warnings(record=True) as caught, suppress(ConnectionError):
         warnings.simplefilter("always", UserWarning)
         while True:
-            (number, is_armed, method, *arguments), tensors = channel.receive()
-            watch = armed if is_armed else UNWATCHED
+            (number, (is_armed, has_timeout), method, *arguments), tensors = channel.receive()
+            watch = timed if has_timeout else armed if is_armed else UNWATCHED
             try:
                 answer, results = getattr(server, method)(tensors, watch, *arguments)
             except PlaitError as error:

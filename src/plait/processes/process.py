@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from plait.backends.watch import Watch
-from plait.errors import BackendError, DeadlineError
+from plait.errors import BackendError, DeadlineError, PlaitError, warn
 from plait.processes.channel import Channel
 from plait.processes.child import NUMBER_BYTES
 from plait.processes.shared import SharedMemory
@@ -76,7 +76,7 @@ class Process:
         return self._child.poll() is None
 
     def ask(self, request: Sequence[Any], tensors: Sequence[Any], watch: Watch) -> Reply:
-        """Once the watch has run out, the answer may be a `DeadlineError`."""
+        """Raises the child's error if it has one, or `Lost`."""
         number, overdue = next(self._numbers), 0.0
 
         def meanwhile() -> None:
@@ -91,8 +91,9 @@ class Process:
                     overdue = time.monotonic()
                     self._child.stdin.write(number.to_bytes(NUMBER_BYTES, "little"))
 
+        limits = watch.is_armed, watch.has_timeout
         try:
-            self._channel.send((number, watch.is_armed, *request), tensors, meanwhile)
+            self._channel.send((number, limits, *request), tensors, meanwhile)
             (answer, warnings), results = self._channel.receive(meanwhile)
         except ConnectionError:
             with suppress(subprocess.TimeoutExpired):
@@ -103,7 +104,13 @@ class Process:
         except BaseException:
             self.kill()  # Its answer would be taken for the next request's.
             raise
-        return Reply(answer, results, warnings)
+        if not isinstance(answer, PlaitError):
+            return Reply(answer, results, warnings)
+        for warning in warnings:
+            warn(warning)
+        if isinstance(answer, DeadlineError):
+            watch.check()  # The child knows only that it was cancelled.
+        raise answer
 
     def kill(self) -> None:
         self._child.kill()

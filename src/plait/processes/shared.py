@@ -35,6 +35,7 @@ class SharedMemory:
         self._first_free = windows * WINDOW
         self._buffers: dict[int, int] = {}  # From start to end.
         self._lock, self._owner = threading.Lock(), os.getpid()
+        _all.add(self)
 
     @staticmethod
     def create(windows: int, room: int = 0) -> SharedMemory | None:
@@ -65,16 +66,10 @@ class SharedMemory:
         weakref.finalize(array, self._free, start, room).atexit = False
         return array
 
-    def unshare(self) -> None:
-        """In a forked child: make its buffers its own, as all other arrays are."""
-        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED
-        for start, end in self._buffers.copy().items():
-            content, (address, size) = (
-                self.bytes[start:end].copy(),
-                map(c_size_t, (self.address + start, end - start)),
-            )
-            CDLL(None).mmap(address, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, -1, c_size_t(0))
-            self.bytes[start:end] = content
+    def shared_pages(self) -> list[Array]:
+        """Those of each buffer. In a forked child, they are private already."""
+        spans = self._buffers.copy() if os.getpid() == self._owner else {}
+        return [self.bytes[start:end] for start, end in spans.items()]
 
     def _gaps(self) -> Iterator[tuple[int, int]]:
         free = self._first_free
@@ -87,3 +82,29 @@ class SharedMemory:
         if os.getpid() == self._owner:  # A forked child must leave its parent's pages alone.
             self._map.madvise(mmap.MADV_REMOVE, start, room)
             del self._buffers[start]
+
+
+def _before_fork() -> None:
+    """The child cannot make these copies, since the parent may by then have written on."""
+    shared = (pages for memory in list(_all) for pages in memory.shared_pages())
+    _forking.copies = [(pages, pages.copy()) for pages in shared]
+
+
+def _take_copies() -> list[tuple[Array, Array]]:
+    copies: list[tuple[Array, Array]] = vars(_forking).pop("copies", [])
+    return copies
+
+
+def _unshare() -> None:
+    """A forked child's buffers are its own, as all its other arrays are."""
+    for pages, content in _take_copies():
+        address, size = c_size_t(address_of(pages)), c_size_t(pages.size)
+        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED
+        CDLL(None).mmap(address, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, -1, c_size_t(0))
+        pages[...] = content
+
+
+_all: weakref.WeakSet[SharedMemory] = weakref.WeakSet()
+_forking = threading.local()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_parent=_take_copies, after_in_child=_unshare)

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from plait.backends.watch import UNWATCHED, Watch
-from plait.errors import BackendError, DeadlineError, PlaitError, warn
+from plait.errors import BackendError, DeadlineError, warn
 from plait.hardware import memory_bytes
 from plait.ir import Array, DType
 from plait.origin import Origin
@@ -137,7 +137,7 @@ class Workers:
                 assert post.process
                 watch = watch.renewed() if causes else watch
                 watch.check()
-                return _unless_error(post.process.ask(request, inputs, watch), watch)
+                return post.process.ask(request, inputs, watch)
             except Lost as cause:
                 causes.append(str(cause))
                 logger.warning("worker %d was lost (%s), and is replaced", post.number, causes[-1])
@@ -149,7 +149,7 @@ class Workers:
         post.process = Process(_REPLICA, self._memory, post.number)
         try:
             if loads:
-                _unless_error(post.process.ask(("load", post.origin), (), UNWATCHED), UNWATCHED)
+                post.process.ask(("load", post.origin), (), UNWATCHED)
         except BaseException:
             post.vacate()
             raise
@@ -191,14 +191,6 @@ class Workers:
         self._taking_all = threading.Lock()
 
 
-def _unless_error(reply: Reply, watch: Watch) -> Reply:
-    if isinstance(reply.answer, DeadlineError):
-        watch.check()  # The worker knows only that it was cancelled.
-    if isinstance(reply.answer, PlaitError):
-        raise reply.answer
-    return reply
-
-
 def _kept(tensor: Any, place: Array | None) -> Any:
     if place is None:
         return tensor.copy() if type(tensor) is np.ndarray else tensor
@@ -215,8 +207,6 @@ def _vacate(posts: Sequence[_Post]) -> None:
 
 def _after_fork() -> None:
     for workers in list(_all):
-        if workers._memory:
-            workers._memory.unshare()
         workers._reset()
 
 
