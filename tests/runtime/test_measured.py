@@ -8,6 +8,7 @@ import pytest
 
 import plait
 from plait.backends.device import HOST
+from plait.backends.watch import Watch
 from tests.backends.fakes import Fake, Remote, install
 from tests.models import assert_agree, model, noise
 
@@ -133,6 +134,8 @@ def test_timings_are_kept_and_damaged_ones_are_taken_again(monkeypatch, clock, t
         path.write_text(content)
         assert load() == cold
     assert load(threads=7) == cold
+    with pytest.warns(UserWarning, match="cannot compute in bf16"):
+        assert load(precision="bf16") == cold
 
 
 def test_a_backend_that_fails_in_the_trial_is_left_out(monkeypatch, clock):
@@ -167,6 +170,14 @@ def test_a_trial_that_left_a_backend_out_is_not_kept(monkeypatch, clock, tmp_pat
         measured(tmp_path)
     install(monkeypatch, Fake("a", before=fast), Fake("b", before=slow))
     assert places(measured(tmp_path)) == "aaa"
+
+
+def test_a_call_that_can_only_be_cancelled_holds_a_trial(monkeypatch, clock, tmp_path):
+    """Such as each part of a batch that is spread over workers."""
+    install(monkeypatch, *(Fake(name, before=clock.costing(MatMul=1, Conv=1)) for name in "ab"))
+    loaded = plait.load(SOURCE, backends=["a", "b"], placement="measured", cache_dir=tmp_path)
+    loaded._run({"x": X}, Watch(cancelled=lambda: False))
+    assert any(tmp_path.glob("timings/*"))
 
 
 def test_a_call_with_a_timeout_holds_no_trial(monkeypatch, clock):

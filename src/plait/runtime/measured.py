@@ -50,7 +50,7 @@ class Measured:
     def run(
         self, inputs: Sequence[Any], symbols: Symbols, watch: Watch, into: Sequence[Any] = ()
     ) -> list[Any]:
-        if not self._decisions and watch.is_armed:
+        if not self._decisions and watch.has_timeout:
             return self._unmeasured.run(inputs, symbols, watch, into)
         if not self._decisions:
             with self._deciding:
@@ -101,7 +101,7 @@ class Measured:
         # The weights' values do not affect the time, and nor do the numbers of fresh symbols.
         text = re.sub(r"#\d+", "#", show(choices.graph))
         versions = [(backend.name, backend.version) for backend in choices.policy.named]
-        settings = options.threads, options.executor, sorted(options.pin.items())
+        settings = options.threads, options.compiled_in
         return key_of(text, _signature(inputs), versions, settings, cpu_name(), code_digest())
 
 
