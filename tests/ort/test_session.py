@@ -59,6 +59,23 @@ def test_lists_and_values_are_inputs(ort, session):
         assert_agree(session.run(["y"], FEEDS | {"x": x}), [X + W])
 
 
+@pytest.mark.filterwarnings("ignore:.*slow reference backend")
+def test_values_that_dlpack_cannot_carry_are_inputs(ort):
+    header, boxes = '<ir_version: 10, opset_import: ["" : 21]>', "string[3, 2] h, seq(float[]) s"
+    pack = f"pack (float[3, 2] x) => ({boxes}) {{ h = Cast<to = 8>(x) s = SequenceConstruct(x) }}"
+    count = f"count ({boxes}) => (int64 m, int64 n) {{ m = Size(h) n = SequenceLength(s) }}"
+    packer, counter = (ort.InferenceSession(content(header + text)) for text in (pack, count))
+    h, s = packer.run_with_ort_values(None, {"x": ort.OrtValue.from_dlpack(X.copy().__dlpack__())})
+    assert (h.element_type(), s.element_type()) == (8, 1)
+    assert counter.run(None, {"h": h, "s": s}) == [6, 1]
+
+
+def test_an_output_that_is_listed_twice_comes_twice(ort):
+    session = ort.InferenceSession(content(TEXT.replace("?] z)", "?] z, float[n, 2] y)")))
+    assert [each.name for each in session.get_outputs()] == ["y", "z", "y"]
+    assert_agree(session.run(None, FEEDS), [X + W, X * 3, X + W])
+
+
 def test_errors_have_the_same_names(ort, session, errors, tmp_path):
     with pytest.raises(ValueError, match="'k'"):
         session.run(None, {"x": X})
@@ -164,6 +181,8 @@ def test_bytes_with_external_data(ort, tmp_path):
     options.add_session_config_entry(key, str(tmp_path))
     session = ort.InferenceSession((tmp_path / "m.onnx").read_bytes(), options)
     assert_agree(session.run(["y"], FEEDS), [X + W])
+    (unset := ort.SessionOptions()).add_session_config_entry(key, "")
+    assert_agree(ort.InferenceSession(tmp_path / "m.onnx", unset).run(["y"], FEEDS), [X + W])
 
 
 def test_terminate_stops_a_call_under_way_and_later_ones(ort, errors, tmp_path):

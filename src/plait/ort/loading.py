@@ -1,4 +1,4 @@
-"""Compiles a model as a session's options ask, reading its file once."""
+"""Compiles a model as a session's options ask, parsing its file once."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from plait.ort.values import outline
 from plait.reuse import obtain
 from plait.runtime.program import Program
 
-# Where a model that is given as bytes keeps its external data.
+# Where the model keeps its external data, if not beside its file.
 _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 
 
@@ -38,16 +38,15 @@ def load(
     model, folder = open_model(origin.source)
     origin.check_unchanged()
     # Weights from elsewhere would have to be hashed too.
-    is_whole = origin.digest and not edits.weights and _DATA_FOLDER not in options._entries
+    elsewhere = options._entries.get(_DATA_FOLDER)
+    is_whole = origin.digest and not edits.weights and not elsewhere
     sizes = sorted(edits.sizes_by_name.items()), sorted(edits.sizes_by_denotation.items())
     digest = (key_of(origin.digest, sizes) if any(sizes) else origin.digest) if is_whole else ""
-    if _DATA_FOLDER in options._entries:
-        folder = Path(options._entries[_DATA_FOLDER])
+    folder = Path(elsewhere) if elsewhere else folder
     _fix_sizes(model.graph, edits)
     _replace_weights(model.graph, edits)
-    return model, obtain(
-        digest, partial(import_proto, model, folder), folder, origin.options
-    ).program
+    read = partial(import_proto, model, folder)
+    return model, obtain(digest, read, folder, origin.options).program
 
 
 def _fix_sizes(graph: onnx.GraphProto, edits: Edits) -> None:

@@ -33,7 +33,7 @@ class InferenceSession:
         **tuning: Any,
     ) -> None:
         """`tuning`, such as `disabled_optimizers`, speaks of machinery that Plait lacks."""
-        # Imported here, because it brings in onnx and LLVM, which are slow to load.
+        # Imported here, because it brings in onnx, which is slow to load.
         from plait.ort.loading import load
 
         if not isinstance(sess_options, SessionOptions | None):
@@ -47,12 +47,13 @@ class InferenceSession:
         self._model_path = None if isinstance(path_or_bytes, bytes) else os.fspath(path_or_bytes)
 
         inputs = {info.name: info.type for info in model.graph.input}
-        outputs = {info.name: info.type for info in model.graph.output}
         self.__inputs = [node_arg(inputs[spec.name], spec) for spec in program.interface.inputs]
-        self.__outputs = [node_arg(outputs[spec.name], spec) for spec in program.interface.outputs]
-        self.__positions = {
-            spec.name: index for index, spec in enumerate(program.interface.outputs)
-        }
+        specs = program.interface.outputs
+        self.__positions = {spec.name: index for index, spec in enumerate(specs)}
+        # A file may list an output twice, and the program gives it once.
+        self.__every = [self.__positions[info.name] for info in model.graph.output]
+        listed = zip(model.graph.output, self.__every, strict=True)
+        self.__outputs = [node_arg(info.type, specs[index]) for info, index in listed]
         self.__metadata = metadata_of(model)
         self.__program = program
 
@@ -64,16 +65,18 @@ class InferenceSession:
     ) -> list[Any]:
         """The outputs that are named, or with `None` or `[]` all of them."""
         try:
-            wanted = [self.__positions[name] for name in output_names] if output_names else None
+            wanted = [self.__positions[name] for name in output_names or ()]
         except KeyError as error:
             names = list(self.__positions)
             raise InputError(f"there is no output {error}; the model has {names}") from None
         watch = UNWATCHED if run_options is None else _watch(run_options)
+        if isinstance(input_feed, Mapping):
+            input_feed = {name: content_of(value) for name, value in input_feed.items()}
         try:
             results = self.__program.run(input_feed, watch)
         except InputError as error:
             raise FeedError(*error.args) from None
-        return results if wanted is None else [results[index] for index in wanted]
+        return [results[index] for index in wanted or self.__every]
 
     def run_with_ort_values(
         self,
@@ -81,8 +84,7 @@ class InferenceSession:
         input_dict_ort_values: Mapping[str, OrtValue],
         run_options: RunOptions | None = None,
     ) -> list[OrtValue]:
-        feeds = {name: content_of(value) for name, value in input_dict_ort_values.items()}
-        return list(map(OrtValue, self.__run(output_names, feeds, run_options)))
+        return list(map(OrtValue, self.__run(output_names, input_dict_ort_values, run_options)))
 
     def run_async(
         self,

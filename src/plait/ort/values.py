@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import math
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any, Self
 
 import numpy as np
@@ -41,7 +42,10 @@ class OrtValue:
 
     @classmethod
     def from_dlpack(cls, tensor: Any, /) -> Self:
-        return cls.ortvalue_from_numpy(np.from_dlpack(tensor))
+        """From a tensor, or from the capsule that its `__dlpack__` has given."""
+        is_capsule = not hasattr(tensor, "__dlpack__")
+        source: Any = SimpleNamespace(__dlpack__=lambda **_: tensor) if is_capsule else tensor
+        return cls.ortvalue_from_numpy(np.from_dlpack(source))
 
     def numpy(self) -> Array:
         if not isinstance(self._content, np.ndarray):
@@ -63,7 +67,8 @@ class OrtValue:
         return tensor_type_name(self.numpy().dtype)
 
     def element_type(self) -> int:
-        return element_code(self.numpy().dtype)
+        is_filled = self.is_tensor_sequence() and self._content
+        return element_code((self._content[0] if is_filled else self.numpy()).dtype)
 
     def data_ptr(self) -> int:
         return self.numpy().ctypes.data
