@@ -97,6 +97,12 @@ def test_threads_may_call_at_once(pair):
         assert_agree(sums, [a + a for a in inputs])
 
 
+def test_a_closed_model_still_tells_its_threads():
+    with plait.load(model("y = Neg(x)", x="float32[n]"), backends="reference", threads=3) as loaded:
+        pass
+    assert loaded.threads == 3
+
+
 def test_closing(pair):
     with pair as entered:
         results = entered(A, B)

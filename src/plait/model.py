@@ -95,6 +95,7 @@ class Model:
     ) -> None:
         self._program: Program | None = program
         self._origin, self._workers = origin, workers
+        self._options = origin.options if origin else Options()
         self._inputs, self._outputs = program.interface.inputs, program.interface.outputs
         self._input_names = [spec.name for spec in self._inputs]
         self._output_names = [spec.name for spec in self._outputs]
@@ -112,11 +113,11 @@ class Model:
     @property
     def threads(self) -> int:
         """How many CPU threads it uses, in all its workers together."""
-        return self._origin.options.threads if self._origin else 1
+        return self._options.threads
 
     @property
     def workers(self) -> int:
-        return self._origin.options.workers if self._origin else 0
+        return self._options.workers
 
     @property
     def stateful(self) -> bool:
