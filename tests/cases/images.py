@@ -120,3 +120,10 @@ case(
     expect=lambda x: x / f32(1 + 1 + 4, 1 + 4 + 9, 1 + 9),
 )
 case("y = RoiAlign(x, r, i, output_width=2)", x=IMAGE, r=(0, 4), i=np.zeros(0, np.int64))
+
+case("y = DepthToSpace(x, blocksize=2); y1 = SpaceToDepth(x, blocksize=2)", x=(2, 8, 4, 6), opset=9)
+case(
+    "y = DepthToSpace(x, blocksize=3, mode='CRD'); y1 = SpaceToDepth(x, blocksize=3, mode='CRD')",
+    x=(1, 18, 3, 6),
+    opset=28,
+)

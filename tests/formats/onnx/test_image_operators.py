@@ -26,6 +26,8 @@ IMAGE = "float32[1, 2, 4, 4]"
         ("GridSample(x, x)", "expected 2 coordinates, found 4"),
         ("LpPool(x, kernel_shape=[2, 2], p=0)", "p must be positive"),
         ("Col2Im(Reshape(x, [1, 4, 8]), [4, 4], [2, 2])", "expected 9 blocks, found 8"),
+        ("DepthToSpace(x, blocksize=2)", "cannot divide 2 into 4"),
+        ("SpaceToDepth(x, blocksize=-2)", "must be positive"),
         ("DFT(x)", "last axis of size 1 or 2"),
     ],
 )

@@ -1,14 +1,19 @@
-"""Checks and cuts the inputs of operators that stand for whole layers."""
+"""Checks a node's inputs and attributes, and cuts and joins the inputs."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import accumulate
 
 from plait import ops
 from plait.formats.onnx.operators.positions import inserted
 from plait.ir import I64, Dim, Value
 from plait.ops import Builder
+
+
+def one_of(b: Builder, attribute: str, found: str, choices: Collection[str]) -> str:
+    b.need.that(found in choices, f"{attribute} must be one of {list(choices)}, found {found!r}")
+    return found
 
 
 def shaped(b: Builder, name: str, x: Value, *shape: Dim | None) -> Value:

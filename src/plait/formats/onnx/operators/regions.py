@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from plait import ops
+from plait.formats.onnx.operators.operands import one_of
 from plait.formats.onnx.operators.registry import lowers
-from plait.formats.onnx.operators.resize import one_of
 from plait.ir import I64, Dim, Value, dims
 from plait.ops import Builder
 from plait.ops.conversion import widened_float

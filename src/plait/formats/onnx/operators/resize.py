@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
 
@@ -11,6 +11,7 @@ import numpy as np
 
 from plait import ops
 from plait.formats.onnx.operators import registry
+from plait.formats.onnx.operators.operands import one_of
 from plait.formats.onnx.operators.registry import axes_of, lowers
 from plait.ir import F32, I64, Dim, Value, dims
 from plait.ops import Builder
@@ -18,11 +19,6 @@ from plait.ops.resize import ALIGNMENTS, RADII, ROUNDINGS, Resize, as_real, less
 
 _EITHER = "expected either scales or sizes"
 _POLICIES = ("stretch", "not_larger", "not_smaller")
-
-
-def one_of(b: Builder, attribute: str, found: str, choices: Collection[str]) -> str:
-    b.need.that(found in choices, f"{attribute} must be one of {list(choices)}, found {found!r}")
-    return found
 
 
 @lowers("Upsample")

@@ -6,15 +6,13 @@ import math
 
 from plait import ops
 from plait.formats.onnx.operators.layers import along_channels
+from plait.formats.onnx.operators.operands import one_of
 from plait.formats.onnx.operators.registry import lowers
-from plait.formats.onnx.operators.resize import one_of
 from plait.formats.onnx.operators.windows import Attribute, filter_shape, tap_places, window_of
 from plait.ir import Value, dims
 from plait.ops import Builder
 from plait.ops.conversion import widened_float
-from plait.ops.resize import (
-    RADII,
-)
+from plait.ops.resize import RADII
 from plait.ops.sampling import channels_first, combine_taps, read_taps, sample_grid, zero_padded
 
 
