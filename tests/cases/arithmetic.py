@@ -221,6 +221,14 @@ STATISTICS = {"S": (6,), "B": (6,), "M": (6,), "V": abs(noise(6)) + 0.5}
 for shape in [(3, 6), (2, 6, 5), (2, 6, 5, 3), (0, 6, 2, 2)]:
     case("y = BatchNormalization(x, S, B, M, V, epsilon=0.1, momentum=0.5)", x=shape, **STATISTICS)
 case("y = BatchNormalization(x, s, s, s, s * s, spatial=1)", x=(2, 3, 4), s=(3,), opset=7)
+case("y = BatchNormalization(x, s, s, s, s * s, spatial=0)", x=(2, 3, 4), s=(3, 4), opset=7)
+case("y = BatchNormalization(x, s, s, s, s * s)", x=(4,), s=(1,))
+case("y = MeanVarianceNormalization(x)", x=(2, 3, 4, 5), opset=9)
+case(
+    "y = MeanVarianceNormalization(x, axes=[-1])",
+    x=np.array([[1e9 - 1, 1e9 + 1], [3, 3]]),
+    expect=lambda x: np.array([[-1, 1], [0, 0]]) / (1 + 1e-9),
+)
 case("y, y1, y2 = BatchNormalization(x, S, B, M, V, training_mode=1)", x=(2, 6, 5), **STATISTICS)
 
 # Matrix products.

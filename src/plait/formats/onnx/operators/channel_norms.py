@@ -1,16 +1,60 @@
-"""The norms of image models: over instances, groups and neighbouring channels."""
+"""The norms of image models: over batches, instances, groups and neighbouring channels."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
 
 from plait import ops
-from plait.formats.onnx.operators.layers import along_channels, stashed
-from plait.formats.onnx.operators.registry import lowers
-from plait.ir import Value
+from plait.formats.onnx.operators.layers import along_channels, moments, stashed
+from plait.formats.onnx.operators.operands import shaped
+from plait.formats.onnx.operators.registry import axes_of, lowers
+from plait.ir import F32, F64, Value
 from plait.ops import Builder
 from plait.ops.conversion import widened_float
+
+
+@lowers("BatchNormalization")
+def batch_normalization(
+    b: Builder,
+    x: Value,
+    *statistics: Value,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    spatial: int = 1,
+    training_mode: int = 0,
+) -> tuple[Value, ...]:
+    """Training is supported from opset 14, which has `training_mode`."""
+    b.need.kind("f", x.type)
+    work = b.cast(x, F64 if x.dtype == F64 else F32)
+    if x.rank == 1:  # A vector is a batch with one channel.
+        work = b.reshape(work, (*x.shape, 1))
+
+    def spread(given: Value) -> Value:
+        given = b.cast(given, work.dtype)
+        if spatial:
+            return along_channels(b, given, work)
+        return shaped(b, "a statistic", given, *work.shape[1:])
+
+    scale, shift, mean, variance = map(spread, statistics)
+    running = []
+    if training_mode:
+        before, axes = (mean, variance), (0, *range(2, x.rank))
+        mean, variance = moments(b, work, axes)
+        for given, old, new in zip(statistics[2:], before, (mean, variance), strict=True):
+            blend = b.add(b.mul(old, momentum), b.mul(new, 1 - momentum))
+            running.append(b.cast(b.reshape(blend, given.shape), given.dtype))
+    gain = b.div(scale, b.sqrt(b.add(variance, epsilon)))
+    y = b.add(b.mul(work, gain), b.sub(shift, b.mul(mean, gain)))
+    return b.cast(b.reshape(y, x.shape), x.dtype), *running
+
+
+@lowers("MeanVarianceNormalization")
+def mean_variance_normalization(b: Builder, x: Value, *, axes: Sequence[int] = (0, 2, 3)) -> Value:
+    # The function body takes only float32, and its variance cancels where the mean is large.
+    work = widened_float(b, x)
+    mean, variance = moments(b, work, tuple(sorted(axes_of(b, axes or range(x.rank), x.rank))))
+    return b.cast(b.div(b.sub(work, mean), b.add(b.sqrt(variance), 1e-9)), x.dtype)
 
 
 @lowers("InstanceNormalization")

@@ -6,7 +6,7 @@ from plait import ops
 from plait.formats.onnx.files import element_type
 from plait.formats.onnx.operators.registry import NoLowering, known, lowers
 from plait.formats.onnx.operators.shapes import flatten
-from plait.ir import F32, F64, Value, elements
+from plait.ir import F64, Value, elements
 from plait.ops import Builder
 from plait.ops.composites import LogSoftmax
 
@@ -72,6 +72,13 @@ def stashed(b: Builder, x: Value, stash_type: int) -> Value:
     return x if x.dtype == F64 else b.cast(x, element_type(stash_type))
 
 
+def moments(b: Builder, x: Value, axes: tuple[int, ...]) -> tuple[Value, Value]:
+    """The mean and the variance."""
+    mean = b.apply(ops.ReduceMean(axes), x)
+    centred = b.sub(x, mean)
+    return mean, b.apply(ops.ReduceMean(axes), b.mul(centred, centred))
+
+
 @lowers("LayerNormalization")
 def layer_normalization(
     b: Builder,
@@ -86,9 +93,7 @@ def layer_normalization(
     axes = tuple(range(b.need.axis(axis, x.rank), x.rank))
     work = stashed(b, x, stash_type)
     y = b.mul(b.cast(b.apply(ops.LayerNorm(axes, epsilon), work), x.dtype), scale)
-    mean = b.apply(ops.ReduceMean(axes), work)
-    centred = b.sub(work, mean)
-    variance = b.apply(ops.ReduceMean(axes), b.mul(centred, centred))
+    mean, variance = moments(b, work, axes)
     inverse = b.div(1, b.sqrt(b.add(variance, epsilon)))
     stash = element_type(stash_type)
     return b.add(y, shift) if shift else y, b.cast(mean, stash), b.cast(inverse, stash)
@@ -114,35 +119,6 @@ def along_channels(b: Builder, vector: Value, x: Value) -> Value:
     b.need.that(vector.rank == 1, f"expected one number per channel, found {vector.type}")
     b.need.equal(vector.shape[0], x.shape[1], "expected {} channels, found {}")
     return b.reshape(vector, vector.shape + (1,) * (x.rank - 2))
-
-
-@lowers("BatchNormalization")
-def batch_normalization(
-    b: Builder,
-    x: Value,
-    *statistics: Value,
-    epsilon: float = 1e-5,
-    momentum: float = 0.9,
-    spatial: int = 1,
-    training_mode: int = 0,
-) -> tuple[Value, ...]:
-    if not spatial:
-        raise NoLowering("batch norm that is not spatial has no lowering")
-    b.need.kind("f", x.type)
-    work = b.cast(x, F64 if x.dtype == F64 else F32)
-    scale, shift, mean, variance = (along_channels(b, b.cast(v, work.dtype), x) for v in statistics)
-    running = []
-    if training_mode:
-        average = ops.ReduceMean((0, *range(2, x.rank)))
-        before, mean = (mean, variance), b.apply(average, work)
-        centred = b.sub(work, mean)
-        variance = b.apply(average, b.mul(centred, centred))
-        for given, old, new in zip(statistics[2:], before, (mean, variance), strict=True):
-            blend = b.add(b.mul(old, momentum), b.mul(new, 1 - momentum))
-            running.append(b.cast(b.reshape(blend, given.shape), given.dtype))
-    gain = b.div(scale, b.sqrt(b.add(variance, epsilon)))
-    y = b.add(b.mul(work, gain), b.sub(shift, b.mul(mean, gain)))
-    return b.cast(y, x.dtype), *running
 
 
 @lowers("Dropout")
