@@ -69,6 +69,10 @@ for order in (0, 1):
     window = "kernel_shape=[3, 2], pads=[1, 1, 0, 1], dilations=[1, 2], strides=[2, 1], ceil_mode=1"
     ties = -abs(noise(2, 3, 5, 4)).round()
     case(f"y, y1 = MaxPool(x, {window}, storage_order={order})", x=ties)
+case(
+    "y, y1 = MaxPool(x, kernel_shape=[17, 16], pads=[1, 0, 0, 1])",
+    x=-abs(noise(2, 2, 18, 17)).round(),
+)
 HALVES = "kernel_shape=[2, 2], strides=[2, 2]"
 case(f"t, i = MaxPool(x, {HALVES}); y = MaxUnpool(t, i, {HALVES})", x=(2, 3, 4, 6))
 case(f"t, i = MaxPool(x, {HALVES}); y = MaxUnpool(t, i, Shape(x), {HALVES})", x=(2, 3, 5, 7))

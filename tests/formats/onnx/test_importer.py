@@ -99,6 +99,37 @@ def test_an_operator_of_another_domain():
         load(proto)
 
 
+def test_the_standard_domain_by_its_long_name():
+    proto = model("y = Det(x)", x="float32[2, 2]")
+    proto.graph.node[0].domain = "ai.onnx"
+    assert load(proto)([[2, 0], [0, 4]]) == pytest.approx(8)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("y, a, b, c, d = BatchNormalization(image, s, s, s, s)", "outputs past the first 1"),
+        ("y = ConvTranspose(image, w, group=2)", "filters must be fixed"),
+        ("y = ConvTranspose(image, w, output_shape=[5])", "filters must be fixed"),
+    ],
+)
+def test_what_the_reference_gets_wrong_is_refused_at_load(text, message):
+    with pytest.raises(plait.UnsupportedError, match=message):
+        load(model(text, 9, s="float32[2]", w="float32[2, 3, k]", **INPUTS))
+
+
+def test_a_scan_over_rows_of_different_lengths_is_refused():
+    proto = onnx.parser.parse_model("""
+        <ir_version: 8, opset_import: ["": 8]>
+        g (int64[2] n, float[2, 3, 1] x) => (float[2, 3, 1] y) {
+            y = Scan(n, x) <num_scan_inputs = 1, body = f (float[1] p) => (float[1] q) {
+                q = Neg(p)
+            }>
+        }""")
+    with pytest.raises(plait.UnsupportedError, match="sequence_lens"):
+        load(proto)
+
+
 def test_a_file_is_judged_by_its_operators():
     proto = model("y = Abs(x)", 6, x="float32[]")
     proto.ir_version = 99

@@ -13,7 +13,7 @@ from plait.errors import ModelError, UnsupportedError
 from plait.formats.onnx import files, opaque
 from plait.formats.onnx.operators import find_lowering
 from plait.formats.onnx.operators.registry import Lowering
-from plait.formats.onnx.structure import source_of, subgraphs
+from plait.formats.onnx.structure import domain_of, source_of, subgraphs
 from plait.ir import BOX, Source, Value
 
 OLDEST_OPSET = 7
@@ -25,15 +25,13 @@ Opsets: TypeAlias = Mapping[str, int]
 
 
 def opsets_of(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
-    return {_domain(each.domain): each.version for each in sorted(imports, key=lambda i: i.version)}
-
-
-def _domain(name: str) -> str:
-    return "" if name == "ai.onnx" else name
+    return {
+        domain_of(each.domain): each.version for each in sorted(imports, key=lambda i: i.version)
+    }
 
 
 def full_name(node: onnx.NodeProto) -> str:
-    return f"{node.domain}.{node.op_type}" if _domain(node.domain) else node.op_type
+    return f"{node.domain}.{node.op_type}" if domain_of(node.domain) else node.op_type
 
 
 class Catalogue:
@@ -60,7 +58,7 @@ class Catalogue:
     def lowering(self, node: onnx.NodeProto, opsets: Opsets) -> Lowering | None:
         if self.local_function(node):
             return None
-        return find_lowering(full_name(node), opsets.get(_domain(node.domain), 1))
+        return find_lowering(full_name(node), opsets.get(domain_of(node.domain), 1))
 
     def refuse_unknown(self, nodes: Iterable[onnx.NodeProto], opsets: Opsets) -> None:
         """List all the operators that nothing implements, at once."""
@@ -94,7 +92,7 @@ class Catalogue:
         outdated = version < OLDEST_OPSET and (
             schema is None or schema.since_version != _since(node, OLDEST_OPSET)
         )
-        if not _domain(node.domain) and (outdated or version > newest):
+        if not domain_of(node.domain) and (outdated or version > newest):
             raise UnsupportedError(
                 f"the model uses {node.op_type} of opset {version}; "
                 f"Plait reads {OLDEST_OPSET} to {newest}"
@@ -138,7 +136,7 @@ def check_against_schema(node: onnx.NodeProto, opsets: Opsets) -> None:
     if full_name(node) == "LayerNormalization":
         # ONNX Runtime's optimiser wrote it into the standard domain before opset 17 defined it.
         opsets = {"": max(opsets.get("", 0), 17)}
-    schema, domain = _schema(node, opsets), _domain(node.domain)
+    schema, domain = _schema(node, opsets), domain_of(node.domain)
     for attribute in node.attribute:
         if attribute.ref_attr_name:
             raise ModelError(f"its attribute {attribute.name!r} is a reference, not a value")
@@ -164,7 +162,7 @@ def check_against_schema(node: onnx.NodeProto, opsets: Opsets) -> None:
 
 
 def _schema(node: onnx.NodeProto, opsets: Opsets) -> Any:
-    domain = _domain(node.domain)
+    domain = domain_of(node.domain)
     version = min(opsets.get(domain, 0), 2**31 - 1)
     known = version > 0 and onnx.defs.has(node.op_type, version, domain)
     return onnx.defs.get_schema(node.op_type, version, domain) if known else None

@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 
 from plait.errors import UnsupportedError
-from plait.formats.onnx.structure import names_read
+from plait.formats.onnx.structure import domain_of, names_read
 from plait.ir import BOX, Value
 from plait.ops import Builder
 from plait.ops.host import Opaque
@@ -78,6 +78,6 @@ def _evaluator(node: onnx.NodeProto, opsets: Mapping[str, int]) -> Any:
         [onnx.ValueInfoProto(name=name) for name in dict.fromkeys(names) if name]
         for names in (names_read(node), node.output)
     )
-    return ReferenceEvaluator(
-        onnx.helper.make_graph([node], "opaque", inputs, outputs), dict(opsets)
-    )
+    graph = onnx.helper.make_graph([node], "opaque", inputs, outputs)
+    graph.node[0].domain = domain_of(node.domain)
+    return ReferenceEvaluator(graph, dict(opsets))

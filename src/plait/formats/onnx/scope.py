@@ -125,9 +125,12 @@ class Scope:
             if lowering:
                 attributes = {a.name: self._attribute(a) for a in node.attribute}
                 results = lowering(self.b, inputs, attributes, len(node.output))
-                if any(node.output[len(results) :]):
-                    raise NoLowering(f"outputs past the first {len(results)} have no lowering")
-                return results
+                if not any(node.output[len(results) :]):
+                    return results
+                # Of the operators that get here, `onnx.reference` gives these outputs for none.
+                if body := self.catalogue.body(node, self.opsets, inputs):
+                    return self._inline(node, inputs, *body)
+                raise UnsupportedError(f"outputs past the first {len(results)} have no lowering")
             reason = "it has no lowering"
         except NoLowering as declined:
             reason = str(declined)

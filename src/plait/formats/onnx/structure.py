@@ -11,6 +11,11 @@ from plait.errors import ModelError
 from plait.ir.source import Source, Wiring
 
 
+def domain_of(name: str) -> str:
+    """The standard domain has two names."""
+    return "" if name == "ai.onnx" else name
+
+
 def source_of(node: onnx.NodeProto) -> Source:
     """Names of nodes are optional, but those of their outputs are not."""
     return Source(node.name or next(iter(node.output), ""), node.op_type)

@@ -8,9 +8,10 @@ from functools import partial, reduce
 import numpy as np
 
 from plait import ops
+from plait.errors import UnsupportedError
 from plait.formats.onnx.operators import containers
 from plait.formats.onnx.operators.positions import flipped
-from plait.formats.onnx.operators.registry import NoLowering, Subgraph, lowers
+from plait.formats.onnx.operators.registry import Subgraph, lowers
 from plait.ir import BOX, F32, I64, Array, Declared, Dim, Value, dims
 from plait.ops import Builder
 from plait.ops.control import FOREVER, Iteration, branch, loop
@@ -130,7 +131,8 @@ def batched_scan(
 ) -> Sequence[Value]:
     """In opset 8 everything has a batch axis, and each row is scanned by itself."""
     if lengths:
-        raise NoLowering("rows of different lengths have no lowering")
+        # Not `NoLowering`: `onnx.reference` would take the lengths for a part of the state.
+        raise UnsupportedError("sequence_lens has no lowering")
 
     def row(inner: Builder, i: Value) -> Iteration:
         rows = (inner.apply(ops.Gather(0), x, i) for x in inputs)

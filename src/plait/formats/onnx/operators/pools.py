@@ -11,11 +11,14 @@ import numpy as np
 
 from plait import ops
 from plait.formats.onnx.operators.channel_norms import lp_norm
-from plait.formats.onnx.operators.registry import NoLowering, lowers, sizes
-from plait.formats.onnx.operators.windows import Attribute, window_of
-from plait.ir import F32, I64, Value, dims
+from plait.formats.onnx.operators.registry import lowers, sizes
+from plait.formats.onnx.operators.windows import Attribute, flat_places, window_of
+from plait.ir import F32, I32, I64, Value, dims
 from plait.ops import Builder, Sweep
-from plait.ops.indexing import ScatterElements
+from plait.ops.indexing import GatherElements, ScatterElements
+from plait.ops.selection import ArgExtreme
+
+_MOST_UNROLLED = 256
 
 
 def _rounded_up(window: tuple[Sweep, ...]) -> tuple[Sweep, ...]:
@@ -37,7 +40,7 @@ def max_pool(
     storage_order: int = 0,
     output_count: int,
 ) -> list[Value]:
-    """Indices point at the first of equal maxima, and are lowered for windows of up to 256."""
+    """Indices point at the first of equal maxima."""
     window = window_of(b, x, kernel_shape, strides, dilations, pads, auto_pad)
     window = _rounded_up(window) if ceil_mode else window
     work = b.cast(x, F32) if x.dtype.kind in "iu" and x.dtype.itemsize == 1 else x
@@ -46,24 +49,40 @@ def max_pool(
 
 
 def _indices(b: Builder, x: Value, y: Value, window: Sequence[Sweep], by_column: bool) -> Value:
-    if math.prod(sweep.size for sweep in window) > 256:
-        raise NoLowering("the indices of a window of more than 256 elements have no lowering")
     order = (0, 1, *range(2, x.rank)[:: -1 if by_column else 1])
     numbers = b.reshape(b.apply(ops.Iota(x.type.size)), (x.shape[axis] for axis in order))
     numbers, x = _padded(b, b.transpose(numbers, order), window, -1), _padded(b, x, window, 0)
+    if math.prod(sweep.size for sweep in window) > _MOST_UNROLLED:
+        return _gathered_indices(b, x, numbers, y, window)
     found = b.constant(-1, I64)
     for tap in reversed(list(np.ndindex(*(sweep.size for sweep in window)))):
         seen, number = x, numbers
         for axis, (i, sweep) in enumerate(zip(tap, window, strict=True), start=2):
             pick = ops.Slice(axis, i * sweep.dilation, y.shape[axis], sweep.stride)
             seen, number = b.apply(pick, seen), b.apply(pick, number)
-        wins = b.apply(ops.Equal(), seen, y)
-        if x.dtype.kind == "f":
-            wins = b.apply(ops.Or(), wins, b.apply(ops.IsNaN(), seen))
-        found = b.where(
-            b.apply(ops.And(), wins, b.elementwise(ops.Less(), -1, number)), number, found
-        )
+        found = b.where(_wins(b, seen, number, y), number, found)
     return found
+
+
+def _gathered_indices(
+    b: Builder, x: Value, numbers: Value, y: Value, window: Sequence[Sweep]
+) -> Value:
+    """With all the taps of each window along one axis. `x` and `numbers` are padded."""
+    taps, pixels = math.prod(sweep.size for sweep in window), dims.product(y.shape[2:])
+    places = b.reshape(flat_places(b, window, y.shape[2:], x.shape[2:]), (taps, pixels))
+    planes = (*x.shape[:2], dims.product(x.shape[2:]))
+    seen, number = (b.apply(ops.Gather(2), b.reshape(v, planes), places) for v in (x, numbers))
+    wins = _wins(b, seen, number, b.reshape(y, (*y.shape[:2], 1, pixels)))
+    first = b.apply(ArgExtreme(2, greatest=True), b.cast(wins, I32))
+    return b.reshape(b.apply(GatherElements(2), number, first), y.shape)
+
+
+def _wins(b: Builder, seen: Value, number: Value, greatest: Value) -> Value:
+    """Where a tap holds its window's maximum. Those in the padding have the number -1."""
+    wins = b.apply(ops.Equal(), seen, greatest)
+    if seen.dtype.kind == "f":
+        wins = b.apply(ops.Or(), wins, b.apply(ops.IsNaN(), seen))
+    return b.apply(ops.And(), wins, b.elementwise(ops.Less(), -1, number))
 
 
 def _padded(b: Builder, x: Value, window: Sequence[Sweep], fill: int) -> Value:

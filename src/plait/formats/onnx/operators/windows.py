@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from plait import ops
+from plait.errors import UnsupportedError
 from plait.formats.onnx.operators.layers import along_channels
 from plait.formats.onnx.operators.registry import NoLowering, integers, lowers, sizes
 from plait.ir import I64, Dim, Poly, Value, dims
@@ -94,7 +95,13 @@ def conv_transpose(
     auto_pad: str = "NOTSET",
     group: int = 1,
 ) -> Value:
-    kernel_shape = filter_shape(filters, kernel_shape)
+    """An `output_shape` that leaves odd padding splits it as opset 11 says, in every opset."""
+    try:
+        kernel_shape = filter_shape(filters, kernel_shape)
+    except NoLowering as declined:
+        if group != 1 or output_shape:  # `onnx.reference` gets these wrong.
+            raise UnsupportedError(str(declined)) from None
+        raise
     declared = window_of(b, x, kernel_shape, strides, dilations, pads, "NOTSET")
     b.need.that(auto_pad in _AUTO_PADS, f"unknown auto_pad {auto_pad!r}")
     rank = len(declared)
@@ -137,9 +144,7 @@ def col2im(
     counts = ops.Conv(window).output_space(b.need, blank.type)
     b.need.equal(dims.product(counts), x.shape[2], "expected {} blocks, found {}")
     padded = [s.before + n + s.after for s, n in zip(window, space, strict=True)]
-    places = b.constant(0, I64)
-    for extent, along in zip(padded, tap_places(b, window, counts), strict=True):
-        places = b.add(b.mul(places, b.extents(extent)), along)
+    places = flat_places(b, window, counts, padded)
     columns = b.reshape(x, (batch, channels, places.type.size))
     places = b.apply(ops.Expand(columns.shape), b.reshape(places, columns.shape[-1:]))
     blank = b.apply(ops.Expand((batch, channels, dims.product(padded))), b.constant(0, x.dtype))
@@ -161,3 +166,13 @@ def tap_places(b: Builder, window: Sequence[Sweep], counts: Sequence[Dim]) -> li
         b.add(steps(sweep.size, sweep.dilation, i), steps(count, sweep.stride, len(window) + i))
         for i, (sweep, count) in enumerate(zip(window, counts, strict=True))
     ]
+
+
+def flat_places(
+    b: Builder, window: Sequence[Sweep], counts: Sequence[Dim], padded: Sequence[Dim]
+) -> Value:
+    """[*taps, *counts]: the taps' row-major positions in a padded input of these sizes."""
+    places = b.constant(0, I64)
+    for extent, along in zip(padded, tap_places(b, window, counts), strict=True):
+        places = b.add(b.mul(places, b.extents(extent)), along)
+    return places
