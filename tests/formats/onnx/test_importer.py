@@ -130,6 +130,20 @@ def test_a_scan_over_rows_of_different_lengths_is_refused():
         load(proto)
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        "Upsample(x)",
+        "Scatter(x, [[0]])",
+        "Scatter(x, [[0]], [[1.0]], axis=0.5)",
+        "GroupNormalization(x, [1.0], [0.0])",
+    ],
+)
+def test_a_deprecated_operator_is_checked_too(call):
+    with pytest.raises(plait.ModelError, match=r"'y'.*its (input|attribute)"):
+        load(model(f"y = {call}", 18, **INPUTS))
+
+
 def test_a_file_is_judged_by_its_operators():
     proto = model("y = Abs(x)", 6, x="float32[]")
     proto.ir_version = 99

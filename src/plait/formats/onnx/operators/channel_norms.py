@@ -9,6 +9,7 @@ from plait import ops
 from plait.formats.onnx.operators.layers import along_channels, moments, stashed
 from plait.formats.onnx.operators.operands import shaped
 from plait.formats.onnx.operators.registry import axes_of, lowers
+from plait.formats.onnx.operators.unschemed import lowers_unschemed
 from plait.ir import F32, F64, Value
 from plait.ops import Builder
 from plait.ops.conversion import widened_float
@@ -70,7 +71,7 @@ def _affine(b: Builder, x: Value, scale: Value, shift: Value) -> Value:
     return b.add(b.mul(x, along_channels(b, scale, x)), along_channels(b, shift, x))
 
 
-@lowers("GroupNormalization")
+@lowers_unschemed("GroupNormalization")
 def group_normalization(
     b: Builder,
     x: Value,

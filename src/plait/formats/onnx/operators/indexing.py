@@ -11,6 +11,7 @@ import numpy as np
 from plait import ops
 from plait.formats.onnx.operators.positions import floor_divmod, inserted, less, positions
 from plait.formats.onnx.operators.registry import lowers
+from plait.formats.onnx.operators.unschemed import lowers_unschemed
 from plait.ir import F64, I64, Poly, Value
 from plait.ops import Builder
 from plait.ops.control import branch
@@ -55,7 +56,7 @@ def gather_nd(b: Builder, x: Value, indices: Value, *, batch_dims: int = 0) -> V
     return up_to(x.rank - batch_dims, b)[0]
 
 
-@lowers("Scatter")
+@lowers_unschemed("Scatter")
 @lowers("ScatterElements")
 def scatter_elements(
     b: Builder, x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none"

@@ -81,13 +81,10 @@ def lowers(
     """Outside the standard domain, `name` starts with the domain and a dot."""
 
     def register(function: Function) -> Function:
-        parameters = inspect.signature(function).parameters
-        rest = [
-            i - 1 for i, each in enumerate(parameters.values()) if each.kind is each.VAR_POSITIONAL
-        ]
-        lowering = Lowering(
-            since, function, frozenset(parameters), min(rest, default=None), takes_anything
-        )
+        _, *parameters = inspect.signature(function).parameters.values()
+        rest = (i for i, each in enumerate(parameters) if each.kind is each.VAR_POSITIONAL)
+        named = frozenset(each.name for each in parameters if each.kind is not each.VAR_POSITIONAL)
+        lowering = Lowering(since, function, named, next(rest, None), takes_anything)
         _LOWERINGS.setdefault(name, []).append(lowering)
         return function
 

@@ -13,6 +13,7 @@ from plait import ops
 from plait.formats.onnx.operators import registry
 from plait.formats.onnx.operators.operands import one_of
 from plait.formats.onnx.operators.registry import axes_of, lowers
+from plait.formats.onnx.operators.unschemed import lowers_unschemed
 from plait.ir import F32, I64, Dim, Value, dims
 from plait.ops import Builder
 from plait.ops.resize import ALIGNMENTS, RADII, ROUNDINGS, Resize, as_real, less, working_type
@@ -22,6 +23,7 @@ _POLICIES = ("stretch", "not_larger", "not_smaller")
 
 
 @lowers("Upsample")
+@lowers_unschemed("Upsample", since=10)
 @lowers("Resize")
 def upsample(
     b: Builder, x: Value, scales: Value | Sequence[float], *, mode: str = "nearest"

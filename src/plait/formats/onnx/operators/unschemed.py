@@ -1,4 +1,7 @@
-"""Registers operators for which ONNX has no schema. The lowering's signature stands in for one."""
+"""Registers operators that ONNX's checker cannot judge, since it lacks or deprecates their schema.
+
+The lowering's signature stands in for one.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +29,7 @@ _KINDS: dict[str, tuple[str, Callable[[Any], bool]]] = {
 }
 
 
-def lowers_unschemed(name: str) -> Callable[[Function], Function]:
+def lowers_unschemed(name: str, since: int = 1) -> Callable[[Function], Function]:
     """As `lowers`. Inputs past those that the function takes are refused as not covered."""
 
     def register(function: Function) -> Function:
@@ -40,7 +43,7 @@ def lowers_unschemed(name: str) -> Callable[[Function], Function]:
             _check_attributes(b, attributes, named)
             return function(b, *given[: len(inputs)], **named)
 
-        lowers(name)(checked)
+        lowers(name, since)(checked)
         return function
 
     return register
