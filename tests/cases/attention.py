@@ -55,3 +55,12 @@ case(
     **SHORT_MASK,
 )
 case("y = Attention(q, k, k, m)", opset=24, expect=lambda q, k, m: q + k[:, :, :1], **SHORT_MASK)
+# A NaN is passed on where no query can be wholly masked.
+WITH_NAN = np.where(np.arange(16).reshape(1, 2, 8), noise(1, 2, 8), np.nan)
+case(
+    "y = Attention(q, k, k, q_num_heads=2, kv_num_heads=2, is_causal=1);"
+    " y1 = microsoft.MultiHeadAttention(q, k, k, num_heads=2)",
+    opset=23,
+    q=WITH_NAN,
+    k=(1, 2, 8),
+)

@@ -62,9 +62,12 @@ def attend(
     masks: Sequence[Value],
     scale: float | None,
     softcap: float = 0,
+    *,
+    zero_nan: bool,
 ) -> Value:
-    """Masks are as `ops.Attention` takes them, and a query that sees no key gives zeros.
+    """Masks are as `ops.Attention` takes them, and so is `zero_nan`.
 
+    That makes a query that sees no key give zeros, but it also hides a NaN in the queries or keys.
     Query heads that share a key head get an axis of their own, along which the keys broadcast.
     """
     b.need.kind("f", q.type, k.type)
@@ -95,21 +98,23 @@ def attend(
         scale = max(features, 1) ** -0.5
     elif scale is None:
         q, scale = b.div(q, b.sqrt(b.cast(b.extents(features), work))), 1
-    op, masks = ops.Attention(scale, zero_nan=True), [fitted(mask) for mask in masks]
-    y = _capped(b, q, k, v, masks, scale, softcap) if softcap > 0 else b.apply(op, q, k, v, *masks)
+    op, operands = ops.Attention(scale, zero_nan=zero_nan), (q, k, v, *map(fitted, masks))
+    y = _capped(b, op, softcap, *operands) if softcap > 0 else b.apply(op, *operands)
     return b.cast(b.reshape(y, (batch, heads, queries, v.shape[-1])), dtype)
 
 
 def _capped(
-    b: Builder, q: Value, k: Value, v: Value, masks: Sequence[Value], scale: float, cap: float
+    b: Builder, op: ops.Attention, cap: float, q: Value, k: Value, v: Value, *masks: Value
 ) -> Value:
     scores = b.apply(ops.MatMul(), q, b.transpose_matrices(k))
-    scores = b.mul(b.apply(ops.Tanh(), b.mul(scores, scale / cap)), cap)
+    scores = b.mul(b.apply(ops.Tanh(), b.mul(scores, op.scale / cap)), cap)
     for mask in masks:
         boolean = mask.dtype.kind == "b"
-        scores = b.where(mask, scores, float("-inf")) if boolean else b.add(scores, mask)
+        scores = b.where(mask, scores, op.fill) if boolean else b.add(scores, mask)
     weights = b.apply(ops.Softmax(scores.rank - 1), scores)
-    return b.apply(ops.MatMul(), b.where(b.apply(ops.IsNaN(), weights), 0, weights), v)
+    if op.zero_nan:
+        weights = b.where(b.apply(ops.IsNaN(), weights), 0, weights)
+    return b.apply(ops.MatMul(), weights, v)
 
 
 def rotate(b: Builder, x: Value, cos: Value, sin: Value, interleaved: bool) -> Value:
