@@ -14,6 +14,8 @@ from plait.ops import Builder
 from plait.ops.conversion import widened_float
 from plait.ops.elementwise import Expm1, Log1p
 
+SELU_DEFAULTS = 1.6732631921768188, 1.0507010221481323
+
 
 @lowers("Relu")
 def relu(b: Builder, x: Value) -> Value:
@@ -57,7 +59,7 @@ def elu(b: Builder, x: Value, *, alpha: float = 1.0) -> Value:
 
 @lowers("Selu")
 def selu(
-    b: Builder, x: Value, *, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323
+    b: Builder, x: Value, *, alpha: float = SELU_DEFAULTS[0], gamma: float = SELU_DEFAULTS[1]
 ) -> Value:
     return b.cast(b.mul(elu(b, widened_float(b, x), alpha=alpha), gamma), x.dtype)
 

@@ -6,16 +6,21 @@ from plait import ops
 from plait.formats.onnx.files import element_type
 from plait.formats.onnx.operators.registry import NoLowering, known, lowers
 from plait.formats.onnx.operators.shapes import flatten
-from plait.ir import F64, Value, elements
+from plait.ir import F64, Op, Value, elements
 from plait.ops import Builder
 from plait.ops.composites import LogSoftmax
 
 
 @lowers("MatMul")
 def matmul(b: Builder, x: Value, y: Value) -> Value:
+    return product(b, ops.MatMul(), x, y)
+
+
+def product(b: Builder, op: Op, x: Value, y: Value, *others: Value) -> Value:
+    """Apply a product of matrices, in which a vector is a row on the left, or else a column."""
     left = b.reshape(x, (1, *x.shape)) if x.rank == 1 else x
     right = b.reshape(y, (*y.shape, 1)) if y.rank == 1 else y
-    result = b.apply(ops.MatMul(), left, right)
+    result = b.apply(op, left, right, *others)
     *batch, rows, columns = result.shape
     return b.reshape(result, batch + [rows] * (x.rank > 1) + [columns] * (y.rank > 1))
 

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from plait import ops
+from plait.formats.onnx.operators import layers
 from plait.formats.onnx.operators.activations import leaky_relu
 from plait.formats.onnx.operators.pools import average_pool, global_average_pool
 from plait.formats.onnx.operators.quantisation import (
@@ -125,10 +126,8 @@ def softmax(
     opset: int,
     axis: int = -1,
 ) -> Value:
-    real, axis = _real(b, x, x_scale, x_zero), b.need.axis(axis, x.rank)
-    if opset < 13:  # Then it spans all the later axes too.
-        real = b.reshape(real, (*x.shape[:axis], x.type.with_shape(x.shape[axis:]).size))
-    return _like(b, x, b.reshape(b.apply(ops.Softmax(axis), real), x.shape), scale, zero)
+    normalise = layers.flat_softmax if opset < 13 else layers.softmax
+    return _like(b, x, normalise(b, _real(b, x, x_scale, x_zero), axis=axis), scale, zero)
 
 
 @lowers("com.microsoft.QLinearConcat")

@@ -6,7 +6,7 @@ import numpy as np
 
 from plait import ops
 from plait.formats.onnx.files import element_type
-from plait.formats.onnx.operators.layers import along_channels
+from plait.formats.onnx.operators.layers import along_channels, product
 from plait.formats.onnx.operators.registry import NoLowering, lowers
 from plait.formats.onnx.operators.windows import Attribute, filter_shape, window_of
 from plait.ir import F32, I32, DType, Op, Value, elements
@@ -115,11 +115,7 @@ def matmul_integer(
 ) -> Value:
     b.need.that(min(x.rank, y.rank) > 0, f"cannot multiply {x.type} by {y.type}")
     zeros = _byte_zero(b, x_zero and _per_row(b, x_zero, x), x), _byte_zero(b, y_zero, y)
-    left = b.reshape(x, (1, *x.shape)) if x.rank == 1 else x
-    right = b.reshape(y, (*y.shape, 1)) if y.rank == 1 else y
-    result = b.apply(IntegerMatMul(), left, right, *zeros)
-    *batch, rows, columns = result.shape
-    return b.reshape(result, batch + [rows] * (x.rank > 1) + [columns] * (y.rank > 1))
+    return product(b, IntegerMatMul(), x, y, *zeros)
 
 
 @lowers("QLinearMatMul")

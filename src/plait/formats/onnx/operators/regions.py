@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 from plait import ops
 from plait.formats.onnx.operators.operands import one_of
@@ -112,31 +113,8 @@ def roi_align(
     return _pooled(b, x, _images(b, x, batch_indices, rois.shape[0]), axes, mode)
 
 
-@lowers("RoiAlign")
-def unshifted_roi_align(
-    b: Builder,
-    x: Value,
-    rois: Value,
-    batch_indices: Value,
-    *,
-    mode: str = "avg",
-    output_height: int = 1,
-    output_width: int = 1,
-    sampling_ratio: int = 0,
-    spatial_scale: float = 1.0,
-) -> Value:
-    return roi_align(
-        b,
-        x,
-        rois,
-        batch_indices,
-        mode=mode,
-        coordinate_transformation_mode="output_half_pixel",
-        output_height=output_height,
-        output_width=output_width,
-        sampling_ratio=sampling_ratio,
-        spatial_scale=spatial_scale,
-    )
+# Before opset 16, regions are never shifted by half a pixel.
+lowers("RoiAlign")(partial(roi_align, coordinate_transformation_mode="output_half_pixel"))
 
 
 @lowers("MaxRoiPool")
