@@ -149,5 +149,6 @@ def float_clip(
 def clip(
     b: Builder, x: Value, min: Value | float | None = None, max: Value | float | None = None
 ) -> Value:
+    """A bound that is left out is infinite, where ONNX Runtime takes the largest finite number."""
     x = x if min is None else b.maximum(x, min)
     return x if max is None else b.minimum(x, max)

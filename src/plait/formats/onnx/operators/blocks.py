@@ -1,4 +1,4 @@
-"""Moves between square blocks of pixels and channels. They have no function body before opset 28."""
+"""Operators that trade blocks of pixels for channels, which have no body before opset 28."""
 
 from __future__ import annotations
 

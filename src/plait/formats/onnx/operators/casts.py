@@ -18,7 +18,9 @@ _CARRIES = {"down": 0, "nearest": 2**51, "up": 2**52 - 1}
 
 @lowers("Cast")
 def cast(b: Builder, x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
-    """Casts to and from strings are left to `onnx.reference`."""
+    """Casts to and from strings are left to `onnx.reference`. As in ONNX Runtime, `saturate` keeps
+    infinity finite in every 8-bit float, though opsets 19 to 23 ask for NaN in the FNUZ types.
+    """
     return _convert(b, x, _number_type(to), saturate, round_mode)
 
 

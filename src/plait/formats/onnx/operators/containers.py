@@ -98,7 +98,6 @@ def _at(box: Any, index: Array) -> Array:
 
 def item_or_whole(b: Builder, x: Value, position: Value) -> Value:
     """An item of a sequence, or the whole of a tensor."""
-
     return _call(b, _item, x, position) if x.type == BOX else x
 
 

@@ -32,6 +32,7 @@ def eye_like(b: Builder, x: Value, *, dtype: int | None = None, k: int = 0) -> V
 
 @lowers("OneHot")
 def one_hot(b: Builder, indices: Value, depth: Value, values: Value, *, axis: int = -1) -> Value:
+    """As in ONNX Runtime, a negative index counts from the end in opset 9 too."""
     axis = b.need.axis(axis, indices.rank + 1)
     (count,) = sizes(b, b.cast(sole(b, depth, "its depth"), I64))
     b.need.at_most(0, count, "expected a depth of at least {}, found {}")

@@ -40,7 +40,9 @@ def max_pool(
     storage_order: int = 0,
     output_count: int,
 ) -> list[Value]:
-    """Indices point at the first of equal maxima."""
+    """Indices point at the first of equal maxima. As in ONNX Runtime, `ceil_mode` applies under
+    `auto_pad="VALID"` too, in every pool.
+    """
     window = window_of(b, x, kernel_shape, strides, dilations, pads, auto_pad)
     window = _rounded_up(window) if ceil_mode else window
     work = b.cast(x, F32) if x.dtype.kind in "iu" and x.dtype.itemsize == 1 else x

@@ -57,7 +57,9 @@ def resize(
     cubic_coeff_a: float = -0.75,
     extrapolation_value: float = 0.0,
 ) -> Value:
-    """Sizes and coordinates are rounded in float32. Interpolated integers round to the nearest."""
+    """Sizes and coordinates are rounded in float32. Interpolated integers round to the nearest.
+    As in ONNX Runtime, the size that `scales` gives does not depend on `roi`.
+    """
     op = Resize(
         axes_of(b, axes or range(x.rank), x.rank),
         (),
