@@ -113,6 +113,11 @@ case(
     pk=(2, 2, 5, 4),
     pv=(2, 2, 5, 4),
 )
+case(
+    "y = microsoft.MultiHeadAttention(q, q, q, None, m, num_heads=1, mask_filter_value=-3e38)",
+    q=noise(1, 2, 8, dtype="float16"),
+    m=i32([0, 0]),
+)
 
 # Decoders.
 TABLES = {"C": (12, 8), "S": (12, 8)}
@@ -155,6 +160,15 @@ case(
     GQA.format("q, k, v, None, None, n, t, C, S, p", ", do_rotary=1"),
     **{"q": (2, 3, 64), "k": (2, 3, 32), "v": (2, 3, 32), "n": i32(2, 1), "t": i32(3), **TABLES},
     p=np.array([[2, 9, 5], [0, 1, 1]]),
+)
+# A bias that hides every key from the first query.
+case(
+    GQA.format("q, k, k, None, None, n, t, None, None, None, a", ""),
+    q=(1, 2, 32),
+    k=(1, 2, 16),
+    n=i32(1),
+    t=i32(2),
+    a=np.float32([[[[-np.inf, -np.inf], [0, 1]]]]),
 )
 
 NBITS = "y = microsoft.MatMulNBits({}, K=40, N=3, block_size=16, bits={})"

@@ -10,7 +10,7 @@ from plait.formats.onnx.operators.microsoft_layers import biased
 from plait.formats.onnx.operators.operands import layer, pieces, quotient, shaped, stack
 from plait.formats.onnx.operators.registry import NoLowering
 from plait.formats.onnx.operators.unschemed import lowers_microsoft
-from plait.ir import Dim, Value
+from plait.ir import Dim, Value, elements
 from plait.ops import Builder
 
 
@@ -119,9 +119,9 @@ def _attend(
     batch, _, queries, _ = q.shape
     keys, masks = k.shape[2], []
     if mask:
-        masks.append(
-            b.where(_visible(b, mask, batch, queries, keys), 0, b.constant(penalty, q.dtype))
-        )
+        # The penalty may be more than float16 holds.
+        hidden = b.constant(penalty, elements.wide(q.dtype))
+        masks.append(b.where(_visible(b, mask, batch, queries, keys), 0, hidden))
     if bias:
         b.need.kind("f", q.type, bias.type)
         masks.append(shaped(b, "attention_bias", bias, None, None, queries, keys))

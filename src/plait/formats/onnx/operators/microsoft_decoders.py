@@ -130,8 +130,9 @@ def group_query_attention(
         bias = shaped(b, "attention_bias", attention_bias, None, None, length, total)
         pad = ops.Pad((0, 0, 0, 0), (0, 0, 0, capacity - total))
         masks.insert(0, b.apply(pad, bias, b.constant(0, bias.dtype)))
-    # The window of a query in a prompt's padding may hold no key.
-    y = heads.attend(b, q, k, v, masks, scale or None, softcap, zero_nan=local_window_size > 0)
+    # A bias may hide every key, and so may the window of a query in a prompt's padding.
+    may_see_nothing = bool(attention_bias) or local_window_size > 0
+    y = heads.attend(b, q, k, v, masks, scale or None, softcap, zero_nan=may_see_nothing)
     return heads.merge_heads(b, y), k, v
 
 
