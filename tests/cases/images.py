@@ -78,6 +78,8 @@ case(
     g=f32([[[-0.75, -0.25], [0.25, 0.75], [-1.25, 1.25]]]),
     opset=16,
 )
+case("y = AffineGrid(t, [1, 2, 3, 1])", t=(1, 2, 3))
+case("y = AffineGrid(t, s, align_corners=1)", t=(2, 3, 4), s=[2, 1, 2, 3, 5])
 
 REGIONS = f32([0, 0, 19, 11], [3, 2.5, 4, 9], [-6, -5, 7, 30], [5, 5, 5, 5])
 for attributes, opset in (("sampling_ratio=0", 16), ("sampling_ratio=2", 10), ("mode='max'", 16)):

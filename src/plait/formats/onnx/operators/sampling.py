@@ -1,4 +1,4 @@
-"""Operators that read images at points which come from data."""
+"""Operators that make a grid of points, or read images at points which come from data."""
 
 from __future__ import annotations
 
@@ -6,8 +6,9 @@ import math
 
 from plait import ops
 from plait.formats.onnx.operators.layers import along_channels
-from plait.formats.onnx.operators.operands import one_of
-from plait.formats.onnx.operators.registry import lowers
+from plait.formats.onnx.operators.operands import one_of, pieces, shaped
+from plait.formats.onnx.operators.positions import positions
+from plait.formats.onnx.operators.registry import lowers, sizes
 from plait.formats.onnx.operators.windows import Attribute, filter_shape, tap_places, window_of
 from plait.ir import Value, dims
 from plait.ops import Builder
@@ -30,6 +31,29 @@ def grid_sample(
     mode = one_of(b, "mode", mode.removeprefix("bi"), RADII)
     one_of(b, "padding_mode", padding_mode, ("zeros", "border", "reflection"))
     return sample_grid(b, x, grid, mode, padding_mode, bool(align_corners))
+
+
+@lowers("AffineGrid")
+def affine_grid(b: Builder, theta: Value, size: Value, *, align_corners: int = 0) -> Value:
+    # The function body squeezes a batch of one away, and then fails.
+    shape = sizes(b, size)
+    b.need.that(len(shape) in (4, 5), f"expected 4 or 5 sizes, found {len(shape)}")
+    batch, _, *space = shape
+    rank = len(space)
+    work = widened_float(b, shaped(b, "theta", theta, batch, rank, rank + 1))
+    *gains, grid = (
+        b.reshape(column, (batch, *[1] * rank, rank))
+        for column in pieces(b, work, [1] * (rank + 1))
+    )
+    # The first coordinate runs along the last axis.
+    for axis, count, gain in zip(range(rank, 0, -1), space[::-1], gains, strict=True):
+        b.need.at_most(0, count, "expected a size of at least {}, found {}")
+        count = dims.maximum(count, 0)
+        twice = b.add(b.mul(positions(b, count, axis, rank + 2), 2), 0 if align_corners else 1)
+        steps = b.extents(dims.maximum(count - 1, 1) if align_corners else count)
+        points = b.sub(b.div(b.cast(twice, work.dtype), b.cast(steps, work.dtype)), 1)
+        grid = b.add(grid, b.mul(points, gain))
+    return b.cast(grid, theta.dtype)
 
 
 @lowers("DeformConv")
