@@ -1,8 +1,11 @@
-"""Formulas for sizes stay small, however many layers they pass through."""
+"""Formulas for sizes stay small, and the rewrites' sweeps few, however many layers there are."""
 
 import pytest
 
 import plait
+from plait import passes
+from plait.formats.onnx import import_model
+from plait.passes.rewrite import _Sweep
 from tests.models import assert_agree, model, noise, run_onnxruntime
 
 
@@ -21,3 +24,14 @@ def test_forty_layers(layer):
     loaded, feeds = plait.load(source, backends=["reference"]), {"u0": noise(1, 1, 200)}
     assert len(str(loaded.outputs[0].shape)) < 500
     assert_agree(loaded.run(feeds).values(), run_onnxruntime(source, feeds))
+
+
+@pytest.mark.parametrize("layer", ["{0} + Transpose({0}, perm=[0, 2, 3, 1])", "{0} * S + S"])
+def test_more_layers_need_no_more_sweeps(layer, monkeypatch):
+    sweeps, run = [], _Sweep.run
+    monkeypatch.setattr(_Sweep, "run", lambda sweep: sweeps.append(sweep) or run(sweep))
+    lines = [f"u{i + 1} = {layer.format(f'u{i}')}" for i in range(20)]
+    text = "; ".join(["u0 = Conv(x, W)", *lines, "y = Neg(u20)"])
+    source = model(text, x="float32[1, 1, 65, 65]", W=noise(65, 1, 1, 1), S=noise(65, 1, 1))
+    passes.with_norms_absorbed(import_model(source).graph)
+    assert len(sweeps) == 2

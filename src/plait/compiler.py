@@ -58,7 +58,8 @@ def compile_module(module: Module, options: Options, *, optimise: bool = True) -
     first = schedule_checks(graph)[None]
     interface = Interface(replace(module, graph=graph), first, batching)
 
-    rest = replace(graph, checks=tuple(c for c in graph.checks if c not in first))
+    done = set(first)
+    rest = replace(graph, checks=tuple(c for c in graph.checks if c not in done))
     runnable: Runnable
     if options.placement == "measured" and len(named) > 1:
         choices = Choices(rest, compiler.policy, options, partial(compiler.routine, rest))

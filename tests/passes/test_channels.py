@@ -35,3 +35,8 @@ def test_what_lies_between_convolutions(text, between):
 def test_other_transposes_stay():
     text = "y = Relu(Transpose(Reshape(Exp(x), [-1, 4, 5, 3]), perm=[0, 2, 3, 1]))"
     assert op_names(text, x=TENSORS["x"])[-2:] == ["Transpose", "Max"]
+
+
+def test_transposes_in_both_directions_do_not_sink_in_circles():
+    parts = "x, Transpose(Exp(x), perm=[0, 2, 3, 1]), Transpose(Abs(x), perm=[0, 3, 1, 2])"
+    assert op_names(f"y = Concat({parts}, axis=0)", x="float32[n, 2, 2, 2]")[-1] == "Concat"

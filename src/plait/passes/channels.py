@@ -26,6 +26,9 @@ def sink_transpose(b: Builder, root: Value, kind: Op) -> Value | None:
     inputs = root.node.inputs
     if root.rank != len(_LAST) or not any(map(_follows_image_op, inputs)):
         return None
+    # Twice _FIRST is _LAST, so such an input would start the sinking again, perhaps for ever.
+    if any(x.op == ops.Transpose(_FIRST) for x in inputs):
+        return None
     if isinstance(kind, ops.Pad):
         before, after = (tuple(pads[axis] for axis in _FIRST) for pads in (kind.before, kind.after))
         moved = b.apply(ops.Pad(before, after), _channels_first(b, inputs[0]), inputs[1])
