@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
-from tests.models import noise
-from tests.passes.harness import body, op_names
+from plait.formats.onnx import import_model
+from tests.models import model, noise
+from tests.passes.harness import body, op_names, optimise
 
 X = "float32[n, 2, 3]"
 
@@ -29,6 +30,17 @@ def test_a_product_keeps_the_leading_axes_that_were_merged_for_it():
     assert op_names(text.replace("2, 5", "5, 2"), **tensors) == merged
     assert op_names(text, **tensors | {"x": "float32[1, 2, 3]", "B": noise(2, 5)}) == merged
     assert op_names(text, **tensors | {"x": "float32[1, 2, 3]", "B": noise(2, 1)}) == merged
+
+
+def test_a_bias_that_widens_one_column_keeps_the_reshape():
+    tensors = {"x": "float32[4, 3]", "W": noise(3, 1), "B": noise(5)}
+    assert op_names("y = Reshape(x @ W + B, [4, 5, 1])", **tensors) == ["MatMul", "Add", "Reshape"]
+
+
+def test_a_composite_of_constant_halves_is_rounded_once():
+    halves = np.array([-12, 0.3], np.float16)
+    (folded,) = optimise(import_model(model("y = Sigmoid(H)", H=halves)).graph).outputs
+    assert folded.data.tolist() == np.float16(1 / (1 + np.exp(-np.float64(halves)))).tolist()
 
 
 def test_dead_code_goes():

@@ -25,7 +25,9 @@ def fold_constants(b: Builder, root: Value) -> Value | None:
     inputs = root.node.inputs
     sizes = [value.data.size for value in inputs if value.data is not None]
     if isinstance(root.op, ops.Composite) and len(sizes) == len(inputs):
-        return None if isinstance(root.op, Dequantise) else root.op.decompose(b, *inputs)
+        # One on halves is widened first, or each of its steps would round and might overflow.
+        waits = isinstance(root.op, Dequantise) or any(elements.is_half(v.dtype) for v in inputs)
+        return None if waits else root.op.decompose(b, *inputs)
     limit = max(MAX_FOLDED_FROM_FEW, min(sum(sizes), MAX_FOLDED_FROM_PARTS), *sizes)
     return b.fold(root.node.op, inputs, root.type, limit)
 
@@ -123,7 +125,9 @@ def unmerge_product_rows(
     """Gemm takes only matrices. The reshape after it would keep what follows from its epilogue."""
     if x.rank != 2 or matrix.rank != 2 or root.rank < 3 or root.shape[-1] != matrix.shape[-1]:
         return None
-    if not isinstance(root.shape[-1], int) or root.shape[-1] == 0 or (bias and bias.rank > 1):
+    if not isinstance(root.shape[-1], int) or root.shape[-1] == 0:
+        return None
+    if bias and bias.shape not in ((), (1,), root.shape[-1:]):
         return None
     product = b.apply(ops.MatMul(), b.reshape(x, (*root.shape[:-1], x.shape[-1])), matrix)
     return b.add(product, bias) if bias else product
