@@ -1,13 +1,16 @@
 """All the rules together, on random graphs, against the graphs as they were."""
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import plait
 from plait import passes
 from plait.ir import show, verify
 from tests.graphs import SIZES, graphs, inputs_for, run
 from tests.passes.harness import optimise, optimised
+from tests.test_limits import parse
 
 
 @settings(max_examples=300)
@@ -33,3 +36,14 @@ def test_a_rewritten_node_keeps_the_names_of_its_sources():
     text = "a = x / 1.4142135; b = Erf(a); c = b + 1.0; d = x * c; y = d * 0.5"
     (node,) = optimised(text, x="float32[n]").nodes
     assert {source.name for source in node.sources} == set("abcdy")
+
+
+@pytest.mark.parametrize("table", ["x", "w"])
+def test_a_fault_that_a_rule_finds_in_a_branch_waits_until_it_is_taken(table):
+    source = parse(f"""(bool c, float[99] x) => (float[] y) <int64 i = {{99}}, int64[1] n = {{99}}>
+        {{ w = ConstantOfShape(n)  y = If(c) <else_branch = b () => (float[] v) {{ v = Neg(x) }},
+        then_branch = a () => (float[] u) {{ u = Gather({table}, i) }}> }}""")
+    loaded = plait.load(source, backends=["reference"])
+    assert loaded(False, np.ones(99)).sum() == -99
+    with pytest.raises(plait.InputError, match="index 99 is out of range"):
+        loaded(True, np.ones(99))

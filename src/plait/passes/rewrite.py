@@ -16,6 +16,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from plait.ir import Graph, Value, describe
+from plait.ir.checks import ShapeError
 from plait.ir.source import merge
 from plait.ops import Builder
 from plait.ops.control import Nested
@@ -54,9 +55,9 @@ def rule(pattern: Pattern, *, exclusive: bool = False) -> Callable[[Replace], Ru
 def rewrite(
     graph: Graph, rules: Sequence[Rule], given: Mapping[Value, Value] | None = None
 ) -> Graph:
-    """Apply `rules` until none fires, in regions too. `given` replaces inputs by constants."""
+    """Apply `rules` until none fires, in regions too. A region is `given` its constant inputs."""
     while True:
-        sweep = _Sweep(graph, rules, given or {})
+        sweep = _Sweep(graph, rules, given)
         result = sweep.run()
         if not sweep.fired and len(result.nodes) == len(graph.nodes):
             return result
@@ -64,14 +65,17 @@ def rewrite(
 
 
 class _Sweep:
-    def __init__(self, graph: Graph, rules: Sequence[Rule], given: Mapping[Value, Value]) -> None:
+    def __init__(
+        self, graph: Graph, rules: Sequence[Rule], given: Mapping[Value, Value] | None
+    ) -> None:
         self.graph = graph
+        self.is_region = given is not None
         self.rules = rules
         self.rules_for: Callable[..., list[Rule]] = cache(
             lambda kind: [each for each in rules if each.pattern.admits(kind)]
         )
         self.builder = Builder(graph.checks)
-        self.rebuilt = {value: value for value in graph.inputs} | dict(given)
+        self.rebuilt = {value: value for value in graph.inputs} | dict(given or {})
         self.uses: Counter[Value] = Counter()
         self.fired = False
 
@@ -125,7 +129,12 @@ class _Sweep:
         b = self.builder
         b.sources = merge(*(node.sources for node in reversed(match.nodes)))
         checks = len(b.checks)
-        result = candidate.replace(b, *(match.bound.get(name) for name in candidate.parameters))
+        try:
+            result = candidate.replace(b, *(match.bound.get(name) for name in candidate.parameters))
+        except ShapeError:
+            if not self.is_region:
+                raise
+            result = None  # The region may never run. If it does, the node itself fails.
         if result is None or result is root or result.type != root.type:
             while len(b.checks) > checks:
                 b.checks.popitem()
