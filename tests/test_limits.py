@@ -114,6 +114,14 @@ def test_loops_whose_bodies_are_built_again_and_again(limit, message, monkeypatc
         plait.load(loops(20, "{1} = Concat<axis = 0>({0}, {0})"))
 
 
+def test_a_slice_whose_start_is_the_counter_doubled_forty_times():
+    steps = " ".join(f"i{k + 1} = Add(i{k}, i{k})" for k in range(40))
+    source = parse(f"""(int64 m, float[2] x) => (float[] y) <int64[1] one = {{1}}> {{
+        y = Loop(m, "") <body = b (int64 i0, bool c) => (bool go, float[] row) {{ go = Identity(c)
+        {steps}  start = Mul(i40, one)  end = Add(start, one)  row = Slice(x, start, end) }}> }}""")
+    assert_agree([plait.load(source, backends=["reference"])(1, X)], [X[None, :1]])
+
+
 GROWERS = {
     "ConstantOfShape({n})": "[{}]",
     "Range(0, {n}, 1)": "{}",
@@ -175,14 +183,7 @@ STACKING = """(int64 m, bool start, float[n] x) => (float[] y) {{ y = Loop(m, {}
 def test_a_loop_that_stacks_without_end(condition, name, monkeypatch):
     monkeypatch.setenv("PLAIT_MEMORY_GB", "0.04")
     loaded, x = plait.load(parse(STACKING.format(condition)), backends=[name]), noise(10**4)
-    refusal(
-        plait.BackendError,
-        "out of memory: .*'y'",
-        loaded,
-        2**36,
-        True,
-        x,
-    )
+    refusal(plait.BackendError, "out of memory: .*'y'", loaded, 2**36, True, x)
     assert_agree([loaded(300, True, x)], [np.tile(-x, (300, 1))])
 
 

@@ -43,17 +43,17 @@ def slice_at_counter(b: Builder, x: Value, axis: int, start: Value, end: Value) 
     return b.apply(Gather(axis), x, positions)
 
 
-def _affine(value: Value, counter: Value) -> tuple[int, int] | None:
-    """The pace and the offset, if the value is pace * counter + offset."""
+def _affine(value: Value, counter: Value, depth: int = 10) -> tuple[int, int] | None:
+    """The pace and the offset, if at most `depth` steps make the value pace * counter + offset."""
     if value is counter:
         return 1, 0
     if value.dtype != I64 or value.type.size != 1:
         return None
     if value.scalar is not None:
         return 0, int(value.scalar)
-    if value.node is None or not isinstance(value.op, Reshape | Add | Mul):
+    if not depth or value.node is None or not isinstance(value.op, Reshape | Add | Mul):
         return None
-    match value.op, [_affine(operand, counter) for operand in value.node.inputs]:
+    match value.op, [_affine(operand, counter, depth - 1) for operand in value.node.inputs]:
         case Reshape(), [only]:
             return only
         case Add(), [(p, m), (q, n)]:
