@@ -53,12 +53,10 @@ def test_the_trace_nests_as_perfetto_requires(tmp_path):
     spans = [event for event in events if event["ph"] == "X"]
     assert {"call", "cluster 2: reference", "look-up", "execution"} < {e["name"] for e in spans}
     assert [e["args"]["nodes"] for e in spans if "nodes" in e["args"]] == [["a"], ["y"]]
-    intervals = sorted((e["ts"], -e["dur"]) for e in spans)
+    # It cuts each number to whole nanoseconds, and forgives no overlap.
+    intervals = sorted((int(1000 * e["ts"]), -int(1000 * e["dur"])) for e in spans)
     for (start, length), (later, other) in combinations(intervals, 2):
-        end, rounding = start - length, 1e-3
-        assert (
-            later >= end - rounding or later - other <= end + rounding or later < start + rounding
-        )
+        assert later >= start - length or later - other <= start - length
 
 
 def test_a_callback_receives_tensors_that_were_fused_away():
