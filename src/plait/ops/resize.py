@@ -83,14 +83,12 @@ class Resize(Composite):
     exclude_outside: bool = False
     cubic_slope: float = -0.75
     fill: float = 0.0
+    kinds = "biuf"
 
     def infer(self, need: Needs, *inputs: TensorType) -> TensorType:
         for size in self.sizes:
             need.at_most(0, size, "expected a size of at least {}, found {}")
-        body = self.body(need, *inputs)
-        for check in body.checks:
-            need.defer(check)
-        return body.outputs[0].type
+        return super().infer(need, *inputs)
 
     def decompose(self, b: Builder, x: Value, scales: Value, *crop: Value) -> Value:
         nearest, count = self.filter == "nearest", len(self.axes)
