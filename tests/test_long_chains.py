@@ -5,6 +5,7 @@ import pytest
 import plait
 from plait import passes
 from plait.formats.onnx import import_model
+from plait.ir import source as sources
 from plait.passes.rewrite import _Sweep
 from tests.models import assert_agree, model, noise, run_onnxruntime
 
@@ -35,3 +36,13 @@ def test_more_layers_need_no_more_sweeps(layer, monkeypatch):
     source = model(text, x="float32[1, 1, 65, 65]", W=noise(65, 1, 1, 1), S=noise(65, 1, 1))
     passes.with_norms_absorbed(import_model(source).graph)
     assert len(sweeps) == 2
+
+
+def test_the_names_of_a_run_that_merges_are_not_copied_at_each_step(monkeypatch):
+    lines = [f"u{i + 1} = Reshape(u{i}, [{2 + i % 2}, -1])" for i in range(100)]
+    graph = import_model(model("; ".join([*lines, "y = Neg(u100)"]), u0="float32[6]")).graph
+    copied, merge = [], sources.merge
+    monkeypatch.setattr(sources, "merge", lambda *groups: copied.extend(groups) or merge(*groups))
+    reshape, _ = passes.simplified(graph).nodes
+    assert [source.name for source in reshape.sources] == [f"u{i + 1}" for i in range(100)]
+    assert 100 <= sum(map(len, copied)) < 1000

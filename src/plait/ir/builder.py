@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from plait.ir.checks import Check, Needs
 from plait.ir.graph import Graph, Node, Value
 from plait.ir.op import Op
-from plait.ir.source import Sources
+from plait.ir.source import Merger, Sources
 from plait.ir.tally import Tally
 from plait.ir.types import TensorType
 
@@ -26,6 +26,7 @@ class GraphBuilder:
         self.parent = parent
         # What the nodes made from now on are attributed to.
         self.sources: Sources = parent.sources if parent else ()
+        self.matched: Merger | None = None  # During a rewrite, also to all that it replaces.
         self.tally: Tally = parent.tally if parent else Tally()
         self.depth: int = parent.depth + 1 if parent else 0
         self.tally.count_region(self.depth)
@@ -53,10 +54,11 @@ class GraphBuilder:
         self.tally.count_ops()
         operands = tuple(map(self._local, inputs) if self.parent else inputs)
         key = self._key(op, operands)
+        origin = Merger(self.matched, self.sources) if self.matched else self.sources
         if existing := self._nodes.get(key):
-            existing.stand_for(self.sources)
+            existing.origin = Merger(existing.origin, origin)
         else:
-            self._nodes[key] = Node(op, operands, types, self.sources)
+            self._nodes[key] = Node(op, operands, types, origin)
             self._own.update(self._nodes[key].outputs)
         return self._nodes[key]
 

@@ -16,7 +16,7 @@ from plait.ir import dims
 from plait.ir.checks import Check
 from plait.ir.dims import Shape
 from plait.ir.op import Op
-from plait.ir.source import Sources, Wiring, merge
+from plait.ir.source import Merger, Sources, Wiring
 from plait.ir.types import Array, Declared, DType, TensorType
 
 
@@ -66,23 +66,23 @@ class Value:
 
 class Node:
     def __init__(
-        self, op: Op, inputs: tuple[Value, ...], types: Iterable[TensorType], sources: Sources
+        self,
+        op: Op,
+        inputs: tuple[Value, ...],
+        types: Iterable[TensorType],
+        sources: Sources | Merger,
     ) -> None:
         self.op = op
         self.inputs = inputs
         self.outputs = tuple(Value(type_, self) for type_ in types)
-        self._sources = sources
-        self._later: list[Sources] = []
+        self.origin = sources  # As `sources`, but perhaps not merged yet.
 
     @property
     def sources(self) -> Sources:
-        if self._later:
-            self._sources, self._later = merge(self._sources, *self._later), []
-        return self._sources
-
-    def stand_for(self, sources: Sources) -> None:
-        """They are merged when next read, since every layer of a model may ask for one node."""
-        self._later.append(sources)
+        origin = self.origin
+        if isinstance(origin, Merger):
+            origin = self.origin = origin.result()
+        return origin
 
     @property
     def output(self) -> Value:

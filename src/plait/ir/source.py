@@ -38,6 +38,28 @@ def merge(*groups: Sources) -> Sources:
     return tuple(dict.fromkeys(source for group in groups for source in group))
 
 
+class Merger:
+    """A `merge` that is put off. Rewrites may merge thousands of nodes, one at a time."""
+
+    def __init__(self, *parts: Sources | Merger) -> None:
+        self._parts = parts
+        leads = (part.lead if isinstance(part, Merger) else part for part in parts)
+        self.lead: Sources = next(filter(None, leads), ())  # What the result starts with.
+
+    def result(self) -> Sources:
+        groups: list[Sources] = []
+        seen: set[Merger] = set()
+        pending: list[Sources | Merger] = [self]
+        while pending:
+            part = pending.pop()
+            if not isinstance(part, Merger):
+                groups.append(part)
+            elif part not in seen:
+                seen.add(part)
+                pending += reversed(part._parts)
+        return merge(*groups)
+
+
 def describe(sources: Sources) -> str:
     if not sources:
         return "a generated node"

@@ -17,7 +17,7 @@ from functools import cache
 
 from plait.ir import Graph, Value, describe
 from plait.ir.checks import ShapeError
-from plait.ir.source import merge
+from plait.ir.source import Merger
 from plait.ops import Builder
 from plait.ops.control import Nested
 from plait.passes.patterns import Match, Pattern
@@ -82,7 +82,7 @@ class _Sweep:
     def run(self) -> Graph:
         old_uses = self.graph.use_counts()
         for old in self.graph.nodes:
-            self.builder.sources = old.sources
+            self.builder.sources, self.builder.matched = old.sources, None
             op, inputs = old.op, [self._lookup(value) for value in old.inputs]
             if isinstance(op, Nested):
                 op, inputs = self._rewrite_regions(op, inputs)
@@ -127,7 +127,8 @@ class _Sweep:
 
     def _try(self, candidate: Rule, match: Match, root: Value) -> Value | None:
         b = self.builder
-        b.sources = merge(*(node.sources for node in reversed(match.nodes)))
+        b.matched = Merger(*(node.origin for node in reversed(match.nodes)))
+        b.sources = b.matched.lead
         checks = len(b.checks)
         try:
             result = candidate.replace(b, *(match.bound.get(name) for name in candidate.parameters))
