@@ -14,6 +14,7 @@ from types import SimpleNamespace
 
 import torch
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
@@ -131,7 +132,7 @@ class Machine:
         monkeypatch.setattr(torch.Tensor, "record_stream", lambda x, s: _block(x).recorded.add(s))
         monkeypatch.setattr(torch.Tensor, "is_pinned", lambda x: hasattr(_block(x), "is_pinned"))
         monkeypatch.setattr(card, "device_of", lambda number: torch.device("cpu"))
-        monkeypatch.setattr(card, "pinned", self._pinned)
+        monkeypatch.setattr(card, "pinned", partial(self._pinned, card.pinned))
         monkeypatch.setattr(memory, "array_of", partial(self._read_on_host, memory.array_of))
 
     def place(self, array, number=0):
@@ -172,6 +173,8 @@ class Machine:
         if op.is_view:
             return result
         assert not (self.current.graph and op is aten._local_scalar_dense.default)
+        if op is aten.sort.stable:
+            assert not (args[0].isnan() & args[0].signbit()).any(), "a radix sort misplaces these"
         names = (argument.name for argument in op._schema.arguments)
         given = dict(zip(names, args, strict=False)) | kwargs
         changed = [given[x.name] for x in op._schema.arguments if x.is_write]
@@ -224,9 +227,12 @@ class Machine:
             for block in map(_block, writes):
                 block.written = now
 
-    def _pinned(self, shape, dtype):
+    def _pinned(self, allocate, shape, dtype):
         with _disable_current_modes():
-            tensor = _spoil(torch.empty(shape, dtype=dtype))
+            with _Unpinned():
+                tensor = allocate(shape, dtype)
+            assert tensor.is_cpu, "only the host's memory can be pinned"
+            _spoil(tensor)
         _block(tensor).is_pinned = True
         self.log.append("stage")
         return tensor
@@ -244,6 +250,11 @@ class _Forward(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         return self.machine.dispatch(op, args, kwargs or {})
+
+
+class _Unpinned(TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        return function(*args, **kwargs | {"pin_memory": False})
 
 
 def _block(tensor):

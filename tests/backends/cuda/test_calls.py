@@ -88,6 +88,19 @@ def test_calls_in_and_out_of_inference_mode(gpu):
             check(gpu.fetch(loaded(gpu.place(x))), x)
 
 
+def test_pytorchs_default_device_is_not_used(gpu):
+    loaded, x = load(), noise(4, 6)
+    with torch.device("meta"):
+        check(loaded(x), x)
+
+
+def test_no_rows_make_no_graph(simulated):
+    loaded = load()
+    for _ in range(graphs.HOT_AT):
+        assert loaded(noise(0, 6)).shape == (0, 4)
+    assert not simulated.graphs
+
+
 def test_batches_share_a_few_graphs(simulated):
     loaded = load(batch_size=16)
     for rows in [*range(1, 40)] * 3:

@@ -64,6 +64,13 @@ def test_libraries_get_no_negative_strides(gpu, symbolic):
     assert_agree(*both(text, symbolic=symbolic, x=noise(3, 4)))
 
 
+def test_nan_of_either_sign_sorts_as_the_greatest(gpu):
+    x = noise(200)
+    x[[3, 7, 9]] = -np.nan, np.inf, np.nan
+    loaded = plait.load(model("t, y = TopK(x, [3])", x="float32[200]"), backends=["cuda"])
+    assert loaded(x).tolist() == [3, 9, 7]
+
+
 def test_a_long_chain_and_a_wide_concatenation(gpu):
     chain = "\n".join(f"t_{i + 1} = Tanh(t_{i}) + t_0" for i in range(120))
     parts = ", ".join(f"t_{i}" for i in range(0, 121, 6))
@@ -99,6 +106,12 @@ def test_cudnn_attends_only_at_fixed_lengths(simulated, monkeypatch, symbolic):
     loaded = plait.load(source, backends=["cuda"], strict=True, precision="f16")
     loaded(noise(1, 2, 3, 8), noise(1, 1, 5, 8))
     assert seen == [not symbolic]
+
+
+def test_attention_with_a_negative_scale_is_not_fused(gpu, monkeypatch):
+    monkeypatch.delattr("plait.backends.cuda.vendor.scaled_dot_product_attention")
+    text = "y = Softmax(q @ Transpose(k, perm=[0, 2, 1]) * -0.5) @ k"
+    assert_agree(*both(text, "f16", q=noise(2, 3, 8), k=noise(2, 5, 8)))
 
 
 def test_masked_attention_to_no_keys(gpu):
@@ -158,3 +171,26 @@ def test_float32_is_exact_whatever_the_caller_has_set(gpu, monkeypatch, request)
     (found,), (expected,) = both("y = Conv(x, F) @ W", **tensors)
     assert relative_error(found, expected) < 1e-5
     assert (seen, torch.backends.cuda.matmul.fp32_precision) == (["ieee"], "tf32")
+
+
+def test_products_sum_in_float32_and_leave_the_settings_as_they_were(gpu, monkeypatch, request):
+    seen, product, products = set(), torch.mm, torch.backends.cuda.matmul
+
+    def settings():
+        reductions = (f"allow_{half}_reduced_precision_reduction" for half in ("fp16", "bf16"))
+        names = "fp32_precision", "allow_fp16_accumulation", *reductions
+        return tuple(getattr(products, name) for name in names)
+
+    def spy(*args, **kwargs):
+        seen.add(settings())
+        return product(*args, **kwargs)
+
+    monkeypatch.setattr(torch, "mm", spy)
+    for name, value in {"fp32_precision": "none", "allow_fp16_accumulation": True}.items():
+        request.addfinalizer(partial(setattr, products, name, getattr(products, name)))
+        setattr(products, name, value)
+    loaded = plait.load(model("y = x @ W", x="float32[2, 3]", W=noise(3, 3)), backends=["cuda"])
+    with torch.backends.flags(fp32_precision="tf32"):
+        loaded.profile({"x": noise(2, 3)})
+    assert seen == {("ieee", False, False, False)}
+    assert settings() == ("none", True, True, True)

@@ -11,7 +11,7 @@ from functools import partial
 
 import torch
 
-from plait.backends.cuda.device.card import Card
+from plait.backends.cuda.device.card import Card, exactly
 from plait.backends.cuda.device.graphs import Replayer
 from plait.backends.cuda.device.memory import GpuTensor
 from plait.backends.cuda.schedule import Schedule
@@ -27,15 +27,10 @@ from plait.ops import IndexOutOfRange
 class CudaExecutable(Executable):
     def __init__(self, schedule: Schedule, card: Card) -> None:
         self.schedule, self._weights = schedule, dict[Card, Frame]()
-        tensors = {x.buffer: x for step in schedule.steps for x in (*step.reads, *step.writes)}
-        self._constants = [x for x in tensors.values() if x.buffer.data is not None]
-        last = {
-            x.buffer: i
-            for i, step in enumerate(schedule.steps)
-            for x in (*step.reads, *step.writes)
-        }
+        uses = [(x, i) for i, s in enumerate(schedule.steps) for x in (*s.reads, *s.writes)]
+        self._dtypes = {x.buffer: x.dtype for x, _ in uses}
         self.spent_after: dict[int, list[Buffer]] = defaultdict(list)
-        for buffer, number in last.items():
+        for buffer, number in {x.buffer: i for x, i in uses}.items():
             self.spent_after[number].append(buffer)
         _compile(schedule, card)
 
@@ -43,9 +38,9 @@ class CudaExecutable(Executable):
         """Each replica gets them when it first works."""
         if card not in self._weights:
             self._weights[card] = {
-                x.buffer: card.keep(x.buffer.data.view(x.dtype))
-                for x in self._constants
-                if x.buffer.data is not None
+                buffer: card.keep(buffer.data.view(dtype))
+                for buffer, dtype in self._dtypes.items()
+                if buffer.data is not None
             }
         return self._weights[card]
 
@@ -90,7 +85,9 @@ class _Binding:
 
     def run(self, inputs: Sequence[GpuTensor], outputs: Sequence[GpuTensor], watch: Watch) -> None:
         card = outputs[0].card
-        self._submit(partial(self._replayers[card].run, card, self._walk), inputs, outputs, watch)
+        if any(self._steps):  # PyTorch warns of a graph with nothing in it.
+            work = partial(self._replayers[card].run, card, self._walk)
+            self._submit(work, inputs, outputs, watch)
 
     def profile(
         self, inputs: Sequence[GpuTensor], outputs: Sequence[GpuTensor], watch: Watch
@@ -98,7 +95,9 @@ class _Binding:
         card, stamps, start = outputs[0].card, list[torch.cuda.Event](), time.perf_counter()
 
         def walk(reads: Sequence[torch.Tensor], writes: Sequence[torch.Tensor]) -> None:
-            self._walk(card, reads, writes, lambda: stamps.append(card.stamp()))
+            stamps.clear()  # Of an attempt that ran out of memory.
+            with exactly():
+                self._walk(card, reads, writes, lambda: stamps.append(card.stamp()))
 
         self._submit(walk, inputs, outputs, watch)
         assert watch.probe
@@ -138,9 +137,7 @@ class _Binding:
         stamp: Callable[[], None] = lambda: None,
     ) -> None:
         """A buffer lives from its first step to its last. The faults follow the outputs."""
-        vectors = [_aligned(x).contiguous().view(-1) for x in inputs] + [
-            y.view(-1) for y in outputs
-        ]
+        vectors = [x.view(-1) for x in (*map(_plain, inputs), *outputs)]
         frame = self._owner.weights(card) | dict(zip(self._ends, vectors, strict=False))
         if self._checks:
             faults = self._owner.schedule.faults
@@ -182,6 +179,6 @@ class _Binding:
         return self._sizes(x.buffer.size) // x.dtype.itemsize
 
 
-def _aligned(x: torch.Tensor) -> torch.Tensor:
+def _plain(x: torch.Tensor) -> torch.Tensor:
     """A slice may start anywhere. Triton would compile again for it, and fused attention trap."""
-    return x.clone() if x.data_ptr() % 16 else x
+    return (x.clone() if x.data_ptr() % 16 else x).contiguous()

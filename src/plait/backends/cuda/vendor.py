@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -191,7 +192,11 @@ def cumulative(s: Schedule, op: Cumulative, y: TensorType, x: Tensor) -> Tensor:
 
 @_call_for(ArgSort)
 def arg_sort(s: Schedule, op: ArgSort, y: TensorType, x: Tensor) -> Tensor:
+    def order(keys: torch.Tensor) -> torch.Tensor:
+        if keys.is_floating_point():  # The GPU's radix sort takes a negative NaN to be the least.
+            keys = keys.nan_to_num(math.nan, math.inf, -math.inf)
+        return keys.argsort(dim=op.axis, descending=op.descending, stable=True)
+
     out = s.new(y.dtype, x.shape)
-    function = partial(torch.argsort, dim=op.axis, descending=op.descending, stable=True)
-    s.add(Call(name="sort", function=function, reads=[s.forwards(x)], writes=[out], allocates=True))
+    s.add(Call(name="sort", function=order, reads=[s.forwards(x)], writes=[out], allocates=True))
     return out.sliced(op.axis, 0, op.count)

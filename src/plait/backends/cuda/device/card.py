@@ -1,4 +1,4 @@
-"""One GPU. All models share its three streams: one uploads, one works and one downloads."""
+"""One GPU. All models share its streams, which upload, work, download and capture graphs."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache
 from typing import TYPE_CHECKING, TypeVar
 
@@ -26,8 +26,14 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _POLL_SECONDS = 1e-4
-# Triton's own limit, and the first cards with bfloat16.
+# The first cards on which PyTorch itself runs Triton, and the first with bfloat16.
 _OLDEST, _WITH_BFLOAT = (7, 0), (8, 0)
+# With any of these, cuBLAS may sum in 16 bits. The last two are on by default.
+_SHORT_SUMS = (
+    "allow_fp16_accumulation",
+    "allow_fp16_reduced_precision_reduction",
+    "allow_bf16_reduced_precision_reduction",
+)
 
 
 class Card:
@@ -99,21 +105,25 @@ def device_of(number: int) -> torch.device:
 
 def pinned(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
     """PyTorch keeps such blocks, and lends none again while a copy is using it."""
-    return torch.empty(shape, dtype=dtype, pin_memory=True)
+    return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
 
 
 @contextmanager
 def exactly() -> Iterator[None]:
-    """Neither TF32 nor autocast, whatever the caller has chosen for its own PyTorch code."""
+    """No TF32, autocast or sums in 16 bits, whatever the caller has chosen for its own code."""
     products = torch.backends.cuda.matmul
-    with _settings, torch.autocast("cuda", enabled=False):
-        if is_rough := products.fp32_precision == "tf32":
+    with _settings, torch.autocast("cuda", enabled=False), ExitStack() as undo:
+        if products.fp32_precision == "tf32":
+            # It reads the same if it only follows a wider setting, which it must go on doing.
+            products.fp32_precision = "none"
+            own = "none" if products.fp32_precision == "tf32" else "tf32"
+            undo.callback(setattr, products, "fp32_precision", own)
             products.fp32_precision = "ieee"
-        try:
-            yield
-        finally:
-            if is_rough:
-                products.fp32_precision = "tf32"
+        for name in _SHORT_SUMS:
+            if getattr(products, name):
+                undo.callback(setattr, products, name, True)
+                setattr(products, name, False)
+        yield
 
 
 _settings = threading.RLock()

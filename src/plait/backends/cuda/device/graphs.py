@@ -90,7 +90,7 @@ def _capture(card: Card, walk: Walk, inputs: Tensors, outputs: Tensors) -> _Capt
     before = cuda.memory_reserved(card.number)
     card.aside.wait_stream(card.work)
     try:
-        with cuda.stream(card.aside), exactly():
+        with cuda.stream(card.aside), exactly():  # Its lock also keeps to one capture at a time.
             graph.capture_begin(others[0].graph.pool() if others else None, "relaxed")
             try:
                 walk(card, reads, writes)

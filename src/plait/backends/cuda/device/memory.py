@@ -91,9 +91,8 @@ class Gpus(Accelerator):
         else:
             staged = cards.pinned(array.shape, torch_dtype(array.dtype))
             # Through DLPack, older versions of NumPy would take it to be read-only.
-            np.ndarray(array.shape, array.dtype, staged.view(-1).view(torch.uint8).numpy())[...] = (
-                array
-            )
+            memory = staged.view(-1).view(torch.uint8).numpy()
+            np.ndarray(array.shape, array.dtype, memory)[...] = array
         with cuda.stream(card.up):
             data = card.with_room(lambda: card.empty(array.shape, staged.dtype))
             data.copy_(staged, non_blocking=True)

@@ -93,6 +93,8 @@ def _is_fusible(kind: ops.Attention, shape: Shape, *inputs: Value) -> bool:
     return (
         all(isinstance(n, int) and 0 < n <= _WIDEST_HEAD and n % 8 == 0 for n in widths)
         and (q.shape[-2], k.shape[-2]) == (shape[-2], v.shape[-2])
+        # Flash attention scales the scores after it has found their peak, and padded with -inf.
+        and kind.scale > 0
         # Only so low a fill hides a score as well by being added to it as by replacing it.
         and (kind.fill <= HIDDEN or all(mask.dtype != BOOL for mask in masks))
     )
