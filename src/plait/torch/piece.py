@@ -16,6 +16,7 @@ import xxhash
 from torch import fx
 
 from plait.cache.records import Encoder
+from plait.formats.torch.operators.operands import inverse
 from plait.formats.torch.scope import Scope, is_number, source_of
 from plait.formats.torch.sizes import Symbols
 from plait.formats.torch.tensors import array_of, tensor_of
@@ -47,7 +48,7 @@ class Piece:
             program,
             [(i, x.name, _order(x)) for i, x in enumerate(self.reads) if i not in weights],
             [(i, name) for i, name in enumerate(self.symbols) if name in names],
-            [(_inverse(_order(x)), stride_order(x.meta["val"])) for x in self.writes],
+            [(inverse(_order(x)), stride_order(x.meta["val"])) for x in self.writes],
         )
 
     def _imported(self, weights: Mapping[int, torch.Tensor], pins: Mapping[str, str]) -> Module:
@@ -64,7 +65,7 @@ class Piece:
                 for n in shape
             )
             inputs.append(Value(expected.with_shape(tuple(named)), name=node.name))
-            scope.values[node] = b.transpose(b.reshape(inputs[-1], shape), _inverse(order))
+            scope.values[node] = b.transpose(b.reshape(inputs[-1], shape), inverse(order))
 
         def is_known(node: fx.Node) -> bool:
             return node in scope.values or node.op != "call_function" or is_number(node)
@@ -100,10 +101,6 @@ def _order(node: fx.Node) -> tuple[int, ...]:
     """An input with gaps or repeats is copied into a row-major one."""
     example = node.meta["val"]
     return dense_order(example) or tuple(range(example.ndim))
-
-
-def _inverse(order: Sequence[int]) -> list[int]:
-    return sorted(range(len(order)), key=order.__getitem__)
 
 
 def _digest(module: Module) -> str:

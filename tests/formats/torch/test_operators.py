@@ -79,6 +79,19 @@ def test_narrow_floats_round_where_pytorch_rounds(dtype):
     check(compiled(traced(function, inputs)), function, inputs, tolerance=0)
 
 
+def test_only_a_mean_keeps_its_elements_wide():
+    def function(x):
+        return each("mean sum", x, dtype=torch.float16)
+
+    inputs = [torch.tensor([1e5, -1e5, 3])]
+    check(compiled(traced(function, inputs)), function, inputs, tolerance=0)
+
+
+def test_a_number_beyond_int64():
+    (y,) = compiled(traced(lambda: torch.full((1,), 2**63 + 5, dtype=torch.uint64), []))()
+    assert y.tolist() == [2**63 + 5]
+
+
 def test_a_mask_does_not_hide_a_nan():
     def function(q, k, mask):
         return F.scaled_dot_product_attention(q, k, k, mask)

@@ -246,6 +246,9 @@ def test_pickles_are_not_read(content):
     )
     with pytest.raises(plait.UnsupportedError, match=r"'linear\.weight' as a pickle"):
         plait.load(pickled)
+    unflagged = b'{"config": {"thing": {"path_name": "opaque_obj_0", "use_pickle": false}}}'
+    with pytest.raises(plait.UnsupportedError, match="'thing' as a pickle"):
+        plait.load(with_entry(content, "constants_config.json", lambda _: unflagged))
 
 
 def test_a_file_is_read_as_a_program_only_when_it_is_named_as_one(tmp_path, content):

@@ -72,7 +72,12 @@ def _essentials(file: zipfile.ZipFile) -> io.BytesIO:
 
 def _refuse_pickles(entry: str, content: bytes) -> None:
     payloads = json.loads(content)["config"] if entry.endswith("_config.json") else {}
-    pickled = [name for name, payload in payloads.items() if payload["use_pickle"]]
+    # The loader tells a pickled object by the name of its entry, whatever the flag says.
+    pickled = [
+        name
+        for name, payload in payloads.items()
+        if payload["use_pickle"] or payload["path_name"].startswith(("custom_obj_", "opaque_obj_"))
+    ]
     if pickled or entry.endswith(".pt"):
         raise UnsupportedError(
             f"the .pt2 file holds {(pickled or [entry])[0]!r} as a pickle, and Plait reads only "

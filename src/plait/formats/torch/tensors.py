@@ -51,4 +51,5 @@ def array_of(tensor: torch.Tensor) -> Array:
 def tensor_of(array: Array) -> torch.Tensor:
     if array.dtype == _BFLOAT16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(array)
+    # NumPy has two types that equal uint64, and PyTorch takes only one of them.
+    return torch.from_numpy(array.view(np.uint64) if array.dtype.char == "Q" else array)

@@ -12,6 +12,7 @@ from plait.formats.torch.operators.operands import (
     axis_of,
     decline_if,
     expanded,
+    inverse,
     is_float,
     positions,
     widen,
@@ -135,10 +136,6 @@ def _addressing(b: Builder, x: Value, indices: Sequence[Value | None]) -> _Addre
     return _Addressing([*given, *others], rows, [*kept[:place], *range(len(shape)), *kept[place:]])
 
 
-def _inverse(order: Sequence[int]) -> list[int]:
-    return sorted(range(len(order)), key=order.__getitem__)
-
-
 @lowers("index.Tensor", "_unsafe_index.Tensor")
 def index(c: Call, x: Value, indices: Sequence[Value | None]) -> Value:
     b, given = c.b, [(axis, each) for axis, each in enumerate(indices) if each]
@@ -165,11 +162,11 @@ def index_put(
     gathered = ops.GatherND().infer(b.need, x.type, rows.type).shape
     values = b.reshape(values, values.shape[max(values.rank - len(gathered), 0) :])
     values = expanded(b, values, [gathered[axis] for axis in result_order])
-    values = b.transpose(values, _inverse(result_order))
+    values = b.transpose(values, inverse(result_order))
     if accumulate:
         x, values = widen(b, x), widen(b, values)
     y = b.apply(ScatterND(combine=ops.Add() if accumulate else None), x, rows, values)
-    return c.operand(b.transpose(y, _inverse(source_order)))
+    return c.operand(b.transpose(y, inverse(source_order)))
 
 
 def _diagonal(b: Builder, x: Value, offset: Dim) -> list[Value | None]:
@@ -197,7 +194,7 @@ def diagonal_scatter(
 ) -> Value:
     b, order = c.b, _pair_first(c.b, x, first, second)
     x, source = b.transpose(x, order), b.transpose(source, (source.rank - 1, *range(x.rank - 2)))
-    return b.transpose(index_put(c, x, _diagonal(b, x, offset), source), _inverse(order))
+    return b.transpose(index_put(c, x, _diagonal(b, x, offset), source), inverse(order))
 
 
 @lowers("masked_scatter.default")

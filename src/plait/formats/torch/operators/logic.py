@@ -10,7 +10,7 @@ import torch
 from plait import ops
 from plait.formats.torch.operators.operands import Operand, is_float, widen
 from plait.formats.torch.registry import Call, lowers
-from plait.formats.torch.tensors import dtype_of
+from plait.formats.torch.tensors import dtype_of, torch_dtype
 from plait.ir import BOOL, Op, Poly, Value
 from plait.ops.elementwise import Shift, Xor
 
@@ -19,8 +19,7 @@ def _stand_in(given: Operand) -> torch.Tensor | float:
     """Promotion looks only at the type, and at whether there are axes."""
     if not isinstance(given, Value):
         return 1 if isinstance(given, Poly) else given
-    dtype = getattr(torch, given.dtype.name)
-    return torch.empty((1,) * min(given.rank, 1), dtype=dtype, device="meta")
+    return torch.empty((1,) * min(given.rank, 1), dtype=torch_dtype(given.dtype), device="meta")
 
 
 def compare(op: Op, c: Call, x: Operand, y: Operand) -> Value:

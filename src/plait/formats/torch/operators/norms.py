@@ -13,7 +13,6 @@ from plait.formats.torch.operators.operands import (
     as_result,
     axis_of,
     decline_if,
-    widen,
     with_axis,
     working,
 )
@@ -139,7 +138,7 @@ def batch_norm_in_either_mode(
 
 
 def _scores(c: Call, x: Value, dim: int) -> tuple[Value, int]:
-    return with_axis(c.b, widen(c.b, c.operand(x))), axis_of(c.b, dim, x.rank)
+    return with_axis(c.b, working(c, x)), axis_of(c.b, dim, x.rank)
 
 
 @lowers("_softmax.default")

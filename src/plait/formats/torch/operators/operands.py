@@ -65,6 +65,10 @@ def axis_of(b: Builder, dim: int, rank: int) -> int:
     return b.need.axis(axis, max(rank, 1))
 
 
+def inverse(order: Sequence[int]) -> list[int]:
+    return sorted(range(len(order)), key=order.__getitem__)
+
+
 def with_axis(b: Builder, x: Value) -> Value:
     return b.reshape(x, x.shape or (1,))
 

@@ -47,7 +47,9 @@ def reduction(
     *,
     dtype: object = None,
 ) -> Value:
-    return as_result(c, _reduced(c.b, op, widen(c.b, c.operand(x)), _axes(c.b, x, dim)))
+    """Elements are first rounded to the result's type, but those of a mean not to 16 bits."""
+    terms = c.operand(x, working_type(c.dtype)) if op is ops.ReduceMean else working(c, x)
+    return as_result(c, _reduced(c.b, op, terms, _axes(c.b, x, dim)))
 
 
 def truth(every: bool, c: Call, x: Value, dim: Axes = None, keepdim: bool = False) -> Value:

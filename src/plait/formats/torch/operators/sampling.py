@@ -30,7 +30,10 @@ def _axes(c: Call, x: Value, scales: Scales) -> list[tuple[int, Dim, Dim, float 
 def _points(
     b: Builder, old: Dim, new: Dim, scale: float | None, offset: float, dtype: DType
 ) -> Value:
-    """A column of coordinates. Rounding them as PyTorch does decides the ties alike."""
+    """A column of coordinates, rounded as by PyTorch's kernels for channels last.
+
+    Its others decide some ties the other way, in float64 and for "nearest-exact".
+    """
     ratio = b.div(as_real(b, old, dtype), as_real(b, new, dtype))
     places = b.reshape(b.add(counting(b, new, dtype), offset), (new, 1))
     return b.mul(places, 1 / scale if scale else ratio)
