@@ -55,7 +55,7 @@ case(
     **SHORT_MASK,
 )
 case("y = Attention(q, k, k, m)", opset=24, expect=lambda q, k, m: q + k[:, :, :1], **SHORT_MASK)
-# A NaN is passed on where no query can be wholly masked.
+# A NaN is passed on, even beside a query that sees no key.
 WITH_NAN = np.where(np.arange(16).reshape(1, 2, 8), noise(1, 2, 8), np.nan)
 case(
     "y = Attention(q, k, k, q_num_heads=2, kv_num_heads=2, is_causal=1);"
@@ -63,4 +63,12 @@ case(
     opset=23,
     q=WITH_NAN,
     k=(1, 2, 8),
+)
+case(
+    "y = Attention(q, k, k, m, q_num_heads=2, kv_num_heads=2)",
+    opset=23,
+    expect=lambda q, k, m: np.where(np.isnan(q[..., :1]) & (np.arange(8) < 4), np.nan, k * m),
+    q=WITH_NAN,
+    k=(1, 1, 8),
+    m=np.array([[True], [False]]),
 )

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial, reduce
 from typing import Any, ClassVar
 
-from plait.ir import Graph, Needs, Op, TensorType, Value
+from plait.ir import BOOL, I32, Graph, Needs, Op, TensorType, Value
 from plait.ops.builder import Builder
-from plait.ops.elementwise import Equal, Erf, IsNaN, Log1p, Neg
+from plait.ops.elementwise import And, Equal, Erf, IsNaN, Less, Log1p, Neg, Not
 from plait.ops.matmul import MatMul
 from plait.ops.reduce import ReduceMax, ReduceMean, ReduceSum
 
@@ -131,3 +133,17 @@ class Attention(Composite):
         if self.zero_nan:
             weights = b.where(b.apply(IsNaN(), weights), 0, weights)
         return b.apply(MatMul(), weights, v)
+
+
+def zero_blind_queries(b: Builder, y: Value, masks: Sequence[Value]) -> Value:
+    """Attention's result, with zeros for each query from which the masks hide every key.
+
+    `zero_nan` would do that too, but would also hide a NaN among the queries or keys.
+    """
+    visible = (
+        mask if mask.dtype == BOOL else b.apply(Not(), b.elementwise(Equal(), mask, -math.inf))
+        for mask in masks
+    )
+    seen = reduce(partial(b.apply, And()), visible)
+    most = b.apply(ReduceMax((seen.rank - 1,)), b.cast(seen, I32))
+    return b.where(b.elementwise(Less(), 0, most), y, 0)

@@ -37,9 +37,7 @@ def attention(
     softmax_precision: int | None = None,
     pads_mask: bool = True,
 ) -> tuple[Value, Value, Value]:
-    """It runs unfused with `softcap`, `qk_matmul_output`, or a softmax in another precision.
-    With a mask, `nonpad_kv_seqlen` or a left window, a row of scores that has a NaN gives zeros.
-    """
+    """It runs unfused with `softcap`, `qk_matmul_output`, or a softmax in another precision."""
     if softmax_precision and (softmax_precision != onnx.TensorProto.FLOAT or q.dtype.itemsize > 4):
         raise NoLowering("a softmax in another precision has no lowering")
     b.need.that(min(left_window_size, right_window_size) >= -1, "a window's size is less than -1")
@@ -68,7 +66,7 @@ def attention(
     after = 0 if is_causal else right_window_size
     masks += heads.band(b, heads.positions_from(b, start, queries), keys, left_window_size, after)
     may_see_nothing = bool(mask or key_counts or left_window_size >= 0)
-    y = heads.attend(b, q, k, v, masks, scale, softcap, zero_nan=may_see_nothing)
+    y = heads.attend(b, q, k, v, masks, scale, softcap, may_see_nothing=may_see_nothing)
     return heads.merge_heads(b, y) if flat else y, k, v
 
 

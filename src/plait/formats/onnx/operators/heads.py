@@ -8,6 +8,7 @@ from plait import ops
 from plait.formats.onnx.operators.operands import pieces, quotient, shaped, stack
 from plait.ir import F32, Dim, Value
 from plait.ops import Builder
+from plait.ops.composites import zero_blind_queries
 
 
 def split_heads(b: Builder, name: str, x: Value, heads: Dim) -> Value:
@@ -63,11 +64,10 @@ def attend(
     scale: float | None,
     softcap: float = 0,
     *,
-    zero_nan: bool,
+    may_see_nothing: bool = False,
 ) -> Value:
-    """Masks are as `ops.Attention` takes them, and so is `zero_nan`.
+    """Masks are as `ops.Attention` takes them, and a query that sees no key gives zeros.
 
-    That makes a query that sees no key give zeros, but it also hides a NaN in the queries or keys.
     Query heads that share a key head get an axis of their own, along which the keys broadcast.
     """
     b.need.kind("f", q.type, k.type)
@@ -98,8 +98,10 @@ def attend(
         scale = max(features, 1) ** -0.5
     elif scale is None:
         q, scale = b.div(q, b.sqrt(b.cast(b.extents(features), work))), 1
-    op, operands = ops.Attention(scale, zero_nan=zero_nan), (q, k, v, *map(fitted, masks))
-    y = _capped(b, op, softcap, *operands) if softcap > 0 else b.apply(op, *operands)
+    op, masks = ops.Attention(scale), [fitted(mask) for mask in masks]
+    y = _capped(b, op, softcap, q, k, v, *masks) if softcap > 0 else b.apply(op, q, k, v, *masks)
+    if may_see_nothing:
+        y = zero_blind_queries(b, y, masks)
     return b.cast(b.reshape(y, (batch, heads, queries, v.shape[-1])), dtype)
 
 
@@ -111,10 +113,7 @@ def _capped(
     for mask in masks:
         boolean = mask.dtype.kind == "b"
         scores = b.where(mask, scores, op.fill) if boolean else b.add(scores, mask)
-    weights = b.apply(ops.Softmax(scores.rank - 1), scores)
-    if op.zero_nan:
-        weights = b.where(b.apply(ops.IsNaN(), weights), 0, weights)
-    return b.apply(ops.MatMul(), weights, v)
+    return b.apply(ops.MatMul(), b.apply(ops.Softmax(scores.rank - 1), scores), v)
 
 
 def rotate(b: Builder, x: Value, cos: Value, sin: Value, interleaved: bool) -> Value:

@@ -127,7 +127,7 @@ def _attend(
         masks.append(shaped(b, "attention_bias", bias, None, None, queries, keys))
     if causal:
         masks += heads.band(b, heads.positions_from(b, keys - queries, queries), keys, -1, 0)
-    return heads.merge_heads(b, heads.attend(b, q, k, v, masks, scale or None, zero_nan=False))
+    return heads.merge_heads(b, heads.attend(b, q, k, v, masks, scale or None))
 
 
 def _visible(b: Builder, mask: Value, batch: Dim, queries: Dim, keys: Dim) -> Value:

@@ -132,7 +132,7 @@ def group_query_attention(
         masks.insert(0, b.apply(pad, bias, b.constant(0, bias.dtype)))
     # A bias may hide every key, and so may the window of a query in a prompt's padding.
     may_see_nothing = bool(attention_bias) or local_window_size > 0
-    y = heads.attend(b, q, k, v, masks, scale or None, softcap, zero_nan=may_see_nothing)
+    y = heads.attend(b, q, k, v, masks, scale or None, softcap, may_see_nothing=may_see_nothing)
     return heads.merge_heads(b, y), k, v
 
 

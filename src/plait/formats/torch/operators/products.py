@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
-
 from plait import ops
 from plait.formats.torch.operators.operands import (
     Scalar,
     decline_if,
     positions,
     scaled,
-    widen,
     working,
 )
 from plait.formats.torch.registry import Call, lowers
-from plait.ir import BOOL, I32, Value
+from plait.ir import BOOL, Value
 from plait.ops import Builder
+from plait.ops.composites import zero_blind_queries
 from plait.ops.resize import as_real
 
 
@@ -86,8 +83,7 @@ def attention(
         q, k, v, *masks = (_grouped(b, each, k) for each in (q, k, v, *masks))
     y = b.apply(ops.Attention(scale), q, k, v, *masks)
     if attn_mask:
-        # `zero_nan` would also hide a NaN among the inputs, which PyTorch passes on.
-        y = b.where(_sees_a_key(b, masks), y, 0)
+        y = zero_blind_queries(b, y, masks)
     return c.operand(b.reshape(y, c.shape))
 
 
@@ -97,17 +93,6 @@ def _grouped(b: Builder, x: Value, keys: Value) -> Value:
         return x
     groups = 1 if x.shape[-3] == 1 else keys.shape[-3]
     return b.reshape(x, (*x.shape[:-3], groups, x.shape[-3] // groups, *x.shape[-2:]))
-
-
-def _sees_a_key(b: Builder, masks: Sequence[Value]) -> Value:
-    seen, *others = masks
-    if seen.dtype != BOOL:
-        seen = b.apply(ops.Not(), b.elementwise(ops.Equal(), seen, -math.inf))
-    for mask in others:
-        seen = b.apply(ops.And(), seen, mask)
-    return b.apply(
-        ops.Less(), b.constant(0, I32), b.apply(ops.ReduceMax((seen.rank - 1,)), widen(b, seen))
-    )
 
 
 @lowers("_scaled_dot_product_flash_attention_for_cpu.default")
