@@ -16,7 +16,7 @@ from plait.ops.cumulative import Cumulative
 from plait.ops.indexing import Scatter
 from plait.ops.reduce import Reduce, ReduceProd
 from plait.ops.resize import Resample
-from plait.ops.window import ConvTranspose, Filtering
+from plait.ops.window import Filtering
 
 # An element may be this many times as far off as the farthest of the disturbed runs.
 MARGIN = 4
@@ -43,8 +43,6 @@ def disturbed(seed):
             if isinstance(op, EXTREMES + SUMS):
                 # Which of two zeros wins is left open.
                 y = np.where((y == 0) & (rng.random(y.shape) < 0.5), -y, y)
-            if isinstance(op, ConvTranspose):
-                y = _with_frame_multiplied(y, inputs[1])
             bound = _error(op, result, inputs, y)
             # Terms may cancel exactly, which noise alone would never bring about.
             cancels = (abs(y) < bound) & (rng.random(y.shape) < 0.25)
@@ -53,12 +51,6 @@ def disturbed(seed):
 
     with mock.patch.object(ops.Primitive, "run", run):
         yield
-
-
-def _with_frame_multiplied(y, filters):
-    """The CPU backend multiplies zeros around the input by filters that only a call provides."""
-    is_finite = np.isfinite(filters).all(tuple(range(1, filters.ndim)), keepdims=True)
-    return np.where(is_finite.swapaxes(0, 1), y, np.nan)
 
 
 def _error(op, result, inputs, y):

@@ -4,6 +4,9 @@ import numpy as np
 import pytest
 
 import plait
+from plait.compiler import compile_module
+from plait.formats import import_model
+from plait.options import Options
 from tests.backends.cpu.guards import check, grid
 from tests.backends.cpu.inspection import schedule
 from tests.models import model, noise
@@ -52,5 +55,12 @@ def test_sums_of_float16_are_rounded_once(backend, text):
 
 def test_an_infinite_transposed_filter_reaches_only_its_own_results():
     source = model("y = ConvTranspose(x, W)", x="float32[1, 1, 1]", W=np.float32([[[np.inf, 3]]]))
-    with pytest.warns(UserWarning, match="not finite"):
-        np.testing.assert_array_equal(plait.load(source)(np.float32([[[2]]])), [[[np.inf, 6]]])
+    found = plait.load(source, strict=True)(np.float32([[[2]]]))
+    np.testing.assert_array_equal(found, [[[np.inf, 6]]])
+
+
+def test_the_reference_rounds_a_composite_on_halves_once():
+    x, source = np.float16([-12, 0.3]), model("y = Sigmoid(x)", x="float16[2]")
+    plain = compile_module(import_model(source), Options(backends=("reference",)), optimise=False)
+    (found,) = plain.program.run({"x": x})
+    assert found.tolist() == np.float16(1 / (1 + np.exp(-np.float64(x)))).tolist()

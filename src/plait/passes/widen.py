@@ -27,10 +27,15 @@ def drop_round_trip(b: Builder, x: Value) -> Value:
     return x
 
 
-@rule(op(Op, name="computation"))
-def compute_in_float32(b: Builder, root: Value, computation: Op) -> Value | None:
+@rule(op(Op))
+def compute_in_float32(b: Builder, root: Value) -> Value | None:
+    return in_float32(b, root)
+
+
+def in_float32(b: Builder, root: Value) -> Value | None:
+    """None unless its op computes on halves."""
     assert root.node
-    inputs = root.node.inputs
+    computation, inputs = root.node.op, root.node.inputs
     if not any(elements.is_half(value.dtype) for value in inputs) or not _computes(computation):
         return None
     wide = (widened(b, value) if elements.is_half(value.dtype) else value for value in inputs)
