@@ -14,6 +14,7 @@ from plait.cli.inference.connection import CLUSTER_SWITCH, connected
     [
         (None, ["RAY_USAGE_STATS_ENABLED", "RAY_ENABLE_UV_RUN_RUNTIME_ENV"]),
         ("auto", ["RAY_USAGE_STATS_ENABLED"]),
+        ("local", ["RAY_USAGE_STATS_ENABLED", "RAY_ENABLE_UV_RUN_RUNTIME_ENV"]),
     ],
 )
 def test_what_would_reach_other_hosts_is_switched_off(address, switches, monkeypatch):
@@ -24,6 +25,7 @@ def test_what_would_reach_other_hosts_is_switched_off(address, switches, monkeyp
     monkeypatch.setenv(CLUSTER_SWITCH, "0")
     for name in switches:
         monkeypatch.setenv(name, "1")
-    with connected(address):
+    monkeypatch.setenv("RAY_ADDRESS", address or "")
+    with connected(address and "auto"):
         assert {seen[name] for name in switches} == {os.environ[name] for name in switches} == {"0"}
     assert {os.environ[name] for name in switches} == {"1"}

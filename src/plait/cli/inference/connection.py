@@ -15,8 +15,8 @@ from tempfile import TemporaryDirectory
 from typing import Any
 from urllib.parse import urlsplit
 
+from plait.allowance import allowed_threads
 from plait.errors import BackendError, InputError
-from plait.options import allowed_threads
 from plait.ray import _require_ray
 
 CONNECT_SECONDS = 5
@@ -31,6 +31,9 @@ _QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False
 @contextmanager
 def connected(address: str | None) -> Iterator[None]:
     """Without an address, to a local Ray that ends with the block."""
+    if address == "auto":
+        # Ray would do the same, but would take `local` to mean a new one, on every interface.
+        address = os.environ.get("RAY_ADDRESS") or address
     with (
         # Ray's core would log a false alarm about each of Ray Data's own actors.
         _environment(RAY_BACKEND_LOG_LEVEL=os.environ.get("RAY_BACKEND_LOG_LEVEL", "fatal")),
@@ -38,7 +41,7 @@ def connected(address: str | None) -> Iterator[None]:
         _environment(RAY_USAGE_STATS_ENABLED="0"),
         # Ray prints its notices, such as a worker's death, on standard output.
         redirect_stdout(sys.stderr),
-        local_ray() if address is None else _joined(address),
+        local_ray() if address is None or address == "local" else _joined(address),
     ):
         yield
 

@@ -56,7 +56,11 @@ class TextJob:
         self.is_by_token = not ranking and any(each.token_axes for each in treatments.values())
 
     def settings(self) -> dict[str, Any]:
-        return {"the tokenizer": self._tokenizer.fingerprint, "--max-length": self.limit}
+        tokenizer = self._tokenizer
+        return {
+            "the tokenizer": [tokenizer.fingerprint, tokenizer.pad_id, tokenizer.cut_side],
+            "--max-length": self.limit,
+        }
 
     def batches(self, rows: Iterator[Row]) -> Dataset:
         from plait.data import from_generator

@@ -46,7 +46,7 @@ class Tokenizer:
         self.fingerprint = fingerprint
         self._tokenizer = tokenizer
         self._configured = configured
-        self.pad_id, self._cut_side = self._pad_id(), self._truncation_side()
+        self.pad_id, self.cut_side = self._pad_id(), self._truncation_side()
         tokenizer.no_padding()
 
     def configured_limit(self) -> int | None:
@@ -80,7 +80,7 @@ class Tokenizer:
         cut = [limit is not None and len(encoding) > limit for encoding in encodings]
         if limit is not None and any(cut):
             # The tokenizer does the cutting, since it knows which special tokens to keep.
-            tokenizer.enable_truncation(limit, direction=self._cut_side)
+            tokenizer.enable_truncation(limit, direction=self.cut_side)
             shortened = iter(tokenizer.encode_batch_fast(list(compress(texts, cut))))
             encodings = [next(shortened) if c else e for e, c in zip(encodings, cut, strict=True)]
         return [
