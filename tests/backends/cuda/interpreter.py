@@ -1,5 +1,6 @@
 """Completes Triton's interpreter, and has every kernel that it runs compiled for sm_90 as well."""
 
+from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 
@@ -65,6 +66,9 @@ def install(monkeypatch, machine, compile_for_gpu):
     monkeypatch.setattr(_builder, "create_masked_load", checked_load)
     monkeypatch.setattr(_builder, "create_masked_store", checked_store)
     monkeypatch.setattr(_builder, "cast_impl", rounding_cast)
+    # The interpreter takes no options from a launch.
+    options = replace(interpreter.interpreter_builder.options, sanitize_overflow=False)
+    monkeypatch.setattr(interpreter.interpreter_builder, "options", options)
     functions = {name: partial(_in_numpy, getattr(np, name)) for name in _MATH.split()}
     monkeypatch.setattr(library, "libdevice", SimpleNamespace(**functions))
     # NumPy reduces far sooner than the interpreter does, element by element.

@@ -14,7 +14,8 @@ from plait.ir.printer import dump, dumping
 
 # The device's math library would otherwise take subnormal numbers for zero. And with a fused
 # multiply-add, `x * s - max(x * s)` would not be zero at the peak, and a softmax could overflow.
-OPTIONS = {"enable_reflect_ftz": False, "enable_fp_fusion": False}
+# Its checks for overflow take time to trace, and are then dropped unless it is debugging.
+OPTIONS = {"enable_reflect_ftz": False, "enable_fp_fusion": False, "sanitize_overflow": False}
 
 
 @lru_cache(maxsize=1024)
