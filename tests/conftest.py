@@ -1,5 +1,6 @@
 """Settings and fixtures for the whole suite."""
 
+import gc
 import os
 import shutil
 from importlib import import_module
@@ -33,6 +34,12 @@ pytest.register_assert_rewrite("tests.models")
 ON_RAY = ["test_ray.py", "cli/test_cluster.py"]
 # The others have make targets of their own.
 collect_ignore = [*ON_RAY, "neon", "install"]
+
+
+def pytest_collection_finish():
+    """The collector would otherwise walk all the tests and libraries again and again."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 def pytest_runtest_setup(item):

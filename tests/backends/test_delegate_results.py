@@ -29,7 +29,8 @@ def test_the_table_of_cases(delegate, declaration, subtests):
     with pytest.warns(UserWarning, match="these nodes run on|leave openvino") as fallbacks:
         for case in CASES[(declaration == "static") % stride :: stride]:
             with subtests.test(str(case)):
-                loaded = plait.load(case.model(declaration), backends=[delegate], threads=1)
+                source = case.model(declaration)
+                loaded = plait.load(source, backends=[delegate], threads=1, cache_dir=False)
                 feeds = {name: array.copy() for name, array in case.feeds.items()}
                 assert_agree(loaded.run(feeds).values(), case.expected())
                 assert all(feeds[k].tobytes() == x.tobytes() for k, x in case.feeds.items())

@@ -27,6 +27,7 @@ _ALIGNMENT, _WORD, _CHECKSUM = 64, 8, 16
 _IMPORTED_AT = time.time()
 
 
+@cache
 def _sources() -> list[Path]:
     return sorted(Path(__file__).parent.parent.rglob("*.py"))
 
