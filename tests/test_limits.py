@@ -9,9 +9,9 @@ from onnx import helper, numpy_helper
 
 import plait
 from plait import limits
+from plait.allowance import allowed_memory
 from plait.formats import extent
 from plait.ir import tally
-from plait.options import allowed_memory
 from tests.models import assert_agree, model, noise
 
 BIG = 2**42

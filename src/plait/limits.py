@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 import os
 
+from plait.allowance import allowed_memory
 from plait.errors import InputError
-from plait.options import allowed_memory
 from plait.tables import size
 
 # Of a file, where the nodes of a function or a subgraph count once for each use.

@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from plait.allowance import grant_threads
 from plait.errors import BackendError, InputError, ModelError, UnsupportedError
 from plait.formats import digest
 from plait.model import Model, open_model
-from plait.options import Options, grant_threads
+from plait.options import Options
 from plait.origin import Origin
 
 if TYPE_CHECKING:

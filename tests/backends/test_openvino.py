@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import plait
+from plait.allowance import allowed_threads
 from plait.backends.openvino import network
-from plait.options import allowed_threads
 from tests.backends.delegates import agrees, agrees_on, load
 from tests.models import assert_agree, model, noise
 

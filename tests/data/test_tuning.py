@@ -11,11 +11,11 @@ import numpy as np
 import pytest
 
 from plait import data
+from plait.allowance import available_memory
 from plait.data.tuning import tuner
 from plait.data.tuning.model import Costs, Limits, Model, Parameter, wait_at_buffer
 from plait.data.tuning.optimisers import OPTIMISERS
 from plait.data.tuning.tuner import Tuner
-from plait.options import available_memory
 from tests.data.clocks import Clocks
 from tests.data.conftest import pipeline_threads, until
 

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, Self
 
+from plait.allowance import available_memory
 from plait.data import checkpoint
 from plait.data.node import Node
 from plait.data.settings import Settings
@@ -17,7 +18,6 @@ from plait.data.stage import Run, Scope, Stage, State, Stopped
 from plait.data.stats import Stats, stats_of
 from plait.data.tuning.tuner import Tuner
 from plait.errors import PlaitError
-from plait.options import available_memory
 
 # How long closing waits for calls of the user's functions, which nothing can interrupt.
 _PARTING_SECONDS = 0.5

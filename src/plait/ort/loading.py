@@ -9,10 +9,11 @@ from pathlib import Path
 
 import onnx
 
+from plait.allowance import MAX_THREADS
 from plait.cache.folder import key_of
 from plait.errors import InputError
 from plait.formats.onnx.importer import import_proto, open_model
-from plait.options import MAX_THREADS, Options
+from plait.options import Options
 from plait.origin import Origin
 from plait.ort.options import Edits, SessionOptions
 from plait.ort.values import outline

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from plait.allowance import allowed_threads
 from plait.backends.memory import address_of
 from plait.ir import Array
-from plait.options import allowed_threads
 from plait.plan.memory import aligned
 from plait.processes.shared import WINDOW, SharedMemory
 

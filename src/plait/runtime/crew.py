@@ -11,8 +11,8 @@ from contextvars import copy_context
 from functools import cache
 from typing import Protocol
 
+from plait.allowance import MAX_THREADS
 from plait.backends.watch import Watch
-from plait.options import MAX_THREADS
 
 
 class Agenda(Protocol):

@@ -9,8 +9,8 @@ from functools import cached_property
 from heapq import heappop, heappush
 from typing import TypeAlias
 
+from plait.allowance import allowed_threads
 from plait.backends.watch import Watch
-from plait.options import allowed_threads
 from plait.plan.tasks import ranks
 from plait.runtime.crew import Crew
 from plait.runtime.sizes import Symbols

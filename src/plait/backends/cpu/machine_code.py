@@ -13,10 +13,10 @@ from typing import Any
 import llvmlite.binding as llvm
 from llvmlite.binding import ffi
 
+from plait.allowance import allowed_threads
 from plait.backends.cpu.dsl import Code, module_text
 from plait.backends.cpu.target import Target, host_architecture
 from plait.ir.printer import dump, dumping
-from plait.options import allowed_threads
 
 # Characters of LLVM IR that make a module, which then takes about a fifth of a second.
 _MODULE_SIZE = 250_000

@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+from plait.allowance import allowed_threads
 from plait.backends.memory import HUGE_PAGE, allocate
 from plait.ir import Array
-from plait.options import allowed_threads
 from plait.plan.memory import aligned
 
 _SHARED_BYTES = 1 << 20

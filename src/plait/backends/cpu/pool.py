@@ -17,13 +17,13 @@ from typing import Any
 
 import numpy as np
 
+from plait.allowance import MAX_THREADS
 from plait.backends.cpu import dispatch, jit
 from plait.backends.cpu.dispatch import WORD, Pool, State, Worker
 from plait.backends.cpu.machine_code import object_code
 from plait.backends.cpu.target import host_targets
 from plait.backends.memory import address_of, allocate
 from plait.errors import BackendError
-from plait.options import MAX_THREADS
 
 _api = ctypes.pythonapi
 _new_lock = ctypes.PYFUNCTYPE(c_void_p)(("PyThread_allocate_lock", _api))

@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from plait.allowance import allowed_threads
 from plait.data.background import Crew, Slot
 from plait.data.elements import size_of
 from plait.data.node import Knobs
@@ -16,7 +17,6 @@ from plait.data.stage import Item, Scope, Stage, State, position
 from plait.data.stages.function import Function
 from plait.data.stages.sources import Unreplayable
 from plait.errors import InputError, UnsupportedError
-from plait.options import allowed_threads
 
 MOST_THREADS = 128
 # How many elements may overtake a slow one. Each is a number in the state.

@@ -10,6 +10,7 @@ from collections import defaultdict
 
 import psutil
 
+from plait.allowance import allowed_threads
 from plait.data.node import Node
 from plait.data.settings import Settings
 from plait.data.stage import Run
@@ -17,7 +18,6 @@ from plait.data.tuning.estimates import Estimate, consumed
 from plait.data.tuning.model import Costs, Limits, Model, Parameter
 from plait.data.tuning.optimisers import OPTIMISERS
 from plait.errors import warn
-from plait.options import allowed_threads
 
 # Seconds between rounds: at first, at least once it has settled or been woken, and at most.
 _FIRST_PERIOD, _BRIEF_PERIOD, _LONGEST_PERIOD = 0.01, 0.08, 5.0

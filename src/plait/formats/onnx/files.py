@@ -15,11 +15,11 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
+from plait.allowance import allowed_threads
 from plait.errors import ModelError
 from plait.formats.data_files import data_file
 from plait.ir import Array, DType, elements
 from plait.limits import MAX_UNSTORED_BYTES, require_memory
-from plait.options import allowed_threads
 
 _CACHE_LINE = 64
 
