@@ -99,11 +99,17 @@ def test_overwrite_starts_again(plait, stopped):
     assert_finished(expected)
 
 
+def configure(name, **settings):
+    Path(f"{name}.json").write_text(json.dumps(settings))
+
+
 @pytest.mark.parametrize(
     ("change", "flags", "message"),
     [
         (lambda: save_lines(11), "", "the input has changed"),
         (lambda: save_model(-TABLE), "", "the model has changed"),
+        (lambda: configure("config", pad_token_id=1), "", "the padding token has changed"),
+        (lambda: configure("tokenizer_config", truncation_side="left"), "", "is cut has changed"),
         (lambda: None, "--pool cls", "--pool was mean, and is now cls"),
         (lambda: None, "--max-length 2", "--max-length was not set, and is now 2"),
         (lambda: os.truncate(PARTIAL / "1.part", 99), "", "1.part is damaged"),

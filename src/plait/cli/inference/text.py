@@ -58,7 +58,9 @@ class TextJob:
     def settings(self) -> dict[str, Any]:
         tokenizer = self._tokenizer
         return {
-            "the tokenizer": [tokenizer.fingerprint, tokenizer.pad_id, tokenizer.cut_side],
+            "the tokenizer": tokenizer.fingerprint,
+            "the padding token": tokenizer.pad_id,
+            "the side that is cut": tokenizer.cut_side == "left",
             "--max-length": self.limit,
         }
 
