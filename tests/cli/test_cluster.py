@@ -5,6 +5,8 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
+import time
 from contextlib import contextmanager
 from ipaddress import ip_address
 from itertools import count, islice
@@ -83,8 +85,24 @@ def test_results_stay_in_order_when_an_actor_is_killed_and_the_items_fail(tmp_pa
     assert capfd.readouterr().out == ""
 
 
-def test_an_endless_stream_is_read_lazily_on_loopback_and_can_be_closed():
-    numbers = count()
+def slow_threads_at_shutdown(monkeypatch):
+    """Delays other threads' calls of Ray. The set will hold those that live when it shuts down."""
+    import ray
+
+    get, shutdown, alive = ray.get, ray.shutdown, set()
+
+    def slow_get(*args, **options):
+        if threading.current_thread() is not threading.main_thread():
+            time.sleep(0.5)
+        return get(*args, **options)
+
+    monkeypatch.setattr(ray, "get", slow_get)
+    monkeypatch.setattr(ray, "shutdown", lambda: (alive.update(threading.enumerate()), shutdown()))
+    return alive
+
+
+def test_an_endless_stream_is_read_lazily_on_loopback_and_can_be_closed(monkeypatch):
+    numbers, before = count(), set(threading.enumerate())
     with leaving_no_process() as note:
         stream = mapped(lambda n: (n, os.environ["HOME"]), numbers, None)
         assert list(islice(stream, 20)) == [(n, os.environ["HOME"]) for n in range(20)]
@@ -94,8 +112,12 @@ def test_an_endless_stream_is_read_lazily_on_loopback_and_can_be_closed():
             for each in psutil.net_connections()
             if each.pid in processes and each.status == psutil.CONN_LISTEN
         }
+        at_shutdown = slow_threads_at_shutdown(monkeypatch)
+        next(stream)
         stream.close()
-    assert next(numbers) <= 20 + cluster.ITEMS_PER_ACTOR * ACTORS
+    # These two are the connection's own. Any other may call Ray, which would end this process.
+    assert {t.name for t in at_shutdown - before} == {"PythonGCThread", "ray_listen_error_messages"}
+    assert next(numbers) <= 21 + cluster.ITEMS_PER_ACTOR * ACTORS
     assert hosts
     assert all(ip_address(host).is_loopback for host in hosts)
 

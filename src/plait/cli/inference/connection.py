@@ -8,6 +8,7 @@ import secrets
 import site
 import socket
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
 from pathlib import Path
@@ -26,6 +27,8 @@ CLUSTER_SWITCH = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
 
 _LOCAL_TOKEN = secrets.token_hex(32)  # Ray reads only one in each process.
 _QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
+_RAY_DATA_THREADS = "iter_threaded", "StreamingExecutor", "ray-data"
+_LEAVE_SECONDS = 10
 
 
 @contextmanager
@@ -82,7 +85,7 @@ def local_ray(cpus: int | None = None) -> Iterator[None]:
                 )
             yield
         finally:
-            ray.shutdown()
+            _leave()
 
 
 @contextmanager
@@ -100,7 +103,20 @@ def _joined(address: str) -> Iterator[None]:
     try:
         yield
     finally:
-        ray.shutdown()
+        _leave()
+
+
+def _leave() -> None:
+    """Ray Data does not wait for its own threads when an iteration ends early.
+
+    If one calls Ray during the shutdown, Ray ends the process. After it, another Ray starts.
+    """
+    import ray
+
+    for thread in threading.enumerate():
+        if thread.name.startswith(_RAY_DATA_THREADS):
+            thread.join(_LEAVE_SECONDS)
+    ray.shutdown()
 
 
 def _host_and_port(address: str) -> tuple[str, int]:
