@@ -63,13 +63,16 @@ def available_memory(root: Path = Path("/")) -> int:
     return max(min(free), 1)
 
 
-def cgroup_quotas(root: Path = Path("/")) -> Iterator[int]:
+@cache
+def cgroup_quotas(root: Path = Path("/")) -> tuple[int, ...]:
     """The CPU quota, in whole cores, of this process's cgroup and of each one above it."""
+    quotas = []
     for folder in _cgroups(root):
         older = " ".join(_read(folder / f"cpu.cfs_{part}_us") for part in ("quota", "period"))
         match (_read(folder / "cpu.max") or older).split():
             case [quota, period] if quota.isdigit() and period.isdigit() and int(period):
-                yield max(math.ceil(int(quota) / int(period)), 1)
+                quotas.append(max(math.ceil(int(quota) / int(period)), 1))
+    return tuple(quotas)
 
 
 def _cgroups(root: Path) -> Iterator[Path]:

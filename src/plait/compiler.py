@@ -13,6 +13,7 @@ from plait.backends.registry import start
 from plait.errors import InputError, UnsupportedError, warn
 from plait.ir import Batching, Graph, Module, show, verify
 from plait.ir.printer import dump, dumping
+from plait.ir.verify import Inferred
 from plait.options import Options
 from plait.passes import simplify
 from plait.passes.batch.search import given_batching, infer_batching
@@ -115,14 +116,15 @@ class Compiler:
         warn(message)
 
     def optimise(self, graph: Graph, policy: Policy) -> Graph:
-        graph = _checked("imported", graph)
+        checked = partial(_checked, known={})
+        graph = checked("imported", graph)
         if self._rewrite:
             quantised = any(backend.runs_quantised for backend in policy.named)
             basics = simplify.KEEPING_QUANTISED_WEIGHTS if quantised else simplify.RULES
             graph = fenced(graph, policy.pins.of) if policy.pins else graph
-            graph = _checked("simplified", passes.simplified(graph, basics))
-            graph = _checked("composites", passes.with_composites(graph, basics))
-            graph = _checked("norms-absorbed", passes.with_norms_absorbed(graph, basics))
+            graph = checked("simplified", passes.simplified(graph, basics))
+            graph = checked("composites", passes.with_composites(graph, basics))
+            graph = checked("norms-absorbed", passes.with_norms_absorbed(graph, basics))
             graph = unfenced(graph) if policy.pins else graph
         if listing := "".join(f"\n  {line}" for line in policy.fallbacks(graph)):
             if self._options.strict:
@@ -170,8 +172,8 @@ class Compiler:
         return placements
 
 
-def _checked(stage: str, graph: Graph) -> Graph:
+def _checked(stage: str, graph: Graph, known: Inferred) -> Graph:
     if dumping():
         dump(f"{stage}.txt", show(graph))
-    verify(graph)
+    verify(graph, known)
     return graph

@@ -87,10 +87,13 @@ class Needs:
         A type without arithmetic passes only where any kind of number would.
         """
         first = types[0].dtype
+        # Spelling a type is slow, so messages are made only at need.
         for other in types[1:]:
-            self.that(other.dtype == first, f"element types differ: {first} and {other.dtype}")
-        expected = " or ".join(_KINDS[kind] for kind in kinds)
-        self.that(elements.kind(first) in kinds, f"expected {expected} elements, found {first}")
+            if other.dtype != first:
+                self.that(False, f"element types differ: {first} and {other.dtype}")
+        if elements.kind(first) not in kinds:
+            expected = " or ".join(_KINDS[kind] for kind in kinds)
+            self.that(False, f"expected {expected} elements, found {first}")
         if elements.is_storage_only(first):
             self.that(set(kinds) >= set("biuf"), f"{first} has no arithmetic: cast it first")
 

@@ -46,22 +46,21 @@ class Poly:
         """It identifies the polynomial, and compares faster than the terms."""
         return repr(self)
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Poly) and self.text == other.text
+
     def __hash__(self) -> int:
         return hash(self.text)
 
     def __add__(self, other: Dim) -> Dim:
         if not isinstance(other, int | Poly):
             return NotImplemented
-        return _collect(self.terms + _terms(other))
+        return _add(self, other)
 
     def __mul__(self, other: Dim) -> Dim:
         if not isinstance(other, int | Poly):
             return NotImplemented
-        if other == 1:
-            return self
-        return _collect(
-            (tuple(sorted(m + n)), c * d) for m, c in self.terms for n, d in _terms(other)
-        )
+        return self if other == 1 else _multiply(self, other)
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -195,6 +194,7 @@ def equal(a: Dim, b: Dim) -> bool | None:
     return False if at_most(a, b) is False or at_most(b, a) is False else None
 
 
+@lru_cache(maxsize=4096)
 def at_most(a: Dim, b: Dim) -> bool | None:
     if _lowest(b - a) >= 0:
         return True
@@ -292,6 +292,16 @@ def _sole_atom(dim: Dim) -> Atom | None:
         case (((atom,), 1),):
             return atom
     return None
+
+
+@lru_cache(maxsize=4096)
+def _add(a: Poly, b: Dim) -> Dim:
+    return _collect(a.terms + _terms(b))
+
+
+@lru_cache(maxsize=4096)
+def _multiply(a: Poly, b: Dim) -> Dim:
+    return _collect((tuple(sorted(m + n)), c * d) for m, c in a.terms for n, d in _terms(b))
 
 
 def _collect(terms: Iterable[tuple[Monomial, int]]) -> Dim:

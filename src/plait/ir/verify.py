@@ -7,11 +7,15 @@ from plait.ir.graph import Graph
 from plait.ir.op import Op
 from plait.ir.types import TensorType
 
+Inferred = dict[tuple[Op, tuple[TensorType, ...]], tuple[TensorType, ...]]
 
-def verify(graph: Graph) -> None:
-    """Raise a `ModelError` that names the first node with an undefined input or a wrong type."""
-    defined = set(graph.inputs)
-    known: dict[tuple[Op, tuple[TensorType, ...]], tuple[TensorType, ...]] = {}  # Layers repeat.
+
+def verify(graph: Graph, known: Inferred | None = None) -> None:
+    """Raise a `ModelError` that names the first node with an undefined input or a wrong type.
+
+    Layers repeat, and most nodes outlast a pass, so what is inferred is kept in `known`.
+    """
+    defined, known = set(graph.inputs), {} if known is None else known
     for node in graph.nodes:
         need = Needs(node.sources, defer=lambda check: None)
         for value in node.inputs:
@@ -25,7 +29,7 @@ def verify(graph: Graph) -> None:
             if value.type != type_:
                 need.that(False, f"{node.op.name} gives {type_}, not {value.type}")
         for region in node.op.regions:
-            verify(region)
+            verify(region, known)
         defined.update(node.outputs)
     need = Needs((), defer=lambda check: None)
     for value in graph.outputs:
