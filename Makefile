@@ -8,16 +8,22 @@ RAPIDOCR := rapidocr-onnxruntime==1.4.4
 export ORT_DISABLE_TELEMETRY := 1
 export OPENVINO_TELEMETRY_OPTOUT := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
+# Packages are installed without bytecode, so only what is imported gets compiled, and only once.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-neon test-install lint bench bench-threads bench-narrow bench-plans bench-serving
-.PHONY: bench-torch bench-gpu bench-data accuracy conformance soak fuzz
+.PHONY: demo test test-long test-neon test-install lint bench bench-threads bench-narrow bench-plans
+.PHONY: bench-serving bench-torch bench-gpu bench-data accuracy conformance soak fuzz
 
 demo: $(DEMO)/.installed
 	$(DEMO)/plait run hf://Xenova/all-MiniLM-L6-v2 examples/sentences.txt --pool mean \
 		-o embeddings.parquet --overwrite
 
 test: lint
-	$(DEV)/pytest -q -n auto
+	$(DEV)/pytest -q -n auto --dist worksteal -m "not long"
+
+# The table of op cases on the other backends and instruction sets, and Ray's failures.
+test-long: $(DEV)/.installed
+	$(DEV)/pytest -q -n auto --dist worksteal -m long
 
 # An AArch64 machine runs these itself. Elsewhere, the machine code runs under qemu-user.
 KERNELS := arithmetic attention images indexing integers product rows selection winograd
@@ -89,7 +95,7 @@ conformance: $(DEV)/.installed
 
 $(DEV)/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(DEV)/pip install --quiet --editable '.[dev]'
+	$(DEV)/pip install --quiet --no-compile --editable '.[dev]'
 	$(DEV)/pip install --quiet --no-deps --ignore-requires-python $(RAPIDOCR)
 	touch $@
 

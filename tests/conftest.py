@@ -3,6 +3,7 @@
 import gc
 import os
 import shutil
+from functools import lru_cache
 from importlib import import_module
 from pathlib import Path
 
@@ -14,6 +15,7 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 import pytest
 from hypothesis import HealthCheck, settings
 
+from plait.backends.cpu import machine_code
 from plait.backends.cpu.target import host_targets
 from plait.cache.folder import Folder
 
@@ -61,8 +63,17 @@ def cache(_own_cache_folder):
     return folder
 
 
+_remembering = lru_cache(1024)(machine_code._compiled)
+
+
+@pytest.fixture
+def each_text_compiled_once(monkeypatch):
+    """For tables of cases: many come to the same LLVM IR, whose compilation is half their time."""
+    monkeypatch.setattr(machine_code, "_compiled", _remembering)
+
+
 @pytest.fixture(params=["reference", *(f"cpu-{target.name}" for target in host_targets())])
-def backend(request, monkeypatch):
+def backend(request, monkeypatch, each_text_compiled_once):
     """The reference backend, and the CPU backend on each instruction set that this CPU runs."""
     name, _, target = request.param.partition("-")
     monkeypatch.setenv("PLAIT_CPU_TARGET", target)

@@ -12,6 +12,7 @@ import pytest
 from tests.conftest import ON_RAY
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("file", ON_RAY)
 def test_on_ray(file):
     command = [sys.executable, "-m", "pytest", "-q", Path(__file__).parent / file]

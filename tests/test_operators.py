@@ -18,8 +18,11 @@ from tests.models import assert_agree
 # Symbolic sizes reach the most code, so they run on every instruction set.
 BEST, *LOWER = (f"cpu-{target.name}" for target in host_targets())
 SETTINGS = [
-    *((declaration, backend) for declaration in DECLARATIONS for backend in ("reference", BEST)),
-    *(("symbolic", backend) for backend in LOWER),
+    *((declaration, "reference") for declaration in DECLARATIONS),
+    ("static", BEST),
+    ("symbolic", BEST),
+    pytest.param("shared", BEST, marks=pytest.mark.long),
+    *(pytest.param("symbolic", backend, marks=pytest.mark.long) for backend in LOWER),
 ]
 
 

@@ -23,6 +23,7 @@ REFUSED = {"onnxruntime": 35, "openvino": 110}
 STRIDE = {"onnxruntime": 1, "openvino": 2}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("declaration", ["static", "symbolic"])
 def test_the_table_of_cases(delegate, declaration, subtests):
     stride = STRIDE[delegate]

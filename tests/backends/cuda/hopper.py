@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 
 def start(folder):
-    os.environ.update(TRITON_INTERPRET="0", TRITON_CACHE_DIR=folder)
+    os.environ.update(TRITON_INTERPRET="0", TRITON_CACHE_DIR=folder, TRITON_DISABLE_LINE_INFO="1")
     from triton.backends.compiler import GPUTarget
     from triton.runtime import driver
 

@@ -20,6 +20,7 @@ REFUSALS = re.compile(
 )
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("number", range(len(CASES)), ids=lambda number: str(CASES[number]))
 def test_case(gpu, number, recwarn):
     case = CASES[number]
