@@ -12,6 +12,7 @@ from plait import limits
 from plait.allowance import allowed_memory
 from plait.formats import extent
 from plait.ir import tally
+from tests.formats.tflite.test_importer import sparse_weights
 from tests.models import assert_agree, model, noise
 
 BIG = 2**42
@@ -205,6 +206,42 @@ def test_a_sparse_weight_that_stands_for_too_much():
     parts = numpy_helper.from_array(X, "W"), numpy_helper.from_array(np.arange(2))
     source.graph.sparse_initializer.append(helper.make_sparse_tensor(*parts, [2**28 + 1]))
     refusal(plait.ModelError, "sparse tensor 'W'.* too large", plait.load, source)
+
+
+@pytest.mark.parametrize("place", ["weights", "constants", "function"])
+def test_all_the_sparse_tensors_together(place, monkeypatch):
+    monkeypatch.setenv("PLAIT_MEMORY_GB", "0.1")
+
+    def sparse(name):
+        parts = numpy_helper.from_array(X, name), numpy_helper.from_array(np.arange(2))
+        return helper.make_sparse_tensor(*parts, [10**7])
+
+    def constant(name):
+        return helper.make_node("Constant", [], [name], sparse_value=sparse(name))
+
+    used = "a = own.f(x) b = own.f(x) c = own.f(x)" if place == "function" else ""
+    text = f"(float[1] x) => (float[] y) {{ {used} y = Sum(x, a, b, c) }}"
+    source = parse(text, function("f (x) => (y)", "y = Add(x, w)"))
+    source.functions[0].node.append(constant("w"))
+    source.graph.sparse_initializer.extend(map(sparse, "abc" * (place == "weights")))
+    source.graph.node.extend(map(constant, "abc" * (place == "constants")))
+    refusal(plait.BackendError, "sparse tensors .* would take 120", plait.load, source)
+
+
+def test_external_data_in_a_constant_node(monkeypatch, tmp_path):
+    monkeypatch.setenv("PLAIT_MEMORY_GB", "0.001")
+    source = model("y = x + W", x="float32[1]")
+    value = numpy_helper.from_array(noise(300_000))
+    source.graph.node.append(helper.make_node("Constant", [], ["W"], value=value))
+    onnx.save(source, tmp_path / "m.onnx", save_as_external_data=True, convert_attribute=True)
+    with pytest.raises(plait.BackendError, match=r"external data would take 1\.2"):
+        plait.load(tmp_path / "m.onnx")
+
+
+def test_the_sparse_tensors_of_a_tflite_file(monkeypatch):
+    monkeypatch.setenv("PLAIT_MEMORY_GB", "1e-8")
+    with pytest.raises(plait.BackendError, match="sparse and packed tensors would take"):
+        plait.load(sparse_weights())
 
 
 @pytest.mark.parametrize("shape", [[2**40, 2**40], [0, 2**62], [1] * 33])

@@ -19,7 +19,7 @@ from plait.allowance import allowed_threads
 from plait.errors import ModelError
 from plait.formats.data_files import data_file
 from plait.ir import Array, DType, elements
-from plait.limits import MAX_UNSTORED_BYTES, require_memory
+from plait.limits import MAX_UNSTORED_BYTES
 
 _CACHE_LINE = 64
 
@@ -76,22 +76,14 @@ def read_tensor(tensor: onnx.TensorProto, folder: Path | None) -> Array:
 
 def read_tensors(tensors: Sequence[onnx.TensorProto], folder: Path | None) -> dict[str, Array]:
     """Threads share the external ones, whose time goes into the kernel's finding fresh pages."""
-    # Any number of them may name the same bytes of a file.
-    external = [t for t in tensors if t.data_location == t.EXTERNAL]
-    total = sum(math.prod(t.dims) * element_type(t.data_type).itemsize for t in external)
-    require_memory(total, "the model's external data")
     with ThreadPoolExecutor(allowed_threads()) as threads:
-        spread = threads.map if external else map
+        spread = threads.map if any(t.data_location == t.EXTERNAL for t in tensors) else map
         arrays = spread(partial(read_tensor, folder=folder), tensors)
         return {tensor.name: array for tensor, array in zip(tensors, arrays, strict=True)}
 
 
 def read_sparse(tensor: onnx.SparseTensorProto, folder: Path | None) -> Array:
     values, indices = read_tensor(tensor.values, folder), read_tensor(tensor.indices, folder)
-    if math.prod(tensor.dims) * values.itemsize > MAX_UNSTORED_BYTES:
-        raise ModelError(
-            f"the sparse tensor {tensor.values.name!r}, of shape {list(tensor.dims)}, is too large"
-        )
     try:
         dense = np.zeros(tensor.dims, values.dtype)
         dense.flat[
@@ -100,6 +92,25 @@ def read_sparse(tensor: onnx.SparseTensorProto, folder: Path | None) -> Array:
     except (IndexError, TypeError, ValueError, MemoryError) as error:
         raise ModelError(f"tensor {tensor.values.name!r} is damaged: {error}") from None
     return dense
+
+
+def unstored_bytes(body: onnx.GraphProto | onnx.FunctionProto) -> int:
+    """Of its sparse and external tensors. Any number of the latter may name the same bytes."""
+    attributes = [attribute for node in body.node for attribute in node.attribute]
+    attributes += getattr(body, "attribute_proto", ())
+    dense = [*getattr(body, "initializer", ()), *(each.t for each in attributes)]
+    sparse = [each.sparse_tensor for each in attributes if each.HasField("sparse_tensor")]
+    total = sum(_bytes(t.dims, t.data_type) for t in dense if t.data_location == t.EXTERNAL)
+    for tensor in (*getattr(body, "sparse_initializer", ()), *sparse):
+        name, shape = tensor.values.name, list(tensor.dims)
+        if (size := _bytes(shape, tensor.values.data_type)) > MAX_UNSTORED_BYTES:
+            raise ModelError(f"the sparse tensor {name!r}, of shape {shape}, is too large")
+        total += size
+    return total
+
+
+def _bytes(shape: Sequence[int], code: int) -> int:
+    return max(math.prod(shape), 0) * element_type(code).itemsize
 
 
 def tensors_in(message: Any) -> Iterator[onnx.TensorProto]:

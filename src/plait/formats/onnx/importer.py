@@ -9,13 +9,14 @@ from pathlib import Path
 import onnx
 
 from plait.errors import ModelError
-from plait.formats.extent import check_extent
+from plait.formats.extent import check_extent, total_over_uses
 from plait.formats.onnx import files
 from plait.formats.onnx.catalogue import Catalogue, opsets_of
 from plait.formats.onnx.declarations import declared_as
 from plait.formats.onnx.scope import Scope
 from plait.formats.onnx.structure import all_sources, check_names, wiring_of
 from plait.ir import BOX, Declared, Module, TensorType, Value, describe, dims
+from plait.limits import require_memory
 from plait.ops import Builder
 
 Source = str | os.PathLike[str] | bytes | onnx.ModelProto
@@ -49,6 +50,8 @@ def import_proto(
     graph, opsets = model.graph, opsets_of(model.opset_import)
     catalogue = Catalogue(model, folder, pins)
     check_extent(graph, lambda body: len(body.node), catalogue.bodies_used)
+    unstored = total_over_uses(graph, files.unstored_bytes, catalogue.bodies_used)
+    require_memory(unstored, "the model's sparse tensors and external data")
     check_names(graph)
     catalogue.refuse_unknown(graph.node, opsets)
 

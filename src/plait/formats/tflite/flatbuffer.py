@@ -9,6 +9,7 @@ import numpy as np
 
 from plait.errors import ModelError
 from plait.ir import Array
+from plait.limits import require_memory
 
 # Offsets may share a target, so a small file can describe far more than it holds. A real one is
 # read about once.
@@ -23,6 +24,7 @@ class Flatbuffer:
     def __init__(self, content: bytes) -> None:
         self.content = content
         self._allowance = _READS_PER_BYTE * len(content) + (1 << 16)
+        self._expanded = 0
 
     @property
     def root(self) -> Table:
@@ -32,6 +34,12 @@ class Flatbuffer:
         self._allowance -= count
         if self._allowance < 0:
             raise damaged("it describes far more than it holds")
+
+    def hold(self, data: Array) -> None:
+        """Count a constant against the memory limit, unless it is the file's own bytes."""
+        if not np.may_share_memory(data, np.frombuffer(self.content, np.uint8)):
+            self._expanded += data.nbytes
+            require_memory(self._expanded, "the model's sparse and packed tensors")
 
     def number(self, code: str, position: int) -> Any:
         """`code` is a letter of the `struct` module."""

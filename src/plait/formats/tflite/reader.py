@@ -71,6 +71,8 @@ def _subgraph(
         # Buffer 0 stands for no data, even in a file that lists no buffers.
         stored = _pick(buffers, index, "buffer") if index or buffers else file.array("B", 0, 0)
         named[name] = read_tensor(entry, name, stored)
+        if (data := named[name].data) is not None:
+            file.hold(data)
     tensors = list(named.values())
 
     def listed(owner: Table, slot: int) -> list[Tensor]:
