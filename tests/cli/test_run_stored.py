@@ -60,6 +60,11 @@ def test_a_flag_of_a_later_release_matters_only_if_it_is_used(plait, monkeypatch
     plait(TEXT)
 
 
+def test_a_fingerprint_that_was_not_taken_is_not_compared(plait):
+    Path("config.json").write_text('{"pad_token_id": 1}')
+    assert "Resuming after 4 rows" in plait(TEXT).err
+
+
 def test_a_release_that_finds_other_rows_does_not_lose_or_repeat_any(plait, monkeypatch):
     rows = Reader.rows
     monkeypatch.setattr(Reader, "rows", lambda *given: (r for r in rows(*given) if not r.error))

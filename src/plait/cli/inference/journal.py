@@ -6,7 +6,7 @@ rows and their outputs' shapes, and `arr_N` holds output N of all the good rows,
 gets its name only once it is whole and on disk, so whatever has a name counts exactly once.
 
 Every later release must resume such a folder. So the settings' names, their fingerprints and the
-fields of `Row` stay as they are, and a new setting must be null or false unless it is asked for.
+fields of `Row` stay as they are, and a new flag must be null or false unless it is asked for.
 """
 
 from __future__ import annotations
@@ -61,6 +61,8 @@ class Journal:
         if settings[INPUT] is None:
             raise self._refusal("a pipe may not give the same input twice")
         for name, value in json.loads(json.dumps(settings)).items():
+            if name not in earlier and not name.startswith("-"):
+                continue  # An earlier release did not take this fingerprint.
             if (before := earlier.get(name) or None) != (value or None):
                 shown = f"was {before or 'not set'}, and is now {value or 'not set'}"
                 raise self._refusal(f"{name} {shown if name.startswith('-') else 'has changed'}")

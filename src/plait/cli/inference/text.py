@@ -60,7 +60,7 @@ class TextJob:
         return {
             "the tokenizer": tokenizer.fingerprint,
             "the padding token": tokenizer.pad_id,
-            "the side that is cut": tokenizer.cut_side == "left",
+            "the side that is cut": tokenizer.cut_side,
             "--max-length": self.limit,
         }
 
