@@ -19,5 +19,14 @@ def test_no_name_reaches_the_generated_code(tmp_path, monkeypatch):
 def test_errors_show_escape_sequences_as_text():
     source = model("y = Neg(x)", x="float32[2]")
     source.graph.node[0].op_type = AWKWARD_NAME
-    with pytest.raises(plait.UnsupportedError, match=r"awkward\\x1b\[2J\\x9b"):
+    with pytest.raises(plait.UnsupportedError, match=r"awkward\\x1b\[2J\\x9b.*\\r\\n; "):
         plait.load(source)
+
+
+def test_the_name_of_a_size_starts_no_line():
+    source = model("y = x + z", x="float32[n]", z="float32[n]")
+    for each in source.graph.input:
+        each.type.tensor_type.shape.dim[0].dim_param = AWKWARD_NAME
+    with pytest.raises(plait.InputError, match="awkward") as raised:
+        plait.load(source)(noise(2), noise(3))
+    assert "\n" not in str(raised.value)

@@ -19,6 +19,7 @@ from plait.limits import require_memory
 from plait.plan.checks import schedule_checks
 from plait.runtime.inputs import TensorSpec, bind_sizes, format_shape, spec_of
 from plait.runtime.interface import input_specs, output_specs
+from plait.tables import printable
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -88,7 +89,7 @@ def complete_shapes(specs: Sequence[RankedSpec], given: Shapes) -> Shapes:
             if axis >= len(usual):
                 raise InputError(
                     f"input {spec.name!r} has the shape {format_shape(spec.shape)}: "
-                    f"give its sizes with --shape {spec.name}=..."
+                    f"give its sizes with --shape {printable(spec.name)}=..."
                 )
             sizes[declared] = usual[axis]
         return sizes[declared]

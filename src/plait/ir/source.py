@@ -73,7 +73,7 @@ def by_kind(nodes: Iterable[tuple[str, str]]) -> str:
     for kind, name in nodes:
         names.setdefault(kind, []).append(name)
     return "".join(
-        f"\n  {kind}: node {first!r}" + f" and {len(others)} more" * bool(others)
+        f"\n  {printable(kind)}: node {first!r}" + f" and {len(others)} more" * bool(others)
         for kind, (first, *others) in names.items()
     )
 

@@ -12,6 +12,7 @@ from plait.backends.accelerator import Resident, on_host
 from plait.errors import InputError
 from plait.ir import BOX, Array, Check, Declared, DType, Sizes, TensorType, dims, elements
 from plait.ops import Cast
+from plait.tables import printable
 
 # The kinds of element that may be given for floats and for complex numbers.
 _CONVERTIBLE = {"f": "biuf", "c": "biufc"}
@@ -156,16 +157,16 @@ def bind_sizes(
         if failure := check.failure(sizes):
             names = sorted(dims.symbols(check.excess))
             culprits = ", ".join(f"{n} = {values[n]} (input {owners[n]!r})" for n in names)
-            raise InputError(f"the model cannot take {culprits}: {failure}")
+            raise InputError(f"the model cannot take {printable(culprits)}: {failure}")
     return sizes
 
 
 def _misfit(spec: TensorSpec, shape: Sequence[int], reason: str) -> InputError:
     expected, found = format_shape(spec.shape or ()), format_shape(shape)
     return InputError(
-        f"input {spec.name!r}: expected the shape {expected}, found {found}: {reason}"
+        f"input {spec.name!r}: expected the shape {expected}, found {found}: {printable(reason)}"
     )
 
 
 def format_shape(shape: Sequence[int | str]) -> str:
-    return f"[{', '.join(map(str, shape))}]"
+    return printable(f"[{', '.join(map(str, shape))}]")

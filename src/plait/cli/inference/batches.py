@@ -11,6 +11,7 @@ from plait.cli.specs import RankedSpec
 from plait.errors import InputError
 from plait.ir import Array
 from plait.runtime.inputs import as_input, format_shape
+from plait.tables import printable
 
 IDS, MASK, TYPES, POSITIONS = "input_ids", "attention_mask", "token_type_ids", "position_ids"
 # Enough rows for matrix products to reach full speed, while activations stay in the cache.
@@ -27,7 +28,7 @@ class TextInputs:
         by_name = {spec.name: spec for spec in specs}
         known = (IDS, MASK, TYPES, POSITIONS)
         if IDS not in by_name or any(s.name not in known or len(s.shape) != 2 for s in specs):
-            found = ", ".join(f"{spec.name} {format_shape(spec.shape)}" for spec in specs)
+            found = ", ".join(f"{printable(s.name)} {format_shape(s.shape)}" for s in specs)
             raise InputError(
                 f"text needs a model that takes {IDS} [batch, length], and at most "
                 f"{', '.join(known[1:])} besides; this one takes {found or 'nothing'}. "

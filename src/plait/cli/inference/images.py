@@ -24,6 +24,7 @@ from plait.ir import Array
 from plait.ir.elements import kind
 from plait.model import Model
 from plait.runtime.inputs import format_shape
+from plait.tables import printable
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -121,7 +122,7 @@ def _image_spec(model: Model) -> RankedSpec:
     match specs := [ranked(spec, "input") for spec in model.inputs]:
         case [spec] if len(spec.shape) == 4 and (kind(spec.dtype) == "f" or Bytes.of(spec)):
             return spec
-    found = ", ".join(f"{s.name} {s.dtype} {format_shape(s.shape)}" for s in specs)
+    found = ", ".join(f"{printable(s.name)} {s.dtype} {format_shape(s.shape)}" for s in specs)
     raise InputError(
         "images need a model that takes only floats or bytes of shape [batch, channels, height, "
         f"width], or with the channels last; this one takes {found or 'nothing'}"

@@ -13,6 +13,7 @@ from plait.errors import InputError
 from plait.ir import Array
 from plait.ir.elements import kind
 from plait.runtime.inputs import format_shape
+from plait.tables import printable
 
 
 class Pool(StrEnum):
@@ -51,7 +52,7 @@ class Finish:
         self, outputs: Sequence[RankedSpec], token_axes: Mapping[str, tuple[int, ...]]
     ) -> dict[str, Treatment]:
         chosen = {spec.name: self._treatment(spec, token_axes[spec.name]) for spec in outputs}
-        found = ", ".join(f"{s.name} {s.dtype} {format_shape(s.shape)}" for s in outputs)
+        found = ", ".join(f"{printable(s.name)} {s.dtype} {format_shape(s.shape)}" for s in outputs)
         if self.pool and not any(treatment.pool for treatment in chosen.values()):
             raise InputError(f"--pool needs floats of shape [batch, tokens, size]; found {found}")
         if self.normalize and not any(treatment.normalize for treatment in chosen.values()):

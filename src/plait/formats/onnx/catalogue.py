@@ -15,6 +15,7 @@ from plait.formats.onnx.operators import find_lowering
 from plait.formats.onnx.operators.registry import Lowering
 from plait.formats.onnx.structure import domain_of, source_of, subgraphs
 from plait.ir import BOX, Source, Value
+from plait.tables import printable
 
 OLDEST_OPSET = 7
 _PLAIN_TENSOR = onnx.helper.make_tensor("", onnx.TensorProto.FLOAT, [], [0])
@@ -63,7 +64,7 @@ class Catalogue:
     def refuse_unknown(self, nodes: Iterable[onnx.NodeProto], opsets: Opsets) -> None:
         """List all the operators that nothing implements, at once."""
         if unknown := sorted(set(self._unknown(nodes, opsets, (), set()))):
-            raise UnsupportedError(f"unsupported operators: {', '.join(unknown)}")
+            raise UnsupportedError(f"unsupported operators: {printable(', '.join(unknown))}")
 
     def _unknown(
         self,
@@ -77,7 +78,7 @@ class Catalogue:
                 yield from self._unknown(graph.node, opsets, callers, seen)
             if function := self.local_function(node):
                 if id(function) in callers:
-                    raise ModelError(f"the function {full_name(node)} calls itself")
+                    raise ModelError(f"the function {printable(full_name(node))} calls itself")
                 if id(function) not in seen:
                     seen.add(id(function))
                     inner = {**opsets, **opsets_of(function.opset_import)}
@@ -94,7 +95,7 @@ class Catalogue:
         )
         if not domain_of(node.domain) and (outdated or version > newest):
             raise UnsupportedError(
-                f"the model uses {node.op_type} of opset {version}; "
+                f"the model uses {printable(node.op_type)} of opset {version}; "
                 f"Plait reads {OLDEST_OPSET} to {newest}"
             )
         if self.lowering(node, opsets):
