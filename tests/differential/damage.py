@@ -5,7 +5,7 @@ import math
 import random
 import tempfile
 import warnings
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
 
@@ -34,11 +34,22 @@ def damaged_tflite(seed):
         content, arrays = chance.choice(CASES).build()
     options = {"signature": "pair" if b"pair" in content else None, "cache_dir": False}
     for _ in range(20):
-        with suppress(plait.PlaitError), warnings.catch_warnings(action="ignore"):
+        with _refusals_allowed(), warnings.catch_warnings(action="ignore"):
             warnings.filterwarnings("error", ".*failed to compile")
             with plait.load(mutated(content, chance), threads=2, **options) as model:
                 _run_if_small(model, arrays)
             return
+
+
+@contextmanager
+def _refusals_allowed():
+    try:
+        yield
+    except plait.PlaitError as error:
+        # A fault inside a backend is reported as one of Plait's errors too.
+        is_refusal = isinstance(error.__cause__, plait.PlaitError | MemoryError | None)
+        if isinstance(error, plait.BackendError) and not is_refusal:
+            raise
 
 
 def _run_if_small(model, arrays):
@@ -66,6 +77,7 @@ def damaged_cache(seed):
         path, feeds = Path(root, "model.onnx"), case.feeds(0)
         path.write_bytes(case.model().SerializeToString())
         expected = plait.load(path, cache_dir=root).run(feeds)
+        assert any(Path(root, "programs").iterdir()), "it was not cached"
         # The first of these starts is from the cache as it was written.
         for _ in range(3):
             for name, found in plait.load(path, cache_dir=root).run(feeds).items():

@@ -67,12 +67,20 @@ def _error(op, result, inputs, y):
     if isinstance(op, SUMS):
         terms = _run(op, result, *(abs(x) if x.dtype.kind == "f" else x for x in inputs))
         terms = np.where(np.isfinite(y), terms, 0).astype(np.float64)
+        if isinstance(op, ops.MatMul | Filtering) and _is_integer_product(inputs, terms):
+            return 0.0
         if isinstance(op, ops.Conv) and all(sweep.size == 3 for sweep in op.window):
             # Winograd's method shares its roundings among neighbours.
             terms = 2 * terms.max(tuple(range(2, y.ndim)), keepdims=True)
         length = inputs[0].size / y.size if isinstance(op, Reduce) else 1
         return working * (3 + length**0.5 / 2) * terms + last_place * (size + tiny * (size > 0))
     return 0.0
+
+
+def _is_integer_product(inputs, terms):
+    """The reference multiplies bytes as floats, in which every partial sum is then exact."""
+    is_whole = all(x.dtype == np.float32 and (x == np.rint(x)).all() for x in inputs)
+    return is_whole and terms.max() <= 2**24
 
 
 class Tolerance:

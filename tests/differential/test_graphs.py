@@ -8,7 +8,9 @@ from contextlib import closing
 import numpy as np
 import pytest
 
+import plait
 from plait import ops
+from plait.backends.cpu.executable import CpuExecutable
 from plait.backends.cpu.kernels.elementwise import LOWERINGS
 from tests.differential import comparison, damage
 from tests.differential.case import Case, Settings, Step, Tensor
@@ -42,6 +44,13 @@ def test_damaged_files(sandbox, check, count):
     assert not failures(sandbox, check, range(count))
 
 
+def test_damaged_files_reach_the_kernels_and_a_fault_there_is_noticed(monkeypatch):
+    monkeypatch.setattr(CpuExecutable, "_run", lambda *_: 1 / 0)
+    with pytest.raises(plait.BackendError, match="ZeroDivisionError"):
+        for seed in range(3):
+            damage.damaged_tflite(seed)
+
+
 def chain(*expressions):
     """Each step may read the input v0, the weights W0 and the earlier steps' results."""
     values = [Tensor(f"v{i}", "float32", (9, 40)) for i in range(len(expressions) + 1)]
@@ -60,6 +69,7 @@ def chain(*expressions):
         ("Log(-1.0 * Abs(v0))", lambda y: np.inf),
         ("Tanh(v0)", lambda y: np.nan),
         ("ArgMax(v0 @ W0)", lambda y: y + 1),
+        ("MatMulInteger(Cast(v0 * 9.0, to=INT8), Cast(W0 * 99.0, to=INT8))", lambda y: y + 1),
     ],
 )
 def test_a_small_fault_in_one_element_is_noticed(monkeypatch, expression, fault):

@@ -1,7 +1,7 @@
-"""Runs the CPU backend with every tensor against a page that may not be touched.
+"""Runs the CPU backend with each input, output, weight and arena against a forbidden page.
 
-A stray read or write then kills the process. Fresh memory is filled with NaN, so reading what was
-never written spoils the result.
+A stray read or write then kills the process. Tensors inside an arena have no page between them, but
+each call's is fresh and filled with NaN, so reading what was never written spoils the result.
 """
 
 import ctypes
@@ -15,6 +15,8 @@ import plait
 from plait.backends.cpu import executable
 from plait.backends.cpu.memory import Weights
 from plait.backends.device import HOST
+from plait.backends.memory import Blocks
+from plait.runtime import arena
 from tests.models import model, noise
 
 _mprotect = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int)(
@@ -39,6 +41,9 @@ def _fenced_allocations(at_end):
     with (
         mock.patch.object(HOST, "allocate", lambda shape, dtype: fenced(shape, dtype, at_end)),
         mock.patch.object(executable, "allocate", lambda size: fenced(size, np.uint8, at_end)),
+        mock.patch.object(arena, "allocate", lambda size: fenced(size, np.uint8, at_end)),
+        mock.patch.object(Blocks, "borrow", lambda blocks, size: (size, blocks._make(size))),
+        mock.patch.object(Blocks, "give_back", lambda blocks, loan: None),
     ):
         yield
 
