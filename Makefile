@@ -41,7 +41,7 @@ test-neon: $(DEV)/.installed
 test-install: $(DEV)/.installed
 	$(DEV)/pytest -q tests/install
 
-# An hour or two of one core. A failing seed is printed with its smallest case.
+# About an hour of one core. A failing seed is printed with its smallest case.
 fuzz: $(DEV)/.installed
 	$(DEV)/python -m tests.differential --seeds 0:20000
 	$(DEV)/python -m tests.differential --seeds 0:2000 --check tflite
