@@ -48,6 +48,7 @@ def _target(settings):
         target,
         splits_vectors=settings.halves and target.lanes == 16,
         dots=tuple(dot for dot in target.dots if settings.dots or not dot.feature),
+        has_matrix_unit=target.has_matrix_unit and not settings.halves,
         l2_bytes=32 << 10 if settings.small_cache else 1 << 20,
     )
 

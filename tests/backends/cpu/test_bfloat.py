@@ -18,6 +18,12 @@ BEST = host_targets()[0]
 native = pytest.mark.skipif(not BEST.dot("bfloat"), reason="this CPU cannot multiply bfloat16")
 
 
+@pytest.fixture(autouse=True)
+def _in_vectors(monkeypatch):
+    """The matrix unit has tests of its own."""
+    monkeypatch.setattr(cpu, "chosen_target", lambda: replace(BEST, has_matrix_unit=False))
+
+
 def rounded(x):
     return x.astype(ml_dtypes.bfloat16).astype(np.float32)
 

@@ -22,6 +22,7 @@ from tests.models import model, noise, run_onnxruntime
 BEST = host_targets()[0]
 MACHINES = {
     **{target.name: target for target in host_targets()},
+    **({"no matrix unit": replace(BEST, has_matrix_unit=False)} if BEST.has_matrix_unit else {}),
     "no byte dot": replace(BEST, dots=tuple(dot for dot in BEST.dots if dot.element == "i16")),
     "no dots": replace(BEST, dots=()),
 }

@@ -45,6 +45,7 @@ class Target:
     l2_bytes: int = 512 << 10  # Small enough to be safe, where the system does not tell.
     # Whether a whole vector takes two turns, so that half of one costs half as much.
     splits_vectors: bool = False
+    has_matrix_unit: bool = False
 
     def for_width(self, elements: int) -> Target:
         """For rows of so many floats: with half the lanes, if that leaves enough fewer idle."""
@@ -56,10 +57,16 @@ class Target:
     @property
     def features(self) -> str:
         """Beyond the baseline, in LLVM's notation."""
-        return ",".join(f"+{dot.feature}" for dot in self.dots if dot.feature)
+        names = [*(dot.feature for dot in self.dots), *_AMX * self.has_matrix_unit]
+        return ",".join(f"+{name}" for name in names if name)
 
     def dot(self, element: str) -> Dot | None:
         return next((dot for dot in self.dots if dot.element == element), None)
+
+    def multiplies_matrices(self, dtype: DType) -> bool:
+        """Of bytes or of bfloat16. The unit reads them as the dot product does."""
+        element = {1: "i8", 2: "bfloat"}.get(dtype.itemsize, "")
+        return self.has_matrix_unit and self.dot(element) is not None
 
     def byte_type(self, stored: DType) -> DType:
         """What products read a byte as. If that is the other type, it is offset by 128 to fit."""
@@ -70,6 +77,7 @@ class Target:
 _PAUSE = ("llvm.x86.sse2.pause", ())
 _V3 = ("avx2", "fma", "bmi", "bmi2", "f16c", "lzcnt", "movbe")
 _V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
+_AMX = ("amx-tile", "amx-int8", "amx-bf16")
 _DOTS_512 = (
     Dot("i8", "llvm.x86.avx512.vpdpbusd.512", "avx512vnni", unsigned_left=True),
     Dot("i16", "llvm.x86.avx512.pmaddw.d.512", accumulates=False),
@@ -115,10 +123,19 @@ def host_targets() -> tuple[Target, ...]:
             dots=tuple(dot for dot in target.dots if dot.feature in features),
             l2_bytes=cache_bytes(2) or target.l2_bytes,
             splits_vectors=target.lanes == 16 and llvm.get_host_cpu_name() == "znver4",
+            has_matrix_unit=target.lanes == 16 and features.issuperset(_AMX) and _may_use_amx(),
         )
         for target in ours
         if features.issuperset(target.needs)
     )
+
+
+def _may_use_amx() -> bool:
+    """Linux lets a process use the registers only once it has asked."""
+    if sys.platform != "linux":
+        return False
+    arch_prctl, request_permission, tile_data = map(ctypes.c_long, (158, 0x1023, 18))
+    return bool(ctypes.CDLL(None).syscall(arch_prctl, request_permission, tile_data) == 0)
 
 
 def _has_arm_dot() -> bool:

@@ -32,8 +32,7 @@ def dot(total: Expr, x: Expr, weights: Expr, dtype: DType) -> Expr:
             raise TraceError(f"{f.target.name} cannot multiply bfloat16")
         return _apply(instruction, total, x, weights)
     if instruction := f.target.dot("i8"):
-        read = x if f.target.byte_type(dtype) == dtype else x ^ _SIGN_BITS
-        return _apply(instruction, total, read, weights)
+        return _apply(instruction, total, as_read(x, dtype), weights)
     if instruction := f.target.dot("i16"):
         halves = _bytes_of(x, f"{dtype.kind}2"), _bytes_of(weights, "i2")
         for pair in zip(*halves, strict=True):
@@ -42,6 +41,12 @@ def dot(total: Expr, x: Expr, weights: Expr, dtype: DType) -> Expr:
     for a, b in zip(_bytes_of(x, f"{dtype.kind}4"), _bytes_of(weights, "i4"), strict=True):
         total += a.astype(I32) * b
     return total
+
+
+def as_read(words: Expr, dtype: DType) -> Expr:
+    """With bytes in the type that `Target.byte_type` names."""
+    is_offset = dtype.itemsize == 1 and words.f.target.byte_type(dtype) != dtype
+    return words ^ _SIGN_BITS if is_offset else words
 
 
 def short_fma(x: Expr, weights: Expr, total: Expr) -> Expr:

@@ -47,6 +47,11 @@ class View:
     def address(self) -> Expr:
         return self._pointer.derive(f"ptrtoint ptr {self._pointer.name} to i64")
 
+    @property
+    def pointer(self) -> str:
+        """As an argument in LLVM's text."""
+        return f"ptr {self._pointer.name}"
+
     def offset(self, elements: Index) -> View:
         return self._moved([elements], 0)
 

@@ -114,7 +114,7 @@ def product(
         column = panel * width
         finish = Epilogue(formula, out, operands).at(*matrix)
         finish = finish.starting(*[0] * len(row_shape), column)
-        writer = _Writer(k, finish, tiling, None if columns % width == 0 else columns - column)
+        writer = Writer(k, finish, tiling, None if columns % width == 0 else columns - column)
         for number in k.range(slabs):
             start, stop = k.block(number, slab, outer_depth)
             weights = panels.at(*matrix, panel).starting(start * layer)
@@ -143,7 +143,7 @@ def product(
 
 
 @dataclass(frozen=True)
-class _Writer:
+class Writer:
     """Sends finished tiles of one panel through the epilogue."""
 
     k: Kernel

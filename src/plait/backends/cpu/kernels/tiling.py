@@ -76,6 +76,23 @@ def block_height(
     return max(-(-rows // (max(blocks, 1) * tile)), 1) * tile
 
 
+def gathered_height(rows: int, words: int, columns: int, tile: int, threads: int, l2: int) -> int:
+    """How many rows one item gathers for the matrix unit. Each block reads all the weights."""
+    most = max(l2 // 4 // (words * _FLOAT * tile), 1)
+    if weights_stay := words * columns * _FLOAT <= l2 // 2:
+        most = min(most, 4)
+    blocks = max(-(-rows // (most * tile)), 1)
+    if blocks > 1 or (weights_stay and rows > columns):
+        blocks = -(-blocks // threads) * threads
+    return max(-(-rows // (blocks * tile)), 1) * tile
+
+
+def panels_per_item(panels: int, blocks: int, threads: int) -> int:
+    """Each item gathers its rows anew, so the panels are split only until a thread can steal."""
+    parts = max(2 * threads // max(blocks, 1), 1) if threads > 1 else 1
+    return max(-(-panels // parts), 1)
+
+
 def queries_per_item(queries: int, heads: int, threads: int) -> int:
     """Each item packs its head's keys and values, so a head is split only to occupy the threads."""
     parts = 1 if heads % threads == 0 or heads >= 8 * threads else threads

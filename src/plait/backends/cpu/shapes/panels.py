@@ -7,12 +7,14 @@ from collections.abc import Sequence
 import ml_dtypes
 import numpy as np
 
+from plait.backends.cpu.dsl.matrix_unit import SIDE
 from plait.backends.cpu.formula import Formula
+from plait.backends.cpu.kernels.matrix_product import TILE, matrix_product
 from plait.backends.cpu.kernels.product import product
 from plait.backends.cpu.kernels.tiling import choose_tiling
 from plait.backends.cpu.shapes.schedule import Schedule
 from plait.backends.tensor import Tensor, coalesce
-from plait.ir import F32, I32, dims
+from plait.ir import F32, I32, Dim, dims
 
 # In pixels, and in multiply-adds for each row of a tile.
 _WIDE_LINE, _SHALLOW = 24, 640
@@ -25,6 +27,9 @@ def add_product(
     depth_start = tensors[0].rank - 1
     (a,) = coalesce([a], depth_start, a.rank)
     a, run = (a, 0) if a.dtype == F32 else _as_words(a, depth_start)
+    if _suits_the_matrix_unit(s, a, depth_start, tensors[0].shape[-1]):
+        _add_matrix_product(s, formula, tensors, a, b, batch_rank, run)
+        return
     out, a, *operands = coalesce([tensors[0], a, *tensors[1:]], batch_rank, depth_start)
     by_lines = _goes_by_lines(s, out, a, batch_rank)
     # Rows that are not a fixed distance apart each take a general register.
@@ -54,6 +59,40 @@ def add_product(
         target=target,
         formula=formula,
         tiling=tiling,
+        tail=run % _per_word(a),
+    )
+
+
+def _suits_the_matrix_unit(s: Schedule, a: Tensor, depth_start: int, columns: Dim) -> bool:
+    """A square that is mostly padding does not pay for the gathering of its rows."""
+    depth = dims.typical(dims.product(a.shape[depth_start:]))
+    return s.target.multiplies_matrices(a.dtype) and min(depth, dims.typical(columns)) >= SIDE
+
+
+def _add_matrix_product(
+    s: Schedule,
+    formula: Formula,
+    tensors: Sequence[Tensor],
+    a: Tensor,
+    b: Tensor,
+    batch_rank: int,
+    run: int,
+) -> None:
+    depth_start = tensors[0].rank - 1
+    depth_rank = a.rank - depth_start
+    (a,) = coalesce([a], batch_rank, depth_start)
+    out, *operands = coalesce(tensors, batch_rank, depth_start)
+    key = b, batch_rank, TILE, run, SIDE
+    panels = s.packed[key] = s.packed.get(key) or packed_panels(s, *key)
+    s.add(
+        matrix_product,
+        out,
+        a,
+        panels.broadcast(out.shape[:batch_rank] + panels.shape[batch_rank:]),
+        *operands,
+        pointwise_from=3,
+        formula=formula,
+        depth_rank=depth_rank,
         tail=run % _per_word(a),
     )
 
@@ -90,8 +129,11 @@ def _as_words(a: Tensor, depth_start: int) -> tuple[Tensor, int]:
     return a.strided([*axes, (dims.ceil_div(run, _per_word(a)), _per_word(a))]), run
 
 
-def _in_words(s: Schedule, b: Tensor, batch_rank: int, run: int) -> Tensor:
-    """Narrow weights as [*batch, words, n], with each `run` of the depth padded to whole words."""
+def _in_words(s: Schedule, b: Tensor, batch_rank: int, run: int, multiple: int) -> Tensor:
+    """Narrow weights as [*batch, words, n], with each `run` of the depth padded to whole words.
+
+    The words are padded to a `multiple`.
+    """
     weights = b.array()
     assert weights is not None
     batch, columns = weights.shape[:batch_rank], weights.shape[-1]
@@ -99,13 +141,18 @@ def _in_words(s: Schedule, b: Tensor, batch_rank: int, run: int) -> Tensor:
     dtype = np.dtype(ml_dtypes.bfloat16) if b.dtype == F32 else b.dtype
     padded = np.zeros((*runs.shape[:-1], run + -run % (4 // dtype.itemsize)), dtype)
     padded[..., :run] = runs
-    words = s.constant(padded.view(I32).reshape(*batch, columns, -1))
+    lines = padded.view(I32).reshape(*batch, columns, -1)
+    if short := -lines.shape[-1] % multiple:
+        lines = np.pad(lines, [*[(0, 0)] * (batch_rank + 1), (0, short)])
+    words = s.constant(lines)
     return words.transposed([*range(batch_rank), batch_rank + 1, batch_rank])
 
 
-def packed_panels(s: Schedule, b: Tensor, batch_rank: int, width: int, run: int) -> Tensor:
+def packed_panels(
+    s: Schedule, b: Tensor, batch_rank: int, width: int, run: int, multiple: int = 1
+) -> Tensor:
     """[*batch, panel, depth, width]. For weights this happens now, and otherwise at each call."""
-    b = _in_words(s, b, batch_rank, run) if run else b
+    b = _in_words(s, b, batch_rank, run, multiple) if run else b
     batch, depth, columns = b.shape[:batch_rank], b.shape[batch_rank:-1], b.shape[-1]
     whole, count = columns // width, dims.ceil_div(columns, width)
     shape = (*batch, count, dims.product(depth), width)

@@ -70,7 +70,9 @@ def convolution(site: Site, op: ops.Conv, x: Tensor, filters: Tensor, *fill: Ten
     if product_conv(site.node):
         padded = site.fixer.padded.get(site.node.inputs[0]) or readable_by_conv(s, op, x, *fill)
         result = site.result(channels_last(x.rank))
-        if side := patch_side(op, padded, filters, s.target.lanes):
+        # Beside a matrix unit, the transforms would take longer than the products that they save.
+        is_direct = s.target.multiplies_matrices(padded.dtype)
+        if not is_direct and (side := patch_side(op, padded, filters, s.target.lanes)):
             add_winograd(s, result, padded, filters, side)
         else:
             conv(s, result, op, padded, filters)
