@@ -77,6 +77,8 @@ def with_specials(*shape):
         "y, y1 = TopK(x, [5])\ny2, y3 = TopK(x, [7], largest=0)",
         "y = Softmax(x)\ny1 = LogSoftmax(x)",
         "y = Cast(x, to=BOOL)",
+        "a = x + 1.0\ny = Where(IsNaN(a), 7.0, a)",
+        "a = x + 1.0\ny = Where(IsInf(a), 7.0, a)",
     ],
 )
 def test_nan_and_infinity(delegate, text):

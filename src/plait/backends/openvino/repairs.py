@@ -23,7 +23,8 @@ def repair(model: Any) -> None:
     ov, mender = library.load(), _Mender()
     for node in model.get_ordered_ops():
         mender.note(node)
-        if node.get_input_size() and node.get_output_element_type(0) == ov.Type.f32:
+        gives_floats = node.get_input_size() and node.get_output_element_type(0) == ov.Type.f32
+        if gives_floats or node.get_type_name() == "IsNaN":
             readers = node.output(0).get_target_inputs()
             if (mended := mender.replacement(node, readers)) is not None:
                 if mender.varies(node):
@@ -59,6 +60,8 @@ class _Mender:
                 return opset.abs(opset.elu(x, 0.0))
             case kind if kind in _FORGETFUL:
                 return self._with_nan_restored(node, readers)
+            case "IsNaN":  # Without AVX-512, it overwrites its operand within a fused kernel.
+                return opset.not_equal(x, x)
             case "Divide":
                 self._keep_division(node)
             case "MatMul" if self._has_constant_stack(node):
