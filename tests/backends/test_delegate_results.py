@@ -133,6 +133,14 @@ QUANTISED = "DequantizeLinear(QuantizeLinear({}, {}), {})"
         ("y = 3.0 / ReduceMean(x, [1])\ny1 = 1.0 / (x @ Transpose(x))", {"x": around(3, 3, 37)}),
         ("y = Relu(x @ W + 0.5)", {"x": noise(1, 3, 5), "W": noise(4, 5, 2)}),
         ("y = x @ W", {"x": noise(3, 5), "W": noise(4, 5, 2)}),
+        ("y = ReduceMax(x, [1]) / 3", {"x": np.arange(136).reshape(4, 2, 17, 1)}),
+        *(
+            (
+                f"a = Neg(x)\ny1 = {view}\ny = Conv(Transpose(a, perm=[0, 3, 1, 2]), W)",
+                {"x": noise(4, 8, 10, 25), "W": noise(2, 25, 1, 3)},
+            )
+            for view in ("Reshape(a, [-1])", "Unsqueeze(a, [0])", "Concat(a, x, axis=0)")
+        ),
         ("y = 1 / x * z", {"x": np.array([2, 1]), "z": np.array([8, 8])}),
         (
             "y = " + QUANTISED.format(QUANTISED.format("x", 0.3, 0.3), 0.07, 0.07),
@@ -148,6 +156,26 @@ QUANTISED = "DequantizeLinear(QuantizeLinear({}, {}), {})"
 def test_its_optimiser_changes_no_result(delegate, text, tensors):
     is_narrow = "Cast" in text or tensors["x"].itemsize < 4
     agrees_on(helped(delegate, is_narrow), text, **tensors)
+
+
+def test_attention_over_one_key_spoils_no_longer_call(delegate):
+    text = "y = Softmax(q @ Transpose(k, perm=[0, 1, 3, 2]) * 0.25) @ v"
+    calls = ({x: noise(1, 2, n, 16, seed=i) for i, x in enumerate("qkv")} for n in (1, 9, 33))
+    agrees([delegate], model(text, **dict.fromkeys("qkv", "float32[1, 2, n, 16]")), *calls)
+
+
+def test_sums_of_many_axes_beside_those_of_few(delegate):
+    many = {"x": noise(2, 2, 3, 2, 3, 2, 3), "z": noise(2, 1, 3, 1, 3, 1, 3)}
+    few = {"a": noise(2, 3), "b": noise(2, 3, seed=1)}
+    agrees_on(helped(delegate), "y1 = a + b\ny = x + z", **many, **few)
+
+
+@pytest.mark.parametrize("form", ["{}", QUANTISED.format("{}", 0.5, 0.5)], ids=["floats", "bytes"])
+def test_a_quantised_product_without_depth_is_zero(delegate, form):
+    text = "y = " + form.format(" @ ".join(QUANTISED.format(x, 0.5, 0.5) for x in "ab"))
+    source = model(text, a="float32[40, k]", b="float32[k, 40]")
+    calls = ({"a": np.ones((40, k), "f4"), "b": np.ones((k, 40), "f4")} for k in (5, 0, 5))
+    agrees(helped(delegate), source, *calls)
 
 
 def test_a_norm_after_a_sum_does_not_cancel(delegate):

@@ -11,13 +11,14 @@ from typing import Any
 import numpy as np
 import onnx
 
-from plait import real_onnxruntime
+from plait import ops, real_onnxruntime
 from plait.backends.delegation import Guards, check_types, run_interruptibly, run_watched
 from plait.backends.protocol import Backend, Bound, Executable
 from plait.backends.watch import Watch
 from plait.errors import BackendError, PlaitError
 from plait.formats.onnx.export import OPSET, Exported, Operator, export, operators
-from plait.ir import I64, Array, DType, Graph, Node, Sizes
+from plait.ir import I64, Array, Dim, DType, Graph, Node, Sizes, dims
+from plait.ops.quantise import Dequantise
 from plait.options import Options
 
 _PROVIDER = "CPUExecutionProvider"
@@ -70,7 +71,7 @@ class Session(Executable):
     It uses the native classes, whose Python wrappers would cost more than the rest of a call.
     """
 
-    def __init__(self, ort: ModuleType, graph: Graph, threads: int) -> None:
+    def __init__(self, ort: ModuleType, graph: Graph, threads: int, *, fuses: bool = True) -> None:
         self._native = ort.capi._pybind_state
         # The session reads the weights in place, so they are kept.
         self._exported = exported = export(graph)
@@ -78,12 +79,17 @@ class Session(Executable):
         self._feeds = [*exported.inputs, *exported.sizes]
         self._fetches = [*exported.outputs, *filter(None, [exported.faults])]
         self._unwatched = self._run_options()
+        # Its products of bytes leave their results unwritten if they have no depth.
+        self._depths = _quantised_depths(graph) if fuses else set()
+        self._unfused = cache(partial(Session, ort, graph, threads, fuses=False))
         try:
-            self._session = _started(self._native, exported, threads)
+            self._session = _started(self._native, exported, threads, fuses)
         except Exception as error:  # Its errors have no base of their own.
             raise BackendError(f"onnxruntime cannot compile it: {error}") from error
 
     def bind(self, sizes: Sizes) -> Bound:
+        if not all(map(sizes, self._depths)):
+            return self._unfused().bind(sizes)
         given = [np.array([sizes(size)], I64) for size in self._exported.sizes.values()]
         guards = self._exported.guards
         return partial(self._run, given, Guards(guards, sizes) if guards else None)
@@ -137,10 +143,20 @@ class Session(Executable):
         return options
 
 
-def _started(native: ModuleType, exported: Exported, threads: int) -> Any:
+def _quantised_depths(graph: Graph) -> set[Dim]:
+    nodes, known = list(graph.all_nodes()), graph.symbols
+    if not any(isinstance(node.op, Dequantise) for node in nodes):
+        return set()
+    depths = {node.inputs[0].shape[-1] for node in nodes if isinstance(node.op, ops.MatMul)}
+    return {depth for depth in depths if dims.symbols(depth) <= known}
+
+
+def _started(native: ModuleType, exported: Exported, threads: int, fuses: bool) -> Any:
     options = native.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = _FATAL_ONLY
+    if not fuses:
+        options.graph_optimization_level = native.GraphOptimizationLevel.ORT_DISABLE_ALL
     for pair in _SETTINGS.items():
         options.add_session_config_entry(*pair)
     if files := [array.reshape(-1).view(np.uint8) for array in exported.weights.values()]:

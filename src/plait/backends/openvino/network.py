@@ -30,6 +30,9 @@ def compiled(exported: Exported, threads: int) -> Any:
     try:
         model = _read(exported)
         repair(model)
+        if model.is_dynamic():
+            # Its fused attention keeps the kernel for one key, and uses it for longer calls too.
+            settings["SNIPPETS_MODE"] = "DISABLE"
         op_types = {node.op_type for node in exported.model.graph.node}
         if op_types & {"QuantizeLinear", "DequantizeLinear"} and _bytes_saturate():
             settings["LP_TRANSFORMS_MODE"] = False

@@ -6,6 +6,7 @@ Networks are full of them, so refusing them would leave little to delegate.
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from functools import reduce
 from typing import Any
 
@@ -16,15 +17,16 @@ from plait.backends.openvino import library
 # These give a number for NaN.
 _FORGETFUL = ("Relu", "Clamp", "Maximum", "Minimum", "HardSigmoid", "Exp")
 _CONVOLUTIONS = ("Convolution", "GroupConvolution")
+_RESHAPES = ("Reshape", "Squeeze", "Unsqueeze")
 _INFINITY = np.float32(math.inf)
 
 
 def repair(model: Any) -> None:
-    ov, mender = library.load(), _Mender()
+    mender = _Mender(model)
     for node in model.get_ordered_ops():
         mender.note(node)
-        gives_floats = node.get_input_size() and node.get_output_element_type(0) == ov.Type.f32
-        if gives_floats or node.get_type_name() == "IsNaN":
+        mender.mend_operands(node)
+        if _has_floats(node):
             readers = node.output(0).get_target_inputs()
             if (mended := mender.replacement(node, readers)) is not None:
                 if mender.varies(node):
@@ -36,12 +38,13 @@ def repair(model: Any) -> None:
 class _Mender:
     """It is shown each node after those that feed it."""
 
-    def __init__(self) -> None:
+    def __init__(self, model: Any) -> None:
         self._opset = library.load().opset13
         # The nodes that cannot be folded into constants, even for fixed shapes.
         self.varying: set[str] = set()
         # Along a chain such as min(max(x, 0), 6), it is enough to bring NaN back at the end.
         self._owed: dict[str, list[Any]] = {}
+        self._returned = _viewed(result.input_value(0) for result in model.get_results())
 
     def note(self, node: Any) -> None:
         kind, feeders = node.get_type_name(), (x.get_node() for x in node.input_values())
@@ -50,6 +53,15 @@ class _Mender:
 
     def varies(self, node: Any) -> bool:
         return node.get_name() in self.varying
+
+    def mend_operands(self, node: Any) -> None:
+        match node.get_type_name():
+            case "Divide":
+                self._keep_division(node)
+            case "Transpose" if self._transposes_a_result(node):
+                # If it becomes a mere change of layout, it reads where the result never was.
+                x = node.input_value(0)
+                node.input(0).replace_source_output(self._or_nan(x, x).output(0))
 
     def replacement(self, node: Any, readers: Any) -> Any:
         """The node that its readers should read instead, if any."""
@@ -62,8 +74,6 @@ class _Mender:
                 return self._with_nan_restored(node, readers)
             case "IsNaN":  # Without AVX-512, it overwrites its operand within a fused kernel.
                 return opset.not_equal(x, x)
-            case "Divide":
-                self._keep_division(node)
             case "MatMul" if self._has_constant_stack(node):
                 # Its kernel for three axes mishandles broadcasts. With four it takes another.
                 stack = opset.unsqueeze(node.input_value(1), [0])
@@ -102,15 +112,44 @@ class _Mender:
     def _keep_division(self, node: Any) -> None:
         # As a product with the reciprocal, 41 / 41 would not be 1.
         node.get_rt_info()["nonconvertable_divide_0"] = True
-        dividend, divisor = node.input_values()
-        if self.varies(divisor.get_node()) and not self.varies(dividend.get_node()):
-            # Fused into the kernel that makes x, c / x would become x / c. So c must depend on x.
-            node.input(0).replace_source_output(self._or_nan(dividend, divisor).output(0))
+        # Fused into the kernel that makes x, c / x would become x / c, and x / c of integers would
+        # be rounded, not truncated. So c must depend on x.
+        operands = node.input_values()
+        for i in (0,) if _has_floats(node) else (0, 1):
+            c, x = operands[i], operands[1 - i]
+            if self.varies(x.get_node()) and not self.varies(c.get_node()):
+                node.input(i).replace_source_output(self._or_nan(c, x).output(0))
+
+    def _transposes_a_result(self, node: Any) -> bool:
+        """Products take their transposes in, as attention needs them to."""
+        readers = {each.get_node().get_type_name() for each in node.output(0).get_target_inputs()}
+        return readers != {"MatMul"} and bool(_viewed([node.input_value(0)]) & self._returned)
 
     def _has_constant_stack(self, product: Any) -> bool:
         weights = product.input_value(1)
         ranks = len(weights.get_partial_shape()), len(product.get_output_partial_shape(0))
         return ranks == (3, 3) and not self.varies(weights.get_node())
+
+
+def _has_floats(node: Any) -> bool:
+    if not node.get_input_size():
+        return False
+    port = node.input_value(0) if node.get_type_name() == "IsNaN" else node.output(0)
+    return bool(port.get_element_type() == library.load().Type.f32)
+
+
+def _viewed(ports: Iterable[Any]) -> set[str]:
+    """The names of the nodes whose memory these may share."""
+    names, waiting = set(), list(ports)
+    while waiting:
+        node = waiting.pop().get_node()
+        if node.get_name() not in names:
+            names.add(node.get_name())
+            if node.get_type_name() == "Concat":
+                waiting += node.input_values()
+            elif node.get_type_name() in _RESHAPES:
+                waiting.append(node.input_value(0))
+    return names
 
 
 def _ends_convolution(port: Any, sums: int = 2) -> bool:

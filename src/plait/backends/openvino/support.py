@@ -20,6 +20,7 @@ from plait.ops.window import ConvTranspose
 
 _BYTES = (np.dtype(np.int8), np.dtype(np.uint8))
 _TYPES = (F32, BOOL, *WIDE, *_BYTES)
+_MOST_AXES = 6
 
 _MOVES = ops.Movement | ops.Gather | ops.GatherND | GatherElements | Resample | ops.Where
 # Its arithmetic on bytes saturates, where the IR's wraps around.
@@ -78,6 +79,8 @@ def _integer_refusal(node: Node) -> str | None:
 def _op_refusal(node: Node) -> str | None:
     floats = node.output.dtype == F32
     match node.op, node.inputs:
+        case _ if _has_too_many_axes(node):
+            return f"past {_MOST_AXES} axes, it takes only fixed shapes"
         case Mod(), _ if floats:
             return "its remainder of floats is not exact"
         case ArgSort(), _:
@@ -91,6 +94,14 @@ def _op_refusal(node: Node) -> str | None:
         case ops.Attention(), [q, k, v, *masks] if _is_stretched(node.output, q, k, v, masks):
             return "its attention does not broadcast the scores"
     return None
+
+
+def _has_too_many_axes(node: Node) -> bool:
+    """Element-wise kernels for open shapes are shared, whatever rank they were made for."""
+    if isinstance(node.op, ops.Reshape | ops.Transpose):
+        return False
+    most = _MOST_AXES - isinstance(node.op, Resample)  # Its taps take one.
+    return any(x.rank > most and not _is_static(x) for x in node.inputs + node.outputs)
 
 
 def _is_static(value: Value) -> bool:
