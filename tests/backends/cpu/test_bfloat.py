@@ -11,24 +11,27 @@ from plait.backends import cpu
 from plait.backends.cpu.target import host_targets
 from tests.backends.cpu.guards import assert_close, load_guarded, run_guarded
 from tests.backends.cpu.inspection import assembly, kernels, schedule
+from tests.backends.cpu.xeon import host_or_emulated
 from tests.cases.quantisation import codes
 from tests.models import model, noise, run_onnxruntime
 
 BEST = host_targets()[0]
-native = pytest.mark.skipif(not BEST.dot("bfloat"), reason="this CPU cannot multiply bfloat16")
+in_vectors = pytest.mark.usefixtures("_in_vectors")
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def _in_vectors(monkeypatch):
     """The matrix unit has tests of its own."""
-    monkeypatch.setattr(cpu, "chosen_target", lambda: replace(BEST, has_matrix_unit=False))
+    with host_or_emulated(lambda host: host.dot("bfloat")) as target:
+        monkeypatch.setattr(cpu, "chosen_target", lambda: replace(target, has_matrix_unit=False))
+        yield
 
 
 def rounded(x):
     return x.astype(ml_dtypes.bfloat16).astype(np.float32)
 
 
-@native
+@in_vectors
 @pytest.mark.parametrize(
     ("text", "x", "w"),
     [
@@ -50,7 +53,7 @@ def test_operands_are_rounded_and_sums_are_not(text, x, w):
         assert_close(run_guarded(loaded, {"x": x}, at_end)["y"], expected)
 
 
-@native
+@in_vectors
 @pytest.mark.parametrize(("channels", "filters"), [(32, 64), (50, 37), (256, 200)])
 def test_winograd_is_exact_where_nothing_is_rounded(channels, filters):
     """Small multiples of a half survive the transforms."""
@@ -67,7 +70,7 @@ def test_winograd_is_exact_where_nothing_is_rounded(channels, filters):
             np.testing.assert_array_equal(found, *run_onnxruntime(source, feeds))
 
 
-@native
+@in_vectors
 def test_winograd_keeps_nan_to_the_windows_that_hold_it():
     x, text = noise(1, 32, 9, 9), "y = Conv(x, W, pads=[1, 1, 1, 1])"
     x[0, 3, 4, 7] = np.nan
@@ -77,7 +80,7 @@ def test_winograd_keeps_nan_to_the_windows_that_hold_it():
     np.testing.assert_allclose(found, expected, atol=0.02 * np.nanmax(expected))
 
 
-@native
+@in_vectors
 def test_nan_and_infinity_stay_in_their_rows():
     x, w = noise(4, 3), abs(noise(3, 2))
     x[1, 0], x[2, 2] = np.nan, np.inf
@@ -85,7 +88,7 @@ def test_nan_and_infinity_stay_in_their_rows():
     assert_close(found, (rounded(x)[..., None] * rounded(w)).sum(1))
 
 
-@native
+@in_vectors
 def test_all_else_keeps_its_precision():
     text = """
     y1 = Softmax(LayerNormalization(x, G)) + ReduceMean(x)
@@ -98,7 +101,7 @@ def test_all_else_keeps_its_precision():
     np.testing.assert_equal(*(plait.load(source, precision=p).run(feeds) for p in ("bf16", "f32")))
 
 
-@native
+@in_vectors
 @pytest.mark.parametrize(
     "text",
     [
@@ -117,7 +120,7 @@ def test_what_is_no_layer_of_weights_is_not_rounded(text):
     )
 
 
-@native
+@in_vectors
 def test_a_residual_network_keeps_only_halves_in_memory():
     text = "a = Relu(x @ W); b = Relu(Relu(a @ W) @ W + a); y = b @ W"
     w, x = noise(32, 32) / 6, noise(5, 32)

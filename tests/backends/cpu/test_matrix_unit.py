@@ -8,15 +8,24 @@ import numpy as np
 import pytest
 
 import plait
+from plait.backends import cpu
 from plait.backends.cpu.target import TARGETS, host_targets
 from tests.backends.cpu.guards import load_guarded, run_guarded
 from tests.backends.cpu.inspection import assembly, kernels
 from tests.backends.cpu.test_integers import convolved
+from tests.backends.cpu.xeon import host_or_emulated
 from tests.cases.quantisation import codes
 from tests.models import model, noise
 
-native = pytest.mark.skipif(not host_targets()[0].has_matrix_unit, reason="this CPU has no AMX")
+on_the_unit = pytest.mark.usefixtures("_on_the_unit")
 ELEMENTS = pytest.mark.parametrize("element", ["uint8", "int8", "float32"])
+
+
+@pytest.fixture
+def _on_the_unit(monkeypatch):
+    with host_or_emulated(lambda host: host.has_matrix_unit) as target:
+        monkeypatch.setattr(cpu, "chosen_target", lambda: target)
+        yield
 
 
 def numbers(element, *shape):
@@ -36,7 +45,7 @@ def assert_exact(text, declared, w, expect, inputs):
             np.testing.assert_array_equal(found, expect(x.astype(float), w.astype(float)))
 
 
-@native
+@on_the_unit
 @ELEMENTS
 @pytest.mark.parametrize(
     ("depth", "columns"), [(64, 32), (65, 16), (127, 33), (130, 100), (4099, 47), (1100, 2000)]
@@ -48,7 +57,7 @@ def test_matrix_products(element, depth, columns):
     assert_exact(text, f"{element}[n, {depth}]", w, np.matmul, inputs)
 
 
-@native
+@on_the_unit
 @pytest.mark.parametrize("element", ["uint8", "float32"])
 def test_a_matrix_for_each_batch(element):
     text = "y = x @ W" if element == "float32" else "y = MatMulInteger(x, W)"
@@ -56,7 +65,7 @@ def test_a_matrix_for_each_batch(element):
     assert_exact(text, f"{element}[2, 3, n, 70]", w, np.matmul, inputs)
 
 
-@native
+@on_the_unit
 @ELEMENTS
 @pytest.mark.parametrize(
     ("filters", "attributes"),
@@ -76,14 +85,14 @@ def test_convolutions(element, filters, attributes):
     assert_exact(text, declared, w, lambda x, w: convolved(x, w, **attributes), inputs)
 
 
-@native
+@on_the_unit
 def test_nan_and_infinity_stay_in_their_rows_and_columns():
     x, w = abs(numbers("float32", 40, 35)) + 1, abs(numbers("float32", 35, 40)) + 1
     x[1, 0], x[18, 34], x[39, 7], w[0, 32] = np.nan, np.inf, -np.inf, np.nan
     assert_exact("y = x @ W", "float32[n, 35]", w, np.matmul, [x])
 
 
-@native
+@pytest.mark.skipif(not host_targets()[0].has_matrix_unit, reason="this CPU has no AMX")
 def test_a_start_from_the_cache_asks_for_the_registers(tmp_path):
     source = model("y = x @ W", x="float32[1, 64]", W=np.ones((64, 32), np.float32))
     (path := tmp_path / "model.onnx").write_bytes(source.SerializeToString())
