@@ -3,6 +3,7 @@
 import gc
 import os
 import shutil
+import signal
 from functools import lru_cache
 from importlib import import_module
 from pathlib import Path
@@ -21,6 +22,8 @@ from plait.cache.folder import Folder
 
 HAS_GPU = bool(shutil.which("nvidia-smi")) and import_module("torch").cuda.is_available()
 os.environ["TRITON_INTERPRET"] = "0" if HAS_GPU else "1"
+# A shell's background job starts with Ctrl-C ignored, and the tests that send it would never end.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # Every run tries the same examples, and a busy machine fails none of them.
 settings.register_profile(

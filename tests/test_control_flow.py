@@ -357,10 +357,6 @@ def test_a_timeout_stops_one_long_step():
 @pytest.mark.parametrize("size", [2, 300])
 def test_ctrl_c_stops_an_endless_loop(size, backend):
     loaded = plait.load(parse(ENDLESS), backends=[backend])
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            threading.Timer(0.1, signal.raise_signal, [signal.SIGINT]).start()
-            loaded(noise(size, size))
-    finally:
-        signal.signal(signal.SIGINT, previous)
+    with pytest.raises(KeyboardInterrupt):
+        threading.Timer(0.1, signal.raise_signal, [signal.SIGINT]).start()
+        loaded(noise(size, size))

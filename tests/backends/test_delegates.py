@@ -135,13 +135,9 @@ def test_a_forked_child_can_call_with_a_timeout(delegate):
 
 def test_ctrl_c_stops_an_endless_loop(delegate):
     loaded = load(delegate, parse(ENDLESS))
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            threading.Timer(0.1, signal.raise_signal, [signal.SIGINT]).start()
-            loaded(noise(2, 2))
-    finally:
-        signal.signal(signal.SIGINT, previous)
+    with pytest.raises(KeyboardInterrupt):
+        threading.Timer(0.1, signal.raise_signal, [signal.SIGINT]).start()
+        loaded(noise(2, 2))
 
 
 def test_a_missing_package_is_named(delegate, monkeypatch):
