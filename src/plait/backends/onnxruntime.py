@@ -144,10 +144,11 @@ class Session(Executable):
 
 
 def _quantised_depths(graph: Graph) -> set[Dim]:
-    nodes, known = list(graph.all_nodes()), graph.symbols
+    nodes = list(graph.all_nodes())
     if not any(isinstance(node.op, Dequantise) for node in nodes):
         return set()
     depths = {node.inputs[0].shape[-1] for node in nodes if isinstance(node.op, ops.MatMul)}
+    known = graph.symbols
     return {depth for depth in depths if dims.symbols(depth) <= known}
 
 

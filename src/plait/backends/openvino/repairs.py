@@ -26,7 +26,7 @@ def repair(model: Any) -> None:
     for node in model.get_ordered_ops():
         mender.note(node)
         mender.mend_operands(node)
-        if _has_floats(node):
+        if node.get_input_size() and (_gives_floats(node) or node.get_type_name() == "IsNaN"):
             readers = node.output(0).get_target_inputs()
             if (mended := mender.replacement(node, readers)) is not None:
                 if mender.varies(node):
@@ -59,7 +59,8 @@ class _Mender:
             case "Divide":
                 self._keep_division(node)
             case "Transpose" if self._transposes_a_result(node):
-                # If it becomes a mere change of layout, it reads where the result never was.
+                # As a mere change of layout, it would read where the result never was. So it gets
+                # a copy, in a form that OpenVINO does not optimise away.
                 x = node.input_value(0)
                 node.input(0).replace_source_output(self._or_nan(x, x).output(0))
 
@@ -115,7 +116,7 @@ class _Mender:
         # Fused into the kernel that makes x, c / x would become x / c, and x / c of integers would
         # be rounded, not truncated. So c must depend on x.
         operands = node.input_values()
-        for i in (0,) if _has_floats(node) else (0, 1):
+        for i in (0,) if _gives_floats(node) else (0, 1):
             c, x = operands[i], operands[1 - i]
             if self.varies(x.get_node()) and not self.varies(c.get_node()):
                 node.input(i).replace_source_output(self._or_nan(c, x).output(0))
@@ -131,11 +132,8 @@ class _Mender:
         return ranks == (3, 3) and not self.varies(weights.get_node())
 
 
-def _has_floats(node: Any) -> bool:
-    if not node.get_input_size():
-        return False
-    port = node.input_value(0) if node.get_type_name() == "IsNaN" else node.output(0)
-    return bool(port.get_element_type() == library.load().Type.f32)
+def _gives_floats(node: Any) -> bool:
+    return bool(node.get_output_element_type(0) == library.load().Type.f32)
 
 
 def _viewed(ports: Iterable[Any]) -> set[str]:
