@@ -46,8 +46,8 @@ class Opaque(Call):
 
 
 # What a deferred graph must know of an input: its type and rank, also which of its sizes are 0
-# or 1, or its whole value.
-Knowledge: TypeAlias = Literal["rank", "ones", "value"]
+# or 1, all its sizes, or its whole value.
+Knowledge: TypeAlias = Literal["rank", "ones", "shape", "value"]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

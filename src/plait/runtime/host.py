@@ -202,6 +202,8 @@ def _fingerprint(value: Any, need: Knowledge | None) -> Hashable:
         return None
     if need == "value":
         return value.dtype, value.shape, value.tobytes()
+    if need == "shape":
+        return value.dtype, value.shape
     if need == "ones":
         return value.dtype, tuple(min(size, 2) for size in value.shape)
     return value.dtype, value.ndim

@@ -105,17 +105,10 @@ def test_the_standard_domain_by_its_long_name():
     assert load(proto)([[2, 0], [0, 4]]) == pytest.approx(8)
 
 
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ("y, a, b, c, d = BatchNormalization(image, s, s, s, s)", "outputs past the first 1"),
-        ("y = ConvTranspose(image, w, group=2)", "filters must be fixed"),
-        ("y = ConvTranspose(image, w, output_shape=[5])", "filters must be fixed"),
-    ],
-)
-def test_what_the_reference_gets_wrong_is_refused_at_load(text, message):
-    with pytest.raises(plait.UnsupportedError, match=message):
-        load(model(text, 9, s="float32[2]", w="float32[2, 3, k]", **INPUTS))
+def test_what_the_reference_gets_wrong_is_refused_at_load():
+    text = "y, a, b, c, d = BatchNormalization(image, s, s, s, s)"
+    with pytest.raises(plait.UnsupportedError, match="outputs past the first 1"):
+        load(model(text, 9, s="float32[2]", **INPUTS))
 
 
 def test_a_scan_over_rows_of_different_lengths_is_refused():

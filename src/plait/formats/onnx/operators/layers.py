@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from plait import ops
+from plait.errors import UnsupportedError
 from plait.formats.onnx.files import element_type
-from plait.formats.onnx.operators.registry import NoLowering, known, lowers
+from plait.formats.onnx.operators.registry import lowers
 from plait.formats.onnx.operators.shapes import flatten
 from plait.ir import F64, Op, Value, elements
 from plait.ops import Builder
@@ -38,12 +41,20 @@ def gemm(
     transB: int = 0,
 ) -> Value:
     b.need.that(x.rank > 0 and y.rank == 2, f"cannot multiply {x.type} by {y.type}")
-    if elements.kind(x.dtype) != "f" and (alpha, beta) != (1, 1):
-        raise NoLowering("alpha and beta must be 1 for integers")
+    if elements.kind(x.dtype) != "f":
+        alpha, beta = (_integer_factor(each, x) for each in (alpha, beta))
     x = b.transpose_matrices(x) if transA and x.rank > 1 else x
     y = b.transpose_matrices(y) if transB else y
     result = b.mul(matmul(b, x, y), alpha)
     return b.add(result, b.mul(bias, beta)) if bias and beta else result
+
+
+def _integer_factor(factor: float, x: Value) -> int:
+    """The specification does not say where a fraction would be rounded."""
+    limits = np.iinfo(x.dtype)
+    if factor % 1 or not limits.min <= factor <= limits.max:
+        raise UnsupportedError(f"alpha and beta must be values of {x.dtype}, found {factor}")
+    return int(factor)
 
 
 @lowers("Softmax")
@@ -124,26 +135,3 @@ def along_channels(b: Builder, vector: Value, x: Value) -> Value:
     b.need.that(vector.rank == 1, f"expected one number per channel, found {vector.type}")
     b.need.equal(vector.shape[0], x.shape[1], "expected {} channels, found {}")
     return b.reshape(vector, vector.shape + (1,) * (x.rank - 2))
-
-
-@lowers("Dropout")
-def float_mask_dropout(b: Builder, x: Value, *, ratio: float = 0.5) -> tuple[Value, Value]:
-    """Before opset 10, the mask has the type of the data."""
-    _, mask = dropout(b, x)
-    return x, b.cast(mask, x.dtype)
-
-
-@lowers("Dropout", since=10)
-def dropout(
-    b: Builder,
-    x: Value,
-    ratio: Value | float | None = None,
-    training_mode: Value | None = None,
-    *,
-    seed: int = 0,
-) -> tuple[Value, Value]:
-    """Dropping at random, in training mode, is left to `onnx.reference`."""
-    drops = training_mode and known(training_mode).any()
-    if drops and (not isinstance(ratio, Value) or known(ratio).any()):
-        raise NoLowering("dropout in training mode has no lowering")
-    return x, b.apply(ops.Expand(x.shape), b.constant(True))

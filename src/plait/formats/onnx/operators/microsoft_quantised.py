@@ -12,15 +12,16 @@ import numpy as np
 from plait import ops
 from plait.formats.onnx.operators import layers
 from plait.formats.onnx.operators.activations import leaky_relu
-from plait.formats.onnx.operators.pools import average_pool, global_average_pool
+from plait.formats.onnx.operators.pools import global_average_pool, rounded_up, whole_window_mean
 from plait.formats.onnx.operators.quantisation import (
     dequantize_linear,
     matmul_integer,
     quantize_linear,
     requantised,
 )
-from plait.formats.onnx.operators.registry import NoLowering, lowers
+from plait.formats.onnx.operators.registry import lowers
 from plait.formats.onnx.operators.unschemed import lowers_microsoft
+from plait.formats.onnx.operators.windows import window_of
 from plait.ir import F32, Value
 from plait.ops import Builder
 
@@ -141,9 +142,13 @@ def concat(b: Builder, *inputs: Value, axis: int | None = None) -> Value:
     return _like(b, rest[0], joined, scale, zero)
 
 
-def _channels_first(channels_last: int) -> None:
-    if channels_last:
-        raise NoLowering("channels_last has no lowering")
+def _channels_first(b: Builder, x: Value) -> Value:
+    b.need.that(x.rank > 2, f"expected an input with spatial axes, found {x.type}")
+    return b.transpose(x, (0, x.rank - 1, *range(1, x.rank - 1)))
+
+
+def _channels_last(b: Builder, x: Value) -> Value:
+    return b.transpose(x, (0, *range(2, x.rank), 1))
 
 
 @lowers_microsoft("QLinearGlobalAveragePool")
@@ -157,8 +162,9 @@ def global_pool(
     *,
     channels_last: int = 0,
 ) -> Value:
-    _channels_first(channels_last)
-    return _like(b, x, global_average_pool(b, _real(b, x, x_scale, x_zero)), scale, zero)
+    x = _channels_first(b, x) if channels_last else x
+    y = _like(b, x, global_average_pool(b, _real(b, x, x_scale, x_zero)), scale, zero)
+    return _channels_last(b, y) if channels_last else y
 
 
 @lowers_microsoft("QLinearAveragePool")
@@ -178,18 +184,17 @@ def pool(
     count_include_pad: int = 0,
     channels_last: int = 0,
 ) -> Value:
-    _channels_first(channels_last)
-    pooled = average_pool(
-        b,
-        _real(b, x, x_scale, x_zero),
-        kernel_shape=kernel_shape,
-        strides=strides,
-        pads=pads,
-        auto_pad=auto_pad,
-        ceil_mode=ceil_mode,
-        count_include_pad=count_include_pad,
-    )
-    return _like(b, x, pooled, scale, zero)
+    """Unlike in AveragePool, `count_include_pad` also counts what `ceil_mode` adds."""
+    x = _channels_first(b, x) if channels_last else x
+    window = window_of(b, x, kernel_shape, strides, None, pads, auto_pad)
+    window = rounded_up(window) if ceil_mode else window
+    real = _real(b, x, x_scale, x_zero)
+    if count_include_pad:
+        mean = whole_window_mean(b, real, window)
+    else:
+        mean = b.apply(ops.AveragePool(window), real)
+    y = _like(b, x, mean, scale, zero)
+    return _channels_last(b, y) if channels_last else y
 
 
 @lowers_microsoft("QGemm")

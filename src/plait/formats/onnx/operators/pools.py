@@ -21,7 +21,7 @@ from plait.ops.selection import ArgExtreme
 _MOST_UNROLLED = 256
 
 
-def _rounded_up(window: tuple[Sweep, ...]) -> tuple[Sweep, ...]:
+def rounded_up(window: tuple[Sweep, ...]) -> tuple[Sweep, ...]:
     """`ceil_mode` as more padding. The last position must still start before the padding does."""
     return tuple(replace(s, after=dims.minimum(s.after + s.stride - 1, s.span - 1)) for s in window)
 
@@ -44,7 +44,7 @@ def max_pool(
     `auto_pad="VALID"` too, in every pool.
     """
     window = window_of(b, x, kernel_shape, strides, dilations, pads, auto_pad)
-    window = _rounded_up(window) if ceil_mode else window
+    window = rounded_up(window) if ceil_mode else window
     work = b.cast(x, F32) if x.dtype.kind in "iu" and x.dtype.itemsize == 1 else x
     y = b.cast(b.apply(ops.MaxPool(window), work), x.dtype)
     return [y] if output_count == 1 else [y, _indices(b, x, y, window, bool(storage_order))]
@@ -126,7 +126,7 @@ def average_pool(
     count_include_pad: int = 0,
 ) -> Value:
     declared = window_of(b, x, kernel_shape, strides, dilations, pads, auto_pad)
-    window = _rounded_up(declared) if ceil_mode else declared
+    window = rounded_up(declared) if ceil_mode else declared
     if count_include_pad:
         # The declared padding counts as data. What `ceil_mode` adds to it does not.
         counted = [dims.minimum(d.after, w.after) for d, w in zip(declared, window, strict=True)]
@@ -137,6 +137,12 @@ def average_pool(
             for sweep, amount in zip(window, counted, strict=True)
         )
     return b.apply(ops.AveragePool(window), x)
+
+
+def whole_window_mean(b: Builder, x: Value, window: Sequence[Sweep]) -> Value:
+    """An average pool in which all the padding counts, as zeros."""
+    mean = ops.AveragePool(tuple(replace(sweep, before=0, after=0) for sweep in window))
+    return b.apply(mean, _padded(b, x, window, 0))
 
 
 @lowers("GlobalAveragePool")
@@ -163,11 +169,10 @@ def lp_pool(
     p: int = 2,
 ) -> Value:
     window = window_of(b, x, kernel_shape, strides, dilations, pads, auto_pad)
-    window = _rounded_up(window) if ceil_mode else window
-    mean = ops.AveragePool(tuple(replace(sweep, before=0, after=0) for sweep in window))
+    window = rounded_up(window) if ceil_mode else window
 
     def total(powers: Value) -> Value:
-        return b.mul(b.apply(mean, _padded(b, powers, window, 0)), math.prod(kernel_shape))
+        return b.mul(whole_window_mean(b, powers, window), math.prod(kernel_shape))
 
     return b.cast(lp_norm(b, x, p, total), x.dtype)
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from plait import ops
 from plait.formats.onnx.files import element_type
-from plait.formats.onnx.operators.layers import along_channels, product
+from plait.formats.onnx.operators.layers import along_channels, matmul, product
 from plait.formats.onnx.operators.registry import NoLowering, lowers
 from plait.formats.onnx.operators.windows import Attribute, filter_shape, window_of
 from plait.ir import F32, I32, DType, Op, Value, elements
@@ -130,10 +130,18 @@ def qlinear_matmul(
     scale: Value,
     zero: Value,
 ) -> Value:
-    """8-bit floats are left to `onnx.reference`."""
+    if elements.is_storage_only(x.dtype) or elements.is_storage_only(y.dtype):
+        left = _real(b, x, _per_row(b, x_scale, x), _per_row(b, x_zero, x))
+        total = matmul(b, left, _real(b, y, y_scale, y_zero))
+        scale, zero = (_per_row(b, each, x) for each in (b.cast(scale, F32), zero))
+        return b.reshape(b.apply(Quantise(F32), total, scale, zero), total.shape)
     total = matmul_integer(b, x, y, x_zero, y_zero)
     x_scale, scale, zero = (_per_row(b, each, x) for each in (x_scale, scale, zero))
     return requantised(b, total, x_scale, y_scale, scale, zero)
+
+
+def _real(b: Builder, x: Value, scale: Value, zero: Value) -> Value:
+    return b.apply(Dequantise(), x, b.cast(scale, F32), _zero_point(b, zero, x.dtype))
 
 
 @lowers("ConvInteger")

@@ -10,10 +10,12 @@ import numpy as np
 
 from plait import ops
 from plait.formats.onnx.files import element_type
-from plait.formats.onnx.operators.registry import lowers
+from plait.formats.onnx.operators.positions import sole
+from plait.formats.onnx.operators.registry import known, lowers
 from plait.ir import F32, F64, I64, Array, DType, Shape, TensorType, Value
 from plait.limits import require_memory
 from plait.ops import Builder
+from plait.ops.conversion import widened
 from plait.ops.cumulative import Cumulative
 from plait.ops.host import Call
 
@@ -37,6 +39,18 @@ class _Stream:
 
     def recipe(self) -> Sequence[object]:
         return _Stream, *self._settings
+
+
+class _MersenneStream(_Stream):
+    """Uniform doubles from the generator whose draws ONNX's own cases expect of a seed."""
+
+    def __init__(self, seed: int | None) -> None:
+        super().__init__("random", F64, None)
+        self._seed = seed
+        self._draw = partial(np.random.RandomState(seed and seed % 2**32).random_sample)
+
+    def recipe(self) -> Sequence[object]:
+        return _MersenneStream, self._seed
 
 
 def _drawn(b: Builder, shape: Shape, dtype: DType, seed: float | None, draw: str) -> Value:
@@ -118,6 +132,33 @@ def multinomial(
     )
     counts = b.apply(ops.ReduceSum((2,)), b.cast(reached, I64))
     return b.cast(b.reshape(counts, draws.shape), element_type(dtype))
+
+
+@lowers("Dropout")
+def float_mask_dropout(b: Builder, x: Value, *, ratio: float = 0.5) -> tuple[Value, Value]:
+    """Before opset 10, the mask has the type of the data."""
+    _, mask = dropout(b, x)
+    return x, b.cast(mask, x.dtype)
+
+
+@lowers("Dropout", since=10)
+def dropout(
+    b: Builder,
+    x: Value,
+    ratio: Value | float | None = None,
+    training_mode: Value | None = None,
+    *,
+    seed: int | None = None,
+) -> tuple[Value, Value]:
+    """In training mode, each call draws a new mask."""
+    if not (training_mode and known(training_mode).any()):
+        return x, b.apply(ops.Expand(x.shape), b.constant(True))
+    share = b.cast(sole(b, ratio, "ratio"), F64) if isinstance(ratio, Value) else b.constant(0.5)
+    op = Call((TensorType(F64, x.shape),), label="random", function=_MersenneStream(seed))
+    mask = b.apply(ops.LessEqual(), share, b.host(op, b.extents(x.shape))[0])
+    work = widened(b, x)
+    scale = b.cast(b.div(1, b.sub(1, share)), work.dtype)
+    return b.cast(b.mul(b.mul(work, scale), b.cast(mask, work.dtype)), x.dtype), mask
 
 
 def _normal(

@@ -44,9 +44,11 @@ def flat_hardmax(b: Builder, x: Value, *, axis: int = 1) -> Value:
 @lowers("Hardmax", since=13)
 def hardmax(b: Builder, x: Value, *, axis: int = -1) -> Value:
     axis = b.need.axis(axis, x.rank)
-    if x.type.size == 0:
-        return x
-    winners = b.apply(ArgExtreme(axis, greatest=True), widened(b, x))
+    # An empty axis gets one element, so that there is a winner to find.
+    missing = tuple(dims.maximum(1 - n, 0) if i == axis else 0 for i, n in enumerate(x.shape))
+    scores = widened(b, x)
+    scores = b.apply(ops.Pad((0,) * x.rank, missing), scores, b.constant(0, scores.dtype))
+    winners = b.apply(ArgExtreme(axis, greatest=True), scores)
     return b.cast(b.apply(ops.Equal(), winners, positions(b, x.shape[axis], axis, x.rank)), x.dtype)
 
 

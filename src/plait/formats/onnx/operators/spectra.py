@@ -6,9 +6,12 @@ the product kernel at full speed. Complex numbers are a last axis of size two.
 
 from __future__ import annotations
 
+from typing import TypeGuard
+
 import numpy as np
 
 from plait import ops
+from plait.errors import UnsupportedError
 from plait.formats.onnx.operators.registry import NoLowering, integers, lowers
 from plait.ir import Array, Dim, DType, Value, dims
 from plait.ops import Builder
@@ -75,10 +78,15 @@ def stft(
     onesided: int = 1,
 ) -> Value:
     """Lowered where the frames' length is fixed, and at most 4096."""
-    x = b.reshape(x, (*x.shape, 1)) if x.rank == 2 else x
+    is_bare = x.rank == 2  # As PyTorch exports a real signal.
+    x = b.reshape(x, (*x.shape, 1)) if is_bare else x
     b.need.that(x.rank == 3, f"expected a signal of rank 3, found {x.type}")
     parts, stride = _parts(b, x), _scalar(b, step)
-    n = _length(b, _scalar(b, length) if length else window.type.size if window else x.shape[1])
+    size = _scalar(b, length) if length else window.type.size if window else x.shape[1]
+    if is_bare and not _has_basis(size):
+        # Not `NoLowering`: `onnx.reference` would take the batch for the signal.
+        raise UnsupportedError(f"frames of length {size} need a signal of rank 3")
+    n = _length(b, size)
     basis = _basis(n, parts, False, bool(onesided), (work := widened_float(b, x)).dtype)
     bins = basis.shape[2]
     filters = b.constant(basis.reshape(n, parts, 2 * bins).T)
@@ -104,8 +112,12 @@ def _parts(b: Builder, x: Value) -> int:
     return parts
 
 
+def _has_basis(n: Dim) -> TypeGuard[int]:
+    return isinstance(n, int) and n <= _LONGEST
+
+
 def _length(b: Builder, n: Dim) -> int:
-    if not isinstance(n, int) or n > _LONGEST:
+    if not _has_basis(n):
         raise NoLowering(f"a length that varies or is over {_LONGEST} has no lowering")
     b.need.that(n > 0, f"expected a positive length, found {n}")
     return n

@@ -7,9 +7,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from plait import ops
-from plait.errors import UnsupportedError
 from plait.formats.onnx.operators.layers import along_channels
-from plait.formats.onnx.operators.registry import NoLowering, integers, lowers, sizes
+from plait.formats.onnx.operators.registry import NotYetKnown, integers, lowers, sizes
 from plait.ir import I64, Dim, Poly, Value, dims
 from plait.ops import Builder, Sweep
 from plait.ops.indexing import ScatterElements
@@ -21,7 +20,7 @@ _AUTO_PADS = ("", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 
 def filter_shape(filters: Value, kernel_shape: Attribute) -> Sequence[int]:
     if not kernel_shape and any(isinstance(size, Poly) for size in filters.shape[2:]):
-        raise NoLowering(f"the size of its filters must be fixed, found {filters.type}")
+        raise NotYetKnown(filters, "shape")
     return kernel_shape or dims.known(filters.shape[2:])
 
 
@@ -96,12 +95,7 @@ def conv_transpose(
     group: int = 1,
 ) -> Value:
     """An `output_shape` that leaves odd padding splits it as opset 11 says, in every opset."""
-    try:
-        kernel_shape = filter_shape(filters, kernel_shape)
-    except NoLowering as declined:
-        if group != 1 or output_shape:  # `onnx.reference` gets these wrong.
-            raise UnsupportedError(str(declined)) from None
-        raise
+    kernel_shape = filter_shape(filters, kernel_shape)
     declared = window_of(b, x, kernel_shape, strides, dilations, pads, "NOTSET")
     b.need.that(auto_pad in _AUTO_PADS, f"unknown auto_pad {auto_pad!r}")
     rank = len(declared)
