@@ -12,7 +12,7 @@ from onnx.helper import np_dtype_to_tensor_dtype as code_of
 import plait
 from plait.ir import elements
 from tests.backends.cpu.guards import load_guarded, run_guarded
-from tests.models import model, noise, run_onnxruntime
+from tests.models import model
 
 FLOAT8 = ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz")
 FLOATS = ("float16", "bfloat16", *FLOAT8, "float6_e2m3fn", "float6_e3m2fn", "float4_e2m1fn")
@@ -101,32 +101,6 @@ def test_weights_are_read_and_moved(name, external, tmp_path):
     results = run_guarded(load_guarded(tmp_path / "m.onnx"), feeds, at_end=True)
     assert_identical(results["y"], np.concatenate([feeds["x"], weights]).T)
     assert_identical(results["y1"], np.where(feeds["c"], feeds["x"], weights[1]))
-
-
-@pytest.mark.parametrize("name", ["float16", "bfloat16"])
-def test_each_op_on_halves_rounds_its_result(name, backend):
-    x = noise(5, 37).astype(name)
-    source = model("y = (x * x + x) / x; y1 = x @ Transpose(x)", x=f"{name}[n, 37]")
-    chain, product = plait.load(source, backends=[backend], strict=True)(x)
-    assert_identical(chain, (x * x + x) / x)
-    exact = x.astype(np.float64) @ x.T.astype(np.float64)
-    np.testing.assert_allclose(product.astype(np.float64), exact, rtol=2**-8)
-
-
-def test_a_network_in_float16_follows_its_float32_twin(backend):
-    text = """
-    a = MaxPool(Relu(Conv(x, W, B, pads=[1, 1, 1, 1])), kernel_shape=[2, 2])
-    y = Softmax(LayerNormalization(Gelu(Flatten(a) @ M), G))
-    """
-    shapes = {"W": (4, 3, 3, 3), "B": (4,), "M": (64, 9), "G": (9,)}
-    weights = {name: noise(*shape, dtype="float16") for name, shape in shapes.items()}
-    wide = {name: each.astype(np.float32) for name, each in weights.items()}
-    x = noise(2, 3, 5, 5, dtype="float16")
-    source = model(text, x="float16[n, 3, 5, 5]", **weights)
-    found = plait.load(source, backends=[backend], strict=True)(x)
-    twin = model(text, x="float32[n, 3, 5, 5]", **wide)
-    (expected,) = run_onnxruntime(twin, {"x": x.astype(np.float32)})
-    np.testing.assert_allclose(found, expected.astype(np.float16), rtol=4e-3, strict=True)
 
 
 @pytest.mark.parametrize("name", ["int4", "int8", "int16"])

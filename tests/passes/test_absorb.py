@@ -44,10 +44,10 @@ def test_what_must_stay_outside(before, after):
     assert op_names(before, **TENSORS) == after.split()
 
 
-def test_float16_keeps_its_roundings():
+def test_float16_is_absorbed_as_float32_is():
     halves = {name: TENSORS[name].astype(np.float16) for name in "WC"}
     names = op_names("y = Conv(x, W) * C + C + C", x="float16[n, 2, 4]", **halves)
-    assert " ".join(names) == "Widen Conv Cast Widen Mul Cast Widen Add Cast Widen Add Cast"
+    assert " ".join(names) == "Widen Conv Add Cast"
 
 
 def test_batch_norm_moves_into_a_transposed_convolution():

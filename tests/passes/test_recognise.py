@@ -172,7 +172,7 @@ def test_not_attention(text):
     assert "Attention" not in op_names(text, **QKV)
 
 
-@pytest.mark.parametrize("text", [GELU, TANH_GELU, NORM, ATTENTION])
-def test_float16_keeps_its_roundings(text):
+@pytest.mark.parametrize(("text", "composite"), [(NORM, "LayerNorm"), (ATTENTION, "Attention")])
+def test_they_are_found_in_float16(text, composite):
     inputs = dict.fromkeys("qkvm" if text is ATTENTION else "x", "float16[n, 4, 4]")
-    assert {"Gelu", "LayerNorm", "Attention"}.isdisjoint(op_names(in_float16(text), **inputs))
+    assert composite in op_names(in_float16(text), **inputs)

@@ -8,7 +8,7 @@ which imports them when a call has shown what they need.
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass
@@ -18,15 +18,24 @@ import numpy as np
 import onnx
 
 from plait.errors import ModelError, PlaitError, UnsupportedError
-from plait.formats.onnx import files, opaque
-from plait.formats.onnx.catalogue import Catalogue, Opsets, check_against_schema, opsets_of
+from plait.formats.onnx import files, halves, opaque
+from plait.formats.onnx.catalogue import (
+    Catalogue,
+    Opsets,
+    check_against_schema,
+    full_name,
+    opsets_of,
+)
 from plait.formats.onnx.declarations import declared_as
 from plait.formats.onnx.functions import bound_nodes
 from plait.formats.onnx.operators.registry import NoLowering, NotYetKnown, Subgraph
 from plait.formats.onnx.structure import names_read, ordered_nodes, subgraphs
-from plait.ir import BOX, Array, Graph, Sources, TensorType, Value, describe, dims
+from plait.ir import BOX, F32, Array, DType, Graph, Sources, TensorType, Value, describe, dims
 from plait.ops import Builder, Extents
 from plait.ops.host import Deferred, Knowledge
+
+# These look at the type in which a tensor is stored.
+_CASTS = ("Cast", "CastLike", "BitCast")
 
 
 class Scope:
@@ -45,12 +54,14 @@ class Scope:
         self.caller = caller  # In a function's body, the node that the user knows it by.
         self.live: Sequence[onnx.NodeProto] = ()  # The nodes that were imported, in order.
         self.not_tensors: set[Value] = set()  # Boxes that a call has shown to hold something else.
+        self._types: dict[Hashable, list[DType]] = {}
+        self._widened: dict[str, Value] = {}  # The halves that a Cast to float32 has read.
 
     def import_graph(self, graph: onnx.GraphProto, outputs: Sequence[str]) -> list[Value]:
         folder = self.catalogue.folder
         weights = files.read_tensors(graph.initializer, folder)
         weights |= {t.values.name: files.read_sparse(t, folder) for t in graph.sparse_initializer}
-        self.values.update((name, self.b.constant(data)) for name, data in weights.items())
+        self._define(weights, map(self.b.constant, weights.values()))
         return self.import_nodes(
             graph.node, outputs, own={*weights, *(info.name for info in graph.input)}
         )
@@ -86,8 +97,7 @@ class Scope:
 
     def _check_dead(self, nodes: Sequence[onnx.NodeProto]) -> None:
         """A node that no output depends on must be well-formed, but need not be supported."""
-        aside = Scope(self.catalogue, self.opsets, Builder(), self.values, self.caller)
-        aside.b.tally = self.b.tally
+        aside = self._aside()
         for node in nodes:
             if all(name in aside.values for name in names_read(node)):
                 with suppress(UnsupportedError, NotYetKnown):
@@ -99,18 +109,77 @@ class Scope:
             if not self.catalogue.local_function(node):
                 check_against_schema(node, self.opsets)
             with self.b.tally.inside_node():
-                results = self._lower(
+                results = self._lower_in_float32(
                     node, [self.values[name] if name else None for name in node.input]
                 )
         except PlaitError as error:
             if str(error).startswith("node "):
                 raise
             raise type(error)(f"{describe(sources)}: {error}") from None
-        self.values.update(
-            (name, value) for name, value in zip(node.output, results, strict=False) if name
-        )
+        self._define(node.output, results)
 
-    def _lower(self, node: onnx.NodeProto, inputs: list[Value | None]) -> Sequence[Value]:
+    def _define(self, names: Iterable[str], values: Iterable[Value]) -> None:
+        for name, value in zip(names, values, strict=False):
+            if name:
+                self.values[name] = halves.stored(self.b, value)
+
+    def _lower_in_float32(
+        self, node: onnx.NodeProto, inputs: list[Value | None]
+    ) -> Sequence[Value]:
+        b, catalogue = self.b, self.catalogue
+        if catalogue.local_function(node):
+            return self._lower(node, inputs)
+        if node.op_type in _CASTS:
+            return self._lower_cast(node, inputs)
+        if node.op_type == "Gather" and inputs[0] and halves.is_stored_table(b, inputs[0]):
+            return self._lower(node, inputs)  # Embeddings stay half their size.
+        wide = [x and halves.unrounded(b, x) for x in inputs]
+        if any(subgraphs(node)):
+            border = halves.Border([x.dtype if x and x.type != BOX else None for x in inputs])
+            return halves.pending_from_the_end(b, self._lower(node, wide, border), border.results)
+        results = self._lower(node, wide)
+        if wide == inputs:
+            return results
+        if any(y.type == BOX for y, name in zip(results, node.output, strict=False) if name):
+            return self._lower(node, inputs)  # A box has no type, so it holds the model's own.
+        dtypes = self._result_types(node, inputs, wide)
+        return [halves.pending(b, *each) for each in zip(results, dtypes, strict=False)]
+
+    def _lower_cast(self, node: onnx.NodeProto, inputs: list[Value | None]) -> Sequence[Value]:
+        """A half that is cast to float32 and straight back is not rounded by that."""
+        if node.op_type == "BitCast":
+            return self._lower(node, inputs)
+        x = self._widened.get(node.input[0], inputs[0])
+        results = self._lower(node, [x, *inputs[1:]])
+        if x and halves.is_half(x) and results[0].dtype == F32:
+            self._widened[node.output[0]] = x
+        return results
+
+    def _result_types(
+        self, node: onnx.NodeProto, inputs: list[Value | None], wide: list[Value | None]
+    ) -> list[DType]:
+        """The model's own element types, which a lowering on the halves themselves tells."""
+        attributes = (attribute.SerializeToString() for attribute in node.attribute)
+        key = (
+            full_name(node),
+            *map(bool, node.output),
+            *attributes,
+            *(x and x.dtype for x in inputs),
+        )
+        if key not in self._types:
+            typed = [x and w and halves.stand_in(x, w) for x, w in zip(inputs, wide, strict=True)]
+            self._types[key] = [y.dtype for y in self._aside()._lower(node, typed)]
+        return self._types[key]
+
+    def _aside(self) -> Scope:
+        """A scope with the same values, whose nodes join no graph."""
+        aside = Scope(self.catalogue, self.opsets, Builder(), self.values, self.caller)
+        aside.b.tally, aside.b.sources = self.b.tally, self.b.sources
+        return aside
+
+    def _lower(
+        self, node: onnx.NodeProto, inputs: list[Value | None], border: halves.Border | None = None
+    ) -> Sequence[Value]:
         lowering = self.catalogue.lowering(node, self.opsets)
         # These pass their inputs on to nodes that will judge them.
         general = (
@@ -123,7 +192,7 @@ class Scope:
             if not numeric:
                 raise NoLowering("strings and complex numbers have no lowering")
             if lowering:
-                attributes = {a.name: self._attribute(a) for a in node.attribute}
+                attributes = {a.name: self._attribute(a, border) for a in node.attribute}
                 results = lowering(self.b, inputs, attributes, len(node.output))
                 if not any(node.output[len(results) :]):
                     return results
@@ -169,19 +238,20 @@ class Scope:
         results = iter(scope.import_nodes(nodes, wanted, set(given)))
         return [next(results) if name else Value(BOX) for name in node.output]
 
-    def _attribute(self, attribute: onnx.AttributeProto) -> Any:
+    def _attribute(self, attribute: onnx.AttributeProto, border: halves.Border | None) -> Any:
         value = onnx.helper.get_attribute_value(attribute)
         if isinstance(value, onnx.TensorProto):
             return files.read_tensor(value, self.catalogue.folder)
         if isinstance(value, onnx.SparseTensorProto):
             return files.read_sparse(value, self.catalogue.folder)
         if isinstance(value, onnx.GraphProto):
-            return self._subgraph(value)
+            assert border
+            return self._subgraph(value, border)
         if attribute.type == attribute.STRINGS:
             return [item.decode(errors="replace") for item in value]
         return value.decode(errors="replace") if isinstance(value, bytes) else value
 
-    def _subgraph(self, graph: onnx.GraphProto) -> Subgraph:
+    def _subgraph(self, graph: onnx.GraphProto, border: halves.Border) -> Subgraph:
         weights = {tensor.name for tensor in graph.initializer}
         names = [info.name for info in graph.input if info.name not in weights]
 
@@ -190,16 +260,20 @@ class Scope:
                 len(arguments) == len(names),
                 f"its subgraph takes {len(names)} inputs, not {len(arguments)}",
             )
-            values = self.values.new_child(dict(zip(names, arguments, strict=True)))
+            typed = halves.pending_from_the_end(b, arguments, border.arguments)
+            values = self.values.new_child(dict(zip(names, typed, strict=True)))
             sources = b.sources
             try:
                 scope = Scope(self.catalogue, self.opsets, b, values, self.caller)
-                return scope.import_graph(graph, [info.name for info in graph.output])
+                results = scope.import_graph(graph, [info.name for info in graph.output])
             finally:
                 b.sources = sources
+            border.learn(results)
+            return [halves.unrounded(b, y) for y in results]
 
         inputs = [declared_as(info, "input") for info in graph.input if info.name in names]
         outputs = [declared_as(info, "output") for info in graph.output]
+        border.results = [each.dtype for each in outputs]
         return Subgraph(trace, inputs, outputs, frozenset(node.op_type for node in graph.node))
 
     def _defer(
@@ -209,12 +283,10 @@ class Scope:
         pending: set[str],
         needs: Mapping[Value, Knowledge],
     ) -> None:
-        read = {
-            name: self.values[name]
-            for node in nodes
-            for name in names_read(node)
-            if name not in pending
-        }
+        self.b.sources = self.caller or (self.catalogue.source(nodes[0]),)
+        names = (name for node in nodes for name in names_read(node) if name not in pending)
+        typed = {name: self.values[name] for name in names}
+        read = {name: halves.unrounded(self.b, value) for name, value in typed.items()}
         # Constants and dimensions need no passing: they mean the same in any graph.
         passed = [
             value
@@ -223,17 +295,19 @@ class Scope:
         ]
         wants = tuple(needs.get(value, "rank" if value.type == BOX else None) for value in passed)
         positions = {value: position for position, value in enumerate(passed)}
-        known = {name: positions.get(value, value.op or value.data) for name, value in read.items()}
+        known = {
+            name: (positions.get(value, value.op or value.data), typed[name].dtype)
+            for name, value in read.items()
+        }
         types = [value.type for value in passed]
         rest = _Remainder(
             self.catalogue, self.opsets, self.caller, deepcopy(nodes), outputs, known, types, wants
         )
-        self.b.sources = self.caller or (self.catalogue.source(nodes[0]),)
         op = Deferred((BOX,) * len(outputs), needs=wants, build=rest.build)
         self.values.update(zip(outputs, self.b.host(op, *passed), strict=True))
 
 
-_DEPTH: list[Knowledge] = ["rank", "ones", "value"]
+_DEPTH: list[Knowledge] = ["rank", "ones", "shape", "value"]
 
 
 @dataclass(frozen=True)
@@ -245,7 +319,8 @@ class _Remainder:
     caller: Sources
     nodes: Sequence[onnx.NodeProto]
     outputs: Sequence[str]
-    known: Mapping[str, Any]  # For each name: an input's position, an `Extents` or an array.
+    # For each name: an input's position, an `Extents` or an array; and its type in the model.
+    known: Mapping[str, tuple[Any, DType]]
     types: Sequence[TensorType]
     needs: Sequence[Knowledge | None]
 
@@ -266,7 +341,10 @@ class _Remainder:
                 else parameters[known]
             )
 
-        values = {name: value_of(known) for name, known in self.known.items()}
+        values = {
+            name: halves.pending(b, value_of(known), dtype)
+            for name, (known, dtype) in self.known.items()
+        }
         scope = Scope(self.catalogue, self.opsets, b, values, self.caller)
         scope.not_tensors = {value for value in parameters if value.type == BOX}
         return b.graph(parameters, scope.import_nodes(self.nodes, self.outputs, set()))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from plait import ops
+from plait.formats.onnx import halves
 from plait.formats.onnx.files import element_type
 from plait.formats.onnx.operators.registry import NoLowering, lowers
 from plait.ir import F64, I64, DType, Value, elements
@@ -46,6 +47,9 @@ def _number_type(code: int) -> DType:
 def _convert(b: Builder, x: Value, dtype: DType, saturate: int, round_mode: str) -> Value:
     if x.dtype == dtype:
         return x
+    x = halves.unrounded(b, x)
+    if elements.is_half(dtype):
+        return halves.rounded(b, x, dtype)
     if elements.is_power_of_two(dtype):
         return b.apply(BitCast(dtype), _exponent_code(b, b.cast(x, F64), saturate, round_mode))
     if saturate and elements.kind(dtype) == "f" and elements.bit_width(dtype) == 8:
