@@ -1,1 +1,1 @@
-"""Random models, each run on the CPU backend and on the unoptimised reference."""
+"""Random models, each run on the CPU backend and compared with an oracle."""

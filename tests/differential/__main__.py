@@ -7,6 +7,7 @@ from contextlib import closing
 
 from tests.differential import damage
 from tests.differential.comparison import compare, compare_seed
+from tests.differential.families import FAMILIES
 from tests.differential.generator import generate
 from tests.differential.sandbox import Sandbox
 from tests.differential.shrinking import shrunk
@@ -25,11 +26,11 @@ def seeds(text):
     return [seed for span in spans for seed in (range(*span) if span[1:] else span)]
 
 
-def smallest(sandbox, seed, complaint):
+def smallest(sandbox, seed, family, complaint):
     def fails(case):
         return (sandbox.run(compare, case) or "").partition(":")[0] == complaint.partition(":")[0]
 
-    if isinstance(case := sandbox.run(generate, seed), str):
+    if isinstance(case := sandbox.run(generate, seed, family), str):
         return "The generator itself failed."
     case = shrunk(case, fails)
     return f"{case}\n{sandbox.run(compare, case)}"
@@ -39,16 +40,18 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m tests.differential")
     parser.add_argument("--seeds", type=seeds, default="0:20000", help=seeds.__doc__)
     parser.add_argument("--check", choices=CHECKS, default="graphs")
+    parser.add_argument("--family", choices=FAMILIES, default="plain", help="of the graphs")
     parser.add_argument("--no-shrink", action="store_true", help="only name the seeds that fail")
     flags, failed, start = parser.parse_args(), [], time.monotonic()
+    options = [flags.family] if flags.check == "graphs" else []
     with closing(Sandbox()) as sandbox:
         for done, seed in enumerate(flags.seeds, 1):
-            if complaint := sandbox.run(CHECKS[flags.check], seed):
+            if complaint := sandbox.run(CHECKS[flags.check], seed, *options):
                 failed.append(seed)
                 print(f"\nseed {seed}: {complaint}", flush=True)
                 # Each attempt at a hang would take the whole timeout.
                 if flags.check == "graphs" and not (flags.no_shrink or complaint[:5] == "hang:"):
-                    print(smallest(sandbox, seed, complaint), flush=True)
+                    print(smallest(sandbox, seed, flags.family, complaint), flush=True)
             if done % 250 == 0 or done == len(flags.seeds):
                 seconds = time.monotonic() - start
                 print(f"{done} seeds in {seconds:.0f} s; failed: {failed or 'none'}", flush=True)

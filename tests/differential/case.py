@@ -15,6 +15,12 @@ from tests.models import model
 
 CALLS = 2
 SPECIAL = [np.nan, np.inf, -np.inf, 0.0, -0.0, 1.0, -1.0, 0.5, -2.5]
+OUTLIERS = (-9999.0, 1e6, 1e20)
+HALVES = ("float16", "bfloat16")
+
+
+def kind_of(dtype):
+    return "f" if dtype in HALVES else np.dtype(dtype).kind
 
 
 def symbol(size):
@@ -39,7 +45,7 @@ class Tensor(NamedTuple):
 
     @property
     def kind(self):
-        return np.dtype(self.dtype).kind
+        return kind_of(self.dtype)
 
     @property
     def declaration(self):
@@ -71,7 +77,7 @@ class Step(NamedTuple):
 class Settings:
     target: int = 0  # Among those that the host runs, counted round.
     threads: int = 1
-    halves: bool = False
+    half_vectors: bool = False
     dots: bool = True
     small_cache: bool = False
     fine_grain: bool = False  # Whether even small steps are cut up and shared among threads.
@@ -89,12 +95,17 @@ class Case:
     outputs: tuple
     settings: Settings = field(default_factory=Settings)
     seed: int = 0
+    family: str = "plain"
+    outlier: float | None = None  # One element of one input. All other floats are then near 1.
 
     def model(self):
         return _model(self.inputs, self.steps, self.outputs, self.weights)
 
+    def all_steps(self):
+        return _nested(self.steps)
+
     def feeds(self, call):
-        return {
+        feeds = {
             x.name: filled(
                 np.random.default_rng([self.seed, call, int(x.name[1:])]),
                 in_call(x.shape, call),
@@ -103,21 +114,27 @@ class Case:
             )
             for x in self.inputs
         }
+        if self.outlier:
+            _plant(np.random.default_rng([self.seed, call]), feeds.values(), self.outlier)
+        return feeds
 
     def __str__(self):
         lines = [f"{x}: {x.declaration}" for x in self.inputs]
         for name, array in self.weights.items():
             shown = f" = {array.tolist()}" if array.size < 9 else ""
             lines.append(f"{name}: {array.dtype}{list(array.shape)}{shown}")
+        lines += [f"outlier: {self.outlier}"] * bool(self.outlier)
         return "\n".join([*lines, *_lines(self.steps, self.outputs), str(self.settings)])
 
 
 def filled(rng, shape, dtype, special=False):
-    kind = np.dtype(dtype).kind
+    kind = kind_of(dtype)
     if kind == "b":
         return np.asarray(rng.random(shape) < 0.6)
     if kind == "f":
         array, odd = np.array(rng.standard_normal(shape), dtype), np.array(SPECIAL, dtype)
+        # The check that inputs are left unchanged takes a NaN in bfloat16 for a change.
+        odd = odd[1:] if dtype == "bfloat16" else odd
     else:
         array = np.array(rng.integers(-9 if kind == "i" else 0, 20, shape), dtype)
         odd = np.array([np.iinfo(dtype).min, np.iinfo(dtype).max, 0], dtype)
@@ -126,6 +143,24 @@ def filled(rng, shape, dtype, special=False):
         count = rng.integers(0, 5)
         array.flat[rng.integers(0, array.size, count)] = rng.choice(odd, count)
     return array
+
+
+def _plant(rng, arrays, outlier):
+    floats = [x for x in arrays if x.dtype.kind == "f" and x.size]
+    for x in floats:
+        x[...] = 1 + x / 10
+    if floats:
+        # Every element is as likely as any other, so the outlier seldom lands in a bias.
+        sizes = np.array([x.size for x in floats])
+        x = floats[rng.choice(len(floats), p=sizes / sizes.sum())]
+        x.flat[rng.integers(x.size)] = outlier
+
+
+def _nested(steps):
+    for step in steps:
+        yield step
+        for region in step.regions:
+            yield from _nested(region.steps)
 
 
 def _model(inputs, steps, outputs, weights):

@@ -1,4 +1,4 @@
-"""Runs one case on the CPU backend, between guard pages, and on the unoptimised reference."""
+"""Runs one case on the CPU backend, between guard pages, and on its family's oracles."""
 
 import warnings
 from contextlib import nullcontext
@@ -7,38 +7,35 @@ from unittest import mock
 
 from plait.backends.cpu import plan
 from plait.backends.cpu.target import host_targets
-from plait.compiler import compile_module
-from plait.formats import import_model
-from plait.options import Options
 from tests.backends.cpu.guards import load_guarded, run_guarded
+from tests.differential.families import FAMILIES
 from tests.differential.generator import generate
-from tests.differential.rounding import Tolerance, disturbed
 
 # The most disturbed runs. So many are needed only to find a jump that few of them cross.
 TRIALS = 100
 FINE_GRAIN = {"_SHARED_STEP_CYCLES": 0, "_CLAIM_CYCLES": 1, "_SPAN_CYCLES": 2000}
 
 
-def compare_seed(seed):
-    return compare(generate(seed))
+def compare_seed(seed, family="plain"):
+    return compare(generate(seed, family))
 
 
 def compare(case):
     """What is wrong, if anything."""
     with warnings.catch_warnings(action="ignore"):
         warnings.filterwarnings("error", ".*failed to compile")
-        source, options = case.model(), Options(backends=("reference",))
-        oracle = compile_module(import_model(source), options, optimise=False).program
+        oracles = [make(case) for make in FAMILIES[case.family].oracles]
         with (
             mock.patch("plait.backends.cpu.chosen_target", lambda: _target(case.settings)),
             mock.patch.multiple(plan, **FINE_GRAIN) if case.settings.fine_grain else nullcontext(),
-            _loaded(source, case.settings) as compiled,
+            _loaded(case.model(), case.settings) as compiled,
         ):
             for call in case.settings.calls:
                 feeds = case.feeds(call)
                 runs = [run_guarded(compiled, feeds, at_end) for at_end in (True, False)]
-                if complaint := _judge(runs, oracle, feeds):
-                    return f"mismatch: in call {call}, {complaint}"
+                for oracle in oracles:
+                    if complaint := _judge(runs, oracle, feeds):
+                        return f"mismatch with {oracle.name}: in call {call}, {complaint}"
     return None
 
 
@@ -46,9 +43,9 @@ def _target(settings):
     target = host_targets()[settings.target % len(host_targets())]
     return replace(
         target,
-        splits_vectors=settings.halves and target.lanes == 16,
+        splits_vectors=settings.half_vectors and target.lanes == 16,
         dots=tuple(dot for dot in target.dots if settings.dots or not dot.feature),
-        has_matrix_unit=target.has_matrix_unit and not settings.halves,
+        has_matrix_unit=target.has_matrix_unit and not settings.half_vectors,
         l2_bytes=32 << 10 if settings.small_cache else 1 << 20,
     )
 
@@ -59,7 +56,7 @@ def _loaded(source, settings):
 
 
 def _judge(runs, oracle, feeds):
-    tolerances = [Tolerance(expected) for expected in oracle.run(feeds)]
+    tolerances = oracle.tolerances(feeds)
     for trial in range(TRIALS):
         complaints = (
             f"{name}: {complaint}"
@@ -69,7 +66,6 @@ def _judge(runs, oracle, feeds):
         )
         if not (first := next(complaints, None)):
             break
-        with disturbed(trial):
-            for tolerance, other in zip(tolerances, oracle.run(feeds), strict=True):
-                tolerance.widen(other)
+        for tolerance, other in zip(tolerances, oracle.disturbed_run(feeds, trial), strict=True):
+            tolerance.widen(other)
     return first

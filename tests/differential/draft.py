@@ -8,12 +8,9 @@ import numpy as np
 from plait import ModelError
 from plait.formats import import_model
 from plait.ir import BOX, Sizes, dims
-from tests.differential.case import CALLS, Case, Step, Tensor, filled, in_call, symbol
+from tests.differential.case import CALLS, Case, Step, Tensor, filled, in_call, kind_of, symbol
 
 MOST_ELEMENTS, MOST_AXES = 60_000, 5
-FLOATS = ("float32",) * 6 + ("float16", "float64")
-INTEGERS = ("int8", "uint8", "int16", "uint16", "int32", "int32", "uint32", "int64", "uint64")
-DTYPES = (*FLOATS * 3, *INTEGERS, "bool")
 # Around the widths of vectors and tiles.
 SIZES = (1, 1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8, 9, 12, 15, 16, 17, 24, 31, 33, 40, 65)
 
@@ -27,8 +24,11 @@ def largest(shape):
 
 
 class Draft:
-    def __init__(self, chance, moves, outer=None):
-        self.chance, self.moves, self.steps = chance, moves, []
+    def __init__(self, chance, family, outer=None):
+        self.chance, self.family, self.steps = chance, family, []
+        # The type in which layers compute.
+        self.float = outer.float if outer else family.draw_float(chance)
+        self.dtypes = [self.float if each == "float" else each for each in family.dtypes]
         self.depth = outer.depth + 1 if outer else 0
         self.values = list(outer.values) if outer else []
         self.inputs, self.weights = (outer.inputs, outer.weights) if outer else ([], {})
@@ -41,9 +41,10 @@ class Draft:
         return self.chance.random() < probability
 
     def size(self, choices=SIZES, symbolic=0.25):
-        if self.maybe(symbolic):
-            return tuple(0 if self.maybe(0.06) else self.pick(*choices) for _ in range(CALLS))
-        return 0 if self.maybe(0.015) else self.pick(*choices)
+        def one(empty):
+            return 0 if self.family.edges and self.maybe(empty) else self.pick(*choices)
+
+        return tuple(one(0.06) for _ in range(CALLS)) if self.maybe(symbolic) else one(0.015)
 
     def axis(self, x):
         """Counted from either end."""
@@ -70,10 +71,19 @@ class Draft:
     def weight(self, dtype, shape, scale=None):
         self.require(all(isinstance(n, int) for n in shape) and largest(shape) <= MOST_ELEMENTS)
         rng = np.random.default_rng(self.chance.getrandbits(32))
-        array = filled(rng, shape, dtype, special=self.maybe(0.04))
-        name = self.name("W")
-        self.weights[name] = np.asarray(array * scale, dtype) if scale else array
-        return Tensor(name, dtype, tuple(shape))
+        array = filled(rng, shape, dtype, special=self.family.edges and self.maybe(0.04))
+        return self.constant(np.asarray(array * scale, dtype) if scale else array)
+
+    def constant(self, array):
+        self.weights[name := self.name("W")] = array
+        return Tensor(name, array.dtype.name, array.shape)
+
+    def codes(self, dtype, shape, low=None, high=None):
+        """A weight of integers from `low` to `high`, which by default are the type's limits."""
+        self.require(all(isinstance(n, int) for n in shape) and largest(shape) <= MOST_ELEMENTS)
+        rng, limits = np.random.default_rng(self.chance.getrandbits(32)), np.iinfo(dtype)
+        ends = limits.min if low is None else low, limits.max if high is None else high
+        return self.constant(np.asarray(rng.integers(*ends, shape, dtype, endpoint=True)))
 
     def operand(self, dtype, shape, scale=None):
         """Of exactly this type: a value that the graph has already, a weight or an input."""
@@ -103,7 +113,9 @@ class Draft:
         ]
         if fits:
             return fits[-1] if self.maybe(0.7) else self.pick(*fits)
-        dtype = dtype or self.pick(*(each for each in DTYPES if np.dtype(each).kind in kinds))
+        dtypes = [each for each in self.dtypes if kind_of(each) in kinds]
+        self.require(dtype or dtypes)
+        dtype = dtype or self.pick(*dtypes)
         rank = self.pick(*ranks, *(rank for rank in (2, 3, 3, 4) if rank in ranks))
         shape = [self.size(SIZES[: 22 if rank < 4 else 17]) for _ in range(rank)]
         self.values.append(x := self.input(dtype, shape))
@@ -129,6 +141,7 @@ class Draft:
         )
         usable = [x for x in typed if x.shape is not None]
         self.require(all(largest(x.shape) <= MOST_ELEMENTS and x.rank <= MOST_AXES for x in usable))
+        self.require(self.family.edges or all(map(_is_filled, usable)))
         self.known.update({x.name: x for x in usable})
         self.values += usable
         self.steps.append(step._replace(results=typed))
@@ -138,7 +151,7 @@ class Draft:
         for _ in range(30 * moves):
             steps, values = len(self.steps), len(self.values)
             try:
-                self.pick(*self.moves)(self)
+                self.pick(*self.family.moves)(self)
             except Unfit:
                 del self.steps[steps:], self.values[values:]
             else:
@@ -151,6 +164,10 @@ def _defined(step):
     for region in step.regions:
         names.update((x.name for x in region.parameters), *map(_defined, region.steps))
     return names
+
+
+def _is_filled(x):
+    return all(all(in_call(x.shape, call)) for call in range(CALLS))
 
 
 def _broadcast(first, second):

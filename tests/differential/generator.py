@@ -5,11 +5,18 @@ from dataclasses import replace
 
 from tests.differential.case import Case, Settings
 from tests.differential.draft import Draft
-from tests.differential.moves import MOVES
+from tests.differential.families import FAMILIES
 
 
-def generate(seed):
-    d = Draft(random.Random(seed), MOVES)
+def generate(seed, family="plain"):
+    chance = random.Random(seed)
+    while not FAMILIES[family].suits(case := _drawn(chance, seed, family)):
+        pass
+    return case
+
+
+def _drawn(chance, seed, family):
+    d = Draft(chance, FAMILIES[family])
     d.grow(d.pick(1, 2, 2, 2, 3, 3, 4, 6))
     read = {name for step in d.steps for name in step.mentions - set(map(str, step.results))}
     results = [x for step in d.steps for x in step.results]
@@ -19,15 +26,17 @@ def generate(seed):
     settings = Settings(
         target=d.pick(0, 0, 1, 2),
         threads=d.pick(1, 2, 3),
-        halves=d.maybe(),
+        half_vectors=d.maybe(),
         dots=d.maybe(0.8),
         small_cache=d.maybe(0.3),
         fine_grain=d.maybe(),
         batch_size=d.pick(None, None, 1, 2),
         executor=d.pick(None, None, None, "dataflow", "parallel"),
-        special=d.maybe(0.35),
+        special=d.family.edges and d.maybe(0.35),
     )
-    return pruned(Case(tuple(d.inputs), d.weights, tuple(d.steps), outputs, settings, seed))
+    outlier = d.pick(*d.family.outliers) if d.family.outliers else None
+    graph = tuple(d.inputs), d.weights, tuple(d.steps), outputs
+    return pruned(Case(*graph, settings, seed, family, outlier))
 
 
 def pruned(case):

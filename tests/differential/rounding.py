@@ -32,7 +32,8 @@ _run = ops.Primitive.run
 
 
 @contextmanager
-def disturbed(seed):
+def disturbed(seed, bound_of):
+    """`bound_of` is one of the error models below."""
     rng = np.random.default_rng(seed)
 
     def run(op, result, *inputs):
@@ -43,7 +44,7 @@ def disturbed(seed):
             if isinstance(op, EXTREMES + SUMS):
                 # Which of two zeros wins is left open.
                 y = np.where((y == 0) & (rng.random(y.shape) < 0.5), -y, y)
-            bound = _error(op, result, inputs, y)
+            bound = bound_of(op, result, inputs, y)
             # Terms may cancel exactly, which noise alone would never bring about.
             cancels = (abs(y) < bound) & (rng.random(y.shape) < 0.25)
             error = np.where(cancels, -y, bound * rng.uniform(-1, 1, y.shape))
@@ -53,7 +54,8 @@ def disturbed(seed):
         yield
 
 
-def _error(op, result, inputs, y):
+def plait_error(op, result, inputs, y, loudest=np.inf):
+    """Winograd's method may share the roundings of inputs up to the size `loudest`."""
     form, size = np.finfo(y.dtype), np.abs(y, dtype=np.float64)
     last_place, tiny = float(form.eps), float(form.tiny)
     # Float16 is only storage, so the error of an op on it is that of float32, and one rounding.
@@ -71,10 +73,29 @@ def _error(op, result, inputs, y):
             return 0.0
         if isinstance(op, ops.Conv) and all(sweep.size == 3 for sweep in op.window):
             # Winograd's method shares its roundings among neighbours.
-            terms = 2 * terms.max(tuple(range(2, y.ndim)), keepdims=True)
+            space, filters = tuple(range(2, y.ndim)), abs(inputs[1])
+            limit = loudest * np.expand_dims(filters.sum((1, *space)), (0, *space))
+            terms = 2 * np.maximum(terms, np.fmin(terms.max(space, keepdims=True), limit))
         length = inputs[0].size / y.size if isinstance(op, Reduce) else 1
         return working * (3 + length**0.5 / 2) * terms + last_place * (size + tiny * (size > 0))
     return 0.0
+
+
+def error_beside_outliers(op, result, inputs, y):
+    """Only the results whose windows hold an outlier may feel its rounding."""
+    typical = np.median(abs(inputs[0])) if isinstance(op, ops.Conv) and inputs[0].size else 1
+    return plait_error(op, result, inputs, y, loudest=2 * np.fmax(typical, 1))
+
+
+def onnxruntime_error(op, result, inputs, y):
+    """Its tanh, erf and sigmoid have absolute errors, and it orders exact arithmetic otherwise."""
+    bound, last_place = plait_error(op, result, inputs, y), float(np.finfo(y.dtype).eps)
+    if isinstance(op, ew.Div) and (inputs[1] >= 1).all():
+        # The last step of a sigmoid, or of x times one.
+        return bound + 2 * last_place * np.abs(inputs[0], dtype=np.float64)
+    if isinstance(op, CORRECTLY_ROUNDED):
+        return np.maximum(bound, last_place * np.abs(y, dtype=np.float64))
+    return bound + 2 * last_place * isinstance(op, ew.Tanh | ew.Erf)
 
 
 def _is_integer_product(inputs, terms):
@@ -84,31 +105,49 @@ def _is_integer_product(inputs, terms):
 
 
 class Tolerance:
-    """Of one result. It starts at nothing, and widens with each disturbed run."""
+    """Of one result. It starts at nothing, and widens with each disturbed run.
 
-    def __init__(self, expected):
+    Those runs are measured from the `undisturbed` one, where another runtime gave what is expected.
+    A result that is `stored` in a narrower type must be the rounding of a value within the room.
+    """
+
+    def __init__(self, expected, undisturbed=None, stored=None):
         self.expected, self.is_shape_open = expected, False
+        self.undisturbed = expected if undisturbed is None else undisturbed
+        self.dtype = np.dtype(stored or expected.dtype)
         self.room = np.zeros(expected.shape)
 
     def widen(self, other):
-        if other.shape != self.expected.shape:
+        if other.shape != self.undisturbed.shape:
             self.is_shape_open = True
-        else:
-            self.room = np.maximum(self.room, MARGIN * _distance(other, self.expected))
+        elif other.shape == self.expected.shape:
+            self.room = np.maximum(self.room, MARGIN * _distance(other, self.undisturbed))
 
     def complaint(self, found):
         expected = self.expected
-        if found.dtype == expected.dtype and self.is_shape_open:
+        if found.dtype == self.dtype and self.is_shape_open:
             return None
-        if (found.dtype, found.shape) != (expected.dtype, expected.shape):
-            return f"{found.dtype}{found.shape} is not {expected.dtype}{expected.shape}"
-        if not len(wrong := np.argwhere(_distance(found, expected) > self.room)):
+        if (found.dtype, found.shape) != (self.dtype, expected.shape):
+            return f"{found.dtype}{found.shape} is not {self.dtype}{expected.shape}"
+        if not len(wrong := np.argwhere(self._is_wrong(found))):
             return None
         at = tuple(wrong[0].tolist())
         return (
             f"{len(wrong)} of {found.size} elements differ: at {at}, "
             f"{found[at]} is not {expected[at]} within {self.room[at]:.3g}"
         )
+
+    def _is_wrong(self, found):
+        expected, room = self.expected, self.room
+        if self.dtype == expected.dtype:
+            return _distance(found, expected) > room
+        with np.errstate(all="ignore"):
+            found = found.astype(expected.dtype)
+            low, centre, high = (
+                x.astype(expected.dtype).astype(self.dtype).astype(expected.dtype)
+                for x in (expected - room, expected, expected + room)
+            )
+            return (_distance(found, centre) > room) & ~((low <= found) & (found <= high))
 
 
 def _distance(a, b):

@@ -3,7 +3,8 @@
 import numpy as np
 from onnx import helper
 
-from tests.differential.draft import DTYPES, largest
+from tests.differential.case import kind_of
+from tests.differential.draft import largest
 
 FUNCTIONS = """Relu Relu Sigmoid Tanh Erf Exp Log Sqrt Neg Abs Floor Ceil Round Sign Reciprocal Sin
 Cos Atan Softplus Softsign HardSwish HardSigmoid LeakyRelu Elu Selu Gelu Mish IsNaN IsInf"""
@@ -56,10 +57,10 @@ def select(d):
 
 
 def cast(d):
-    x, dtype = d.value(), d.pick(*DTYPES)
+    x, dtype = d.value(), d.pick(*d.dtypes)
     if x.kind == "f" and d.maybe(0.2):
         d.add(f"Cast(Cast({x}, to={d.pick('BFLOAT16', 'FLOAT16')}), to=FLOAT)")
-    elif x.kind == "f" and np.dtype(dtype).kind in "iu":
+    elif x.kind == "f" and kind_of(dtype) in "iu":
         d.add(f"Cast({bounded(x, 0 if dtype[0] == 'u' else -100, 100)}, to={code(dtype)})")
     else:
         d.add(f"Cast({x}, to={code(dtype)})")

@@ -7,7 +7,7 @@ from tests.differential.moves.arithmetic import number
 
 def inside(d, x):
     d.require(d.depth < 2)
-    inner = Draft(d.chance, d.moves, d)
+    inner = Draft(d.chance, d.family, d)
     inner.values.append(x)
     return inner
 

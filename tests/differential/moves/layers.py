@@ -3,12 +3,11 @@
 from tests.differential.draft import SIZES, largest
 from tests.differential.moves.arithmetic import bounded, number
 
-F32 = "float32"
 CHANNELS = (1, 2, 3, 4, 7, 8, 9, 16, 17, 20, 24, 33, 40)
 
 
 def product(d):
-    x = d.value("if", range(1, 5), d.pick(F32, F32, F32, None))
+    x = d.value("if", range(1, 5), d.pick(d.float, d.float, d.float, None))
     depth, columns = x.shape[-1], d.size(symbolic=0.15)
     batch = [n if d.maybe(0.7) else 1 for n in x.shape[:-2]] if d.maybe(0.3) else []
     scale = largest([depth]) ** -0.5 if x.kind == "f" else None
@@ -23,9 +22,9 @@ def product(d):
 
 def image(d):
     if d.values:
-        return d.value("f", (3, 4, 4, 5), F32)
+        return d.value("f", (3, 4, 4, 5), d.float)
     space = [d.size((3, 5, 6, 7, 8, 13, 25, 30)) for _ in range(d.pick(1, 2, 2, 2))]
-    return d.input(F32, [d.size((1, 1, 2, 3)), d.pick(*CHANNELS), *space])
+    return d.input(d.float, [d.size((1, 1, 2, 3)), d.pick(*CHANNELS), *space])
 
 
 def sweep(d, x, dilates=True):
@@ -41,12 +40,13 @@ def sweep(d, x, dilates=True):
 
 def filtered(d, name, x, shape, outputs, options):
     scale = largest(shape[1:]) ** -0.5
-    filters = (d.weight if d.maybe(0.9) else d.operand)(F32, shape, scale)
-    bias = d.weight(F32, [outputs]) if d.maybe() else None
+    filters = (d.weight if d.maybe(0.9) else d.operand)(d.float, shape, scale)
+    bias = d.weight(d.float, [outputs]) if d.maybe() else None
     y = d.add(f"{name}({x}, {filters}, {bias}, {options})")
     if d.maybe(0.25):
-        scale, shift, mean, spread = (d.weight(F32, [outputs]) for _ in range(4))
-        d.add(f"BatchNormalization({y}, {scale}, {shift}, {mean}, Abs({spread}) + 0.1)")
+        scale, shift, mean, spread = (d.weight(d.float, [outputs]) for _ in range(4))
+        spread = f"Abs({spread}) + {number(0.1, y)}"
+        d.add(f"BatchNormalization({y}, {scale}, {shift}, {mean}, {spread})")
     if d.maybe(0.4):
         d.add(f"Relu({d.values[-1]})")
 
@@ -66,17 +66,19 @@ def convolve(d):
 
 def convolve_widely(d):
     """Large enough for Winograd's method to pay."""
-    wide = [x for x in d.values if x.dtype == F32 and x.rank == 4 and x.shape[1] in range(12, 50)]
+    wide = [
+        x for x in d.values if x.dtype == d.float and x.rank == 4 and x.shape[1] in range(12, 50)
+    ]
     d.require(wide or not d.values)
     space = [d.size((11, 13, 16, 18, 23, 26), symbolic=0.3) for _ in range(2)]
-    x = wide[-1] if wide else d.input(F32, [d.size((1, 2)), d.pick(16, 17, 24, 32, 40), *space])
+    x = wide[-1] if wide else d.input(d.float, [d.size((1, 2)), d.pick(16, 17, 24, 32, 40), *space])
     outputs, pads = d.pick(16, 19, 24, 32, 40, 56), [d.pick(1, 1, 1, 0, 2) for _ in range(4)]
     filtered(d, "Conv", x, [outputs, x.shape[1], 3, 3], outputs, f"pads={pads}")
 
 
 def convolve_channels_last(d):
     """As models from TensorFlow have it, with padding and transposes of their own."""
-    x, outputs = d.value("f", (4,), F32), d.pick(*CHANNELS)
+    x, outputs = d.value("f", (4,), d.float), d.pick(*CHANNELS)
     x = d.add(f"Pad({x}, [0, 1, 0, 0, 0, 1, 2, 0])") if d.maybe() else x
     x = d.add(f"Transpose({x}, perm=[0, 3, 1, 2])")
     sizes, options = sweep(d, x)
@@ -85,18 +87,18 @@ def convolve_channels_last(d):
 
 
 def contract(d):
-    x = d.value("f", (2, 3, 4), F32)
+    x = d.value("f", (2, 3, 4), d.float)
     sizes = dict(zip("abcd", x.shape, strict=False)) | {"z": d.size(SIZES[:17])}
     theirs, kept = (d.chance.sample(list(sizes), d.pick(1, 2, 3)) for _ in range(2))
     ours = "abcd"[: x.rank]
     kept = [letter for letter in kept if letter in [*ours, *theirs]]
-    other = d.operand(F32, [sizes[letter] for letter in theirs])
+    other = d.operand(d.float, [sizes[letter] for letter in theirs])
     d.add(f"Einsum({x}, {other}, equation='{ours},{''.join(theirs)}->{''.join(kept)}')")
 
 
 def sample(d):
-    x = d.value("f", (4,), F32)
-    grid = d.operand(F32, [x.shape[0], d.size(SIZES[:17]), d.size(SIZES[:17]), 2])
+    x = d.value("f", (4,), d.float)
+    grid = d.operand(d.float, [x.shape[0], d.size(SIZES[:17]), d.size(SIZES[:17]), 2])
     options = f"padding_mode='{d.pick('zeros', 'border', 'reflection')}'"
     options += f", mode='{d.pick('nearest', 'linear')}', align_corners={d.pick(0, 1)}"
     d.add(f"GridSample({x}, {bounded(grid, -2, 2)}, {options})")
@@ -104,7 +106,7 @@ def sample(d):
 
 def normalise_channels(d):
     x = image(d)
-    operands = f"{x}, {d.operand(F32, x.shape[1:2])}, {d.operand(F32, x.shape[1:2])}"
+    operands = f"{x}, {d.operand(d.float, x.shape[1:2])}, {d.operand(d.float, x.shape[1:2])}"
     grouped = f"GroupNormalization({operands}, num_groups={d.pick(1, 2, 4)})"
     d.add(d.pick(f"InstanceNormalization({operands})", grouped))
 
@@ -143,20 +145,21 @@ def normalise(d):
 
 
 def gelu(d):
-    x = d.value("f", dtype=F32)
-    step = d.add(f"Erf({x} / 1.4142135) + 1.0")
-    d.add(d.pick(f"{x} * {step} * 0.5", f"{x} * 0.5 * {step}"))
+    x = d.value("f", dtype=d.float)
+    step, half = d.add(f"Erf({x} / {number(1.4142135, x)}) + {number(1, x)}"), number(0.5, x)
+    d.add(d.pick(f"{x} * {step} * {half}", f"{x} * {half} * {step}"))
 
 
 def attend(d):
-    q = d.value("f", (2, 3, 4), F32)
+    q = d.value("f", (2, 3, 4), d.float)
     *batch, _, depth = q.shape
     batch, keys = [n if d.maybe(0.8) else 1 for n in batch], d.size()
-    k, v = (d.operand(F32, [*batch, keys, n]) for n in (depth, d.pick(depth, d.size())))
+    k, v = (d.operand(d.float, [*batch, keys, n]) for n in (depth, d.pick(depth, d.size())))
     swap = [*range(q.rank - 2), q.rank - 1, q.rank - 2]
-    scores = d.add(f"{q} @ Transpose({k}, perm={swap}) * 0.25")
+    scores = d.add(f"{q} @ Transpose({k}, perm={swap}) * {number(0.25, q)}")
     if d.maybe(0.4):
-        scores = d.add(f"Where({d.partner(scores, 'bool')}, {scores}, {d.pick('-inf', -9.0)})")
+        visible = d.partner(scores, "bool")
+        scores = d.add(f"Where({visible}, {scores}, {number(d.pick('-inf', -9.0), q)})")
     if d.maybe(0.3):
         scores = d.add(f"{scores} + {d.partner(scores)}")
     d.add(f"Softmax({scores}) @ {v}")
@@ -164,18 +167,20 @@ def attend(d):
 
 def quantised(d):
     def requantised(x):
-        coding = f"{d.pick(0.031, 0.11)}, array({d.pick(0, 3, 100)}, '{d.pick('int8', 'uint8')}')"
+        scale = number(d.pick(0.031, 0.11), x)
+        coding = f"{scale}, array({d.pick(0, 3, 100)}, '{d.pick('int8', 'uint8')}')"
         return d.add(f"DequantizeLinear(QuantizeLinear({bounded(x, -50, 50)}, {coding}), {coding})")
 
     x, outputs = requantised(image(d)), d.pick(*CHANNELS)
+    step = number(0.013, x)
     if d.maybe():
         (sizes, options), groups = sweep(d, x), d.pick(1, 1, x.shape[1])
         shape = [outputs, x.shape[1], *sizes] if groups == 1 else [groups, 1, *sizes]
-        weights = f"DequantizeLinear({d.weight('int8', shape)}, 0.013, array(0, 'int8'))"
+        weights = f"DequantizeLinear({d.weight('int8', shape)}, {step}, array(0, 'int8'))"
         y = d.add(f"Conv({x}, {weights}, {options}, group={groups})")
     else:
         weights = d.weight("int8", [x.shape[-1], outputs])
-        y = d.add(f"{x} @ DequantizeLinear({weights}, 0.013, array({d.pick(0, 2)}, 'int8'))")
+        y = d.add(f"{x} @ DequantizeLinear({weights}, {step}, array({d.pick(0, 2)}, 'int8'))")
     if d.maybe():
         requantised(y)
 
@@ -187,9 +192,9 @@ def integer_product(d):
 
 
 def recur(d):
-    x, width = d.value("f", (3,), F32), d.pick(*SIZES[:12])
+    x, width = d.value("f", (3,), d.float), d.pick(*SIZES[:12])
     name, gates = d.pick(("RNN", 1), ("GRU", 3), ("LSTM", 4))
-    w, r = (d.weight(F32, [1, gates * width, n], 0.2) for n in (x.shape[2], width))
+    w, r = (d.weight(d.float, [1, gates * width, n], 0.2) for n in (x.shape[2], width))
     direction = d.pick("forward", "reverse")
     d.add(f"{name}({x}, {w}, {r}, hidden_size={width}, direction='{direction}')", results=2)
 
