@@ -162,6 +162,20 @@ class Builder(GraphBuilder):
         shape = tuple(shape)
         return x if x.shape == shape else self.apply(Reshape(shape), x)
 
+    def unsqueeze(self, x: Value, *axes: int) -> Value:
+        """With new axes of size one, which are numbered as in the result."""
+        rank = x.rank + len(axes)
+        moves = tuple(axis for axis in range(rank) if axis not in axes)
+        sizes = dict(zip(moves, x.shape, strict=True))
+        shape = tuple(sizes.get(axis, 1) for axis in range(rank))
+        return self.apply(Reshape(shape, moves), x) if axes else x
+
+    def squeeze(self, x: Value, *axes: int, drops_time: bool = False) -> Value:
+        kept = [axis for axis in range(x.rank) if axis not in axes]
+        moves = tuple(kept.index(axis) if axis in kept else None for axis in range(x.rank))
+        shape = tuple(x.shape[axis] for axis in kept)
+        return self.apply(Reshape(shape, moves, drops_time), x) if axes else x
+
     def transpose(self, x: Value, order: Iterable[int]) -> Value:
         order = tuple(order)
         return x if order == tuple(range(x.rank)) else self.apply(Transpose(order), x)

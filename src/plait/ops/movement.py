@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,13 @@ from plait.ops.primitive import Movement
 
 @dataclass(frozen=True)
 class Reshape(Movement):
+    """Shapes do not tell axes of size one apart, so an importer may add what the model says."""
+
     shape: Shape
+    # For each axis of the input, that of the result; or None if it is dropped.
+    moves: tuple[int | None, ...] | None = field(default=None, compare=False, repr=False)
+    # It takes the only step of a recurrent layer.
+    drops_time: bool = field(default=False, compare=False, repr=False)
 
     def infer(self, need: Needs, x: TensorType) -> TensorType:
         for size in self.shape:

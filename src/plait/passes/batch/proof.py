@@ -104,7 +104,7 @@ class Proof:
     def _repeated(self, shape: Shape) -> State:
         """What is expanded to the batch's size has equal rows."""
         for axis, size in enumerate(shape):
-            if self._varies(size) and (inner := _quotient(size, self._size)) is not None:
+            if self._varies(size) and (inner := quotient(size, self._size)) is not None:
                 return Rows(frozenset([Place(axis, 1, inner)]))
         return None
 
@@ -123,12 +123,16 @@ class Proof:
 
     def _reshaped(self, node: Node, states: Sequence[State]) -> Iterator[Place]:
         old, new, (state,) = self._shape(node.inputs[0]), self._shape(node.output), states
+        moves = node.op.moves if isinstance(node.op, ops.Reshape) else None
         for place in state.places if state else ():
+            if moves and (moved := moves[place.axis]) is not None:
+                yield place._replace(axis=moved)
+                continue
             before = dims.product(old[: place.axis]) * place.outer
             # What comes after the batch then agrees too, since a check holds the totals equal.
             for axis, size in enumerate(new):
-                outer = _quotient(before, dims.product(new[:axis]))
-                if outer is not None and (inner := _quotient(size, outer * self._size)) is not None:
+                outer = quotient(before, dims.product(new[:axis]))
+                if outer is not None and (inner := quotient(size, outer * self._size)) is not None:
                     yield Place(axis, outer, inner)
 
     def _numbered(self, node: Node, states: Sequence[State]) -> State:
@@ -247,5 +251,6 @@ class Proof:
         return not self._symbols.isdisjoint(dims.symbols(self._settle(size)))
 
 
-def _quotient(a: Dim, b: Dim) -> Dim | None:
-    return quotient if b != 0 and (quotient := a // b) * b == a else None
+def quotient(a: Dim, b: Dim) -> Dim | None:
+    """If it is exact."""
+    return whole if b != 0 and (whole := a // b) * b == a else None

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import islice, product
+from itertools import chain, islice, product
 from typing import NamedTuple
 
 from plait.errors import InputError
 from plait.ir import BOX, Batching, Declared, Dim, Graph, Module, Value, dims
 from plait.passes.batch.proof import Blocked, Content, Place, Proof, Rows, State
+from plait.passes.batch.sweeps import refuse_time_and_space
 
 # For a fixed size: how many ways of giving it to the inputs' axes are tried.
 _GUESSES = 16
@@ -35,16 +36,20 @@ def infer_batching(module: Module) -> Batching | str:
     graph, reasons = module.graph, []
     for axis, size in _candidates(module):
         batch = _batch_of(graph, size)
-        if axis == 0 and batch.size == 1 and _all_lead_with_one(module, batch):
-            ones = (0,) * len(graph.inputs), (0,) * len(graph.outputs)
-            return Batching(*ones, fixed=1, basis="every input and output has a leading 1")
+        trusts = axis == 0 and batch.size == 1 and _all_lead_with_one(module, batch)
         for guess in _guesses(graph, batch):
             try:
+                if batch.size == 1:
+                    refuse_time_and_space(graph, guess)
+                if trusts and set(guess) == {0}:
+                    outputs = (0,) * len(graph.outputs)
+                    return Batching(guess, outputs, 1, "every input and output has a leading 1")
                 proved = _proved(module, batch, guess)
             except Blocked as blocked:
                 reasons.append(str(blocked))
                 continue
-            aside = f", but not along axis 0, where {reasons[0]}" if axis and reasons else ""
+            is_aside = reasons and (axis or 0 not in guess)
+            aside = f", but not along axis 0, where {reasons[0]}" if is_aside else ""
             return replace(proved, basis=proved.basis + aside)
     return reasons[0] if reasons else "no input has an axis that could be the batch's"
 
@@ -168,8 +173,9 @@ def _guesses(graph: Graph, batch: _Batch) -> Iterator[tuple[int | None, ...]]:
     """An input may have a fixed size by chance, so it may also have no rows."""
     found = [batch.axes(value.shape) for value in graph.inputs]
     choices = ([*axes[:2], None][: None if batch.fixed else 1] for axes in found)
-    guesses = (guess for guess in product(*choices) if set(guess) & {0, 1})
-    return islice(guesses, _GUESSES)
+    alike = [(axis,) * len(found) for axis in (0, 1) if all(axis in axes for axes in found)]
+    others = (guess for guess in product(*choices) if set(guess) & {0, 1} and guess not in alike)
+    return islice(chain(alike, others), _GUESSES)
 
 
 def _proved(module: Module, batch: _Batch, axes: tuple[int | None, ...]) -> Batching:

@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from plait import ops
-from plait.formats.onnx.operators.positions import floor_divmod, inserted, less, positions
+from plait.formats.onnx.operators.positions import floor_divmod, less, positions
 from plait.formats.onnx.operators.registry import lowers
 from plait.formats.onnx.operators.unschemed import lowers_unschemed
 from plait.ir import F64, I64, Poly, Value
@@ -159,5 +159,5 @@ def reverse_sequence(
     time, length = positions(b, steps), b.reshape(b.cast(lengths, I64), (batch, 1))
     source = b.where(less(b, time, length), b.sub(b.sub(length, 1), time), time)
     source = b.where(less(b, length, 0), b.extents(-steps - 1), source)
-    y = b.apply(ops.GatherND(1), b.transpose(x, order), inserted(b, source, 2))
+    y = b.apply(ops.GatherND(1), b.transpose(x, order), b.unsqueeze(source, 2))
     return b.transpose(y, order)

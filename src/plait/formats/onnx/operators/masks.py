@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from plait import ops
 from plait.formats.onnx.files import element_type
-from plait.formats.onnx.operators.positions import flat, inserted, less, positions, sole
+from plait.formats.onnx.operators.positions import flat, less, positions, sole
 from plait.formats.onnx.operators.registry import lowers, sizes
 from plait.ir import I64, Value
 from plait.ops import Builder
@@ -38,6 +38,6 @@ def one_hot(b: Builder, indices: Value, depth: Value, values: Value, *, axis: in
     b.need.at_most(0, count, "expected a depth of at least {}, found {}")
     b.need.equal(2, values.type.size, "expected {} values, found {}")
     off, on = (b.apply(ops.Slice(0, i, 1), flat(b, values)) for i in range(2))
-    index = inserted(b, b.cast(indices, I64), axis)
+    index = b.unsqueeze(b.cast(indices, I64), axis)
     index = b.where(less(b, index, 0), b.add(index, b.extents(count)), index)
     return b.where(b.apply(ops.Equal(), index, positions(b, count, axis, index.rank)), on, off)

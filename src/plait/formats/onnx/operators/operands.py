@@ -6,7 +6,6 @@ from collections.abc import Collection, Sequence
 from itertools import accumulate
 
 from plait import ops
-from plait.formats.onnx.operators.positions import inserted
 from plait.ir import I64, Dim, Value
 from plait.ops import Builder
 
@@ -42,11 +41,11 @@ def pieces(b: Builder, x: Value, sizes: Sequence[Dim], axis: int = -1) -> list[V
 
 def layer(b: Builder, x: Value, index: int) -> Value:
     """`x[index]`, which the caller knows to exist."""
-    return b.reshape(b.apply(ops.Slice(0, index, 1), x), x.shape[1:])
+    return b.squeeze(b.apply(ops.Slice(0, index, 1), x), 0)
 
 
 def stack(b: Builder, parts: Sequence[Value], axis: int) -> Value:
-    return b.apply(ops.Concat(axis), *(inserted(b, x, axis) for x in parts))
+    return b.apply(ops.Concat(axis), *(b.unsqueeze(x, axis) for x in parts))
 
 
 def zeros(b: Builder, like: Value, *shape: Dim) -> Value:

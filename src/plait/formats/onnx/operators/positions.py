@@ -24,11 +24,6 @@ def floor_divmod(b: Builder, x: Value, divisor: Value) -> tuple[Value, Value]:
     return b.sub(quotient, borrow), b.add(rest, b.mul(borrow, divisor))
 
 
-def inserted(b: Builder, x: Value, axis: int) -> Value:
-    """With a new axis of size one."""
-    return b.reshape(x, (*x.shape[:axis], 1, *x.shape[axis:]))
-
-
 def flat(b: Builder, x: Value) -> Value:
     return b.reshape(x, (x.type.size,))
 

@@ -277,7 +277,11 @@ def _run(
 
     def iterate(inner: Builder, iteration: Value, *state: Value) -> Iteration:
         time = inner.sub(b.extents(steps - 1), iteration) if backwards else iteration
-        after = step(inner, inner.apply(ops.Gather(0), projected, time), *state)
+        if steps == 1:
+            now = inner.squeeze(projected, 0, drops_time=True)
+        else:
+            now = inner.apply(ops.Gather(0), projected, time)
+        after = step(inner, now, *state)
         if lengths is None:
             return Iteration(after, after[:1])
         live = inner.apply(ops.Less(), time, lengths)

@@ -73,7 +73,7 @@ def _reduction(
     if not chosen and not noop_with_empty_axes:
         chosen = tuple(range(x.rank))
     y = b.cast(function(b, widened(b, x), chosen), x.dtype)
-    return y if keepdims else b.reshape(y, (n for i, n in enumerate(y.shape) if i not in chosen))
+    return y if keepdims else b.squeeze(y, *chosen)
 
 
 _FUNCTIONS: dict[str, Callable[[Builder, Value, Axes], Value]] = {

@@ -168,15 +168,12 @@ def squeeze(b: Builder, x: Value, axes: Ints | None = None) -> Value:
             raise NotYetKnown(x, "ones")
     for axis in dropped:
         b.need.equal(1, x.shape[axis], "can only drop an axis of size {}, found {}")
-    return b.reshape(x, (size for axis, size in enumerate(x.shape) if axis not in dropped))
+    return b.squeeze(x, *dropped)
 
 
 @lowers("Unsqueeze")
 def unsqueeze(b: Builder, x: Value, axes: Ints) -> Value:
-    shape = list(x.shape)
-    for axis in sorted(axes_of(b, axes, x.rank + len(integers(b, axes)))):
-        shape.insert(axis, 1)
-    return b.reshape(x, shape)
+    return b.unsqueeze(x, *axes_of(b, axes, x.rank + len(integers(b, axes))))
 
 
 @lowers("Transpose")

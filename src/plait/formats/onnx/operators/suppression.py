@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from plait import ops
-from plait.formats.onnx.operators.positions import flat, inserted, less, sole
+from plait.formats.onnx.operators.positions import flat, less, sole
 from plait.formats.onnx.operators.registry import lowers, sizes
 from plait.formats.onnx.operators.selection import unravelled
 from plait.ir import F32, Value, dims
@@ -42,4 +42,4 @@ def non_max_suppression(
     places = nonzero(b, less(b, -1, kept))
     image, kind, _ = unravelled(b, places, kept.shape)
     columns = image, kind, b.apply(ops.Gather(0), flat(b, kept), places)
-    return b.apply(ops.Concat(1), *(inserted(b, column, 1) for column in columns))
+    return b.apply(ops.Concat(1), *(b.unsqueeze(column, 1) for column in columns))

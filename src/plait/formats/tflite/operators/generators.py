@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from plait import ops
 from plait.formats.tflite.operation import Operation
-from plait.formats.tflite.operators.shapes import inserted, require_one_scale
+from plait.formats.tflite.operators.shapes import require_one_scale
 from plait.formats.tflite.registry import on_stored, plain
 from plait.ir import F32, F64, I32, I64, Dim, Shape, Value, dims
 from plait.ops import Builder
@@ -66,7 +66,7 @@ def one_hot(op: Operation) -> Value:
     b.need.at_most(0, depth, "expected a depth of at least {}, found {}")
     axis = b.need.axis(op.options.axis, indices.rank + 1)
     classes = positions_along(b, (*indices.shape[:axis], depth, *indices.shape[axis:]), axis)
-    hot = b.apply(ops.Equal(), inserted(b, b.cast(indices, I64), axis), classes)
+    hot = b.apply(ops.Equal(), b.unsqueeze(b.cast(indices, I64), axis), classes)
     return b.where(hot, b.reshape(op.input(2), ()), b.reshape(op.input(3), ()))
 
 
@@ -78,7 +78,7 @@ def _diagonal(b: Builder, shape: Shape) -> Value:
 def matrix_diag(op: Operation) -> Value:
     b, x = op.b, op.input(0)
     size = x.shape[b.need.axis(-1, x.rank)]
-    return b.where(_diagonal(b, (size, size)), inserted(b, x, x.rank), 0)
+    return b.where(_diagonal(b, (size, size)), b.unsqueeze(x, x.rank), 0)
 
 
 @plain("MATRIX_SET_DIAG")
@@ -99,5 +99,5 @@ def bucketize(op: Operation) -> Value:
     b, x = op.b, op.input(0)
     x = x if x.dtype.kind == "f" else b.cast(x, F32)
     boundaries = b.constant(op.options.boundaries, x.dtype)
-    reached = b.apply(ops.Not(), b.apply(ops.Less(), inserted(b, x, x.rank), boundaries))
+    reached = b.apply(ops.Not(), b.apply(ops.Less(), b.unsqueeze(x, x.rank), boundaries))
     return b.reshape(b.apply(ops.ReduceSum((x.rank,)), b.cast(reached, I32)), x.shape)

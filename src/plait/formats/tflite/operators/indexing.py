@@ -10,7 +10,7 @@ from plait import ops
 from plait.errors import ModelError, UnsupportedError
 from plait.formats.tflite.operation import Operation
 from plait.formats.tflite.operators.generators import filled, positions_along
-from plait.formats.tflite.operators.shapes import inserted, require_one_scale
+from plait.formats.tflite.operators.shapes import require_one_scale
 from plait.formats.tflite.registry import on_stored, plain
 from plait.ir import I32, I64, Dim, Value, dims
 from plait.ops import Builder
@@ -60,7 +60,7 @@ def gather(op: Operation) -> Value:
     if shared == 0:
         return b.apply(ops.Gather(axis), x, indices)
     x = b.transpose(x, (*range(shared), axis, *range(shared, axis), *range(axis + 1, x.rank)))
-    y = b.apply(ops.GatherND(shared), x, inserted(b, indices, indices.rank))
+    y = b.apply(ops.GatherND(shared), x, b.unsqueeze(indices, indices.rank))
     chosen, outer = indices.rank, indices.rank + axis - shared
     order = (*range(shared), *range(chosen, outer), *range(shared, chosen), *range(outer, y.rank))
     return b.transpose(y, order)
@@ -130,7 +130,7 @@ def segment_sum(op: Operation) -> Value:
     else:
         last = int(ids.data.max(initial=-1))
     zeros = filled(b, b.constant(0, x.dtype), (last + 1, *x.shape[1:]))
-    places = _addresses(b, zeros, inserted(b, ids, 1))
+    places = _addresses(b, zeros, b.unsqueeze(ids, 1))
     return b.apply(ScatterND(combine=ops.Add()), zeros, places, x)
 
 
@@ -144,7 +144,7 @@ def unsorted_segments(op: Operation) -> Value:
     limits = np.finfo(x.dtype) if x.dtype.kind == "f" else np.iinfo(x.dtype)
     neutral = {"SUM": 0, "PROD": 1, "MIN": limits.max, "MAX": limits.min}[op.type.split("_")[-1]]
     start = filled(b, b.constant(neutral, x.dtype), (count + 1, *x.shape[ids.rank :]))
-    places = inserted(b, b.maximum(b.add(b.cast(ids, I64), 1), 0), ids.rank)
+    places = b.unsqueeze(b.maximum(b.add(b.cast(ids, I64), 1), 0), ids.rank)
     y = b.apply(ScatterND(combine=_SEGMENTS[op.type]), start, places, x)
     return b.apply(ops.Slice(0, 1, count), y)
 
@@ -166,6 +166,6 @@ def where(op: Operation) -> Value:
     """The coordinates of the elements that are not zero."""
     b, x = op.b, op.input(0)
     mask = x if x.dtype.kind == "b" else b.apply(ops.Not(), b.elementwise(ops.Equal(), x, 0))
-    places = inserted(b, nonzero(b, mask), 1)
+    places = b.unsqueeze(nonzero(b, mask), 1)
     strides = [dims.product(x.shape[axis + 1 :]) for axis in range(x.rank)]
     return b.apply(Mod(floored=False), b.div(places, b.extents(strides)), b.extents(x.shape))

@@ -9,7 +9,7 @@ from plait import ops
 from plait.errors import UnsupportedError
 from plait.formats.tflite.operation import Operation
 from plait.formats.tflite.operators.fused import along, biased, clamped, squashed
-from plait.formats.tflite.operators.shapes import inserted, pieces, without
+from plait.formats.tflite.operators.shapes import pieces
 from plait.formats.tflite.operators.slices import cut, flipped
 from plait.formats.tflite.registry import plain
 from plait.ir import Dim, Value
@@ -58,8 +58,8 @@ def over_time(op: Operation, inputs: Value, state: dict[int, Value], step: Step)
         return Iteration(following, following[:1])
 
     if inputs.shape[0] == 1:
-        final = step(b, without(b, inputs, [0]), *state.values())
-        outputs = inserted(b, final[0], 0)
+        final = step(b, b.squeeze(inputs, 0), *state.values())
+        outputs = b.unsqueeze(final[0], 0)
     else:
         final, (outputs,) = loop(b, inputs.shape[0], list(state.values()), trip)
     for index, value in zip(state, final, strict=True):
@@ -71,7 +71,7 @@ def in_one_direction(op: Operation, layer: Layer) -> Value:
     """The plain operators take one step, and the sequence forms many."""
     b = op.b
     if "SEQUENCE" not in op.type:
-        return without(b, layer(inserted(b, op.input(0, 2), 0)), [0])
+        return b.squeeze(layer(b.unsqueeze(op.input(0, 2), 0)), 0)
     order = (0, 1, 2) if op.options.time_major else (1, 0, 2)
     return b.transpose(layer(b.transpose(op.input(0, 3), order)), order)
 
@@ -177,11 +177,11 @@ def svdf_sums(op: Operation, newest: Value, weights: Value) -> Value:
     b, rank, batch, (filters, memory) = op.b, op.options.rank, newest.shape[0], weights.shape
     b.need.that(rank > 0, f"expected a positive rank, found {rank}")
     history = b.reshape(state_of(op, 4, batch, filters * memory), (batch, filters, memory))
-    history = b.apply(ops.Concat(2), cut(b, history, 2, 1, memory - 1), inserted(b, newest, 2))
+    history = b.apply(ops.Concat(2), cut(b, history, 2, 1, memory - 1), b.unsqueeze(newest, 2))
     op.assign(4, history)
     terms = b.mul(b.cast(history, weights.dtype), weights)
     units = b.reshape(terms, (batch, filters // rank, rank * memory))
-    return biased(b, without(b, b.apply(ops.ReduceSum((2,)), units), [2]), op.optional(3))
+    return biased(b, b.squeeze(b.apply(ops.ReduceSum((2,)), units), 2), op.optional(3))
 
 
 @plain("SVDF")

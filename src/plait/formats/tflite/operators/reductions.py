@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from plait import ops
 from plait.formats.tflite.operation import Operation
-from plait.formats.tflite.operators.shapes import require_one_scale, without
+from plait.formats.tflite.operators.shapes import require_one_scale
 from plait.formats.tflite.operators.slices import flipped
 from plait.formats.tflite.registry import on_stored, plain
 from plait.ir import BOOL, I32, I64, Value, dims, elements
@@ -24,7 +24,7 @@ def reduced_axes(op: Operation) -> tuple[int, ...]:
 def reduced(op: Operation, kind: type[ops.Reduce], x: Value) -> Value:
     axes = reduced_axes(op)
     y = op.b.apply(kind(axes), x) if axes else x
-    return y if op.options.keep_dims else without(op.b, y, axes)
+    return y if op.options.keep_dims else op.b.squeeze(y, *axes)
 
 
 @plain("SUM", "REDUCE_PROD")
@@ -64,7 +64,7 @@ def position_of_extreme(op: Operation) -> Value:
     axis = b.need.axis(op.integers(1, 1)[0], x.rank)
     x = b.cast(x, I32) if x.dtype == BOOL else x
     found = b.apply(ArgExtreme(axis, greatest=op.type == "ARG_MAX"), x)
-    return b.cast(without(b, found, [axis]), op.result().dtype)
+    return b.cast(b.squeeze(found, axis), op.result().dtype)
 
 
 @on_stored("TOPK_V2")

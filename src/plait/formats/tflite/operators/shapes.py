@@ -14,14 +14,6 @@ from plait.ir import Dim, Value, dims
 from plait.ops import Builder
 
 
-def inserted(b: Builder, x: Value, axis: int) -> Value:
-    return b.reshape(x, (*x.shape[:axis], 1, *x.shape[axis:]))
-
-
-def without(b: Builder, x: Value, axes: Sequence[int]) -> Value:
-    return b.reshape(x, (size for axis, size in enumerate(x.shape) if axis not in axes))
-
-
 def pieces(b: Builder, x: Value, axis: int, sizes: Sequence[Dim]) -> list[Value]:
     """Consecutive parts of an axis, which they fill."""
     b.need.equal(sum(sizes), x.shape[axis], "parts of {} in all do not fill an axis of {}")
@@ -80,20 +72,20 @@ def squeeze(op: Operation) -> Value:
         open_ = [axis for axis, size in enumerate(x.shape) if dims.equal(size, 1) is None]
         if open_ and len(op.result().shape) != x.rank - len(axes):
             return _without_all(op, axes + open_)
-    return without(b, x, axes)
+    return b.squeeze(x, *axes)
 
 
 def _without_all(op: Operation, axes: Sequence[int]) -> Value:
     x = op.input(0)
     if len(op.result().shape) != x.rank - len(axes):
         raise UnsupportedError(f"only a call could tell which sizes of {x.type} are one")
-    return without(op.b, x, axes)
+    return op.b.squeeze(x, *axes)
 
 
 @on_stored("EXPAND_DIMS")
 def expand_dims(op: Operation) -> Value:
     x, (axis,) = op.input(0), op.integers(1, 1)
-    return inserted(op.b, x, op.b.need.axis(axis, x.rank + 1))
+    return op.b.unsqueeze(x, op.b.need.axis(axis, x.rank + 1))
 
 
 @on_stored("TRANSPOSE")
@@ -114,7 +106,7 @@ def pack(op: Operation) -> Value:
     b, parts = op.b, op.inputs
     require_one_scale(op, range(len(parts)))
     axis = b.need.axis(op.options.axis, parts[0].rank + 1)
-    return b.apply(ops.Concat(axis), *(inserted(b, part, axis) for part in parts))
+    return b.apply(ops.Concat(axis), *(b.unsqueeze(part, axis) for part in parts))
 
 
 @on_stored("UNPACK")
@@ -122,7 +114,7 @@ def unpack(op: Operation) -> list[Value]:
     b, x = op.b, op.input(0)
     axis = b.need.axis(op.options.axis, x.rank)
     parts = pieces(b, x, axis, [1] * _count_of_outputs(op, op.options.num))
-    return [without(b, part, [axis]) for part in parts]
+    return [b.squeeze(part, axis) for part in parts]
 
 
 @on_stored("SPLIT")

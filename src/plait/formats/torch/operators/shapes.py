@@ -20,6 +20,8 @@ from plait.formats.torch.registry import Call, lowers
 from plait.ir import F64, I64, Dim, Value, dims, elements
 from plait.ops.conversion import BitCast
 
+_RECURRENT = {f"aten.{name}.input" for name in ("lstm", "gru", "rnn_tanh", "rnn_relu")}
+
 
 @lowers("clone.default", "alias.default", "detach.default", "_to_copy.default")
 @lowers("lift_fresh_copy.default", "lift_fresh.default")
@@ -32,10 +34,24 @@ def copy(c: Call, x: Value, source: Operand, non_blocking: bool = False) -> Valu
     return expanded(c.b, c.operand(source), x.shape)
 
 
-@lowers("view.default", "view_copy.default", "_unsafe_view.default", "unsqueeze.default")
-@lowers("squeeze.default", "squeeze.dim", "squeeze.dims")
+@lowers("view.default", "view_copy.default", "_unsafe_view.default")
+@lowers("squeeze.default", "squeeze.dims")
 def view(c: Call, x: Value, description: object = None) -> Value:
     return c.b.reshape(x, c.shape)
+
+
+@lowers("unsqueeze.default")
+def unsqueeze(c: Call, x: Value, dim: int) -> Value:
+    return c.b.reshape(c.b.unsqueeze(x, axis_of(c.b, dim, x.rank + 1)), c.shape)
+
+
+@lowers("squeeze.dim")
+def squeeze(c: Call, x: Value, dim: int) -> Value:
+    """PyTorch unrolls a recurrent layer into slices of its time axis, and squeezes each."""
+    if len(c.shape) == x.rank:
+        return x
+    is_step = any(origin.target in _RECURRENT for origin in c.node.meta.get("from_node", ()))
+    return c.b.reshape(c.b.squeeze(x, axis_of(c.b, dim, x.rank), drops_time=is_step), c.shape)
 
 
 @lowers("view.dtype")

@@ -67,8 +67,8 @@ def slice_(
 
 @lowers("select.int")
 def select(c: Call, x: Value, dim: int, index: Dim) -> Value:
-    b = c.b
-    return b.reshape(b.apply(_single(b, x, axis_of(b, dim, x.rank), index), x), c.shape)
+    b, axis = c.b, axis_of(c.b, dim, x.rank)
+    return b.reshape(b.squeeze(b.apply(_single(b, x, axis, index), x), axis), c.shape)
 
 
 @lowers("split_with_sizes.default")
