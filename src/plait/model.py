@@ -47,9 +47,9 @@ def load(
     """Read and compile a model.
 
     Args:
-        source: The path or the content of an ONNX, TFLite or .pt2 file, a `ModelProto`, an
-            `ExportedProgram`, or `"hf://org/repo[@revision][/file]"`. Reading a .pt2 file, or
-            its content, can run code that it holds: load only those that you trust.
+        source: The path or the content of an ONNX or TFLite file, the path of a .pt2 file, a
+            `ModelProto`, an `ExportedProgram`, or `"hf://org/repo[@revision][/file]"`. Reading a
+            .pt2 file can run code that it holds: load only those that you trust.
         backends: In order of preference. What none of them takes runs on `"reference"`, with a
             warning that lists the nodes.
         strict: Make that warning an `UnsupportedError`, and a failure to compile an error too.
@@ -205,9 +205,10 @@ class Model:
 
     def close(self) -> None:
         """Release the code, weights, arenas and workers. Calls already under way still finish."""
-        workers, self._program, self._origin, self._workers = self._workers, None, None, None
+        workers, self._program, self._origin = self._workers, None, None
         if workers:
             workers.close()
+            self._workers = None  # Only now, so that a close that was interrupted can be repeated.
 
     def __reduce__(self) -> tuple[Any, ...]:
         """It pickles as its source and its options, and is loaded again: usually from the cache.

@@ -34,6 +34,7 @@ class Options:
     signature: str | None = None
     workers: int = 0
     cache_dir: Path | None = None  # None keeps nothing on disk.
+    is_model_public: bool = False  # Every user may read it, and so what is cached of it.
     # Whether to work on the threads of the host's OpenMP runtime, which would spin against others.
     on_openmp: bool = False
     # Those whose values this machine has chosen.

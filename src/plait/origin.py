@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from plait.cache.folder import Folder
+from plait.cache.permissions import is_public
 from plait.errors import InputError, ModelError, closest, reporting_memory
-from plait.formats import digest, import_model, is_address, is_exported, rereadable
+from plait.formats import import_model, is_address, is_exported, rereadable
+from plait.formats.digest import Identity, identify
 from plait.formats.programs import Frozen
 from plait.ir import Array, Module
 from plait.options import Options
@@ -26,7 +28,7 @@ class Origin:
     """Its methods load an importer and the compiler only at need, since both are slow."""
 
     source: Any  # A path, a file's content, a ModelProto too large to be one, or a `Frozen`.
-    digest: str  # Empty if there is none.
+    identity: Identity
     options: Options
     address: str | None = None  # On the hub.
 
@@ -34,7 +36,16 @@ class Origin:
     def of(source: Source, options: Options) -> Origin:
         address = str(source) if is_address(source) else None
         kept = _kept(_fetched(address) if address else source, options)
-        return Origin(kept, _digest(kept, options), options, address)
+        if isinstance(kept, bytes) and kept.startswith(b"PK\x03\x04"):
+            raise ModelError(
+                "the content is a zip archive, as a .pt2 file is. Reading one can run its code, "
+                "so Plait takes it only as a path that ends in .pt2, or as an ExportedProgram"
+            )
+        return Origin(kept, _identity(kept, options), options, address)
+
+    @property
+    def digest(self) -> str:
+        return self.identity.digest
 
     def elsewhere(self) -> Origin:
         """For another process, which may have other cores and another disk."""
@@ -45,7 +56,14 @@ class Origin:
     def obtain(self) -> Obtained:
         folder = self.source.parent if isinstance(self.source, Path) else None
         with reporting_memory():
-            return obtain(self.digest, self.read, folder, self.options)
+            return obtain(self.digest, self.read, folder, self.with_audience())
+
+    def with_audience(self) -> Options:
+        """Its options, with who may read it now. A model in memory is its process's alone."""
+        if not isinstance(path := self.source, Path):
+            return self.options
+        files = [path, *(path.parent / each for each in self.identity.locations)]
+        return replace(self.options, is_model_public=all(map(is_public, files)))
 
     def read(self, outputs: Sequence[str] = ()) -> Module:
         module = import_model(self.source, outputs, self.options.pin, self.options.signature)
@@ -54,7 +72,7 @@ class Origin:
         return module
 
     def check_unchanged(self) -> None:
-        if isinstance(self.source, Path) and _digest(self.source, self.options) != self.digest:
+        if isinstance(self.source, Path) and _identity(self.source, self.options) != self.identity:
             raise ModelError(f"{str(self.source)!r} has changed since it was loaded")
 
     def tensors(
@@ -99,10 +117,9 @@ def _kept(source: Any, options: Options) -> Any:
         return deepcopy(source)
 
 
-def _digest(source: Any, options: Options) -> str:
-    folder = Folder(options.cache_dir) if options.cache_dir else None
+def _identity(source: Any, options: Options) -> Identity:
     source = source.content if isinstance(source, Frozen) else source
-    try:
-        return digest.digest(source, folder) if isinstance(source, Path | bytes) else ""
-    except (OSError, ValueError):
-        return ""  # Importing it says what is wrong.
+    with suppress(OSError, ValueError):  # Importing it says what is wrong.
+        if isinstance(source, Path | bytes):
+            return identify(source, options.cache_dir)
+    return Identity()

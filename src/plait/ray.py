@@ -14,7 +14,6 @@ import numpy as np
 
 from plait.allowance import grant_threads
 from plait.errors import BackendError, InputError, ModelError, UnsupportedError
-from plait.formats import digest
 from plait.model import Model, open_model
 from plait.options import Options
 from plait.origin import Origin
@@ -122,7 +121,7 @@ class _Parcel:
         if not origin.digest:
             origin.read()  # It says what is wrong with the file.
         origin.check_unchanged()
-        names = [path.name, *digest.data_locations(path)]
+        names = [path.name, *origin.identity.locations]
         for name in names:
             if Path(name).is_absolute() or ".." in Path(name).parts:
                 raise ModelError(f"the external data {name!r} lies outside the model's folder")

@@ -35,7 +35,8 @@ def obtain(
     others = [name for name in names if not is_built_in(name)]
     trouble = f"the code of the backend {others[0]!r} may change unnoticed" if others else ""
     trouble = trouble if digest else "its content cannot be hashed"
-    cache = Folder(options.cache_dir) if options.cache_dir and not trouble else None
+    root = None if trouble else options.cache_dir
+    cache = Folder(root, options.is_model_public) if root else None
     supplied: Supplied = {Options: options, Path: folder}
     if cache:
         versions = [start(name, options).version for name in names]

@@ -12,7 +12,6 @@ import onnx
 import pytest
 
 import plait
-from plait import compiler
 from plait.backends.cpu import CpuBackend
 from plait.cache import programs, records
 from tests.models import assert_agree, model, noise
@@ -29,15 +28,6 @@ def check(source, weights=W, **options):
     loaded = plait.load(source, **options)
     assert_agree([loaded(X)], [np.maximum(X @ weights, 0)])
     return loaded
-
-
-@pytest.fixture
-def compilations(monkeypatch):
-    made, compile_module = [], compiler.compile_module
-    monkeypatch.setattr(
-        compiler, "compile_module", lambda *all: made.append(1) or compile_module(*all)
-    )
-    return made
 
 
 @pytest.fixture

@@ -16,6 +16,7 @@ from typing import Any, BinaryIO, Literal, NamedTuple, TypeAlias
 
 import xxhash
 
+from plait.cache import permissions
 from plait.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -64,26 +65,37 @@ class Folder:
     """It touches no file but its own, since the user may have named any folder."""
 
     root: Path
+    is_public: bool = False  # Whether every user may read the model that the entries come from.
 
     def path(self, kind: Kind, key: str) -> Path:
         return self.root / kind / f"{key}{_SUFFIX}"
 
     def open(self, kind: Kind, key: str) -> BinaryIO:
+        """Raises `OSError`, also for a file that another user could have written."""
         path = self.path(kind, key)
+        for each in (path.parent, path):
+            permissions.require_trusted(each, status := each.lstat())
         with suppress(OSError):
             os.utime(path)
-        return path.open("rb")
+            if permissions.is_own(status):
+                path.chmod(self._mode)  # The model's own may have changed.
+        file = path.open("rb")
+        if not os.path.samestat(status, os.fstat(file.fileno())):
+            file.close()
+            raise OSError(f"{path} was replaced meanwhile")
+        return file
 
     def write(self, kind: Kind, key: str, size: int, fill: Callable[[BinaryIO], object]) -> None:
         """Raises `OSError`. Writers of one key may race, since all write the same thing."""
         if size > (most := limit()):
             raise OSError(f"it takes {size / 1e9:.3g} GB, and PLAIT_CACHE_GB is {most / 1e9:g}")
         path = self.path(kind, key)
-        path.parent.mkdir(parents=True, exist_ok=True)
+        self.root.mkdir(permissions.FOLDER, parents=True, exist_ok=True)
+        permissions.make_folder(path.parent)
         self._shrink(most - size)
         partial = path.with_name(f"{key}.{os.urandom(8).hex()}{_PARTIAL}")
         try:
-            with partial.open("xb") as file:
+            with open(partial, "xb", opener=lambda *how: os.open(*how, self._mode)) as file:
                 fill(file)
             partial.replace(path)
         finally:
@@ -119,6 +131,10 @@ class Folder:
         """Processes that have mapped a file keep it."""
         for file in self.files():
             file.path.unlink(missing_ok=True)
+
+    @property
+    def _mode(self) -> int:
+        return permissions.PUBLIC_FILE if self.is_public else permissions.PRIVATE_FILE
 
     def _shrink(self, room: int) -> None:
         files = sorted(self.files())

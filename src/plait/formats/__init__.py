@@ -55,8 +55,6 @@ def import_model(
 
 def is_pt2(source: object) -> bool:
     """A file counts by its name alone: reading one can run code, so it must not be disguised."""
-    if isinstance(source, bytes):
-        return source.startswith(b"PK\x03\x04")
     return isinstance(source, Path) and source.suffix.lower() == ".pt2"
 
 

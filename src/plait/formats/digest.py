@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import mmap
 from pathlib import Path
+from typing import NamedTuple
 
 import xxhash
 
 from plait.cache.folder import Folder, hash_of, key_of
+from plait.cache.permissions import is_public
 from plait.formats import is_pt2, is_tflite
 from plait.formats.data_files import data_file
 
@@ -15,21 +17,24 @@ from plait.formats.data_files import data_file
 _LOCATION_KEY = b"\x0a\x08location"
 
 
-def digest(source: Path | bytes, folder: Folder | None) -> str:
-    """Raises `OSError`. The folder remembers a model's files, which only slow onnx can find."""
+class Identity(NamedTuple):
+    digest: str = ""  # Empty if there is none. Folders for `--resume` hold it, so it cannot change.
+    locations: tuple[str, ...] = ()  # Of its external data.
+
+
+def identify(source: Path | bytes, cache_dir: Path | None) -> Identity:
+    """Raises `OSError`. The cache remembers a model's files, which only slow onnx can find."""
     if isinstance(source, bytes):
-        return xxhash.xxh3_128_hexdigest(source)
+        return Identity(xxhash.xxh3_128_hexdigest(source))
     own = _file_digest(source)
+    folder = Folder(cache_dir, is_public(source)) if cache_dir else None
     locations = folder.read_json("locations", own) if folder else None
     if locations is None:
         locations = data_locations(source)
         if folder:
             folder.write_json("locations", own, locations)
-    return (
-        key_of(own, [_file_digest(data_file(source.parent, each)) for each in locations])
-        if locations
-        else own
-    )
+    data = [_file_digest(data_file(source.parent, each)) for each in locations]
+    return Identity(key_of(own, data) if data else own, tuple(locations))
 
 
 def data_locations(path: Path) -> list[str]:

@@ -66,7 +66,7 @@ class _FlatPickler(pickle.Pickler):
         return function, tuple(arguments)
 
 
-def imported(source: Path | bytes | ExportedProgram | Frozen, pins: Mapping[str, str]) -> Imported:
+def imported(source: Path | ExportedProgram | Frozen, pins: Mapping[str, str]) -> Imported:
     if isinstance(source, Frozen):
         dims.skip_fresh(source.fresh_mark)
         thawed: Imported = pickle.loads(source.content)
@@ -78,5 +78,5 @@ def imported(source: Path | bytes | ExportedProgram | Frozen, pins: Mapping[str,
     from plait.formats.torch.importer import import_program
 
     return import_program(
-        read_program(source) if isinstance(source, Path | bytes) else source, pins
+        read_program(source) if isinstance(source, Path) else source, pins
     )

@@ -40,14 +40,14 @@ def load(
     origin.check_unchanged()
     # Weights from elsewhere would have to be hashed too.
     elsewhere = options._entries.get(_DATA_FOLDER)
-    is_whole = origin.digest and not edits.weights and not elsewhere
+    digest = "" if edits.weights or elsewhere else origin.digest
     sizes = sorted(edits.sizes_by_name.items()), sorted(edits.sizes_by_denotation.items())
-    digest = (key_of(origin.digest, sizes) if any(sizes) else origin.digest) if is_whole else ""
+    digest = key_of(digest, sizes) if digest and any(sizes) else digest
     folder = Path(elsewhere) if elsewhere else folder
     _fix_sizes(model.graph, edits)
     _replace_weights(model.graph, edits)
     read = partial(import_proto, model, folder)
-    return model, obtain(digest, read, folder, origin.options).program
+    return model, obtain(digest, read, folder, origin.with_audience()).program
 
 
 def _fix_sizes(graph: onnx.GraphProto, edits: Edits) -> None:

@@ -84,14 +84,15 @@ class Measured:
     def _decide(self, inputs: Sequence[Any], symbols: Symbols, watch: Watch) -> None:
         kept = {each.timings.winning_plan: each.routine for each in self._decisions.values()}
         trial = Trial(self._choices, kept, inputs, symbols, watch)
-        root, key = self._choices.options.cache_dir, self._key(inputs)
-        if root and (content := Folder(root).read_json("timings", key)):
+        options, key = self._choices.options, self._key(inputs)
+        cache = Folder(options.cache_dir, options.is_model_public) if options.cache_dir else None
+        if cache and (content := cache.read_json("timings", key)):
             timings = Timings(**content)
         else:
             timings = trial.measure()
             # A backend that was left out has been warned of, and may work the next time.
-            if root and timings.race.keys() >= self._choices.backends.keys():
-                Folder(root).write_json("timings", key, asdict(timings))
+            if cache and timings.race.keys() >= self._choices.backends.keys():
+                cache.write_json("timings", key, asdict(timings))
         decision = _Decision(_elements(inputs), timings, trial.winner(timings))
         # A new dict, since other threads may be reading the old one.
         self._decisions = {**self._decisions, _signature(inputs): decision}

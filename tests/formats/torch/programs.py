@@ -1,7 +1,5 @@
 """Exports plain functions, and compares what Plait makes of them with eager PyTorch."""
 
-import io
-
 import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
@@ -21,9 +19,9 @@ def exported(module, *examples, sizes=None, **options):
         return torch.export.export(module, examples, dynamic_shapes=sizes, **options)
 
 
-def saved(program):
-    torch.export.save(program, buffer := io.BytesIO())
-    return buffer.getvalue()
+def saved(program, folder):
+    torch.export.save(program, path := folder / "saved.pt2")
+    return path
 
 
 def assert_agrees(model, module, *inputs):

@@ -29,9 +29,11 @@ def branching(self, x):
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
-def test_data_chooses_a_branch_that_captures_weights_and_values(backend):
+def test_data_chooses_a_branch_that_captures_weights_and_values(backend, tmp_path):
     module = module_of(branching, layer=torch.nn.Linear(3, 3))
-    model = plait.load(saved(exported(module, X, sizes=ROWS)), backends=[backend], strict=True)
+    model = plait.load(
+        saved(exported(module, X, sizes=ROWS), tmp_path), backends=[backend], strict=True
+    )
     assert_agrees(model, module, X)
     assert_agrees(model, module, -X[:3])
 
@@ -77,7 +79,7 @@ def test_branches_give_different_sizes():
     assert_agrees(model, module, -X)
 
 
-def test_a_loop_with_a_branch_inside_runs_as_often_as_data_says():
+def test_a_loop_with_a_branch_inside_runs_as_often_as_data_says(tmp_path):
     def forward(self, x, limit):
         def trip(count, y):
             return count + 1, torch.cond(count % 2 == 0, lambda y: y + x, self.layer, (y,))
@@ -85,7 +87,7 @@ def test_a_loop_with_a_branch_inside_runs_as_often_as_data_says():
         return while_loop(lambda count, _: count < limit, trip, (torch.tensor(0), x.clone()))
 
     module = module_of(forward, layer=torch.nn.Linear(3, 3))
-    model = plait.load(saved(exported(module, X, torch.tensor(2), sizes=(*ROWS, None))))
+    model = plait.load(saved(exported(module, X, torch.tensor(2), sizes=(*ROWS, None)), tmp_path))
     for limit in (0, 1, 5):
         assert_agrees(model, module, X[:3], torch.tensor(limit))
 

@@ -14,6 +14,7 @@ import torch
 from torch.export import Dim
 
 import plait
+import plait.ort
 from plait.formats import hub, import_model
 from tests.formats.torch.programs import assert_agrees, exported, module_of, saved
 
@@ -49,8 +50,10 @@ def counter():
 
 
 @pytest.fixture(scope="module")
-def content():
-    return saved(exported(layer(), X, sizes=({0: Dim("batch")},)))
+def content(tmp_path_factory):
+    return saved(
+        exported(layer(), X, sizes=({0: Dim("batch")},)), tmp_path_factory.mktemp("program")
+    ).read_bytes()
 
 
 def shapes(specs):
@@ -64,13 +67,13 @@ def python(code, *arguments):
 
 
 @pytest.mark.parametrize("form", ["program", "file"])
-def test_nested_inputs_and_outputs_are_flattened_and_constants_drop_out(form):
+def test_nested_inputs_and_outputs_are_flattened_and_constants_drop_out(form, tmp_path):
     def forward(self, x, extra, factor, *rest, pair):
         return {"sum": x * factor + extra["a"][1], "more": (rest[0] + pair.right, None, 7)}
 
     arguments, pair = (X, {"a": [X + 1, X + 2]}, 3, X + 3), Pair(X + 4, X + 5)
     program = exported(module_of(forward), *arguments, kwargs={"pair": pair})
-    model = plait.load(program if form == "program" else saved(program))
+    model = plait.load(program if form == "program" else saved(program, tmp_path))
     names = ["x", "extra.a.0", "extra.a.1", "rest_0", "pair.left", "pair.right"]
     assert [spec.name for spec in model.inputs] == names
     results = model.run({name: X + number for number, name in enumerate(names)})
@@ -81,14 +84,14 @@ def test_nested_inputs_and_outputs_are_flattened_and_constants_drop_out(form):
 
 
 @pytest.mark.parametrize("form", ["program", "strict", "file"])
-def test_derived_sizes_and_ranges_are_checked(form):
+def test_derived_sizes_and_ranges_are_checked(form, tmp_path):
     def forward(self, double, x, longer):
         return double.reshape(-1, 2).sum(1) + x + longer[1:]
 
     n, module = Dim("n", min=3, max=9), module_of(forward)
     sizes = {0: 2 * n}, {0: n}, {0: n + 1}
     program = exported(module, *map(torch.rand, (8, 4, 5)), sizes=sizes, strict=form == "strict")
-    model = plait.load(saved(program) if form == "file" else program)
+    model = plait.load(saved(program, tmp_path) if form == "file" else program)
     if form == "program":
         assert shapes(model.inputs) == {"double": ("2*n",), "x": ("n",), "longer": ("n + 1",)}
         assert shapes(model.outputs) == {"output": ("n",)}
@@ -104,19 +107,21 @@ def test_derived_sizes_and_ranges_are_checked(form):
             model(*map(torch.rand, lengths))
 
 
-def test_a_size_that_no_input_shows_by_itself():
+def test_a_size_that_no_input_shows_by_itself(tmp_path):
     module = module_of(lambda self, x: x[1:].reshape(-1, 2).sum(1))
-    model = plait.load(saved(exported(module, torch.rand(9), sizes=({0: 2 * Dim("n") + 1},))))
+    model = plait.load(
+        saved(exported(module, torch.rand(9), sizes=({0: 2 * Dim("n") + 1},)), tmp_path)
+    )
     assert_agrees(model, module, torch.rand(13))
     with pytest.raises(plait.InputError, match="must be 11, not 12"):
         model(torch.rand(12))
 
 
 @pytest.mark.parametrize("strict", [False, True])
-def test_what_tracing_assumed_of_a_size_is_checked(strict):
+def test_what_tracing_assumed_of_a_size_is_checked(strict, tmp_path):
     module = module_of(lambda self, d: d["x"] + 1 if d["x"].shape[0] % 3 == 1 else -d["x"])
     program = exported(module, {"x": X}, sizes=({"x": {0: Dim.AUTO}},), strict=strict)
-    model = plait.load(saved(program))
+    model = plait.load(saved(program, tmp_path))
     assert shapes(model.inputs) == {"d.x": ("d.x[0]", 3)}
     assert_agrees(model, module, {"x": torch.rand(7, 3)})
     with pytest.raises(plait.InputError, match=r"exported for .*% 3"):
@@ -204,10 +209,15 @@ def test_a_file_needs_none_of_its_classes_and_from_the_cache_no_torch(tmp_path, 
     assert python(code, path, tmp_path) == "['logits', 'hidden.0'] False\n"
 
 
-def test_without_torch_the_error_says_how_to_get_it(monkeypatch, content):
+def load_file(folder, content):
+    (path := folder / "model.pt2").write_bytes(content)
+    return plait.load(path)
+
+
+def test_without_torch_the_error_says_how_to_get_it(monkeypatch, tmp_path, content):
     monkeypatch.setitem(sys.modules, "torch", None)
     with pytest.raises(plait.UnsupportedError, match=r"pip install torch"):
-        plait.load(content, cache_dir=False)
+        load_file(tmp_path, content)
 
 
 def with_entry(content, ending, change):
@@ -230,31 +240,34 @@ def test_damage_is_a_model_error(tmp_path, content):
         (with_entry(content, "weight_0", lambda data: data[:4]), "damaged"),
         (checkpoint.getvalue(), "torch.export.save"),
     ]:
-        (path := tmp_path / "model.pt2").write_bytes(damaged)
         with pytest.raises(plait.ModelError, match=complaint):
-            plait.load(path)
+            load_file(tmp_path, damaged)
     with pytest.raises(plait.ModelError, match=r"cannot read .*absent"):
         plait.load(tmp_path / "absent.pt2")
 
 
-def test_pickles_are_not_read(content):
-    plait.load(with_entry(content, "sample_inputs/model.pt", lambda _: b"no pickle"))
+def test_pickles_are_not_read(tmp_path, content):
+    load_file(tmp_path, with_entry(content, "sample_inputs/model.pt", lambda _: b"no pickle"))
     pickled = with_entry(
         content,
         "weights_config.json",
         lambda text: text.replace(b'pickle": false', b'pickle": true'),
     )
     with pytest.raises(plait.UnsupportedError, match=r"'linear\.weight' as a pickle"):
-        plait.load(pickled)
+        load_file(tmp_path, pickled)
     unflagged = b'{"config": {"thing": {"path_name": "opaque_obj_0", "use_pickle": false}}}'
     with pytest.raises(plait.UnsupportedError, match="'thing' as a pickle"):
-        plait.load(with_entry(content, "constants_config.json", lambda _: unflagged))
+        load_file(tmp_path, with_entry(content, "constants_config.json", lambda _: unflagged))
 
 
 def test_a_file_is_read_as_a_program_only_when_it_is_named_as_one(tmp_path, content):
     (tmp_path / "model.onnx").write_bytes(content)
     with pytest.raises(plait.ModelError, match="ONNX"):
         plait.load(tmp_path / "model.onnx")
+    load_file(tmp_path, content)  # Its being in the cache changes nothing.
+    for load in (plait.load, plait.ort.InferenceSession):
+        with pytest.raises(plait.ModelError, match=r"only as a path that ends in \.pt2"):
+            load(content)
     files = ("model.pt2",)
     assert hub._model_file(hub.parse_address("hf://org/repo/model.pt2"), files) == "model.pt2"
     with pytest.raises(plait.ModelError, match=r"name one .*\n  hf://org/repo/model.pt2"):

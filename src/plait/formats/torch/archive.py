@@ -24,9 +24,9 @@ _GRAPH = "models/model.json"
 _PLAIN_CONTAINERS = (None, "builtins.tuple", "builtins.list", "builtins.dict")
 
 
-def read_program(source: Path | bytes) -> ExportedProgram:
+def read_program(path: Path) -> ExportedProgram:
     try:
-        with zipfile.ZipFile(io.BytesIO(source) if isinstance(source, bytes) else source) as file:
+        with zipfile.ZipFile(path) as file:
             copy = _essentials(file)
         return _mended(load_pt2(copy).exported_programs["model"])
     except PlaitError:
