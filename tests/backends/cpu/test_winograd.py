@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from numpy.lib.stride_tricks import sliding_window_view
 
 import plait
 from plait.cli.comparison.agreement import relative_error
@@ -41,6 +42,31 @@ def test_special_values_stay_in_the_windows_that_hold_them(side, special):
     source = model(PADDED, x="float32[1, 8, 13, 10]", W=weights)
     found, expected = (plait.load(source, backends=[name])(x) for name in ("cpu", "reference"))
     np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("fill", [-9999, 1e6, 1e20, -3e38])
+@pytest.mark.parametrize("channels", [8, 70])
+def test_missing_data_changes_nothing_outside_its_windows(side, fill, channels):
+    weights = noise(19, channels, 3, 3) / np.float32(3 * channels**0.5)
+    loaded = plait.load(model(PADDED, x=f"float32[1, {channels}, h, w]", W=weights))
+    for extent in (9, 10, 11, 12):
+        x = noise(1, channels, extent, extent) + 1
+        clean, pixels = loaded(x), np.arange(extent**2).reshape(extent, extent)
+        lone = [(channels - 1, pixels == pixel) for pixel in pixels.flat]
+        scattered = [(0, noise(extent, extent, seed=seed) > 1.2) for seed in range(9)]
+        coasts = [(slice(None), pixels % extent > edge) for edge in range(2, 8)]
+        for channel, is_missing in lone + scattered + coasts:
+            marked = x.copy()
+            marked[0, channel][..., is_missing] = fill
+            is_touched = sliding_window_view(np.pad(is_missing, 1), (3, 3)).any(axis=(2, 3))
+            assert abs(loaded(marked) - clean)[..., ~is_touched].max() < 1e-4
+
+
+def test_an_outlier_leaves_zeros_as_they_are(side):
+    x = np.zeros((1, 8, 8, 8), "f4")
+    x[0, 0, 0, 0] = 1e6
+    found = plait.load(model(PADDED, x="float32[1, 8, 8, 8]", W=noise(16, 8, 3, 3)))(x)
+    assert found[..., :2, :2].all() and np.count_nonzero(found) == 16 * 4
 
 
 def test_error_bound(side):

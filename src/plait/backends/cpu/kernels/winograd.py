@@ -1,23 +1,27 @@
 """3 × 3 convolution by Winograd's method: 16 products for 2 × 2 results, or 36 for 4 × 4.
 
 A patch of pixels and the filters are each transformed into so many points. At each point the
-channels meet in an ordinary product, and the sums are transformed back. That would spread a NaN or
-an infinity over the whole patch, so one that has any is computed again, directly.
+channels meet in an ordinary product, and the sums are transformed back. So each result has errors
+in proportion to the whole patch. One with a NaN, an infinity or an outlier, such as the value that
+marks missing data, is therefore computed again, directly.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import reduce
 
 import numpy as np
 
 from plait.backends.cpu.dsl import Expr, Index, Kernel, View, narrow
+from plait.backends.cpu.dsl.view import Count
 from plait.backends.cpu.formula import Formula
 from plait.backends.cpu.kernels.elementwise import Epilogue
+from plait.backends.cpu.kernels.patch import Patch, widened
 from plait.backends.cpu.kernels.product import multiply, prefetcher
 from plait.backends.cpu.kernels.tiling import Tiling, patches_per_item
-from plait.ir import F32, Array, dims
+from plait.ir import BOOL, F32, Array, dims
 
 # The larger patch interpolates at 0, ±A, ±B and infinity. These round less than ±1 and ±2 do.
 _A, _B = 0.625, 1.5
@@ -95,25 +99,22 @@ def winograd(
     # A spare point keeps the patches out of each other's cache sets.
     points = k.scratch(block, size**2 + 1, dims.round_up(channels, k.lanes), dtype=x.dtype)
     sums, results = k.scratch(block, size**2 + 1, panel_width), k.scratch(side, side, panel_width)
+    outliers = k.scratch(block, dtype=BOOL)
 
-    def widened(pixel: Expr) -> Expr:
-        return narrow.from_bfloat(pixel) if is_narrow else pixel
+    def transform(patch: Patch, target: View) -> Expr:
+        """Fills `target`, and gives the patch's sum of squares in each lane."""
+        (lines, xs), squares = patch.lines(), k.tile(size, 1)
 
-    def transform(patch: Sequence[Index], target: View) -> None:
-        # Past the edge, any pixel will do for the results that are not written.
-        ys, xs = (
-            [start + i if i < 3 or whole else k.minimum(start + i, extent - 1) for i in range(size)]
-            for start, extent, whole in (
-                (patch[1] * side, x.shape[1], height % side == 0),
-                (patch[2] * side, x.shape[2], width % side == 0),
-            )
-        )
-        lines = [x.at(patch[0], y).opaque() for y in ys]
-        for c in k.range(0, channels, k.lanes):
-            count = None if channels % k.lanes == 0 else channels - c
-            pixels = ([widened(line.vector(i, c, count=count)) for i in xs] for line in lines)
-            for i, j, value in _both_ways(_to_points, pixels):
+        def read(y: int, c: Index, count: Count) -> list[Expr]:
+            pixels = [widened(lines[y].vector(i, c, count=count)) for i in xs]
+            for pixel in pixels:
+                squares[y, 0] = k.fma(pixel, pixel, squares[y, 0])
+            return pixels
+
+        for c, count in patch.channel_vectors():
+            for i, j, value in _both_ways(_to_points, (read(y, c, count) for y in range(size))):
                 target.store(i * size + j, c, value=narrow.to_bfloat(value) if is_narrow else value)
+        return reduce(Expr.__add__, (squares[y, 0] for y in range(size)))
 
     def transform_back(source: View, used: Index) -> Expr:
         """Fills `results`, and tells whether any is not finite."""
@@ -126,25 +127,14 @@ def winograd(
                     total.value += value
         return k.across(total.value * 0, Expr.__add__).is_nan()
 
-    def directly(corner: View, rows: Index, across: Index, first_column: Index) -> None:
-        for i, j in k.indices((rows, across)):
-            for c in k.range(0, k.minimum(columns - first_column, panel_width), k.lanes):
-                total, left = k.variable(k.splat(0)), columns - first_column - c
-                for tap_y, tap_x, channel in k.indices((3, 3, channels)):
-                    pixel = k.splat(corner[i + tap_y, j + tap_x, channel])
-                    weights = filters.vector(tap_y, tap_x, channel, first_column + c, count=left)
-                    total.value = k.fma(widened(pixel), weights, total.value)
-                results.store(i, j, c, value=total.value)
-
-    def finish_patch(patch: Sequence[Index], source: View, first_column: Index) -> None:
-        image, top, left = patch[0], patch[1] * side, patch[2] * side
-        rows, across = k.minimum(height - top, side), k.minimum(width - left, side)
+    def finish_patch(patch: Patch, source: View, has_outlier: Expr, first_column: Index) -> None:
         is_whole = columns % panel_width == 0
         used = panel_width if is_whole else k.minimum(columns - first_column, panel_width)
-        with k.when(transform_back(source, used)):
-            directly(x.at(image).starting(top, left).opaque(), rows, across, first_column)
-        finish = Epilogue(formula, out, operands).at(image).starting(top, left, first_column)
-        for i, j in k.indices((rows, across)):
+        with k.when(transform_back(source, used) | has_outlier):
+            patch.convolve_directly(results, filters.starting(0, 0, 0, first_column), used)
+        finish = Epilogue(formula, out, operands).at(patch.image)
+        finish = finish.starting(patch.top, patch.left, first_column)
+        for i, j in k.indices((patch.rows, patch.columns)):
             pixel, values = finish.at(i, j).opaque(), results.at(i, j).opaque()
             for c in range(0, tiling.vectors * k.lanes, k.lanes):
                 pixel(c, value=values.vector(c), count=None if is_whole else used - c)
@@ -155,7 +145,8 @@ def winograd(
         first, end = k.block(number, block, patches)
         count = k.lift(end - first)
         for i in k.range(count):
-            transform(k.unravel(first + i, grid), points.at(i).opaque())
+            patch = Patch(k, x, k.unravel(first + i, grid), side)
+            outliers[i] = patch.has_outlier(transform(patch, points.at(i).opaque()))
         for panel in k.range(*k.block(part, share, panel_count)):
             for point in k.range(size**2):
                 weights = panels.at(panel).starting(point * words)
@@ -167,4 +158,5 @@ def winograd(
                     for i, j in acc.cells():
                         sums.starting(row, point).store(i, 0, j * k.lanes, value=acc[i, j])
             for i in k.range(count):
-                finish_patch(k.unravel(first + i, grid), sums.at(i).opaque(), panel * panel_width)
+                patch = Patch(k, x, k.unravel(first + i, grid), side)
+                finish_patch(patch, sums.at(i).opaque(), outliers[i], panel * panel_width)
