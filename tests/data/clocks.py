@@ -27,13 +27,12 @@ class Clocks:
         )
         clocks = self
 
-        class Condition(threading.Condition):
+        class Alarm(background.Alarm):
             def wait(self):
                 clocks._pass(1)
                 return super().wait()
 
-        threads = SimpleNamespace(**vars(threading) | {"Condition": Condition})
-        monkeypatch.setattr(background, "threading", threads)
+        monkeypatch.setattr(background, "Alarm", Alarm)
         monkeypatch.setattr(background, "perf_counter", simulated.perf_counter)
         monkeypatch.setattr(node, "perf_counter", simulated.perf_counter)
         monkeypatch.setattr(node, "thread_time", simulated.thread_time)

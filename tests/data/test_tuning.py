@@ -88,8 +88,8 @@ def after_rounds(count, iterator, clocks):
     for _ in range(count):
         for _ in itertools.islice(iterator, 100):
             clocks.compute(1e-4)
-        iterator._tuner._measure()
-        iterator._tuner._retune()
+        iterator._iteration.tuner._measure()
+        iterator._iteration.tuner._retune()
     return iterator.stats().stages[-1]
 
 
@@ -118,12 +118,12 @@ def test_idle_threads_leave_when_the_tuner_wants_none(stage):
         return range(99)
 
     with iter(getattr(data.from_items(range(99)), stage)(together)) as iterator:
-        iterator._root.threads = 8
+        iterator._iteration.root.threads = 8
         next(iterator)
-        (crew,) = iterator._run.backgrounds
+        (crew,) = iterator._iteration.run.backgrounds
         until(lambda: crew._idle == 8)
         with crew.lock:
-            iterator._root.threads = 0
+            iterator._iteration.root.threads = 0
             crew.recruit()
         until(lambda: not pipeline_threads())
         assert len(list(itertools.islice(iterator, 50))) == 50
@@ -134,11 +134,11 @@ def test_a_settled_tuner_sleeps_until_the_workload_changes(monkeypatch, clocks):
     wait, naps = [0], []
     with iter(ENDLESS.map(lambda _: clocks.wait(wait[0]))) as iterator:
         list(itertools.islice(iterator, 100))
-        alarm = iterator._run.alarm
+        alarm = iterator._iteration.run.alarm
         sleep = alarm.wait
         # Once it would sleep for a second, only the alarm wakes it.
         monkeypatch.setattr(alarm, "wait", lambda s: naps.append(s) or sleep(600 if s > 1 else 0))
-        threading.Thread.start(iterator._tuner)
+        threading.Thread.start(iterator._iteration.tuner)
         until(lambda: naps and naps[-1] > 1)
         assert iterator.stats().stages[-1].parallelism == 1
         wait[0] = 0.1
@@ -263,7 +263,7 @@ def test_if_the_tuner_fails_the_data_keep_flowing(monkeypatch):
         iterator = iter(ENDLESS.map(abs))
         assert not pipeline_threads()
         next(iterator)
-        until(lambda: not pipeline_threads())
+        until(lambda: iterator._iteration.tuner.ident and not pipeline_threads())
     assert list(itertools.islice(iterator, 3)) == [1, 2, 3]
 
 

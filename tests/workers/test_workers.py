@@ -274,7 +274,7 @@ def test_closing_lets_a_call_finish_and_ends_every_worker():
     loaded, feeds = endless()
     with ThreadPoolExecutor(1) as thread:
         call = thread.submit(loaded.run, feeds, timeout=1)
-        until(lambda: not loaded._workers._idle)
+        until(lambda: loaded._workers._posts[0].lease.locked())
         loaded.close()
         assert len(workers()) == 1
         assert isinstance(call.exception(), plait.DeadlineError)

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from copy import copy
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain, repeat
+from typing import cast
 
 from plait.errors import DeadlineError
 from plait.ir import Sources
@@ -45,6 +48,17 @@ class Probe:
         self.set_up_at = time.perf_counter()
 
 
+class _Turn:
+    """Enters and leaves in C code, as a lock does, so that no interrupt leaves the lock held."""
+
+    __slots__ = "__enter__", "__exit__"
+
+    def __init__(self, lock: threading.Lock, next_wait: Callable[[], float]) -> None:
+        waits = chain([0.0], iter(next_wait, None))
+        self.__enter__ = partial(any, map(lock.acquire, repeat(True), waits))
+        self.__exit__ = lock.__exit__
+
+
 class Watch:
     """Whatever may run for long calls `check` every so often."""
 
@@ -71,16 +85,13 @@ class Watch:
 
     def turn(self, lock: threading.Lock) -> AbstractContextManager[object]:
         """Holds the lock. The wait for it counts towards the timeout."""
-        return self._watched_turn(lock) if self.is_armed else lock
+        if not self.is_armed:
+            return lock
+        return cast("AbstractContextManager[object]", _Turn(lock, self._next_wait))
 
-    @contextmanager
-    def _watched_turn(self, lock: threading.Lock) -> Iterator[None]:
-        while not lock.acquire(timeout=_POLL_SECONDS):
-            self.check()
-        try:
-            yield
-        finally:
-            lock.release()
+    def _next_wait(self) -> float:
+        self.check()
+        return _POLL_SECONDS
 
     def renewed(self) -> Watch:
         """The same watch, with its whole timeout ahead of it."""

@@ -22,7 +22,8 @@ def saved(stage: Stage, seed: int, state: State) -> dict[str, Any]:
         raise unreplayable
 
     try:
-        content = {"pipeline": _identities(stage), "seed": seed, "state": state}
+        identities = [each.identity() for each in stage.chain()]
+        content = {"pipeline": identities, "seed": seed, "state": state}
         text = json.dumps(content, default=refuse, sort_keys=True)
     except Unreplayable as reason:
         raise UnsupportedError(f"this pipeline can have no checkpoint: {reason}") from None
@@ -40,17 +41,14 @@ def restored(stage: Stage, checkpoint: Mapping[str, Any]) -> tuple[int, State]:
     text = json.dumps(content, sort_keys=True, default=repr)
     if checkpoint.get("checksum") != _checksum(text):
         raise InputError("the checkpoint is damaged: its checksum does not match")
-    here = saved(stage, 0, None)["pipeline"]
-    for theirs, ours in zip_longest(checkpoint["pipeline"], here, fillvalue="nothing"):
-        if theirs != ours:
+    here = zip_longest(checkpoint["pipeline"], saved(stage, 0, None)["pipeline"], stage.chain())
+    for theirs, ours, each in here:
+        if theirs != ours and not (theirs and each and each.accepts(theirs, checkpoint["seed"])):
             raise InputError(
-                f"the checkpoint is of another pipeline: it has {theirs} where this has {ours}"
+                f"the checkpoint is of another pipeline: it has {theirs or 'nothing'} "
+                f"where this has {ours or 'nothing'}"
             )
     return checkpoint["seed"], json.loads(text)["state"]
-
-
-def _identities(stage: Stage) -> list[str]:
-    return [*(_identities(stage.input) if stage.input else ()), stage.identity()]
 
 
 def _checksum(text: str) -> str:

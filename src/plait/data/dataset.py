@@ -74,11 +74,7 @@ class Dataset(Described):
         return DatasetIterator(self._stage, self._settings)
 
     def __repr__(self) -> str:
-        labels, stage = [self._stage.label], self._stage.input
-        while stage:
-            labels.insert(0, stage.label)
-            stage = stage.input
-        return f"<Dataset {'.'.join(labels)}>"
+        return f"<Dataset {'.'.join(stage.label for stage in self._stage.chain())}>"
 
     @property
     def cardinality(self) -> Cardinality:
@@ -172,7 +168,7 @@ class Dataset(Described):
         return self._then(selection.Skip(self._stage, whole("count", count, 0)))
 
     def shard(self, count: int, index: int) -> Dataset:
-        """Every `count`th element, from number `index` on."""
+        """Every `count`th element, from number `index` on. A `shuffle` before it needs a seed."""
         count = whole("count", count)
         return self._then(selection.Shard(self._stage, count, whole("index", index, 0, count - 1)))
 
@@ -183,7 +179,7 @@ class Dataset(Described):
     def infer(self, model: Any) -> Dataset:
         """Runs a model on each element. An array or a tuple gives what calling the model gives.
 
-        A dict gives a dict of the outputs, and of its own entries that are not inputs.
+        A mapping gives a dict of the outputs, and of its own entries that are not inputs.
         A stateful model gets the elements one at a time and in order, and allows no checkpoint.
         """
         kind = mapping.InferInTurn if getattr(model, "stateful", False) else mapping.Infer

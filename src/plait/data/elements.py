@@ -1,33 +1,39 @@
-"""Elements: tuples and dicts, nested to any depth, around arrays and other leaves."""
+"""Elements: tuples and mappings, nested to any depth, around arrays and other leaves."""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.lib.npyio import NpzFile
 
 from plait.errors import InputError
 
 _NUMERIC = (np.ndarray, np.generic, int, float, complex, list)
+# Asking these spares the slow question whether something is a `Mapping`.
+_COMMON_LEAVES = frozenset({np.ndarray, int, float, str, bytes, list})
 
 
 def combine(function: Callable[[Sequence[Any]], Any], elements: Sequence[Any]) -> Any:
-    """An element of their common structure, whose leaves `function` makes from all of theirs."""
+    """An element of their common structure, whose leaves `function` makes from all of theirs.
+
+    Each mapping becomes a dict.
+    """
     first = elements[0]
     form = _form(first)
     for other in elements:
-        if (form is not None or isinstance(other, tuple | dict)) and _form(other) != form:
+        if (form is not None or type(other) is not type(first)) and _form(other) != form:
             raise InputError(
                 f"elements differ in structure: {_outline(first)} and {_outline(other)}"
             )
-    if isinstance(first, dict):
+    if form is None:
+        return function(elements)
+    if not isinstance(first, tuple):
         return {key: combine(function, [each[key] for each in elements]) for key in first}
-    if isinstance(first, tuple):
-        parts = [combine(function, column) for column in zip(*elements, strict=True)]
-        return type(first)(*parts) if hasattr(first, "_fields") else tuple(parts)
-    return function(elements)
+    parts = [combine(function, column) for column in zip(*elements, strict=True)]
+    return type(first)(*parts) if hasattr(first, "_fields") else tuple(parts)
 
 
 def map_leaves(function: Callable[[Any], Any], element: Any) -> Any:
@@ -35,10 +41,10 @@ def map_leaves(function: Callable[[Any], Any], element: Any) -> Any:
 
 
 def leaves(element: Any) -> list[Any]:
-    if isinstance(element, tuple | dict):
-        parts = element.values() if isinstance(element, dict) else element
-        return [leaf for part in parts for leaf in leaves(part)]
-    return [element]
+    if _form(element) is None:
+        return [element]
+    parts = element if isinstance(element, tuple) else element.values()
+    return [leaf for part in parts for leaf in leaves(part)]
 
 
 def size_of(element: Any, depth: int = 2) -> int:
@@ -51,9 +57,11 @@ def size_of(element: Any, depth: int = 2) -> int:
         return int(element.base.nbytes if is_sole and element.base is not None else element.nbytes)
     if isinstance(element, int | float | str | bytes):
         return sys.getsizeof(element)
-    if isinstance(element, tuple | list | dict):
-        parts = element.values() if isinstance(element, dict) else element
-        return sum(size_of(part, depth) for part in parts)
+    if isinstance(element, tuple | list):
+        return sum(size_of(part, depth) for part in element)
+    # An archive holds none of its arrays, and asking for them would read it all.
+    if isinstance(element, dict | Mapping) and not isinstance(element, NpzFile):
+        return sum(size_of(part, depth) for part in element.values())
     if isinstance(size := getattr(element, "nbytes", None), int):
         return size
     if hasattr(element, "getbands"):  # An image of Pillow's, which takes up to four bytes a pixel.
@@ -118,12 +126,17 @@ def padded(column: Sequence[Any], fill: Any) -> Any:
 
 
 def _form(element: Any) -> object:
+    """A mapping's keys, a tuple's length, or None for a leaf."""
+    if type(element) in _COMMON_LEAVES:
+        return None
     if isinstance(element, dict):
         return element.keys()
-    return len(element) if isinstance(element, tuple) else None
+    if isinstance(element, tuple):
+        return len(element)
+    return set(element) if isinstance(element, Mapping) else None
 
 
 def _outline(element: Any) -> str:
-    if isinstance(element, dict):
-        return f"a dict of {list(element)}"
+    if isinstance(element, Mapping):
+        return f"a mapping of {list(element)}"
     return f"a tuple of {len(element)}" if isinstance(element, tuple) else type(element).__name__

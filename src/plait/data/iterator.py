@@ -2,25 +2,61 @@
 
 from __future__ import annotations
 
+import math
 import os
 import threading
 import time
-import weakref
 from collections.abc import Mapping
-from contextlib import suppress
+from functools import partial
 from typing import Any, Self
 
 from plait.allowance import available_memory
 from plait.data import checkpoint
 from plait.data.node import Node
 from plait.data.settings import Settings
-from plait.data.stage import Run, Scope, Stage, State, Stopped
+from plait.data.stage import Item, Run, Scope, Stage, State, Stopped, close_items, position
 from plait.data.stats import Stats, stats_of
 from plait.data.tuning.tuner import Tuner
 from plait.errors import PlaitError
+from plait.interrupts import Finalizer
 
 # How long closing waits for calls of the user's functions, which nothing can interrupt.
 _PARTING_SECONDS = 0.5
+
+
+class _Iteration:
+    """All that a checkpoint replaces, so that loading one is a single assignment."""
+
+    def __init__(self, stage: Stage, settings: Settings, seed: int, state: State) -> None:
+        self.run = run = Run(seed, settings.ram_budget or available_memory() / 2)
+        self.root, self.consumer = run.node(stage), Node("consumer", None, run.alarm.ring)
+        self.tuner = Tuner(run, self.root, self.consumer, settings)
+        self.state, self.given = state, float(position(state))
+        self.taking, self.owner, self.failure = threading.RLock(), os.getpid(), ""
+        shut_down = partial(_shut_down, run, self.tuner, self.owner)
+        self.finalizer = Finalizer(self, shut_down, 2 * _PARTING_SECONDS)
+        self._items = Scope(run, stage, self.root).open(state)
+        self._left_at: tuple[float, float, int] | None = None
+
+    def take(self) -> Item:
+        if self.failure:
+            raise PlaitError(f"the iteration ended with {self.failure}: go on from a checkpoint")
+        if self._left_at:
+            consumer = self.consumer
+            consumer.made += 1
+            consumer.wall += time.perf_counter() - self._left_at[0]
+            if self._left_at[2] == threading.get_ident():
+                consumer.cpu += time.thread_time() - self._left_at[1]
+        elif not self.run.is_closed:
+            self.run.start(self.tuner, self.tuner.give_up)
+        item = next(self._items)
+        self._left_at = time.perf_counter(), time.thread_time(), threading.get_ident()
+        return item
+
+    def close(self) -> None:
+        self.run.is_closed = True  # At once, since the finalizer may have to wait for the lock.
+        self.finalizer()
+        close_items(self._items)
 
 
 class DatasetIterator:
@@ -28,69 +64,54 @@ class DatasetIterator:
 
     def __init__(self, stage: Stage, settings: Settings) -> None:
         self._stage, self._settings = stage, settings
-        self._taking = threading.RLock()
-        self._open(int.from_bytes(os.urandom(6)), None)
-
-    def _open(self, seed: int, state: State) -> None:
-        self._run = run = Run(seed, self._settings.ram_budget or available_memory() / 2)
-        self._root, self._consumer = run.node(self._stage), Node("consumer", None, run.alarm.set)
-        self._state, self._items = state, Scope(run, self._stage, self._root).open(state)
-        self._tuner = Tuner(run, self._root, self._consumer, self._settings)
-        self._left_at: tuple[float, float, int] | None = None
-        self._owner, self._failure = os.getpid(), ""
-        self._close = weakref.finalize(self, _shut_down, run, self._tuner, self._owner)
+        self._iteration = _Iteration(stage, settings, int.from_bytes(os.urandom(6)), None)
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Any:
-        if os.getpid() != self._owner:
+        iteration, state = self._iteration, None
+        if os.getpid() != iteration.owner:
             raise PlaitError("an iterator does not survive a fork: make one in the new process")
-        with self._taking:
-            if self._failure:
-                raise PlaitError(
-                    f"the iteration ended with {self._failure}: go on from a checkpoint"
-                )
-            if self._left_at:
-                consumer = self._consumer
-                consumer.made += 1
-                consumer.wall += time.perf_counter() - self._left_at[0]
-                if self._left_at[2] == threading.get_ident():
-                    consumer.cpu += time.thread_time() - self._left_at[1]
-            elif not self._run.is_closed:
-                self._tuner.start()
-            try:
-                element, self._state = next(self._items)
-            except BaseException as error:
-                self.close()
-                if isinstance(error, Stopped):
-                    raise StopIteration from None
-                if not isinstance(error, StopIteration):
-                    self._failure = type(error).__name__  # More calls must not look like the end.
-                raise
-            self._left_at = time.perf_counter(), time.thread_time(), threading.get_ident()
+        try:
+            with iteration.taking:
+                before = iteration.state
+                element, state = iteration.take()
+            # Nothing from here on is a call, so no signal handler runs between the checkpoint's
+            # moving and the element's return. Another thread may have moved it further already.
+            if state[0] > iteration.given:
+                iteration.state, iteration.given = state, state[0]
             return element
+        except (StopIteration, Stopped):
+            iteration.close()
+            raise StopIteration from None
+        except BaseException as error:
+            if state:  # The element is dropped, so no other thread may move past it.
+                iteration.state, iteration.given = before, math.inf
+            # More calls must not look like the end.
+            iteration.failure = iteration.failure or error.__class__.__name__
+            iteration.close()
+            raise
 
     def state_dict(self) -> dict[str, Any]:
         """A checkpoint, just after the last element that was returned. It is plain JSON."""
-        return checkpoint.saved(self._stage, self._run.seed, self._state)
+        iteration = self._iteration
+        return checkpoint.saved(self._stage, iteration.run.seed, iteration.state)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a checkpoint of the same pipeline. Its parallelism may have been another."""
-        restored = checkpoint.restored(self._stage, state)
-        self.close()
-        with self._taking:
-            self._open(*restored)
+        restored = _Iteration(self._stage, self._settings, *checkpoint.restored(self._stage, state))
+        ended, self._iteration = self._iteration, restored
+        ended.close()
 
     def stats(self) -> Stats:
         """Each stage's cost and settings, and the bottleneck."""
-        return stats_of(self._run, self._root, self._consumer)
+        iteration = self._iteration
+        return stats_of(iteration.run, iteration.root, iteration.consumer)
 
     def close(self) -> None:
         """Stop every thread and process. `state_dict` and `stats` still work."""
-        self._close()
-        with suppress(ValueError):  # Another thread is inside, and is about to leave.
-            self._items.close()
+        self._iteration.close()
 
     def __enter__(self) -> Self:
         return self
@@ -107,11 +128,12 @@ def _shut_down(run: Run, tuner: Tuner, owner: int) -> None:
         for background in list(run.backgrounds):
             background.stop()
     tuner.is_dismissed.set()
-    run.alarm.set()
+    run.alarm.ring()
     for resource in list(run.resources.values()):
         resource.close()
     run.resources.clear()
     deadline = time.monotonic() + _PARTING_SECONDS
-    for thread in (tuner, *run.threads.copy()):
+    for thread in run.threads:
         if thread.is_alive() and thread is not threading.current_thread():
             thread.join(max(deadline - time.monotonic(), 0))
+    run.threads = []

@@ -54,7 +54,9 @@ class Node:
         self.wall = self.cpu = self.remote_cpu = 0.0
         self.least_idle = math.inf  # Of any one element, since the tuner last looked.
         self.size = 0.0  # Of a recent large element.
+        self.source_size = 0.0  # Of the input from which such a one was made, if that is known.
         self.is_held_by_gil = False
+        self.is_unseeded = False  # Whether it has given an order that no other process has.
         self.changed_at = 0, 0.0, 0.0  # The totals before the last element that was unusual.
         # Recent times outside this band wake the tuner.
         self.usual, self._recent = (0.0, math.inf), 0.0
@@ -80,13 +82,21 @@ class Node:
         return result
 
     def note_size(self, size: int) -> None:
-        """Growth counts at once, and shrinking by degrees."""
-        self.size = max(size, self.size + (size - self.size) / 8)
+        self.size = _recent(self.size, size)
+
+    def note_source_size(self, size: int) -> None:
+        self.source_size = _recent(self.source_size, size)
 
     @property
     def footprint(self) -> float:
         """What an element that is being worked on holds: first its input, and then its result."""
         return max(self.size, self.input.size if self.input else 0)
+
+    @property
+    def expected_size(self) -> float:
+        """The footprint of the next element. An input that has grown foretells a larger result."""
+        growth = self.input.size / self.source_size if self.input and self.source_size else 0
+        return max(self.footprint, self.size * growth)
 
     def children(self) -> list[Node]:
         return [*filter(None, [self.input]), *self.inner.copy().values()]
@@ -96,3 +106,8 @@ class Node:
         for child in self.children():
             yield from child.tree()
         yield self
+
+
+def _recent(size: float, latest: int) -> float:
+    """Growth counts at once, and shrinking by degrees."""
+    return max(latest, size + (latest - size) / 8)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import pickle
 import time
 import traceback
@@ -13,11 +14,12 @@ import cloudpickle
 import numpy as np
 
 from plait.backends.watch import UNWATCHED, Watch
-from plait.data.elements import leaves, map_leaves
 from plait.data.node import Node, discount
 from plait.data.stage import Stopped
 from plait.data.stages.function import Function
 from plait.errors import BackendError, InputError, warn
+from plait.interrupts import reraise_interrupt
+from plait.ordering import stateful_calls
 from plait.processes.process import Lost, Process
 from plait.processes.shared import SharedMemory
 
@@ -34,18 +36,22 @@ class Processes:
         try:
             return pickle.dumps(function)
         except Exception as error:
+            reraise_interrupt(error)
             raise InputError(f"{function.name} cannot be sent to a process: {error}") from None
 
     def apply(self, function: bytes, element: Any) -> Any:
         process = self._prepared(function)
         try:
-            (failure, form, cpu), results = self._ask(process, "apply", *_taken_apart(element))
+            (failure, form, cpu, calls), results = self._ask(
+                process, "apply", *_taken_apart(element)
+            )
             results = [x.copy() if type(x) is np.ndarray else x for x in results]
         finally:
-            if process.is_alive:
+            if process.is_ready:
                 self._idle.append(process)
         discount(0, -cpu)
         self._node.remote_cpu += cpu
+        stateful_calls.count += calls
         if failure:
             raise _restored(*failure)
         return _put_together(form, results)
@@ -59,16 +65,24 @@ class Processes:
         start = time.perf_counter()
         try:
             process = self._idle.pop()
-        except IndexError:
-            process = Process(f"{__name__}:Applier", SharedMemory.create(1))
-            self._all[process] = None
+        except IndexError as error:
+            reraise_interrupt(error)
+            process = self._started()
         if self._is_closed:
-            process.kill()
             raise Stopped
         if self._all[process] != function:
             self._ask(process, "load", function, ())
             self._all[process] = function
             discount(time.perf_counter() - start)
+        return process
+
+    def _started(self) -> Process:
+        """It is listed first, so either `close` finds it or it finds that all is closed."""
+        process = Process(f"{__name__}:Applier", SharedMemory.create(1))
+        self._all[process] = None
+        if not self._is_closed:
+            with suppress(Lost):
+                process.start()
         return process
 
     def _ask(self, process: Process, method: str, argument: Any, tensors: Sequence[Any]) -> Any:
@@ -89,7 +103,7 @@ class Applier:
         return None, ()
 
     def apply(self, inputs: Sequence[Any], watch: Watch, form: Any) -> tuple[Any, Sequence[Any]]:
-        start, failure = time.process_time(), None
+        start, calls, failure = time.process_time(), stateful_calls.count, None
         try:
             # Copies, since the function may keep its argument or return it.
             owned = [x.copy() if type(x) is np.ndarray else x for x in inputs]
@@ -100,29 +114,54 @@ class Applier:
             with suppress(Exception):
                 content = cloudpickle.dumps(error)
             failure, parts = (content, traceback.format_exc()), _taken_apart(None)
-        return (failure, parts[0], time.process_time() - start), parts[1]
+        cpu = time.process_time() - start
+        return (failure, parts[0], cpu, stateful_calls.count - calls), parts[1]
 
 
 def _taken_apart(element: Any) -> tuple[bytes, list[Any]]:
     """All but its arrays as a pickle, and the arrays, which go through shared memory."""
-    arrays = [leaf for leaf in leaves(element) if type(leaf) is np.ndarray]
-    rest = map_leaves(lambda leaf: _Array if type(leaf) is np.ndarray else leaf, element)
-    return cloudpickle.dumps(rest), arrays
+    pickler = _Pickler(form := io.BytesIO())
+    pickler.dump(element)
+    return form.getvalue(), pickler.arrays
 
 
 def _put_together(form: bytes, arrays: Sequence[Any]) -> Any:
-    remaining = iter(arrays)
-    return map_leaves(lambda leaf: next(remaining) if leaf is _Array else leaf, pickle.loads(form))
+    return _Unpickler(form, arrays).load()
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """It finds the arrays in any container, and every container keeps its type."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.arrays: list[Any] = []
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is not np.ndarray or value.dtype.hasobject:
+            return super().reducer_override(value)
+        self.arrays.append(value)
+        return _Array, (len(self.arrays) - 1,)
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, form: bytes, arrays: Sequence[Any]) -> None:
+        super().__init__(io.BytesIO(form))
+        self._arrays = arrays
+
+    def find_class(self, module: str, name: str) -> Any:
+        is_array = (module, name) == (__name__, _Array.__name__)
+        return self._arrays.__getitem__ if is_array else super().find_class(module, name)
 
 
 class _Array:
-    """Marks where one was."""
+    """Marks where one was, with its number."""
 
 
 def _restored(content: bytes, text: str) -> BaseException:
     try:
         error: BaseException = pickle.loads(content)
-    except Exception:  # Many classes of errors do not survive pickling.
+    except Exception as failure:  # Many classes of errors do not survive pickling.
+        reraise_interrupt(failure)
         error = RuntimeError(text.strip().splitlines()[-1])
     error.add_note(f"In the process that ran the function:\n{text.rstrip()}")
     return error

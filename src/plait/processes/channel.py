@@ -13,6 +13,7 @@ import numpy as np
 
 from plait.allowance import allowed_threads
 from plait.backends.memory import address_of
+from plait.interrupts import POLL_SECONDS
 from plait.ir import Array
 from plait.plan.memory import aligned
 from plait.processes.shared import WINDOW, SharedMemory
@@ -20,20 +21,26 @@ from plait.processes.shared import WINDOW, SharedMemory
 _HEADER, _FIRST_READ = 8, 1 << 12
 # Waking a core that has gone idle takes about as long as a small request, so an end waits awake.
 _SPIN_SECONDS = 150e-6
+_POLL_MILLISECONDS = round(POLL_SECONDS * 1000)
 
 
 class Channel:
     """The two ends take turns, so one window serves both directions.
 
-    If the socket has a timeout, `meanwhile` is called each time that it runs out.
+    If the socket does not block, `meanwhile` is called every so often during a wait. A timeout on
+    the socket would not do, since a signal handler may raise `TimeoutError` too.
     """
 
     def __init__(self, pipe: socket.socket, memory: SharedMemory | None, window: int) -> None:
         self._pipe, self._memory, self._window = pipe, memory, window
         self.close = pipe.close
-        poller = select.poll()
-        poller.register(pipe, select.POLLIN)
-        self._poll, self._spin = poller.poll, _SPIN_SECONDS * (allowed_threads() > 1)
+        self._readable, self._writable = _poll(pipe, select.POLLIN), _poll(pipe, select.POLLOUT)
+        self._spin = _SPIN_SECONDS * (allowed_threads() > 1)
+
+    @property
+    def is_silent(self) -> bool:
+        """Whether the other end has neither sent anything nor hung up."""
+        return not self._readable(0)
 
     def send(
         self, message: object, tensors: Sequence[Any], meanwhile: Callable[[], None] = lambda: None
@@ -43,20 +50,22 @@ class Channel:
         while rest:
             try:
                 rest = rest[self._pipe.send(rest) :]
-            except TimeoutError:
-                meanwhile()
+            except BlockingIOError:
+                if not self._writable(_POLL_MILLISECONDS):
+                    meanwhile()
 
     def receive(self, meanwhile: Callable[[], None] = lambda: None) -> tuple[Any, list[Any]]:
         """Tensors may be views of the window, which last until this end sends again."""
         content, filled, size = bytearray(_FIRST_READ), 0, _HEADER
         awake_until = time.perf_counter() + self._spin
-        while not self._poll(0) and time.perf_counter() < awake_until:
+        while not self._readable(0) and time.perf_counter() < awake_until:
             pass
         while filled < size:
             try:
                 count = self._pipe.recv_into(memoryview(content)[filled:])
-            except TimeoutError:
-                meanwhile()
+            except BlockingIOError:
+                if not self._readable(_POLL_MILLISECONDS):
+                    meanwhile()
                 continue
             if not count:
                 raise ConnectionResetError
@@ -88,3 +97,9 @@ class Channel:
                 free += aligned(x.nbytes)
             else:
                 yield x
+
+
+def _poll(pipe: socket.socket, event: int) -> Callable[[int], object]:
+    poller = select.poll()
+    poller.register(pipe, event)
+    return poller.poll

@@ -16,6 +16,7 @@ from ctypes import CDLL, c_size_t
 import numpy as np
 
 from plait.backends.memory import address_of
+from plait.interrupts import reraise_interrupt
 from plait.ir import Array
 
 # Each worker's, for the tensors of its one request in flight. Any that do not fit take the pipe.
@@ -42,16 +43,19 @@ class SharedMemory:
         """None where the system has no such files."""
         try:
             descriptor = os.memfd_create("plait")
-        except (AttributeError, OSError):
+        except (AttributeError, OSError) as error:
+            reraise_interrupt(error)
             return None
         try:
             os.ftruncate(descriptor, windows * WINDOW + room)
-        except OSError:
+        except OSError as error:
             os.close(descriptor)
+            reraise_interrupt(error)
             return None
         try:
             return SharedMemory(descriptor, windows)
-        except OSError:
+        except OSError as error:
+            reraise_interrupt(error)
             return None
 
     def buffer(self, size: int) -> Array:

@@ -5,14 +5,15 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable, Sized
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import copy_context
-from functools import cache
+from functools import partial
+from queue import SimpleQueue
 from typing import Protocol
 
 from plait.allowance import MAX_THREADS
 from plait.backends.watch import Watch
+from plait.interrupts import Alarm, in_background, reraise_interrupt
 
 
 class Agenda(Protocol):
@@ -43,68 +44,119 @@ class Independent:
 class Crew:
     """The calling thread, and the helpers that it invites while tasks are left waiting.
 
-    The caller could do all the work itself, so a helper that is busy or late stalls nobody.
+    The caller could do all the work itself, so a helper that is busy or late stalls nobody. Only
+    helpers count themselves in and out, so no interrupt of the caller can leave a count wrong.
     """
 
     def __init__(self, agenda: Agenda, helpers: int, watch: Watch) -> None:
-        self._agenda, self._uninvited, self._running = agenda, helpers, 0
-        self._errors: list[BaseException] = []
-        self._watch = watch.or_when(lambda: bool(self._errors))
-        self._changed = threading.Condition()
+        self._agenda, self._uninvited, self._busy_helpers = agenda, helpers, 0
+        errors: list[BaseException] = []  # The first cancels the rest.
+        self._errors, self._watch = errors, watch.or_when(lambda: bool(errors))
+        self._lock, self._progress = threading.Lock(), Alarm()
 
     def lead(self, run: Callable[[int, Watch], None]) -> None:
-        """Returns or raises only once no task is running, since the caller then reuses memory."""
-        while True:
-            try:
-                self._work(run)
-                with self._changed:
-                    self._changed.wait_for(lambda: self._has_work() or not self._running)
-                    if not self._has_work():
-                        break
-            except KeyboardInterrupt as interrupt:
-                self._errors.append(interrupt)
+        """Returns or raises once no task is running, unless that last wait is interrupted.
+
+        Helpers then stop alone, which is safe since no memory is reused after an error.
+        """
+        try:
+            self._lead(run)
+        except BaseException as error:
+            self._errors.append(error)
+            self._wait_for_helpers()
+            if not isinstance(error, Exception):
+                raise
+            reraise_interrupt(error)
         if self._errors:
             raise self._errors[0]
 
-    def _has_work(self) -> bool:
-        return bool(self._agenda.ready) and not self._errors
+    def _lead(self, run: Callable[[int, Watch], None]) -> None:
+        while True:
+            with self._lock:
+                number = self._take(run)
+                if number is None and not self._busy_helpers:
+                    return
+            if number is None:
+                self._progress.wait()
+                continue
+            run(number, self._watch)
+            with self._lock:
+                self._agenda.finish(number)
+
+    def _wait_for_helpers(self) -> None:
+        while True:
+            with self._lock:
+                if not self._busy_helpers:
+                    return
+            self._progress.wait()
 
     def _help(self, run: Callable[[int, Watch], None]) -> None:
-        self._work(run)
-        with self._changed:
-            self._uninvited += 1
-
-    def _work(self, run: Callable[[int, Watch], None]) -> None:
         while True:
-            number = None
+            with self._lock:
+                if (number := self._take(run)) is None:
+                    self._uninvited += 1
+                    return
+                self._busy_helpers += 1
             try:
-                with self._changed:
-                    if not self._has_work():
-                        return
-                    number = self._agenda.take()
-                    self._running += 1
-                    self._invite(run)
                 run(number, self._watch)
             except BaseException as error:
-                self._errors.append(error)  # The first cancels the rest.
-            finally:
-                if number is not None:
-                    with self._changed:
-                        self._running -= 1
-                        self._agenda.finish(number)
-                        self._changed.notify()
+                self._errors.append(error)
+            with self._lock:
+                self._busy_helpers -= 1
+                self._agenda.finish(number)
+            self._progress.ring()
 
-    def _invite(self, run: Callable[[int, Watch], None]) -> None:
+    def _take(self, run: Callable[[int, Watch], None]) -> int | None:
+        """The next task, and a helper for the one after it. The lock is held."""
+        if self._errors or not self._agenda.ready:
+            return None
+        number = self._agenda.take()
         if self._agenda.ready and self._uninvited:
             self._uninvited -= 1
-            with suppress(RuntimeError):  # No thread can start, as while Python exits.
-                helper_threads().submit(copy_context().run, self._help, run)
+            _helpers.submit(partial(copy_context().run, self._help, run))
+        return number
 
 
-@cache
-def helper_threads() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(MAX_THREADS, "plait")
+class _Helpers:
+    """The process's helper threads. One is always spare, so a caller only adds to a queue."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._jobs: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._lock, self._threads, self._spare = threading.Lock(), 0, 0
+
+    def submit(self, job: Callable[[], None]) -> None:
+        """It is dropped if no thread can start, as while Python exits."""
+        if not self._threads:
+            try:
+                in_background(self._keep_one_spare)
+            except RuntimeError as error:
+                reraise_interrupt(error)
+                return
+        self._jobs.put(job)
+
+    def _keep_one_spare(self) -> None:
+        with self._lock, suppress(RuntimeError):
+            if not self._spare and self._threads < MAX_THREADS:
+                threading.Thread(target=self._serve, name="plait-helper", daemon=True).start()
+                self._threads += 1
+                self._spare += 1
+
+    def _serve(self) -> None:
+        while True:
+            job = self._jobs.get()
+            with self._lock:
+                self._spare -= 1
+            if not self._spare:
+                self._keep_one_spare()
+            job()
+            del job
+            with self._lock:
+                self._spare += 1
 
 
+_helpers = _Helpers()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=helper_threads.cache_clear)
+    os.register_at_fork(after_in_child=_helpers.reset)

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from plait.backends.protocol import Backend, Executable
 from plait.errors import BackendError, InputError, warn
+from plait.interrupts import reraise_interrupt
 from plait.ir import Graph, Node
 from plait.ir.source import listed, merge
 from plait.plan.partition import Cluster, partition
@@ -46,6 +47,7 @@ class ClusterCompiler:
                 except InputError:
                     raise  # A setting is at fault, and not the cluster.
                 except Exception as error:
+                    reraise_interrupt(error)
                     if self._strict or backend.name == "reference":
                         raise BackendError(
                             _failure(backend, cluster.nodes, cause_of(error))

@@ -14,6 +14,7 @@ from typing import Any
 
 from plait.backends.watch import Watch
 from plait.ir import Array
+from plait.ordering import stateful_calls
 from plait.runtime.program import Program
 
 
@@ -26,6 +27,7 @@ class State:
 
     def advance(self, program: Program, feeds: Mapping[str, Any], watch: Watch) -> list[Any]:
         """The outputs of one call. Only one that succeeds moves the state."""
+        stateful_calls.count += 1
         with watch.turn(self._turn):
             results, count = program.run(feeds, watch, self.values), len(self.values)
             self.values = results[-count:]

@@ -18,6 +18,7 @@ from plait.backends.memory import address_of
 from plait.backends.protocol import THREADS, Backend, Bound, Executable
 from plait.backends.watch import Watch
 from plait.errors import BackendError, DeadlineError, InputError, warn
+from plait.interrupts import reraise_interrupt
 from plait.ir import DType, Node, Shape, Sizes, Sources, describe
 from plait.ir.source import listed, merge
 from plait.limits import require_memory
@@ -95,6 +96,7 @@ class Move(Step):
         except DeviceFull:
             raise
         except Exception as error:
+            reraise_interrupt(error)
             failure = f"the transfer {self.where} of {self.cargo} failed: {cause_of(error)}"
             raise BackendError(failure) from error
 
@@ -249,6 +251,7 @@ class Segment(ClusterStep):
             error.add_note(f"in cluster {self.name} on {self.where!r}")
             raise
         except Exception as error:
+            reraise_interrupt(error)
             raise self._failure(error) from error
 
     def tune(self, symbols: Symbols) -> None:
@@ -257,6 +260,7 @@ class Segment(ClusterStep):
             if not self._bindings.get(key, self._bind).is_tuned:
                 self._bindings.put(key, self._bind(key, tune=True))
         except Exception as error:
+            reraise_interrupt(error)
             failure = self._failure(error, "failed to be tuned")
             if self.backend.options.strict:
                 raise failure from error

@@ -7,10 +7,9 @@ import math
 import os
 import threading
 import weakref
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, replace
-from queue import Empty, SimpleQueue
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,6 +17,7 @@ import numpy as np
 from plait.backends.watch import UNWATCHED, Watch
 from plait.errors import BackendError, DeadlineError, warn
 from plait.hardware import memory_bytes
+from plait.interrupts import Alarm, Finalizer, shielded
 from plait.ir import Array, DType
 from plait.origin import Origin
 from plait.plan.sharding import Spread
@@ -30,7 +30,8 @@ from plait.runtime.trace import Span
 logger = logging.getLogger("plait.workers")
 
 _REPLICA = "plait.workers.replica:Replica"
-_POLL_SECONDS = 0.02
+# How long dropping a model waits for its killed workers to go.
+_PARTING_SECONDS = 10.0
 
 
 class WorkerTimeout(DeadlineError, BackendError):
@@ -39,16 +40,28 @@ class WorkerTimeout(DeadlineError, BackendError):
 
 @dataclass
 class _Post:
-    """Whichever process holds it serves one request at a time."""
+    """Whichever process holds it serves one request at a time.
+
+    A caller has the post for as long as it holds the lock that it has left there as its `lease`.
+    So leaving a `with` gives the post back, and no interrupt can prevent that.
+    """
 
     number: int
     origin: Origin  # With its share of the threads.
     process: Process | None = None
+    is_loaded: bool = False
+    lease: threading.Lock = field(default_factory=threading.Lock)
 
     def vacate(self) -> None:
+        self.is_loaded = False
         if process := self.process:
-            self.process = None
             process.kill()
+            self.process = None
+
+    def fill(self, memory: SharedMemory | None) -> None:
+        self.vacate()
+        self.process = Process(_REPLICA, memory, self.number)
+        self.process.start()
 
 
 class Workers:
@@ -65,18 +78,18 @@ class Workers:
         self._origin, self._is_closed = origin, False
         self._reset()
         _all.add(self)
-        weakref.finalize(self, _vacate, self._posts)
+        Finalizer(self, partial(_vacate, self._posts), _PARTING_SECONDS)
 
     def start(self) -> Program:
         """The first worker fills the cache, from which the others then load."""
         try:
             for post in self._posts:
-                post.process = Process(_REPLICA, self._memory, post.number)
+                post.fill(self._memory)
             replies = [
                 self._ask(post, ("load", post.origin), (), UNWATCHED) for post in self._posts
             ]
         except BaseException:
-            _vacate(self._posts)
+            self.close()
             raise
         for warning in replies[0].warnings:
             warn(warning)
@@ -95,21 +108,27 @@ class Workers:
         return results
 
     def warm_up(self, inputs: Sequence[Any], symbols: Symbols, watch: Watch) -> None:
-        with self._taking_all, ExitStack() as stack:
-            for post in [stack.enter_context(self._held()) for _ in self._posts]:
-                for warning in self._ask(post, ("warm_up",), inputs, watch).warnings:
-                    warn(warning)
+        try:
+            with self._taking_all, (lease := threading.Lock()):
+                for post in [self._take(lease, UNWATCHED) for _ in self._posts]:
+                    for warning in self._ask(post, ("warm_up",), inputs, watch).warnings:
+                        warn(warning)
+        finally:
+            self._hand_on()
 
     def call(
         self, request: Sequence[Any], inputs: Sequence[Any], watch: Watch, into: Sequence[Any] = ()
     ) -> tuple[Any, list[Any]]:
         """Have any worker run a method of `Replica`."""
         try:
-            with self._held(watch) as post:
+            with (lease := threading.Lock()):
+                post = self._take(lease, watch)
                 answer, tensors, warnings = self._ask(post, request, inputs, watch)
                 results = list(map(_kept, tensors, into or [None] * len(tensors)))
         except DeadlineError as error:
             raise WorkerTimeout(*error.args) from None
+        finally:
+            self._hand_on()
         for warning in warnings:
             warn(warning)
         return answer, results
@@ -122,22 +141,24 @@ class Workers:
     def close(self) -> None:
         """Workers that are busy end when their request does."""
         self._is_closed = True
-        with suppress(DeadlineError), ExitStack() as stack:
-            while True:
-                stack.enter_context(self._held(Watch(0)))
+        with (lease := threading.Lock()):
+            shielded(partial(_vacate, list(iter(partial(self._claim, lease), None))))
 
     def _ask(
         self, post: _Post, request: Sequence[Any], inputs: Sequence[Any], watch: Watch
     ) -> Reply:
         causes: list[str] = []
+        is_load = request[0] == "load"
         while len(causes) < 2:
             try:
-                if not (post.process and post.process.is_alive):
-                    self._replace(post, loads=request[0] != "load")
+                if not (post.process and post.process.is_ready and (post.is_loaded or is_load)):
+                    self._replace(post, loads=not is_load)
                 assert post.process
                 watch = watch.renewed() if causes else watch
                 watch.check()
-                return post.process.ask(request, inputs, watch)
+                reply = post.process.ask(request, inputs, watch)
+                post.is_loaded = True
+                return reply
             except Lost as cause:
                 causes.append(str(cause))
                 logger.warning("worker %d was lost (%s), and is replaced", post.number, causes[-1])
@@ -145,49 +166,49 @@ class Workers:
         raise kind(f"two workers were lost to one request: {', and then '.join(causes)}")
 
     def _replace(self, post: _Post, loads: bool) -> None:
-        post.vacate()
-        post.process = Process(_REPLICA, self._memory, post.number)
         try:
+            post.fill(self._memory)
             if loads:
+                assert post.process
                 post.process.ask(("load", post.origin), (), UNWATCHED)
+                post.is_loaded = True
         except BaseException:
             post.vacate()
             raise
 
-    def _take(self, watch: Watch) -> _Post:
-        while True:
-            try:
-                self._tickets.get(timeout=_POLL_SECONDS)
-                return self._idle.pop()
-            except Empty:
-                watch.check()
+    def _take(self, lease: threading.Lock, watch: Watch) -> _Post:
+        if post := self._claim(lease):
+            return post
+        while not (post := self._claim(lease)):
+            self._returned.wait()
+            watch.check()
+        if not all(each.lease.locked() for each in self._posts):
+            self._returned.ring()  # Two that came back at once have woken only one caller.
+        return post
 
-    def _give_back(self, post: _Post) -> None:
+    def _claim(self, lease: threading.Lock) -> _Post | None:
+        """The first that is free, so that a lone caller keeps one worker's caches warm."""
+        with self._choosing:
+            for post in self._posts:
+                if not post.lease.locked():
+                    post.lease = lease
+                    return post
+        return None
+
+    def _hand_on(self) -> None:
         if self._is_closed:
-            post.vacate()
-        self._idle.append(post)
-        self._tickets.put(None)
-
-    @contextmanager
-    def _held(self, watch: Watch = UNWATCHED) -> Iterator[_Post]:
-        post = self._take(watch)
-        try:
-            yield post
-        finally:
-            self._give_back(post)
+            self.close()
+        self._returned.ring()
 
     def _reset(self) -> None:
         """A forked child starts workers of its own, when it needs them."""
         for post in self._posts:
             if post.process:
                 post.process.disown()
-            post.process = None
+            post.process, post.lease = None, threading.Lock()
         self._memory = SharedMemory.create(len(self._posts), memory_bytes())
-        # The last to have worked is the first to work again, since its caches are warm.
-        self._idle = self._posts[::-1]
-        self._tickets: SimpleQueue[None] = SimpleQueue()
-        for _ in self._posts:
-            self._tickets.put(None)
+        # It is reentrant, since a signal handler may close the model.
+        self._choosing, self._returned = threading.RLock(), Alarm()
         self._taking_all = threading.Lock()
 
 

@@ -7,7 +7,8 @@ import threading
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import string_at
-from functools import cache
+from functools import cache, partial
+from itertools import takewhile
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -16,6 +17,7 @@ from llvmlite.binding import ffi
 from plait.allowance import allowed_threads
 from plait.backends.cpu.dsl import Code, module_text
 from plait.backends.cpu.target import Target, host_architecture
+from plait.interrupts import shielded
 from plait.ir.printer import dump, dumping
 
 # Characters of LLVM IR that make a module, which then takes about a fifth of a second.
@@ -32,6 +34,13 @@ if hasattr(os, "register_at_fork"):
 
 
 def object_code(functions: Iterable[tuple[str, Code]], target: Target) -> list[bytes]:
+    """Shielded, since an interrupt could leave llvmlite's lock held."""
+    interrupts: list[bool] = []
+    wanted = takewhile(lambda _: not interrupts, functions)
+    return shielded(partial(_object_code, wanted, target), partial(interrupts.append, True))
+
+
+def _object_code(functions: Iterable[tuple[str, Code]], target: Target) -> list[bytes]:
     """The first functions are compiled while the rest are still being traced."""
     with _compiling, ThreadPoolExecutor(allowed_threads(), "plait-llvm") as threads:
         jobs, small = [], []

@@ -8,6 +8,7 @@ import numpy as np
 
 from plait.allowance import allowed_threads
 from plait.backends.memory import HUGE_PAGE, allocate
+from plait.interrupts import shielded
 from plait.ir import Array
 from plait.plan.memory import aligned
 
@@ -36,5 +37,10 @@ def pack(target: Array, source: Array) -> None:
         return
     axis = max(range(target.ndim), key=lambda axis: target.strides[axis] * (target.shape[axis] > 1))
     count = min(allowed_threads(), target.nbytes * 2 // _SHARED_BYTES)
-    with ThreadPoolExecutor(count) as threads:
-        list(threads.map(np.copyto, *(np.array_split(x, count, axis) for x in (target, source))))
+
+    def copy() -> None:
+        with ThreadPoolExecutor(count) as threads:
+            parts = (np.array_split(x, count, axis) for x in (target, source))
+            list(threads.map(np.copyto, *parts))
+
+    shielded(copy)

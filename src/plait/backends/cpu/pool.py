@@ -29,6 +29,7 @@ _api = ctypes.pythonapi
 _new_lock = ctypes.PYFUNCTYPE(c_void_p)(("PyThread_allocate_lock", _api))
 _acquire = ctypes.PYFUNCTYPE(c_int, c_void_p, c_int)(("PyThread_acquire_lock", _api))
 _start_thread = ctypes.PYFUNCTYPE(c_ulong, c_void_p, c_void_p)(("PyThread_start_new_thread", _api))
+_NO_THREAD = c_ulong(-1).value
 
 
 class ThreadPool:
@@ -68,19 +69,27 @@ class ThreadPool:
 
     def _forget_workers(self) -> None:
         self._growing = threading.Lock()
+        self._threads: list[int] = []
         self._workers = self._words[Pool.WORKER_COUNT] = 0
 
     def _grow(self, workers: int) -> None:
         with self._growing:
-            while self._workers < workers:
-                record = self._words[Pool.WORKERS + self._workers * Worker.SIZE :]
-                lock = _new_lock()
-                _acquire(lock, 1)
-                record[[Worker.STATE, Worker.LOCK, Worker.POOL]] = State.IDLE, lock, self._address
-                thread = _start_thread(self._library.address("serve"), address_of(record))
-                if thread == c_ulong(-1).value:
-                    raise BackendError(f"cannot start {workers} threads: pass a lower `threads`")
-                self._workers = self._words[Pool.WORKER_COUNT] = self._workers + 1
+            while len(self._threads) < workers and self._start_worker():
+                pass
+            self._words[Pool.WORKER_COUNT] = self._workers = len(self._threads)
+        if self._workers < workers:
+            raise BackendError(f"cannot start {workers} threads: pass a lower `threads`")
+
+    def _start_worker(self) -> bool:
+        number = len(self._threads)
+        record = self._words[Pool.WORKERS + number * Worker.SIZE :]
+        lock = _new_lock()
+        _acquire(lock, 1)
+        record[[Worker.STATE, Worker.LOCK, Worker.POOL]] = State.IDLE, lock, self._address
+        start = map(_start_thread, [self._library.address("serve")], [address_of(record)])
+        # One call of C code starts and lists it, or an interrupt could give a record two threads.
+        self._threads.extend(filter(_NO_THREAD.__ne__, start))
+        return len(self._threads) > number
 
 
 _pool: ThreadPool | None = None

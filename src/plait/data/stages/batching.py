@@ -32,6 +32,11 @@ def pad(batch: Sequence[Any], fill: Any) -> Any:
     raise InputError(f"pad_value {fill!r} does not have the elements' structure")
 
 
+def _plain(fill: Any) -> Any:
+    """A copy, with a dict for each mapping."""
+    return elements.map_leaves(lambda leaf: leaf, fill)
+
+
 class Batch(Stage):
     input: Stage
 
@@ -59,7 +64,7 @@ class Batch(Stage):
 class PaddedBatch(Batch):
     def __init__(self, input: Stage, size: int, drop_remainder: bool, fill: Any) -> None:
         super().__init__(input, size, drop_remainder)
-        self._fill, self.label = fill, f"padded_{self.label}"
+        self._fill, self.label = _plain(fill), f"padded_{self.label}"
 
     def identity(self) -> str:
         return f"{self.label} with {outline(self._fill)}"
@@ -86,7 +91,7 @@ class BucketByLength(Stage):
         sizes: Sequence[int],
         fill: Any,
     ) -> None:
-        self.input, self._length, self._fill = input, Function(length), fill
+        self.input, self._length, self._fill = input, Function(length), _plain(fill)
         self._boundaries, self._sizes = boundaries, sizes
         self.label = f"bucket_by_length({self._length.name})"
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
+from itertools import islice
 from pathlib import PurePath
 from typing import Any
 
@@ -35,14 +36,17 @@ class Function:
         return _unpickled, (cloudpickle.dumps(self.call),)
 
 
-def outline(value: Any) -> str:
-    """Only what is the same in every process: other objects' texts hold their addresses."""
+def outline(value: Any, opened: type = dict) -> str:
+    """Only what is the same in every process: other objects' texts hold their addresses.
+
+    Mappings of the type `opened` show their entries.
+    """
     if isinstance(value, np.ndarray | np.generic):
         value = np.asarray(value).flat[:_OUTLINED].tolist()
-    if isinstance(value, dict):
-        value = list(value.items())
+    if isinstance(value, Mapping) and isinstance(value, opened):
+        value = list(islice(value.items(), _OUTLINED))
     if isinstance(value, list | tuple):
-        return f"[{', '.join(map(outline, value[:_OUTLINED]))}]"
+        return f"[{', '.join(outline(item, opened) for item in value[:_OUTLINED])}]"
     is_plain = isinstance(value, str | bytes | int | float | PurePath | None)
     return str(value)[:1000] if is_plain else type(value).__name__
 

@@ -17,6 +17,7 @@ from plait.data.stage import Item, Scope, Stage, State, position
 from plait.data.stages.function import Function
 from plait.data.stages.sources import Unreplayable
 from plait.errors import InputError, UnsupportedError
+from plait.ordering import stateful_calls
 
 MOST_THREADS = 128
 # How many elements may overtake a slow one. Each is a number in the state.
@@ -82,27 +83,29 @@ class _Mappers(Crew):
 
     def __init__(self, scope: Scope, source: Iterator[Item], apply: Callable[[Item], Any]) -> None:
         super().__init__(scope)
-        self._source, self.apply = source, apply
+        self._stage, self._source, self.apply = scope.stage, source, apply
+        self._is_tuned = bool(scope.stage.knobs and scope.stage.knobs.threads is None)
         self._slots: deque[Slot] = deque()
         self.is_active = self._is_reading = self._has_ended = False
 
     def take(self, overtakes: bool) -> Slot | None:
         """None hands the input back to the consumer."""
-        with self.lock:
-            self.is_active, slots = True, self._slots
-            while slots or self.node.threads:
+        slots = self._slots
+        while True:
+            with self.lock:
+                self.is_active = bool(slots or self.node.threads)
+                if not self.is_active:
+                    return None
                 if slots and slots[0].is_done:
                     slot: Slot | None = slots[0]
                 else:
-                    ready = (slot for slot in slots if slot.is_done and not slot.error)
-                    slot = next(ready, None) if overtakes else None
+                    slot = next(filter(_has_succeeded, slots), None) if overtakes else None
                 if slot:
                     slots.remove(slot)
                     self.release(slot)
                     return slot
-                self.wait()
-            self.is_active = False
-            return None
+                self.recruit()
+            self.wait()
 
     def has_job(self) -> bool:
         if not self.is_active or self._is_reading or self._has_ended:
@@ -118,17 +121,34 @@ class _Mappers(Crew):
         try:
             item = next(self._source)
             assert self.node.input
-            self.node.input.note_size(size_of(item[0]))
+            self.node.input.note_size(source_size := size_of(item[0]))
             with self.lock:
                 slot.state, self._is_reading = item[1], False
                 self.recruit()
-            element = self.apply(item)
+            calls, element = stateful_calls.count, self.apply(item)
+            if stateful_calls.count != calls and self._is_tuned:
+                raise self._out_of_turn(item)
+            del item
+            size = size_of(element)
         except BaseException as error:
             self._has_ended = True
-            self.finish(slot, None, error)
+            self.finish(slot, None, error=error)
         else:
-            del item
-            self.finish(slot, element)
+            with self.lock:
+                self.node.note_source_size(source_size)
+                self.finish(slot, element, size)
+
+    def _out_of_turn(self, item: Item) -> InputError:
+        error = InputError(
+            "the function first called a stateful model after the tuner had given it threads, "
+            "so the calls may be out of order: pass parallelism=1"
+        )
+        self._stage.blame(error, f"on element {item[1][0] - 1} of its input")
+        return error
+
+
+def _has_succeeded(slot: Slot) -> bool:
+    return slot.is_done and not slot.error
 
 
 class Map(_OneForOne):
@@ -167,7 +187,9 @@ class Infer(_OneForOne):
     label = "infer"
 
     def __init__(self, input: Stage, model: Any) -> None:
-        if not all(hasattr(model, name) for name in ("run", "inputs", "threads", "workers")):
+        if not all(
+            map(partial(hasattr, model), ("run", "inputs", "outputs", "threads", "workers"))
+        ):
             raise InputError(f"infer needs a model from plait.load, found {type(model).__name__}")
         self.input, self._model, replicas = input, model, model.workers or 1
         cores = max(model.threads / replicas, 1)
@@ -175,11 +197,17 @@ class Infer(_OneForOne):
 
     def function(self, scope: Scope) -> Callable[[Any], Any]:
         model, names = self._model, {spec.name for spec in self._model.inputs}
+        results = {spec.name for spec in model.outputs}
 
         def infer(element: Any) -> Any:
             if not isinstance(element, Mapping):
                 return model(*element) if isinstance(element, tuple) else model(element)
             others = {key: value for key, value in element.items() if key not in names}
+            if clashes := results & others.keys():
+                raise InputError(
+                    f"the model's output {min(clashes)!r} would replace the element's own entry "
+                    "of that name: rename or drop the entry in a map before infer"
+                )
             return others | model.run({key: element[key] for key in names & element.keys()})
 
         return infer

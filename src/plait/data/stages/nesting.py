@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import islice
 from typing import Any
 
 from plait.data.background import Crew, Slot
+from plait.data.elements import size_of
 from plait.data.node import Knobs
-from plait.data.stage import Described, Item, Scope, Stage, State, position
+from plait.data.stage import Described, Item, Scope, Stage, State, close_items, position
 from plait.data.stages.function import Function
 from plait.errors import InputError
+from plait.interrupts import reraise_interrupt
+
+# Text and mappings are single elements, and a set's order differs from process to process.
+_NOT_LISTS = str, bytes, Mapping, set, frozenset
 
 
 class _Nesting(Stage):
@@ -27,7 +32,7 @@ class _Nesting(Stage):
         try:
             if isinstance(many, Described):
                 yield from scope.inner(many._stage, state, item[1][0])
-            elif isinstance(many, Iterable) and not isinstance(many, str | bytes | dict):
+            elif isinstance(many, Iterable) and not isinstance(many, _NOT_LISTS):
                 for count, element in islice(enumerate(many, 1), position(state), None):
                     yield element, (count, None)
             else:
@@ -91,6 +96,7 @@ class Interleave(_Nesting):
             try:
                 item = None if failure else next(source, None)
             except Exception as error:
+                reraise_interrupt(error)
                 failure = error
             if failure:
                 return _Lane(_raising(failure), ())
@@ -123,14 +129,16 @@ class Interleave(_Nesting):
     def _reopened(self, scope: Scope, states: Sequence[Any]) -> list[_Lane | None]:
         """Their elements are read again in one pass, unless they lie far apart."""
         lanes: list[_Lane | None] = [None] * len(states)
-        source: Iterator[Item] | None = None
-        reached = 0
+        source: Iterator[Item] = iter(())
+        reached = -self._cycle - 1
         for start, number in sorted((position(s[0]), n) for n, s in enumerate(states) if s):
             before, inner = states[number]
-            if not source or start - reached > self._cycle:
+            if start - reached > self._cycle:
+                close_items(source)
                 source, reached = scope.input(before, is_brief=True), start
             item, reached = next(islice(source, start - reached, None)), start + 1
             lanes[number] = _Lane(self._expanded(scope, item, inner), (before, inner))
+        close_items(source)
         return lanes
 
 
@@ -150,17 +158,20 @@ class _Readers(Crew):
         """The lane's number, and its next item unless it has ended."""
         lane = self._lanes[turn]
         assert lane
-        with self.lock:
-            self._turn = turn
-            while lane.slots or (self.node.threads and not self._is_brief):
+        while True:
+            with self.lock:
+                self._turn = turn
+                if not (lane.slots or (self.node.threads and not self._is_brief)):
+                    lane.is_free = False
+                    break
                 for number, each in self._in_turn() if overtakes else [(turn, lane)]:
                     if each.slots and each.slots[0].is_done:
                         self.release(slot := each.slots.popleft())
                         if slot.error and not isinstance(slot.error, StopIteration):
                             raise slot.error
                         return number, None if slot.error else (slot.element, slot.state)
-                self.wait()
-            lane.is_free = False
+                self.recruit()
+            self.wait()
         try:
             item = self.node.timed(next, lane.items)
         except StopIteration:
@@ -195,9 +206,10 @@ class _Readers(Crew):
     def _read(self, lane: _Lane, slot: Slot) -> None:
         try:
             element, slot.state = self.node.timed(next, lane.items)
+            size = size_of(element)
         except BaseException as error:
-            self.finish(slot, None, error)
+            self.finish(slot, None, error=error)
         else:
-            self.finish(slot, element)
             with self.lock:
                 lane.is_free = True
+                self.finish(slot, element, size)

@@ -9,6 +9,7 @@ from typing import Any
 from plait.data.settings import INFINITE, Cardinality
 from plait.data.stage import Item, Scope, Stage, State, position
 from plait.data.stages.function import Function
+from plait.data.stages.shuffle import Shuffle, unseeded_before_shard
 
 
 class Filter(Stage):
@@ -58,6 +59,9 @@ class Shard(Stage):
     def __init__(self, input: Stage, count: int, index: int) -> None:
         self.input, self.ratio, self._count, self._index = input, count, count, index
         self.label = f"shard({count}, {index})"
+        for stage in input.chain():
+            if count > 1 and isinstance(stage, Shuffle) and stage.seed is None:
+                raise unseeded_before_shard(stage.label)
 
     @property
     def cardinality(self) -> Cardinality:
@@ -66,7 +70,8 @@ class Shard(Stage):
 
     def items(self, scope: Scope, state: State) -> Iterator[Item]:
         first = (self._index - position(state)) % self._count
-        return itertools.islice(scope.input(state), first, None, self._count)
+        source = scope.input(state, is_sharded=scope.is_sharded or self._count > 1)
+        return itertools.islice(source, first, None, self._count)
 
 
 class Repeat(Stage):

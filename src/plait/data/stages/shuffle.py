@@ -11,6 +11,15 @@ from plait.data.elements import size_of
 from plait.data.settings import Cardinality
 from plait.data.stage import Item, Scope, Stage, State
 from plait.data.stages.holding import Holding
+from plait.errors import InputError
+from plait.interrupts import reraise_interrupt
+
+
+def unseeded_before_shard(label: str) -> InputError:
+    return InputError(
+        f"{label} gives each process another order, so the shards would lose some elements and "
+        "repeat others: give shuffle the same seed in every process, or shard before it"
+    )
 
 
 class Shuffle(Stage):
@@ -18,17 +27,22 @@ class Shuffle(Stage):
     ratio, rereads = 1, True
 
     def __init__(self, input: Stage, size: int, seed: int | None) -> None:
-        self.input, self._size, self._seed = input, size, seed
+        self.input, self._size, self.seed = input, size, seed
         self.label = f"shuffle({size}, seed={seed})"
 
     @property
     def cardinality(self) -> Cardinality:
         return self.input.cardinality
 
+    def accepts(self, identity: str, seed: int) -> bool:
+        """The seed that an unseeded one drew gives its order again."""
+        unseeded = Shuffle(self.input, self._size, None).identity()
+        return identity == self.identity() or (identity, seed) == (unseeded, self.seed)
+
     def items(self, scope: Scope, state: Any) -> Iterator[Item]:
         """The next window fills as this one empties, so the input never has to hurry."""
         first, start, given = state or (0, None, 0)
-        source, seed = scope.input(start), scope.run.seed if self._seed is None else self._seed
+        source, seed = scope.input(start), self._seed_in(scope)
         upcoming: list[tuple[Any, int, State]] = []
         failures: list[Exception] = []
         with Holding(scope) as holding:
@@ -39,6 +53,7 @@ class Shuffle(Stage):
                         upcoming.append((element, size := size_of(element), after))
                         holding.add(size)
                 except Exception as error:
+                    reraise_interrupt(error)
                     failures.append(error)  # It belongs to a window that has not begun.
 
             for number in count(first):
@@ -67,3 +82,15 @@ class Shuffle(Stage):
                         )
                         fill(min(len(upcoming) + 1, self._size - len(window)))
                 start, given = end, 0
+
+    def _seed_in(self, scope: Scope) -> int:
+        """This refuses what `shard` cannot see beforehand: the datasets that functions return."""
+        if self.seed is None:
+            scope.node.is_unseeded = True
+        if scope.is_sharded:
+            if self.seed is None:
+                raise unseeded_before_shard(self.label)
+            # The order also depends on the position of the element that is being expanded.
+            if any(node.is_unseeded for outer in scope.outer for node in outer.tree()):
+                raise unseeded_before_shard(f"an unseeded shuffle around {self.label}")
+        return scope.run.seed if self.seed is None else self.seed

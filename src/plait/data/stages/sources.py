@@ -5,7 +5,7 @@ from __future__ import annotations
 import codecs
 import glob
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -18,6 +18,7 @@ from plait.data.settings import Cardinality
 from plait.data.stage import Item, Scope, Stage
 from plait.data.stages.function import Function, outline
 from plait.errors import InputError
+from plait.interrupts import reraise_interrupt
 
 Paths: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
@@ -43,27 +44,35 @@ class Items(Stage):
         return len(self._items)
 
     def identity(self) -> str:
-        return f"{self.label}({len(self._items)} items, {self._digest})"
+        return self._identity
+
+    def accepts(self, identity: str, seed: int) -> bool:
+        """A checkpoint of version 1 may know mappings other than dicts by their types alone."""
+        return identity == self._identity or identity == self._described(dict)
 
     def items(self, scope: Scope, state: int | None) -> Iterator[Item]:
         for index in range(state or 0, len(self._items)):
             yield self._items[index], index + 1
 
     @cached_property
-    def _digest(self) -> str:
+    def _identity(self) -> str:
+        return self._described(Mapping)
+
+    def _described(self, opened: type) -> str:
         # Other sequences may compute their items, slowly or at random.
         is_plain = isinstance(self._items, tuple | range | np.ndarray)
         sample = self._items[:: len(self._items) // _SAMPLES + 1] if is_plain else ()
-        return xxhash.xxh3_64_hexdigest(ascii(list(map(self._mark, sample))).encode())
+        marks = ascii([self._mark(item, opened) for item in sample])
+        return f"{self.label}({len(self._items)} items, {xxhash.xxh3_64_hexdigest(marks.encode())})"
 
-    def _mark(self, item: Any) -> object:
-        return outline(item)
+    def _mark(self, item: Any, opened: type) -> object:
+        return outline(item, opened)
 
 
 class Files(Items):
     label = "from_files"
 
-    def _mark(self, item: str) -> object:
+    def _mark(self, item: str, opened: type) -> object:
         """Not its folder, so that a data set may move."""
         return os.path.basename(item), os.path.isfile(item) and os.path.getsize(item)
 
@@ -71,6 +80,8 @@ class Files(Items):
 def matching_files(patterns: Paths) -> list[str]:
     """Each pattern's in sorted order. Hidden files are left out, unless they are named."""
     found = []
+    if isinstance(patterns, set | frozenset):  # Its own order differs from process to process.
+        patterns = sorted(map(os.fspath, patterns))
     for given in [patterns] if isinstance(patterns, str | os.PathLike) else patterns:
         pattern = os.path.expanduser(given)
         if os.path.isdir(pattern):
@@ -196,6 +207,7 @@ def _parquet(path: Path) -> Any:
     try:
         return pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False)
     except (OSError, pa.ArrowException) as error:
+        reraise_interrupt(error)
         raise InputError(f"cannot read {str(path)!r} as Parquet: {error}") from None
 
 
@@ -244,8 +256,10 @@ class Generated(Stage):
         raise self._refusal()
 
     def items(self, scope: Scope, state: Any) -> Iterator[Item]:
-        refusal = self._refusal()
-        for element in self._function.call():
+        refusal, elements = self._refusal(), self._function.call()
+        if scope.is_sharded and isinstance(elements, set | frozenset):
+            raise InputError("shard needs the same order in every process: sort the set")
+        for element in elements:
             yield element, refusal
 
     def _refusal(self) -> Unreplayable:

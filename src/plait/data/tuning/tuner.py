@@ -46,7 +46,6 @@ class Tuner(threading.Thread):
         try:
             while not self.is_dismissed.wait(least := min(period, _BRIEF_PERIOD)):
                 was_woken = self._run.alarm.wait(period - least)
-                self._run.alarm.clear()
                 if self.is_dismissed.is_set():
                     return
                 self._measure()
@@ -55,7 +54,10 @@ class Tuner(threading.Thread):
                     2 * period, _BRIEF_PERIOD if has_moved or was_woken else _LONGEST_PERIOD
                 )
         except Exception as error:
-            warn(f"the pipeline's tuner failed, and leaves its settings as they are: {error!r}")
+            self.give_up(error)
+
+    def give_up(self, error: Exception) -> None:
+        warn(f"the pipeline's tuner failed, and leaves its settings as they are: {error!r}")
 
     def _measure(self) -> None:
         nodes = list(self._root.tree())
@@ -115,7 +117,9 @@ class Tuner(threading.Thread):
         choice = self._optimise(model, before)
         with self._run.lock:
             for node, threads, buffer in zip(tunable, choice[::2], choice[1::2], strict=True):
-                node.threads, node.buffer = threads, buffer
+                if node.knobs and node.knobs.threads is None:  # It may have been pinned meanwhile.
+                    node.threads = threads
+                node.buffer = buffer
             for background in list(self._run.backgrounds):
                 background.recruit()
         return any(
