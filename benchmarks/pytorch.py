@@ -22,7 +22,13 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from plait.cli.comparison.engines import Tensors
 
-ENGINES = ("eager", "inductor", "plait")
+# The arguments of torch.compile for each engine.
+ENGINES: dict[str, dict[str, Any]] = {
+    "eager": {},
+    "inductor": {"backend": "inductor"},
+    "plait": {"backend": "plait"},
+    "freezing": {"backend": "plait", "options": {"freezing": True}},
+}
 # The class in transformers that loads each, and its repository.
 MODELS = {
     "resnet50": ("AutoModelForImageClassification", "microsoft/resnet-50"),
@@ -58,7 +64,7 @@ def _start(
     tensors = {key: torch.from_numpy(array) for key, array in feeds.items()}
 
     started = time.perf_counter()
-    compiled = model if engine == "eager" else torch.compile(model, backend=engine, fullgraph=True)
+    compiled = torch.compile(model, fullgraph=True, **how) if (how := ENGINES[engine]) else model
     _call = torch.no_grad()(lambda: compiled(**tensors))
     results = _call()
     seconds = time.perf_counter() - started
@@ -101,11 +107,12 @@ def measure(name: str) -> dict[str, str]:
         "Model": name,
         **{f"{e.title()}, ms": f"{1000 * statistics.median(times[e]):.1f}" for e in ENGINES},
         **{
-            f"Against {e.title()}": f"{rounds.median_ratio(times[e], times['plait']):.2f}×"
-            for e in ENGINES[:2]
+            f"{ours.title()} over {peer}": f"{rounds.median_ratio(times[peer], times[ours]):.2f}×"
+            for ours in ("plait", "freezing")
+            for peer in ("eager", "inductor")
         },
         "Error": f"{error:.0e}",
-        **{f"{e.title()}'s first result, s": f"{cold[e]:.1f}" for e in ENGINES[1:]},
+        **{f"{e.title()}'s first result, s": f"{cold[e]:.1f}" for e in ("inductor", "plait")},
     }
 
 

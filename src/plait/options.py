@@ -37,6 +37,7 @@ class Options:
     is_model_public: bool = False  # Every user may read it, and so what is cached of it.
     # Whether to work on the threads of the host's OpenMP runtime, which would spin against others.
     on_openmp: bool = False
+    freezing: bool = False  # Under `torch.compile`: no weight is written behind PyTorch's back.
     # Those whose values this machine has chosen.
     automatic: frozenset[str] = field(default=frozenset(), compare=False)
 
@@ -75,8 +76,9 @@ class Options:
         object.__setattr__(self, "backends", names_in(self.backends, "backends"))
         if not self.backends:
             raise InputError("backends is empty: name at least one, such as ['cpu']")
-        if not isinstance(self.strict, bool):
-            raise InputError(f"strict must be True or False, found {self.strict!r}")
+        for name in ("strict", "freezing"):
+            if not isinstance(given := getattr(self, name), bool):
+                raise InputError(f"{name} must be True or False, found {given!r}")
         object.__setattr__(self, "threads", whole("threads", self.threads, 1, MAX_THREADS))
         object.__setattr__(self, "workers", whole("workers", self.workers, 0, MAX_THREADS))
         if self.batch_size is not None:

@@ -81,6 +81,7 @@ def test_strict_lists_what_would_stay():
     [
         ({"thread": 1}, "no option 'thread'; the closest are 'threads'"),
         ({"workers": 2}, "'workers' does not apply"),
+        ({"freezing": "no"}, "freezing must be True or False"),
         ({"threads": 0}, "threads must be"),
         ({"backends": ["gpu"]}, "no backend 'gpu'"),
     ],
@@ -232,6 +233,9 @@ UPDATES = {
     "assign": lambda m: m.load_state_dict(layers().state_dict(), assign=True),
     "one element": lambda m: m[2].weight[1, 3].add_(5),
     "through data": lambda m: m[0].weight.data.mul_(2),
+    "one element through data": lambda m: m[2].weight.data[3, 13].neg_(),
+    "two rows swapped": lambda m: m[0].weight.data[5:7].copy_(m[0].weight.data[5:7].flip(0)),
+    "one element through NumPy": lambda m: m[0].bias.detach().numpy().put(11, 4),
     "through NumPy": lambda m: m[0].bias.detach().numpy().fill(1),
     "new data": lambda m: setattr(m[0].weight, "data", torch.randn(16, 8)),
 }
@@ -254,6 +258,67 @@ def test_weights_made_in_inference_mode():
         fast(x), fast(x)
         model.load_state_dict(layers().state_dict())
         assert_close(fast(x), model(x))
+        model[2].weight[3, 13] = 9
+        assert_close(fast(x), model(x))
+
+
+def test_a_buffer_that_compiled_code_writes_is_read_anew_after_a_graph_break():
+    class Memory(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.rows = nn.Buffer(torch.zeros(10, 8))
+
+        def forward(self, x, at):
+            self.rows[at] = x
+            torch._dynamo.graph_break()
+            return x @ self.rows.T
+
+    with torch.inference_mode():
+        eager, fast = Memory(), compiled(Memory())
+        for step in range(6):
+            x, at = torch.randn(1, 8), torch.tensor([step])
+            assert_close(fast(x, at), eager(x, at))
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_a_new_row_of_an_embedding_is_seen_with_a_cold_and_a_warm_cache(programs, is_tied):
+    for _ in ("cold", "warm"):
+        torch.compiler.reset(), torch.manual_seed(0)
+        model, x = nn.Sequential(nn.Embedding(99, 8), nn.Linear(8, 99)), torch.tensor([1, 98])
+        if is_tied:
+            model[1].weight = model[0].weight
+        fast = compiled(model)
+        fast(x), fast(x)
+        model[0].weight.data[98] = 1
+        assert_close(fast(x), model(x))
+    assert len(programs) == (4 if is_tied else 2)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: torch.randn(8, 6).T,
+        lambda: torch.randn(6, 16)[:, ::2],
+        lambda: torch.randn(6, 8, dtype=torch.bfloat16),
+    ],
+)
+def test_a_write_is_seen_in_any_layout_and_type(make):
+    model = nn.Linear(8, 6, bias=False)
+    model.weight = nn.Parameter(make())
+    fast, x = compiled(model), torch.eye(8, dtype=model.weight.dtype)
+    fast(x), fast(x)
+    model.weight.data[5, 7] = 9
+    assert fast(x)[7, 5] == 9
+
+
+def test_freezing_reads_no_weight_again_but_follows_what_pytorch_counts(programs):
+    fast, x = compiled(model := layers(), freezing=True), torch.randn(3, 8)
+    fast(x)
+    model[0].weight.data[0, 0] = 9
+    fast(x)
+    assert len(programs) == 1
+    UPDATES["load_state_dict"](model)
+    assert_close(fast(x), model(x))
 
 
 def test_a_weight_that_changes_at_every_call_becomes_an_input(programs):

@@ -15,7 +15,6 @@ from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch._aot_autograd.utils import make_boxed_func
 from torch._subclasses.fake_tensor import unset_fake_temporarily
-from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
 from plait.errors import InputError, UnsupportedError, closest, warn
 from plait.formats.torch.scope import decompositions, source_of
@@ -25,6 +24,7 @@ from plait.options import Options
 from plait.torch.division import Division
 from plait.torch.report import GraphReport, recorded
 from plait.torch.splice import spliced
+from plait.torch.weights import weights_of
 
 # Those of `plait.load` that mean nothing for a piece of a graph.
 _NOT_APPLICABLE = ("workers", "signature", "batch_axes")
@@ -74,7 +74,7 @@ class Backend:
 
 
 def _options(given: Mapping[str, Any]) -> Options:
-    defaults = load.__kwdefaults__ or {}
+    defaults = {**(load.__kwdefaults__ or {}), "freezing": False}
     for name in given:
         if name not in defaults:
             raise InputError(f"there is no option {name!r}{closest(name, defaults)}")
@@ -95,21 +95,8 @@ def _divided(module: fx.GraphModule, options: Options) -> Callable[..., Any]:
             for reason, nodes in division.by_reason().items()
         )
         raise UnsupportedError(f"strict is set, and these stay in PyTorch:{''.join(lines)}")
-    outer = spliced(division, _weights(module), options)
+    outer = spliced(division, weights_of(module, options.freezing), options)
     return partial(recorded, GraphReport.of(division), outer.forward)
-
-
-def _weights(module: fx.GraphModule) -> set[fx.Node]:
-    """The parameters and buffers among the inputs, but for those that the graph itself updates."""
-    facts = torch._guards.TracingContext.get().fw_metadata
-    assert facts
-    positions = set(facts.static_input_indices).difference(facts.mutated_inp_runtime_indices)
-    inputs = enumerate(module.graph.find_nodes(op="placeholder"))
-    return {x for i, x in inputs if i in positions and _has_fixed_shape(x.meta["val"])}
-
-
-def _has_fixed_shape(example: object) -> bool:
-    return isinstance(example, torch.Tensor) and not has_free_symbols(example.shape)
 
 
 backend = Backend()

@@ -14,43 +14,18 @@ from dataclasses import dataclass
 
 import torch
 
-from plait.formats.torch.tensors import array_of
 from plait.options import Options
 from plait.torch.piece import Compiled, Piece
+from plait.torch.weights import Watched
 
 # A weight that has changed so often after a single call is an ordinary input from then on.
 _FICKLE = 2
 
 
-class _Watched:
-    """A weight as it was when it was packed.
-
-    PyTorch counts no update that goes through `.data` or NumPy, so a few elements are compared too.
-    """
-
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self.alive = weakref.ref(tensor)
-        self._address, self._counts = tensor.data_ptr(), not tensor.is_inference()
-        self._version = tensor._version if self._counts else 0
-        start_and_middle = (slice(0, n, -(-n // 2) or 1) for n in (1, *tensor.shape))
-        self._samples = array_of(tensor)[None][tuple(start_and_middle)]
-        self._seen = self._samples.tobytes()
-
-    def is_still(self, tensor: torch.Tensor | None) -> bool:
-        # The address comes before the samples, which are gone if the memory has moved.
-        return (
-            tensor is not None
-            and tensor is self.alive()
-            and tensor.data_ptr() == self._address
-            and (not self._counts or tensor._version == self._version)
-            and self._samples.tobytes() == self._seen
-        )
-
-
 @dataclass
 class _Packed:
     run: Compiled
-    weights: dict[int, _Watched]  # By their positions among the reads.
+    weights: dict[int, Watched]  # By their positions among the reads.
     calls: int = 0
 
 
@@ -85,7 +60,10 @@ class Cluster(torch.nn.Module):
         if steady != self._positions:
             self._positions = steady
             self._packed.clear()
-        watched, key = {i: _Watched(reads[i]) for i in steady}, self._key(reads)
+        watched, key = (
+            {i: Watched(reads[i], self._options.freezing) for i in steady},
+            self._key(reads),
+        )
         run = self._piece.compiled({i: reads[i] for i in steady}, self._options)
         packed = self._packed[key] = _Packed(run, watched)
 
