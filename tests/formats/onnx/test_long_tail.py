@@ -35,7 +35,7 @@ def test_filters_whose_size_varies(call, dtype):
 def test_gemm_of_integers_is_exact():
     x, w, c = np.array([[2**55 + 1, 3]]), np.array([[1, 2], [5, 7]]), np.array([1, 4])
     source = model("y = Gemm(x, W, C, alpha=3.0, beta=-2.0)", **declared(x=x), W=w, C=c)
-    assert_agree([plait.load(source)(x)], [3 * x @ w - 2 * c])
+    assert_agree([plait.load(source, backends=["reference"])(x)], [3 * x @ w - 2 * c])
 
 
 @pytest.mark.parametrize(("dtype", "alpha"), [("int32", 0.5), ("uint32", -1.0)])
@@ -77,6 +77,46 @@ def test_hardmax_of_an_axis_that_may_be_empty(shape, opset, backend):
     x, source = noise(*shape), model("y = Hardmax(x)", opset, x="float32[n, m]")
     expected = x == x.max(1, keepdims=True, initial=-np.inf)
     assert_agree([plait.load(source, backends=[backend])(x)], [expected.astype(np.float32)])
+
+
+WINDOW = noise(4098, dtype="float64")
+
+
+def stft(z, n, step, window=None, onesided=True):
+    window = torch.ones(n, dtype=torch.float64) if window is None else torch.tensor(window)
+    return torch.stft(z, n, step, n, window, False, onesided=onesided, return_complex=True).mT
+
+
+@pytest.mark.filterwarnings("ignore:(?s).*MatMul on float64")
+@pytest.mark.parametrize("shape", ["2, n, parts", "2, 4100, {}"])
+@pytest.mark.parametrize(
+    ("call", "parts", "transform"),
+    [
+        ("DFT(x)", 1, torch.fft.fft),
+        ("DFT(x, None, 1, onesided=1)", 1, torch.fft.rfft),
+        ("DFT(x, 4099, -2, inverse=1)", 2, lambda z: torch.fft.ifft(z, 4099)),
+        ("DFT(x, 5, 0)", 2, lambda z: torch.fft.fft(z, 5, 0)),
+        ("DFT(x, inverse=1, onesided=1)", 2, torch.fft.irfft),
+        ("STFT(x, 2)", 1, lambda z: stft(z, 4100, 2)),
+        ("STFT(x, 1, None, 4097, onesided=0)", 2, lambda z: stft(z, 4097, 1, onesided=False)),
+        ("STFT(Squeeze(x, [2]), 2, W)", 1, lambda z: stft(z, 4098, 2, WINDOW)),
+    ],
+)
+def test_long_transforms_and_those_of_any_length(call, parts, transform, shape):
+    x = noise(2, 4100, parts, dtype="float64")
+    source = model(f"y = {call}", x=f"float64[{shape.format(parts)}]", W=WINDOW)
+    y = transform(torch.tensor(x[..., 0] if parts == 1 else x @ [1, 1j]))
+    expected = torch.view_as_real(y.resolve_conj()) if y.is_complex() else y[..., None]
+    found = plait.load(source)(x)
+    np.testing.assert_allclose(found, expected.numpy(), atol=1e-10, strict=True)
+
+
+def test_a_transform_of_any_length_checks_each_signal():
+    loaded = plait.load(model("y = DFT(x)", x="float32[1, n, parts]"), strict=True)
+    assert_agree([loaded(np.ones((1, 2, 1), np.float32))], [np.float32([[[2, 0], [0, 0]]])])
+    for shape, complaint in [((1, 0, 1), "at least 1"), ((1, 4, 3), "size 1 or 2")]:
+        with pytest.raises(plait.InputError, match=complaint):
+            loaded(noise(*shape))
 
 
 # Powers of two and their sums, which an attribute holds exactly.

@@ -19,6 +19,13 @@ BYTES = [
     f"QLinearConcat({OUT}, {X}, x, 0.03, Q, axis=-1)",
     f"QLinearGlobalAveragePool({X}, 0.02, Q)",
     f"QLinearAveragePool({X}, {OUT}, kernel_shape=[3, 2], pads=[1, 0, 1, 0], strides=[2, 1])",
+    *(
+        f"QLinearAveragePool({X}, {OUT}, kernel_shape=[2, 3], strides=[2, 2], pads=[0, 1, 0, 1],"
+        f" ceil_mode=1, count_include_pad={counted}, channels_last={last})"
+        for counted in (0, 1)
+        for last in (0, 1)
+    ),
+    f"QLinearGlobalAveragePool({X}, 0.02, Q, channels_last=1)",
     "QGemm(Flatten(x), 0.02, P, W, S, Z, D, 0.9, Q, transB=1, alpha=0.5)",
     f"QuantizeLinear(microsoft.DequantizeLinear({X}), {OUT})",
 ]

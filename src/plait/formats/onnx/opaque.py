@@ -1,4 +1,8 @@
-"""The long tail of operators, which `onnx.reference` runs one node at a time."""
+"""The long tail of operators, which `onnx.reference` runs one node at a time.
+
+It has faults, so it gets only what the tests compare with something independent. The rest is
+refused, as is any operator that a later `onnx` package adds without a function body.
+"""
 
 from __future__ import annotations
 
@@ -16,8 +20,16 @@ from plait.ir import BOX, Value
 from plait.ops import Builder
 from plait.ops.host import Opaque
 
+CHECKED = frozenset({"DequantizePacked", "Det", "MelWeightMatrix"})
+_MOVEMENTS = """Compress Concat DepthToSpace Expand Flatten Gather GatherElements GatherND Pad
+Reshape ReverseSequence ScatterElements ScatterND Shape Size Slice SpaceToDepth Split Squeeze Tile
+Transpose Trilu Unsqueeze Where"""
+CHECKED_ON_COMPLEX = frozenset(_MOVEMENTS.split())
+
 
 def is_implemented(node: onnx.NodeProto, opsets: Mapping[str, int]) -> bool:
+    if domain_of(node.domain) or node.op_type not in CHECKED:
+        return False
     try:
         _evaluator(node, opsets)
     except NotImplementedError:
@@ -35,12 +47,16 @@ def lower(
     reason: str,
 ) -> Sequence[Value]:
     """Its results are boxes, so whatever reads them is typed by what they turn out to be."""
+    inputs = [scope[name] for name in names_read(node)]
+    checked = CHECKED_ON_COMPLEX if any(x.dtype.kind == "c" for x in inputs) else CHECKED
+    if domain_of(node.domain) or node.op_type not in checked:
+        raise UnsupportedError(reason)
     try:
         run = _Evaluation(node, dict(opsets))
     except (RuntimeError, TypeError, ValueError):
         raise UnsupportedError(reason) from None
     op = Opaque((BOX,) * len(node.output), label=node.op_type, function=run, reason=reason)
-    return b.host(op, *(scope[name] for name in names_read(node)))
+    return b.host(op, *inputs)
 
 
 class _Evaluation:

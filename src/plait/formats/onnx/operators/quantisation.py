@@ -5,9 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from plait import ops
+from plait.errors import UnsupportedError
 from plait.formats.onnx.files import element_type
 from plait.formats.onnx.operators.layers import along_channels, matmul, product
-from plait.formats.onnx.operators.registry import NoLowering, lowers
+from plait.formats.onnx.operators.registry import lowers
 from plait.formats.onnx.operators.windows import Attribute, filter_shape, window_of
 from plait.ir import F32, I32, DType, Op, Value, elements
 from plait.ops import Builder
@@ -213,7 +214,7 @@ def _per_row(b: Builder, given: Value, x: Value) -> Value:
 
 def _byte_zero(b: Builder, zero: Value | None, x: Value) -> Value:
     if elements.is_storage_only(x.dtype):
-        raise NoLowering(f"products of {x.dtype} have no lowering")
+        raise UnsupportedError(f"products of {x.dtype} have no lowering")
     return _zero_point(b, zero, x.dtype)
 
 

@@ -1,21 +1,25 @@
 """Fourier transforms, as products with a constant basis.
 
 That takes n² steps and not n log n, but at the lengths of audio frames and image rows it runs on
-the product kernel at full speed. Complex numbers are a last axis of size two.
+the product kernel at full speed. Where no basis can be built at load, NumPy's FFT runs on the host.
+Complex numbers are a last axis of size two.
 """
 
 from __future__ import annotations
 
+import math
+from functools import partial
 from typing import TypeGuard
 
 import numpy as np
 
 from plait import ops
-from plait.errors import UnsupportedError
-from plait.formats.onnx.operators.registry import NoLowering, integers, lowers
-from plait.ir import Array, Dim, DType, Value, dims
+from plait.formats.onnx.operators.registry import integers, lowers
+from plait.ir import Array, Dim, DType, TensorType, Value, dims
+from plait.limits import require_memory
 from plait.ops import Builder
 from plait.ops.conversion import widened_float
+from plait.ops.host import Call
 from plait.ops.precise import Precise
 
 _LONGEST = 4096
@@ -44,12 +48,15 @@ def dft(
     inverse: int = 0,
     onesided: int = 0,
 ) -> Value:
-    """Lowered where the length is fixed, and at most 4096."""
+    """A length that varies or is over 4096 goes to NumPy's FFT, on the host."""
     parts = _parts(b, x)
     along = b.need.axis(_scalar(b, axis) if axis else -2, x.rank)
     b.need.that(along < x.rank - 1, "the last axis holds the parts of a number, not a signal")
     size, halved = x.shape[along], bool(inverse and onesided)
-    n = _length(b, _scalar(b, length) if length else 2 * (size - 1) if halved else size)
+    n = _scalar(b, length) if length else 2 * (size - 1) if halved else size
+    b.need.at_most(1, n, "expected a length of at least {}, found {}")
+    if not (_has_basis(n) and isinstance(parts, int)):
+        return _on_host(b, x, n, along, bool(inverse), bool(onesided))
     basis = _basis(n, parts, bool(inverse), bool(onesided), (work := widened_float(b, x)).dtype)
     used, _, *results = basis.shape
     # A signal that is too short is padded with zeros, which the rest of the basis would meet.
@@ -77,24 +84,56 @@ def stft(
     *,
     onesided: int = 1,
 ) -> Value:
-    """Lowered where the frames' length is fixed, and at most 4096."""
-    is_bare = x.rank == 2  # As PyTorch exports a real signal.
-    x = b.reshape(x, (*x.shape, 1)) if is_bare else x
+    """Frames whose length varies or is over 4096 go to NumPy's FFT, on the host."""
+    x = b.reshape(x, (*x.shape, 1)) if x.rank == 2 else x  # As PyTorch exports a real signal.
     b.need.that(x.rank == 3, f"expected a signal of rank 3, found {x.type}")
-    parts, stride = _parts(b, x), _scalar(b, step)
-    size = _scalar(b, length) if length else window.type.size if window else x.shape[1]
-    if is_bare and not _has_basis(size):
-        # Not `NoLowering`: `onnx.reference` would take the batch for the signal.
-        raise UnsupportedError(f"frames of length {size} need a signal of rank 3")
-    n = _length(b, size)
-    basis = _basis(n, parts, False, bool(onesided), (work := widened_float(b, x)).dtype)
-    bins = basis.shape[2]
-    filters = b.constant(basis.reshape(n, parts, 2 * bins).T)
+    parts, stride, work = _parts(b, x), _scalar(b, step), widened_float(b, x)
+    n = _scalar(b, length) if length else window.type.size if window else x.shape[1]
+    b.need.at_most(1, n, "expected a length of at least {}, found {}")
     if window:
         b.need.equal(n, window.type.size, "expected a window of length {}, found {}")
-        filters = b.mul(filters, b.reshape(widened_float(b, window), (n,)))
+        window = b.reshape(widened_float(b, window), (n,))
+    if not (_has_basis(n) and isinstance(parts, int)):
+        frames = _frames(b, work, n, stride)
+        frames = b.mul(frames, b.reshape(window, (n, 1))) if window else frames
+        return b.cast(_on_host(b, frames, n, 2, False, bool(onesided)), x.dtype)
+    basis = _basis(n, parts, False, bool(onesided), work.dtype)
+    bins = basis.shape[2]
+    filters = b.constant(basis.reshape(n, parts, 2 * bins).T)
+    filters = b.mul(filters, window) if window else filters
     y = b.apply(Precise(ops.Conv((ops.Sweep(n, stride),))), b.transpose_matrices(work), filters)
     return b.cast(b.reshape(b.transpose_matrices(y), (x.shape[0], y.shape[2], bins, 2)), x.dtype)
+
+
+def _frames(b: Builder, x: Value, n: Dim, stride: int) -> Value:
+    """[batch, frames, n, parts]."""
+    b.need.that(stride > 0, f"expected a positive step, found {stride}")
+    b.need.at_most(n, x.shape[1], "a frame of {} samples is longer than the signal, which has {}")
+    count = (x.shape[1] - n) // stride + 1
+    starts = b.mul(b.reshape(b.apply(ops.Iota(count)), (count, 1)), stride)
+    return b.apply(ops.Gather(1), x, b.add(starts, b.apply(ops.Iota(n))))
+
+
+def _on_host(b: Builder, x: Value, n: Dim, axis: int, inverse: bool, onesided: bool) -> Value:
+    work, shape = widened_float(b, x), list(x.shape)
+    shape[axis] = n // 2 + 1 if onesided and not inverse else n
+    shape[-1] = 1 if onesided and inverse else 2
+    function = partial(_fft, axis, inverse, onesided)
+    op = Call((TensorType(work.dtype, tuple(shape)),), label="fft", function=function)
+    return b.cast(b.host(op, work, b.extents(n))[0], x.dtype)
+
+
+def _fft(axis: int, inverse: bool, onesided: bool, x: Array, length: Array) -> list[Array]:
+    n, is_real = int(length), x.shape[-1] == 1
+    others = math.prod(x.shape[:axis] + x.shape[axis + 1 : -1])
+    require_memory(2 * others * n * x.itemsize, "its spectrum")
+    signal = x[..., 0] if is_real else x[..., 0] + 1j * x[..., 1]
+    if inverse and onesided:
+        return [np.fft.irfft(signal, n, axis)[..., None].astype(x.dtype)]
+    forward = np.fft.rfft if onesided and is_real else np.fft.fft
+    y = (np.fft.ifft if inverse else forward)(signal, n, axis)
+    y = y.take(np.arange(n // 2 + 1), axis) if onesided else y
+    return [np.stack([y.real, y.imag], -1, dtype=x.dtype)]
 
 
 def _scalar(b: Builder, given: Value) -> int:
@@ -103,24 +142,15 @@ def _scalar(b: Builder, given: Value) -> int:
     return numbers[0]
 
 
-def _parts(b: Builder, x: Value) -> int:
+def _parts(b: Builder, x: Value) -> Dim:
     b.need.that(x.rank >= 2, f"expected a signal of rank 2 or more, found {x.type}")
     parts = x.shape[-1]
-    if not isinstance(parts, int):
-        raise NoLowering("a signal that may be real or complex has no lowering")
-    b.need.that(parts in (1, 2), f"expected a last axis of size 1 or 2, found {x.type}")
+    b.need.zero((parts - 1) * (parts - 2), "expected a last axis of size 1 or 2, found {}", parts)
     return parts
 
 
 def _has_basis(n: Dim) -> TypeGuard[int]:
     return isinstance(n, int) and n <= _LONGEST
-
-
-def _length(b: Builder, n: Dim) -> int:
-    if not _has_basis(n):
-        raise NoLowering(f"a length that varies or is over {_LONGEST} has no lowering")
-    b.need.that(n > 0, f"expected a positive length, found {n}")
-    return n
 
 
 def _basis(n: int, parts: int, inverse: bool, onesided: bool, dtype: DType) -> Array:
