@@ -46,3 +46,26 @@ def test_options_reach_the_compiler(plait, monkeypatch, command):
 )
 def test_refusals(plait, command, flags, message):
     assert message in plait.error(f"{command} {flags}")
+
+
+@pytest.mark.parametrize(
+    ("command", "flag"),
+    [
+        (f"{COMMANDS[0]} --output=z.npz", "--output"),
+        (f"{COMMANDS[0]} --pool mean --pool cls", "--pool"),
+        (f"{COMMANDS[0]} --ray --ray auto", "--ray"),
+        *[
+            (f"{name} model.onnx --backends cpu --backends reference", "--backends")
+            for name in ("bench", "explain", "profile", "verify", "compile")
+        ],
+        ("cache info --cache-dir a --cache-dir b", "--cache-dir"),
+    ],
+)
+def test_a_second_value_does_not_replace_the_first(plait, command, flag):
+    assert f"{flag} takes one value, but was given" in plait(command, status=2).err
+
+
+def test_a_flag_may_say_the_same_twice(plait):
+    plait(f"{COMMANDS[0]} -o y.npz --overwrite --overwrite")
+    axes = "--batch-axes x=0 --batch-axes x=none"
+    assert "gives 'x' two different axes" in plait.error(f"{COMMANDS[0]} {axes}")

@@ -10,7 +10,7 @@ from plait.cli import cache
 from plait.cli.bench import bench
 from plait.cli.compile import compile_model
 from plait.cli.explain import explain
-from plait.cli.flags import with_options
+from plait.cli.flags import Command, with_options
 from plait.cli.messages import plain_errors
 from plait.cli.profile import profile
 from plait.cli.run import RunCommand, run
@@ -25,13 +25,15 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command(cls=RunCommand)(with_options(run))
-app.command()(with_options(bench))
-app.command()(with_options(explain))
-app.command()(with_options(profile))
-app.command()(
+app.command(cls=Command)(with_options(bench))
+app.command(cls=Command)(with_options(explain))
+app.command(cls=Command)(with_options(profile))
+app.command(cls=Command)(
     with_options(verify, ("signature", "cache_dir", "batch_size", "batch_axes", "workers"))
 )
-app.command("compile")(with_options(compile_model, ("batch_size", "workers")))
+app.command("compile", cls=Command)(with_options(compile_model, ("batch_size", "workers")))
+for command in cache.app.registered_commands:
+    command.cls = Command
 app.add_typer(cache.app, name="cache")
 
 

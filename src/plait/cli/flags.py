@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
+from copy import copy
 from functools import wraps
 from inspect import Signature, signature
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
+from typer.core import TyperCommand, TyperOption
 
 from plait.errors import InputError
 from plait.options import EXECUTORS, PLACEMENTS, PRECISIONS, Options
@@ -68,6 +70,25 @@ Inputs = Annotated[
 Json = Annotated[bool, Option("--json", help="Print the report as JSON.")]
 
 
+class Command(TyperCommand):
+    """Refuses a flag that is given two values, of which Typer would keep only the last."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        collecting = copy(self)
+        collecting.params = list(map(copy, self.params))
+        options = (each for each in collecting.params if isinstance(each, TyperOption))
+        single = [option for option in options if not (option.multiple or option.is_flag)]
+        for option in single:
+            option.multiple = True
+        given = collecting.make_parser(ctx).parse_args(list(args))[0]
+        for option in single:
+            values = list(dict.fromkeys(given.get(option.name or "", ())))
+            if len(values) > 1:
+                found = " and ".join(map(repr, values))
+                ctx.fail(f"{option.opts[0]} takes one value, but was given {found}.")
+        return super().parse_args(ctx, args)
+
+
 def with_options(
     command: Callable[..., None], without: Collection[str] = ()
 ) -> Callable[..., None]:
@@ -123,11 +144,15 @@ def _parse_axes(arguments: Sequence[str]) -> int | dict[str, int | None]:
     try:
         if len(arguments) == 1 and "=" not in arguments[0]:
             return int(arguments[0])
-        pairs = (argument.rsplit("=", 1) for argument in arguments)
-        return {name: None if axis.lower() == "none" else int(axis) for name, axis in pairs}
+        named = (argument.rsplit("=", 1) for argument in arguments)
+        pairs = [(name, None if axis.lower() == "none" else int(axis)) for name, axis in named]
     except ValueError:
         example = "--batch-axes 0, or --batch-axes x=0 --batch-axes rate=none"
         raise InputError(f"expected {example}, found {' '.join(arguments)!r}") from None
+    axes = dict(pairs)
+    if twice := [name for name, axis in pairs if axes[name] != axis]:
+        raise InputError(f"--batch-axes gives {twice[0]!r} two different axes")
+    return axes
 
 
 def _parse_pins(arguments: Sequence[str]) -> dict[str, str]:
