@@ -68,4 +68,5 @@ def test_a_fingerprint_that_was_not_taken_is_not_compared(plait):
 def test_a_release_that_finds_other_rows_does_not_lose_or_repeat_any(plait, monkeypatch):
     rows = Reader.rows
     monkeypatch.setattr(Reader, "rows", lambda *given: (r for r in rows(*given) if not r.error))
-    assert "row 4 of the input is no longer 'in.csv', line 6" in plait.error(TEXT)
+    assert "Resuming after 2 rows" in plait(TEXT).err
+    assert [row["line"] for row in written("text.jsonl")] == [2, 3, 6, 7, 8]

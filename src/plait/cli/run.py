@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
-from typer.core import TyperCommand
 
 from plait.cli import flags
+from plait.cli.inference.delimited import Quoting
 from plait.cli.inference.destination import claim
 from plait.cli.inference.inputs import TABLES, TEXTS, Inputs, Kind, find_inputs
 from plait.cli.inference.labels import Scores
-from plait.cli.inference.pooling import Finish, Pool
+from plait.cli.inference.pooling import Pool
 from plait.cli.inference.preparation import Resample, parse_overrides
 from plait.cli.inference.readers import Reader, parse_delimiter
 from plait.cli.inference.request import Request
@@ -28,7 +28,7 @@ from plait.options import Options
 _RAY_ADDRESS = re.compile(r"auto|local|ray://.+|[^-/][^/]*:\d+")
 
 
-class RunCommand(TyperCommand):
+class RunCommand(flags.Command):
     """Typer has no option whose value may be left out, so a bare `--ray` gets an empty one."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
@@ -65,18 +65,27 @@ def run(
     ray: Annotated[
         str | None, _valued("[ADDRESS]", "Run the model on Ray: with no address, a local one.")
     ] = None,
-    pool: Annotated[Pool | None, Option(help="Make one vector of a row's token vectors.")] = None,
+    pool: Annotated[
+        Pool | None, Option(help="How token vectors become one. By default, as modules.json says.")
+    ] = None,
     normalize: Annotated[bool, Option("--normalize", help="Scale vectors to unit length.")] = False,
     top: Annotated[int | None, _valued("K", "Write the K best labels and scores.", min=1)] = None,
     labels: Annotated[Path | None, _valued("FILE", "The classes' names: lines, or JSON.")] = None,
     scores: Annotated[Scores | None, Option(help="How --top scores. Usually softmax.")] = None,
-    column: Annotated[str | None, _valued("NAME", "The column that holds the text.")] = None,
+    column: Annotated[
+        list[str] | None, _valued("NAME", "The column that holds the text. Twice for a pair.")
+    ] = None,
     encoding: Annotated[str | None, _valued("NAME", "The text's encoding, if not UTF-8.")] = None,
     delimiter: Annotated[str | None, _valued("CHAR", "The CSV delimiter, if not a comma.")] = None,
+    quoting: Annotated[
+        Quoting | None, Option(help="Whether quotes enclose cells, as in CSV, or are text.")
+    ] = None,
     tokenizer: Annotated[Path | None, _valued("FILE", "Another tokenizer.json.")] = None,
     max_length: Annotated[
         int | None, _valued("N", "Cut texts at N tokens. By default, the model's limit.", min=1)
     ] = None,
+    prompt: Annotated[str | None, _valued("TEXT", "Put this before each text.")] = None,
+    prompt_name: Annotated[str | None, _valued("NAME", "Use this prompt of the model's.")] = None,
     preprocessor: Annotated[
         Path | None, _valued("FILE", "Another preprocessor_config.json.")
     ] = None,
@@ -93,6 +102,10 @@ def run(
         raise InputError("--threads and --workers do not go with --ray, which shares out the cores")
     if not top and (labels or scores):
         raise InputError(f"{'--labels' if labels else '--scores'} needs --top")
+    if prompt is not None and prompt_name is not None:
+        raise InputError("--prompt and --prompt-name both set the prompt: pass one of them")
+    if column and len(column) > 2:
+        raise InputError(f"--column names one text, or the two of a pair; found {column}")
 
     with claim(output, overwrite, resume) as destination:
         inputs = find_inputs(data, output, destination.journal.folder)
@@ -100,20 +113,26 @@ def run(
         by_row = {"skip-errors": skip_errors or None, "ray": ray}
         _require(inputs, "text and images", (*TEXTS, Kind.IMAGES), by_row)
         _require(inputs, "text", TEXTS, {"max-length": max_length, "tokenizer": tokenizer})
+        _require(inputs, "text", TEXTS, {"prompt": prompt, "prompt-name": prompt_name})
         _require(inputs, "text files", set(TEXTS) - {Kind.PARQUET}, {"encoding": encoding})
-        _require(inputs, "tables", TABLES, {"column": column})
-        _require(inputs, "CSV", [Kind.CSV], {"delimiter": delimiter})
+        _require(inputs, "tables", TABLES, {"column": column or None})
+        _require(inputs, "CSV", [Kind.CSV], {"delimiter": delimiter, "quoting": quoting})
         _require(inputs, "images", [Kind.IMAGES], {"preprocessor": preprocessor, **overrides})
         rows = Request(
             model=model,
             options=options,
             inputs=inputs,
-            reader=Reader(column, encoding or "utf-8", parse_delimiter(delimiter)),
+            reader=Reader(
+                tuple(column or ()), encoding or "utf-8", parse_delimiter(delimiter), quoting
+            ),
             tokenizer=tokenizer,
             max_length=max_length,
+            prompt=prompt,
+            prompt_name=prompt_name,
             preprocessor=preprocessor,
             image_overrides=overrides,
-            finish=Finish(pool, normalize),
+            pool=pool,
+            normalize=normalize,
             top=top,
             labels=labels,
             scores=scores,

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any
+from pathlib import Path, PurePosixPath
+from typing import Any, Protocol
 
 from plait.errors import ModelError
 from plait.formats import hub, is_address
@@ -22,14 +24,32 @@ class LocalModel:
     path: Path
 
     def side_file(self, name: str) -> Path | None:
-        """Beside the model, or above its `onnx` folder. Any higher, it may be another model's."""
+        """Beside the model, or above a folder that is its own. Any higher, it may be another's."""
         # Links stay unresolved: in a hub cache, side files lie beside the link.
         folder = Path(os.path.abspath(self.path)).parent
         folders = [folder, folder.parent] if folder.name.lower() == "onnx" else [folder]
+        # Early releases of sentence-transformers gave the transformer a folder like any module's.
+        if re.fullmatch(r"0_\w+", folders[-1].name):
+            folders += [f for f in [folders[-1].parent] if os.path.isfile(f / "modules.json")]
         return next((path for f in folders if os.path.isfile(path := f / name)), None)
 
 
 ModelFiles = LocalModel | hub.HubModel
+
+
+class Place(Protocol):
+    def side_file(self, name: str) -> Path | None: ...
+
+
+@dataclass(frozen=True)
+class Subfolder:
+    """A folder among a model's side files."""
+
+    model: ModelFiles
+    name: str
+
+    def side_file(self, name: str) -> Path | None:
+        return self.model.side_file(str(PurePosixPath(self.name, name)))
 
 
 def locate(source: str) -> ModelFiles:
@@ -41,20 +61,39 @@ def origin_of(source: str, files: ModelFiles, options: Options) -> Origin:
     return replace(Origin.of(files.path, options), address=source if is_address(source) else None)
 
 
-def find_config(places: Iterable[ModelFiles], name: str) -> dict[str, Any]:
+def find_file(places: Iterable[Place], name: str) -> Path | None:
+    return next(filter(None, (place.side_file(name) for place in places)), None)
+
+
+def find_config(places: Iterable[Place], name: str) -> dict[str, Any]:
     """The first side file of this name, or no settings if there is none."""
-    path = next(filter(None, (files.side_file(name) for files in places)), None)
+    path = find_file(places, name)
     return read_config(path) if path else {}
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    try:
-        config = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise ModelError(f"cannot read the configuration {str(path)!r}: {error}") from None
+    config = read_json(path)
     if not isinstance(config, dict):
         raise ModelError(f"the configuration {str(path)!r} is not a JSON object")
     return config
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise ModelError(f"cannot read the configuration {str(path)!r}: {error}") from None
+
+
+@contextmanager
+def interpreting(source: str) -> Iterator[None]:
+    """For settings whose types are not checked one by one."""
+    try:
+        yield
+    except KeyError as error:
+        raise ModelError(f"{source} lacks {error}") from None
+    except (AttributeError, TypeError, ValueError) as error:
+        raise ModelError(f"{source} has a malformed setting: {error}") from None
 
 
 def load_model(path: Path, options: Options) -> Model:

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from plait.cli.inference.journal import Journal
+from plait.cli.inference.journal import Journal, Settings
 from plait.cli.inference.table import Table
 from plait.cli.inference.writers import write_json_lines, write_npz, write_parquet
 from plait.errors import InputError
@@ -29,16 +28,16 @@ class Destination:
         """Whether rows may differ in length."""
         return self.path.suffix.lower() != ".npz"
 
-    def begin(self, settings: Mapping[str, Any]) -> None:
+    def begin(self, settings: Settings, as_version_1: Callable[[], Settings]) -> None:
         """Go on with the unfinished run, or else discard it, now that a new one can start."""
-        if self.resume and not self.journal.is_empty:
-            self.journal.check_same(settings)
-        else:
-            with writing(self.path):
+        with writing(self.path):
+            if self.resume and not self.journal.is_empty:
+                self.journal.resume(settings, as_version_1)
+            else:
                 self.journal.start(settings)
 
     def write(self, tables: Iterable[Table]) -> None:
-        """`tables` may be iterated more than once."""
+        """`tables` is iterated more than once, unless the output holds lists."""
         with writing(self.path):
             with self.journal.whole_file(Path(os.path.realpath(self.path))) as file:
                 _WRITERS[self.path.suffix.lower()](tables, file)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import asdict
 from functools import partial
 from itertools import groupby, islice
@@ -11,29 +13,34 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from plait.cli.inference.budget import Budget
+from plait.cli.inference.finish import Finish
+from plait.cli.inference.footprint import interface_of, output_bytes
 from plait.cli.inference.labels import Ranking
 from plait.cli.inference.pixels import Bytes
-from plait.cli.inference.pooling import Finish
 from plait.cli.inference.preparation import Preparation, load_preparation
 from plait.cli.inference.rows import Example, Row
-from plait.cli.inference.step import Feeds, Step
+from plait.cli.inference.step import BATCH_BYTES, Feeds, Step
 from plait.cli.source import ModelFiles
 from plait.cli.specs import RankedSpec, ranked
 from plait.errors import InputError
 from plait.ir import Array
 from plait.ir.elements import kind
+from plait.limits import require_memory
 from plait.model import Model
 from plait.runtime.inputs import format_shape
 from plait.tables import printable
 
 if TYPE_CHECKING:
-    from PIL.Image import Image
-
     from plait.data import Dataset
 
 BATCH_ROWS = 16
 # For decoded images that wait for the model.
 BUFFER_BYTES = 64 << 20
+# For each thread that decodes. A larger image waits for the shares of others.
+DECODING_BYTES = 128 << 20
+# An image that stays larger than this is decoded only when its turn comes.
+BUFFERED_PIXELS = 1 << 21
 
 
 class ImageInput:
@@ -53,6 +60,12 @@ class ImageInput:
         if self._bytes:
             self._bytes.check(preparation)
 
+    def shape(self, height: int, width: int) -> tuple[int, ...]:
+        sizes = (
+            (self.channels, height, width) if self._is_planar else (height, width, self.channels)
+        )
+        return 1, *sizes
+
     def feeds(self, batch: Sequence[Array]) -> Feeds:
         # A fixed batch is filled with repeats, whose results the caller drops.
         pixels = np.stack([*batch, *[batch[-1]] * ((self.rows or 0) - len(batch))])
@@ -70,7 +83,8 @@ class ImageJob:
     def __init__(
         self, model: Model, preparation: Preparation, finish: Finish, ranking: Ranking | None
     ) -> None:
-        self._preparation = preparation
+        self._preparation, self._interface = preparation, interface_of(model)
+        self._budget = Budget(DECODING_BYTES * model.threads)
         self._input = ImageInput(_image_spec(model), preparation)
         outputs = [ranked(spec, "output") for spec in model.outputs]
         patches = finish.presumed_token_axes(outputs)
@@ -84,26 +98,54 @@ class ImageJob:
     def batches(self, rows: Iterator[Row]) -> Dataset:
         from plait.data import from_generator
 
-        decoded = from_generator(lambda: rows).map(self._decoded)
+        decoded = from_generator(lambda: rows).map(partial(self._decoded, BUFFERED_PIXELS))
         bounded = decoded.with_options(ram_budget=BUFFER_BYTES)
         return from_generator(partial(self._grouped, bounded)).prefetch(2)
 
-    def _decoded(self, row: Row) -> Example:
+    def _decoded(self, most_pixels: float, row: Row) -> Example:
+        """A good row has no pixels if it would have more than so many."""
         from PIL import Image
 
+        from plait.cli.inference import decoding
+
+        preparation, channels = self._preparation, self._input.channels
         try:
             with Image.open(row.path) as image:
-                upright = _upright(image, "L" if self._input.channels == 1 else "RGB")
-                return row, np.atleast_3d(np.asarray(_fitted(upright, self._preparation)))
+                if (pixels := decoding.prepared_pixels(image, preparation)) > most_pixels:
+                    return row, None
+                size = decoding.working_bytes(image, preparation)
+                require_memory(
+                    size + 4 * channels * pixels, f"{image.width} × {image.height} pixels"
+                )
+                # Only closing it frees its pixels.
+                with self._budget.spending(size), closing(image):
+                    return row, decoding.prepared(
+                        image, "L" if channels == 1 else "RGB", preparation
+                    )
+        except decoding.TooLarge as error:
+            return row.failed(str(error)), None
+        except (MemoryError, Image.DecompressionBombError) as error:
+            return row.failed(f"is too large: {error}"), None
         # Pillow's decoders raise errors of many types at a damaged file.
         except Exception as error:
             return row.failed(f"cannot be read as an image: {error}"), None
 
     def _grouped(self, examples: Iterable[Example]) -> Iterator[list[Example]]:
         """Neighbours of one size. Failed rows have none, and so are grouped apart."""
-        for _, alike in groupby(examples, lambda example: np.shape(example[1])):
-            while batch := list(islice(alike, self._input.rows or BATCH_ROWS)):
+        complete = (
+            self._decoded(math.inf, row) if pixels is None and not row.error else (row, pixels)
+            for row, pixels in examples
+        )
+        for shape, alike in groupby(complete, lambda example: np.shape(example[1])):
+            rows = self._input.rows or self._most_rows(shape)
+            while batch := list(islice(alike, rows)):
                 yield batch
+
+    def _most_rows(self, shape: tuple[int, ...]) -> int:
+        if not shape:
+            return BATCH_ROWS
+        outputs = output_bytes(self._interface, (self._input.shape(*shape[:2]),))
+        return min(max(BATCH_BYTES // (4 * math.prod(shape) + outputs), 1), BATCH_ROWS)
 
 
 def preparation_for(
@@ -131,42 +173,3 @@ def _image_spec(model: Model) -> RankedSpec:
 
 def _is_planar(spec: RankedSpec) -> bool:
     return spec.shape[1] in (1, 3) or spec.shape[3] not in (1, 3)
-
-
-def _upright(image: Image, mode: str) -> Image:
-    from PIL import ImageOps
-
-    ImageOps.exif_transpose(image, in_place=True)
-    # Pillow's own conversion clips deeper pixels at 255. It widens a PGM's 16 bits to 32.
-    if image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM"):
-        image = _eight_bits(image)
-    elif image.mode in ("I", "F"):
-        raise ValueError("its pixels have 32 bits, and no known range")
-    elif image.mode == "P":
-        image = image.convert("RGBA")  # Straight to RGB, a palette with transparency warns.
-    return image.convert(mode)
-
-
-def _eight_bits(grey: Image) -> Image:
-    """Pillow leaves a deep TIFF's numbers as stored: they may have 12 bits, or 0 for white."""
-    from PIL.Image import fromarray
-    from PIL.TiffImagePlugin import BITSPERSAMPLE, PHOTOMETRIC_INTERPRETATION
-
-    tags = getattr(grey, "tag_v2", {})
-    pixels = (np.asarray(grey) >> (tags.get(BITSPERSAMPLE, [16])[0] - 8)).astype(np.uint8)
-    return fromarray(~pixels if tags.get(PHOTOMETRIC_INTERPRETATION) == 0 else pixels)
-
-
-def _fitted(image: Image, preparation: Preparation) -> Image:
-    from PIL.Image import Resampling
-
-    if size := preparation.resize:
-        if isinstance(size, int):
-            short = min(image.size)
-            size = size * image.height // short, size * image.width // short
-        image = image.resize(size[::-1], Resampling[preparation.resample.name])
-    if preparation.crop:
-        height, width = preparation.crop
-        top, left = (image.height - height) // 2, (image.width - width) // 2
-        image = image.crop((left, top, left + width, top + height))
-    return image

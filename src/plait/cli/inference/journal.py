@@ -6,7 +6,9 @@ rows and their outputs' shapes, and `arr_N` holds output N of all the good rows,
 gets its name only once it is whole and on disk, so whatever has a name counts exactly once.
 
 Every later release must resume such a folder. So the settings' names, their fingerprints and the
-fields of `Row` stay as they are, and a new flag must be null or false unless it is asked for.
+fields of `Row` stay as they are, and a new flag must be null or false unless it is asked for. A
+change to what the rows hold needs a new version. Version 2 added pairs of texts, and the settings
+that `migration.py` lists.
 """
 
 from __future__ import annotations
@@ -15,7 +17,7 @@ import json
 import math
 import os
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import accumulate
 from pathlib import Path
@@ -24,11 +26,13 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from plait.cli.inference.rows import Result, Row
-from plait.cli.inference.table import storable
+from plait.cli.inference.table import joined, storable
 from plait.errors import InputError
 
-VERSION = 1
+VERSION = 2
 INPUT = "the input"
+
+Settings = Mapping[str, Any]
 
 _PARTS = "[0-9]*.part"
 _START_AGAIN = "pass --overwrite without --resume to start again"
@@ -46,39 +50,41 @@ class Journal:
     def is_empty(self) -> bool:
         return not self._parts
 
-    def start(self, settings: Mapping[str, Any]) -> None:
+    def start(self, settings: Settings) -> None:
         self.clear()
-        with self.whole_file(self._header) as file:
-            file.write(json.dumps({"version": VERSION, "settings": settings}).encode())
+        self._describe(settings)
 
-    def check_same(self, settings: Mapping[str, Any]) -> None:
-        """Settings that are named like flags are shown. The others are fingerprints."""
+    def resume(self, settings: Settings, as_version_1: Callable[[], Settings]) -> None:
+        """Refuse other settings. Rows that an earlier release got wrong are dropped."""
         with self._reading(self._header):
             header = json.loads(self._header.read_bytes())
-            if header["version"] != VERSION:
-                raise self._refusal(f"its format is {header['version']}, and Plait's {VERSION}")
-            earlier = dict(header["settings"])
-        if settings[INPUT] is None:
-            raise self._refusal("a pipe may not give the same input twice")
-        for name, value in json.loads(json.dumps(settings)).items():
-            if name not in earlier and not name.startswith("-"):
-                continue  # An earlier release did not take this fingerprint.
-            if (before := earlier.get(name) or None) != (value or None):
-                shown = f"was {before or 'not set'}, and is now {value or 'not set'}"
-                raise self._refusal(f"{name} {shown if name.startswith('-') else 'has changed'}")
+            if (version := header["version"]) not in (1, VERSION):
+                raise self._refusal(f"its format is {version}, and Plait's {VERSION}")
+            recorded = dict(header["settings"])
+        if version == VERSION:
+            self._check_same(recorded, settings)
+            return
+        earlier = as_version_1()
+        self._check_same(recorded, earlier)
+        if any((earlier.get(name) or None) != (value or None) for name, value in settings.items()):
+            self.truncate(0)
+        self._describe(settings)
 
-    def check_last(self, saved: Row, found: Row | None) -> None:
-        """Rows are skipped by their count, which another release's reader may see otherwise."""
-        if not found or (Path(found.path), found.number) != (Path(saved.path), saved.number):
-            raise self._refusal(f"row {saved.index + 1} of the input is no longer {saved.place}")
+    def truncate(self, parts: int) -> None:
+        """The last goes first, so that there is no gap if this is cut short."""
+        while self._parts > parts:
+            self._part(self._parts - 1).unlink(missing_ok=True)
+            self._parts -= 1
 
     def append(self, results: Sequence[Result]) -> None:
         good = [outputs for row, outputs in results if not row.error]
         shapes = {name: [each[name].shape for each in good] for name in (good[0] if good else ())}
-        index = json.dumps({"rows": [vars(row) for row, _ in results], "shapes": shapes})
-        values = [storable(np.concatenate([each[n].ravel() for each in good])) for n in shapes]
+        index = {"rows": [vars(row) for row, _ in results], "shapes": shapes}
+        # A path that is not Unicode holds surrogates.
+        spelt = json.dumps(index, ensure_ascii=False).encode(errors="surrogatepass")
+        values = [storable(joined([each[name] for each in good])) for name in shapes]
         with self.whole_file(self._part(self._parts)) as file:
-            np.savez(file, *values, index=np.frombuffer(index.encode(), np.uint8))
+            np.savez(file, *values, index=np.frombuffer(spelt, np.uint8))
         self._parts += 1
 
     def __iter__(self) -> Iterator[list[Result]]:
@@ -104,6 +110,21 @@ class Journal:
             self._scratch.replace(path)
         finally:
             self._scratch.unlink(missing_ok=True)
+
+    def _describe(self, settings: Settings) -> None:
+        with self.whole_file(self._header) as file:
+            file.write(json.dumps({"version": VERSION, "settings": settings}).encode())
+
+    def _check_same(self, recorded: Settings, settings: Settings) -> None:
+        """Settings that are named like flags are shown. The others are fingerprints."""
+        if settings[INPUT] is None:
+            raise self._refusal("a pipe may not give the same input twice")
+        for name, value in json.loads(json.dumps(settings)).items():
+            if name not in recorded and not name.startswith("-"):
+                continue  # An earlier release did not take this fingerprint.
+            if (before := recorded.get(name) or None) != (value or None):
+                shown = f"was {before or 'not set'}, and is now {value or 'not set'}"
+                raise self._refusal(f"{name} {shown if name.startswith('-') else 'has changed'}")
 
     def _part(self, number: int) -> Path:
         return self.folder / f"{number}.part"

@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
-import csv
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
+from typing import TextIO
 
+from plait.cli.inference.delimited import NAME_DELIMITER, Quoting, records
 from plait.cli.inference.inputs import Inputs, Kind
-from plait.cli.inference.rows import Row
+from plait.cli.inference.rows import LONGEST_TEXT, TOO_LONG, Row
 from plait.errors import InputError
 
 _NAME_ENCODING = "name its encoding, such as --encoding cp1252 or --encoding utf-16"
-_NAME_DELIMITER = "if its delimiter is another, name it, as in --delimiter ';'"
 # Bytes that did not decode, and NUL: UTF-16 without a byte-order mark is often valid UTF-8.
 _UNDECODED = re.compile("[\0\udc80-\udcff]")
 _SURROGATE = re.compile("[\ud800-\udfff]")
-# The csv module's own limit is less than a long article.
-_LONGEST_CELL = 1 << 26
+# Nothing tells how long the cells of a Parquet file are before they are read.
+_PARQUET_ROWS = 8
 
 
 class _NoColumn(InputError):
@@ -28,9 +28,12 @@ class _NoColumn(InputError):
 
 @dataclass(frozen=True)
 class Reader:
-    column: str | None
+    """Two `columns` make a pair of texts."""
+
+    columns: tuple[str, ...]
     encoding: str
     delimiter: str | None
+    quoting: Quoting | None
 
     def rows(self, inputs: Inputs) -> Iterator[Row]:
         """The first is read at once, since a download and a compilation take longer to fail."""
@@ -47,8 +50,10 @@ class Reader:
 
     def _text_rows(self, path: str) -> Iterator[Row]:
         for number, line in enumerate(self._lines(path), 1):
-            if line.strip():
-                row = Row(path, "line", number)
+            row = Row(path, "line", number)
+            if len(line) > LONGEST_TEXT:
+                yield row.failed(TOO_LONG)
+            elif line.strip():
                 yield self._undecoded(row, line) or replace(row, text=line.removesuffix("\n"))
 
     def _json_rows(self, path: str) -> Iterator[Row]:
@@ -63,67 +68,51 @@ class Reader:
         if not isinstance(record, dict):
             return row.failed("is not one JSON object")
         try:
-            return self._with_cell(row, record[self._chosen(record)])
+            return self._with_cells(row, [record[name] for name in self._chosen(record)])
         except _NoColumn as error:
-            if self.column is None:
+            if not self.columns:
                 raise InputError(f"{row.place} {error}") from None
             return row.failed(str(error))
 
     def _csv_rows(self, path: str) -> Iterator[Row]:
         delimiter = self.delimiter or ("\t" if path.lower().endswith(".tsv") else ",")
-        records = self._records(path, delimiter)
-        if (first := next(records, None)) is None:
+        found = records(path, self._lines(path), delimiter, self.quoting)
+        if (first := next(found, None)) is None:
             return
         row, header = first
         try:
-            position = header.index(self._chosen(header))
+            positions = list(map(header.index, self._chosen(header)))
         except _NoColumn as error:
             cause = (self._undecoded(row, "".join(header)) or row).error
-            advice = f"The header must be the first row, and {_NAME_DELIMITER}"
+            advice = f"The header must be the first row, and {NAME_DELIMITER}"
             raise InputError(cause or f"{row.place} {error}. {advice}") from None
-        for row, cells in records:
+        for row, cells in found:
             if row.error:
                 yield row
             elif len(cells) != len(header):
                 yield row.failed(
                     f"has {len(cells)} cells, but the header has {len(header)}: "
-                    f"quote text that holds {delimiter!r}, or {_NAME_DELIMITER}"
+                    f"quote text that holds {delimiter!r}, or {NAME_DELIMITER}"
                 )
             else:
-                yield self._undecoded(row, cells[position]) or self._with_cell(row, cells[position])
-
-    def _records(self, path: str, delimiter: str) -> Iterator[tuple[Row, list[str]]]:
-        """Those that are not blank, each numbered by the line on which it starts."""
-        csv.field_size_limit(_LONGEST_CELL)
-        reader = csv.reader(self._lines(path), delimiter=delimiter, strict=True)
-        while True:
-            row = Row(path, "line", reader.line_num + 1)
-            try:
-                cells = next(reader)
-            except StopIteration:
-                return
-            except csv.Error as error:
-                row = row.failed(
-                    f"is not valid CSV ({error}): mend its quotes, or {_NAME_DELIMITER}"
-                )
-                # Skipping it would lose the rows that an open quote has swallowed.
-                if reader.line_num > row.number:
-                    raise InputError(row.error) from None
-                yield row, []
-            else:
-                if any(cell.strip() for cell in cells):
-                    yield row, cells
+                texts = [cells[position] for position in positions]
+                yield self._undecoded(row, "".join(texts)) or self._with_cells(row, texts)
 
     def _parquet_rows(self, path: str) -> Iterator[Row]:
         import pyarrow as pa
         import pyarrow.parquet as pq
 
-        from plait.data import from_parquet
-
         try:
-            name = self._chosen(pq.read_schema(path).names)
-            for number, record in enumerate(from_parquet(path, [name])):
-                yield self._with_cell(Row(path, "row", number), record[name])
+            with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+                names = self._chosen(file.schema_arrow.names)
+                batches = (
+                    batch
+                    for group in range(file.num_row_groups)
+                    for batch in file.iter_batches(_PARQUET_ROWS, [group], [*{*names}], False)
+                )
+                found = chain.from_iterable(batch.to_pylist() for batch in batches)
+                for number, record in enumerate(found):
+                    yield self._with_cells(Row(path, "row", number), [record[n] for n in names])
         except _NoColumn as error:
             raise InputError(f"{path!r} {error}") from None
         except (OSError, UnicodeError, pa.ArrowException) as error:
@@ -133,8 +122,9 @@ class Reader:
         try:
             # Escaped, so that a bad byte spoils only its own row.
             with open(path, encoding=self.encoding, errors="surrogateescape") as file:
-                yield file.readline().removeprefix("\ufeff")
-                yield from file
+                lines = _bounded_lines(file)
+                yield next(lines, "").removeprefix("\ufeff")
+                yield from lines
         except OSError as error:
             raise InputError(f"cannot read {path!r}: {error.strerror}") from None
         except LookupError:
@@ -157,27 +147,50 @@ class Reader:
         where = f"byte 0x{byte:02x} on line {row.number}"
         return replace(row, error=f"{row.path!r} is not {encoding} ({where}): {_NAME_ENCODING}")
 
-    def _chosen(self, columns: Iterable[str]) -> str:
-        """The name that is spelt as asked, or else the one that differs only in case or spaces."""
+    def _chosen(self, columns: Iterable[str]) -> list[str]:
         names = list(columns)
-        if self.column is None:
-            raise _NoColumn(f"has the columns {names}: choose one with --column")
-        wanted = self.column.strip().casefold()
-        found = [name for name in names if name == self.column]
-        found = found or [name for name in names if name.strip().casefold() == wanted]
-        if len(found) != 1:
-            problem = "more than one column" if found else "no column"
-            raise _NoColumn(f"has {problem} {self.column!r} among {names}")
-        return found[0]
+        if not self.columns:
+            raise _NoColumn(f"has the columns {_shown(names)}: choose one with --column")
+        return [_matching(column, names) for column in self.columns]
 
-    def _with_cell(self, row: Row, cell: object) -> Row:
-        if cell is not None and not isinstance(cell, str):
-            return row.failed(f"has {cell!s:.40} in column {self.column!r}, which is not text")
-        if not cell or cell.isspace():
-            return row.failed(f"has no text in column {self.column!r}")
-        if _SURROGATE.search(cell):
-            return row.failed(f"has half of a surrogate pair in column {self.column!r}")
-        return replace(row, text=cell)
+    def _with_cells(self, row: Row, cells: Sequence[object]) -> Row:
+        texts: list[str] = []
+        for column, cell in zip(self.columns, cells, strict=True):
+            if cell is not None and not isinstance(cell, str):
+                return row.failed(f"has {cell!s:.40} in column {column!r}, which is not text")
+            if not cell or cell.isspace():
+                return row.failed(f"has no text in column {column!r}")
+            if len(cell) > LONGEST_TEXT:
+                return row.failed(TOO_LONG)
+            if _SURROGATE.search(cell):
+                return row.failed(f"has half of a surrogate pair in column {column!r}")
+            texts.append(cell)
+        return replace(row, text=texts[0], text_pair="".join(texts[1:]))
+
+
+def _bounded_lines(file: TextIO) -> Iterator[str]:
+    """Of a line that is too long, only enough to tell that it is."""
+    while line := file.readline(LONGEST_TEXT + 2):
+        rest = line
+        while rest and not rest.endswith("\n"):
+            rest = file.readline(1 << 20)
+        yield line
+
+
+def _matching(column: str, names: Sequence[str]) -> str:
+    """The name that is spelt as asked, or else the one that differs only in case or spaces."""
+    wanted = column.strip().casefold()
+    found = [name for name in names if name == column]
+    found = found or [name for name in names if name.strip().casefold() == wanted]
+    if len(found) != 1:
+        problem = "more than one column" if found else "no column"
+        raise _NoColumn(f"has {problem} {column!r} among {_shown(names)}")
+    return found[0]
+
+
+def _shown(names: Sequence[str]) -> str:
+    """A file without a header may start with a long text."""
+    return str([name[:80] for name in names[:50]]) + " and more" * (len(names) > 50)
 
 
 def parse_delimiter(flag: str | None) -> str | None:

@@ -3,28 +3,36 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any
 
 import xxhash
 
 from plait.cli import arrays
-from plait.cli.inference.destination import Destination
+from plait.cli.inference.batches import IDS
+from plait.cli.inference.destination import Destination, writing
+from plait.cli.inference.finish import Finish
 from plait.cli.inference.images import ImageJob, preparation_for
 from plait.cli.inference.inputs import Inputs, Kind
 from plait.cli.inference.journal import INPUT
 from plait.cli.inference.labels import Ranking, Scores, load_ranking
-from plait.cli.inference.pooling import Finish
+from plait.cli.inference.migration import version_1_settings
+from plait.cli.inference.modules import load_head, transformer_places
+from plait.cli.inference.pooling import Pool
 from plait.cli.inference.readers import Reader
 from plait.cli.inference.results import JournalTables
 from plait.cli.inference.rows import Row
+from plait.cli.inference.spool import Spool
 from plait.cli.inference.stream import Job, Runner, Tally, stream
-from plait.cli.inference.tensors import infer_tensors
+from plait.cli.inference.tensors import TensorJob
 from plait.cli.inference.text import TextJob
-from plait.cli.inference.tokens import load_tokenizer
+from plait.cli.inference.text_config import TextConfig, load_text_config
+from plait.cli.inference.tokens import Tokenizer, read_tokenizer
 from plait.cli.messages import counted, say
-from plait.cli.source import ModelFiles, locate, origin_of
-from plait.errors import InputError, UnsupportedError
+from plait.cli.source import LocalModel, ModelFiles, locate, origin_of
+from plait.errors import InputError, UnsupportedError, reporting_memory
 from plait.model import Model, open_model
 from plait.options import Options
 from plait.origin import Origin
@@ -38,9 +46,12 @@ class Request:
     reader: Reader
     tokenizer: Path | None
     max_length: int | None
+    prompt: str | None
+    prompt_name: str | None
     preprocessor: Path | None
     image_overrides: dict[str, Any]
-    finish: Finish
+    pool: Pool | None
+    normalize: bool
     top: int | None
     labels: Path | None
     scores: Scores | None
@@ -49,20 +60,29 @@ class Request:
 
     def fulfil(self, destination: Destination) -> int | None:
         """Write the output, and give the number of its rows, if it has rows."""
-        if self.inputs.kind is Kind.TENSORS:
-            return self._in_one_call(destination)
-        return self._row_by_row(destination)
+        with reporting_memory():
+            if self.inputs.kind is Kind.TENSORS:
+                return self._tensors(destination)
+            return self._row_by_row(destination)
 
-    def _in_one_call(self, destination: Destination) -> int | None:
-        tensors = arrays.read_arrays(Path(self.inputs.paths[0]))
-        _, origin, ranking = self._located()
-        with open_model(origin) as model:
-            ranking = ranking and ranking.for_outputs(model.outputs, self.scores)
-            feeds = arrays.as_feeds(tensors, model.inputs)
-            destination.begin(self._settings(origin, ranking))
-            table = infer_tensors(model, feeds, self.finish, ranking, destination.holds_lists)
-        destination.write([table])
-        return table.rows
+    def _tensors(self, destination: Destination) -> int | None:
+        scratch = destination.journal.folder
+        with arrays.open_arrays(Path(self.inputs.paths[0])) as stored:
+            files, origin, ranking = self._located()
+            with open_model(origin) as model:
+                ranking = ranking and ranking.for_outputs(model.outputs, self.scores)
+                named = arrays.by_input(stored, model.inputs)
+                finish = self._finish(model, files)
+                job = TensorJob(model, named, finish, ranking, destination.holds_lists)
+                settings = self._settings(origin, ranking)
+                destination.begin(settings, lambda: settings)
+                tables = job.tables(scratch)
+                if destination.holds_lists or len(job.parts) == 1:
+                    destination.write(tables if destination.holds_lists else list(tables))
+                else:
+                    with writing(destination.path), TemporaryFile(dir=scratch) as file:
+                        destination.write(Spool(tables, file))
+        return job.rows
 
     def _row_by_row(self, destination: Destination) -> int:
         paths, has_images = self.inputs.paths, self.inputs.kind is Kind.IMAGES
@@ -77,7 +97,7 @@ class Request:
                 )
             ranking = ranking and ranking.for_outputs(model.outputs, self.scores)
             job = self._job(model, files, ranking)
-            destination.begin(self._settings(origin, ranking) | job.settings())
+            self._begin(destination, self._settings(origin, ranking) | job.settings(), job, files)
             tally = stream(job, model, self.runner, rows, total, destination, self.skip_errors)
         if tally.first_failed and tally.failed == tally.rows:
             destination.journal.clear()
@@ -85,6 +105,7 @@ class Request:
         tables = JournalTables(
             destination.journal,
             has_paths=has_images or len(paths) > 1,
+            has_pairs=len(self.reader.columns) == 2,
             has_tokens=isinstance(job, TextJob) and job.is_by_token,
             has_errors=self.skip_errors or tally.failed > 0,
         )
@@ -97,25 +118,50 @@ class Request:
         ranking = load_ranking(files, self.top, self.labels, self.scores) if self.top else None
         return files, origin_of(self.model, files, self.options), ranking
 
+    def _begin(
+        self, destination: Destination, settings: dict[str, Any], job: Job, files: ModelFiles
+    ) -> None:
+        resumes = destination.resume and not destination.journal.is_empty
+        places = [files, LocalModel(self.tokenizer)] if self.tokenizer else [files]
+        destination.begin(settings, partial(version_1_settings, settings, job, places))
+        if resumes and destination.journal.is_empty:
+            say("Computing the saved rows again, since this release corrects their results.")
+
     def _job(self, model: Model, files: ModelFiles, ranking: Ranking | None) -> Job:
+        finish = self._finish(model, files)
         if self.inputs.kind is Kind.IMAGES:
             preparation = preparation_for(model, files, self.preprocessor, self.image_overrides)
-            return ImageJob(model, preparation, self.finish, ranking)
-        tokenizer = load_tokenizer(files, self.tokenizer)
-        return TextJob(model, tokenizer, self.max_length, self.finish, ranking)
+            return ImageJob(model, preparation, finish, ranking)
+        places = transformer_places(files)
+        stored = read_tokenizer(places, self.tokenizer)
+        config = load_text_config(places, LocalModel(self.tokenizer) if self.tokenizer else None)
+        tokenizer = Tokenizer(stored, config, len(self.reader.columns) or 1)
+        return TextJob(model, tokenizer, self.max_length, self._prompt(config), finish, ranking)
+
+    def _finish(self, model: Model, files: ModelFiles) -> Finish:
+        reads_tokens = any(spec.name == IDS for spec in model.inputs)
+        head = load_head(files, self.pool) if reads_tokens else None
+        return Finish(self.pool, self.normalize, head)
+
+    def _prompt(self, config: TextConfig) -> str:
+        prompt = config.prompt(self.prompt_name) if self.prompt is None else self.prompt
+        if prompt is None and (names := [name for name, text in config.prompts.items() if text]):
+            say(f"Using no prompt. The model has {names}: choose one with --prompt-name.")
+        return prompt or ""
 
     def _settings(self, origin: Origin, ranking: Ranking | None) -> dict[str, Any]:
         """What the results depend on. Backends and threads change only their rounding."""
+        columns = self.reader.columns
         return {
             INPUT: self.inputs.fingerprint(),
             "the model": origin.digest,
             "--signature": self.options.signature,
             "--precision": None if self.options.precision == "f32" else self.options.precision,
-            "--column": self.reader.column,
+            "--column": columns[0] if len(columns) == 1 else columns,
             "--encoding": self.reader.encoding,
             "--delimiter": self.reader.delimiter,
-            "--pool": self.finish.pool,
-            "--normalize": self.finish.normalize,
+            "--pool": None if self.pool is Pool.NONE else self.pool,
+            "--normalize": self.normalize,
             "--top": self.top,
             "--scores": ranking and (ranking.scores or Scores.SOFTMAX),
             "a label": ranking and xxhash.xxh3_128_hexdigest(ascii(ranking.labels).encode()),

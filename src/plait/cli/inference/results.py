@@ -19,6 +19,7 @@ class JournalTables:
 
     journal: Journal
     has_paths: bool
+    has_pairs: bool
     has_tokens: bool
     has_errors: bool
 
@@ -43,6 +44,8 @@ class JournalTables:
         if unit := rows[0].unit:
             columns[unit] = np.array([row.number for row in rows])
             columns["text"] = [row.text for row in rows]
+        if self.has_pairs:
+            columns["text_pair"] = [row.text_pair for row in rows]
         if self.has_tokens:
             columns["tokens"] = np.array([0 if row.error else row.tokens for row in rows])
         if self.has_errors:
@@ -51,4 +54,7 @@ class JournalTables:
 
 
 def _stand_in(output: Array) -> Array:
-    return np.full_like(output, np.nan) if output.dtype.kind == "f" else np.zeros_like(output)
+    filler = np.zeros((), output.dtype)
+    if output.dtype.kind == "f":
+        filler[...] = np.nan
+    return np.broadcast_to(filler, output.shape)

@@ -8,6 +8,10 @@ from typing import Any, Self
 
 from plait.ir import Array
 
+# In characters. Every step holds a text whole, and the output repeats it.
+LONGEST_TEXT = 1 << 26
+TOO_LONG = f"has more than {LONGEST_TEXT:,} characters: divide it"
+
 
 @dataclass(frozen=True)
 class Row:
@@ -17,6 +21,7 @@ class Row:
     unit: str = ""
     number: int = 0
     text: str = ""
+    text_pair: str = ""
     index: int = 0  # Among the rows of all the inputs.
     tokens: int = 0
     is_cut: bool = False
@@ -25,6 +30,10 @@ class Row:
     @property
     def place(self) -> str:
         return f"{self.path!r}, {self.unit} {self.number}" if self.unit else repr(self.path)
+
+    @property
+    def characters(self) -> int:
+        return len(self.text) + len(self.text_pair) + len(self.error or "")
 
     @property
     def shown_path(self) -> str:

@@ -8,15 +8,18 @@ from typing import Any
 
 import numpy as np
 
+from plait.cli.inference.finish import Treatment
 from plait.cli.inference.labels import Ranking
-from plait.cli.inference.pooling import Treatment
 from plait.cli.inference.rows import Example, Result
 from plait.cli.messages import counted
 from plait.cli.specs import RankedSpec, as_found
-from plait.errors import InputError
+from plait.errors import BackendError, InputError
 from plait.ir import Array
 from plait.model import Model
 from plait.runtime.inputs import format_shape
+
+# The most that the inputs and outputs of a batch take, unless one row needs more.
+BATCH_BYTES = 64 << 20
 
 # The inputs of a call, and for text, which of their positions hold tokens.
 Feeds = tuple[dict[str, Array], Array | None]
@@ -42,7 +45,9 @@ class Step:
         feeds, mask = self.collate(values)
         try:
             outputs = model.run(feeds)
-        except InputError as error:
+        except (InputError, BackendError) as error:
+            if isinstance(error, BackendError) and not str(error).startswith("out of memory"):
+                raise
             if len(batch) > 1:
                 # One at a time, so that only the rows at fault are blamed.
                 return [result for example in batch for result in self.run(model, [example])]

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 
 from plait.cli.inference.destination import Destination, writing
 from plait.cli.inference.images import ImageJob
@@ -69,11 +70,9 @@ def stream(
 ) -> Tally:
     """Run the rows that the journal lacks. Reading and writing overlap with the model."""
     journal, tally = destination.journal, Tally()
-    remaining = (replace(row, index=index) for index, row in enumerate(rows))
-    for results in journal:
-        tally.add(results)
+    numbered = (replace(row, index=index) for index, row in enumerate(rows))
+    remaining = _past_saved(destination, numbered, tally)
     if done := tally.rows:
-        journal.check_last(results[-1][0], next(islice(remaining, done - 1, None), None))
         say(f"Resuming after {counted(done, 'row')}.")
 
     def save(results: Sequence[Result]) -> None:
@@ -100,6 +99,25 @@ def stream(
             saving = writer.submit(save, results)
         saving.result()
     return tally
+
+
+def _past_saved(destination: Destination, rows: Iterator[Row], tally: Tally) -> Iterator[Row]:
+    """Saved rows count as far as they are those that are read now, as with other quoting."""
+    for number, results in enumerate(destination.journal):
+        found = list(islice(rows, len(results)))
+        if list(map(_identity, found)) != [_identity(row) for row, _ in results]:
+            say(
+                f"The input now reads otherwise past {counted(tally.rows, 'row')}: redoing the rest."
+            )
+            with writing(destination.path):
+                destination.journal.truncate(number)
+            return chain(found, rows)
+        tally.add(results)
+    return rows
+
+
+def _identity(row: Row) -> tuple[object, ...]:
+    return os.path.normpath(row.path), row.number, row.text, row.text_pair
 
 
 def _in_order(batches: Iterable[list[Result]], start: int) -> Iterator[list[Result]]:

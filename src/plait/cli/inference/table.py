@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -46,3 +47,8 @@ def storable(array: Array) -> Array:
     if array.dtype.kind == "O":
         return array.astype(str)
     return array if array.dtype.type.__module__ == "numpy" else array.astype(np.float32)
+
+
+def joined(rows: Sequence[Array]) -> Array:
+    """All their elements along one axis. A lone row may be large, and is not copied."""
+    return rows[0].ravel() if len(rows) == 1 else np.concatenate([row.ravel() for row in rows])

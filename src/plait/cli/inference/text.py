@@ -2,29 +2,36 @@
 
 from __future__ import annotations
 
+import json
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import compress
 from typing import TYPE_CHECKING, Any
 
-from plait.cli.inference.batches import MASK, TextInputs
+import xxhash
+
+from plait.cli.inference.batches import MASK, POSITIONS, TYPES, TextInputs
+from plait.cli.inference.chunks import chunks
+from plait.cli.inference.finish import Finish, find_token_axes
 from plait.cli.inference.labels import Ranking
-from plait.cli.inference.pooling import Finish, find_token_axes
 from plait.cli.inference.rows import Example, Row
-from plait.cli.inference.step import Step
-from plait.cli.inference.tokens import Tokenizer, Tokens
+from plait.cli.inference.step import BATCH_BYTES, Step
+from plait.cli.inference.template import Tokens
+from plait.cli.inference.text_config import TextConfig
+from plait.cli.inference.tokens import Tokenizer
 from plait.cli.messages import counted
-from plait.cli.specs import ranked
+from plait.cli.specs import RankedSpec, ranked
 from plait.errors import InputError
 from plait.model import Model
 
 if TYPE_CHECKING:
     from plait.data import Dataset
 
-# A window's results wait in memory until all are there, so fewer if each token has its own.
-WINDOW_ROWS, WINDOW_ROWS_BY_TOKEN = 2048, 256
+# A window's texts and results wait in memory until all are there.
+WINDOW_ROWS = 2048
 WINDOW_CHARACTERS = 4 << 20
+WINDOW_BYTES = 16 << 20
 
 
 class TextJob:
@@ -33,77 +40,116 @@ class TextJob:
         model: Model,
         tokenizer: Tokenizer,
         max_length: int | None,
+        prompt: str,
         finish: Finish,
         ranking: Ranking | None,
     ) -> None:
-        self._tokenizer = tokenizer
-        self._inputs = TextInputs([ranked(spec, "input") for spec in model.inputs])
+        self._tokenizer, self._max_length, self._prompt = tokenizer, max_length, prompt
+        stored, config = tokenizer.stored, tokenizer.config
+        specs = [ranked(spec, "input") for spec in model.inputs]
+        self._inputs = TextInputs(specs, stored.pads_left(config), config.first_position)
         fixed = self._inputs.length
         if max_length and fixed and max_length > fixed:
             raise InputError(
                 f"--max-length is {max_length}, but the model takes only {fixed} tokens"
             )
-        self.limit = max_length or min(
-            filter(None, (tokenizer.configured_limit(), fixed)), default=None
-        )
+        self.limit = self._limit(config)
 
         outputs = [ranked(spec, "output") for spec in model.outputs]
         token_axes = {spec.name: find_token_axes(spec, fixed) for spec in outputs}
-        treatments = finish.treatments(outputs, token_axes)
-        collate = partial(self._inputs.feeds, pad_id=tokenizer.pad_id)
+        prompt_length = tokenizer.prompt_length(prompt) if prompt else 0
+        self._finish = replace(finish, prompt_length=prompt_length)
+        treatments = self._finish.treatments(outputs, token_axes)
+        collate = partial(self._inputs.feeds, pad_id=stored.pad_id(config))
         advice = "check --max-length and --tokenizer"
         self.step = Step(collate, outputs, token_axes, treatments, ranking, "line", advice)
         self.is_by_token = not ranking and any(each.token_axes for each in treatments.values())
+        # The outputs as a window holds them.
+        self._held = [
+            replace(spec, shape=spec.shape[::2]) if treatments[spec.name].modes else spec
+            for spec in ([] if ranking else outputs)
+        ]
 
     def settings(self) -> dict[str, Any]:
-        tokenizer = self._tokenizer
+        inputs, overrides = self._inputs, dict(self._tokenizer.overrides)
+        if TYPES not in inputs.names:
+            overrides.pop(TYPES, None)
+        if POSITIONS in inputs.names and inputs.first_position:
+            overrides[POSITIONS] = inputs.first_position
+        spelt = json.dumps(overrides, sort_keys=True).encode()
+        return self.lengths_and_padding(self._tokenizer.config) | {
+            "the tokenizer": self._tokenizer.stored.fingerprint,
+            "the tokenizer's configuration": overrides and xxhash.xxh3_128_hexdigest(spelt),
+            "the side that is padded": inputs.pads_left and inputs.masked and "left",
+            "the prompt": self._prompt,
+            "a step of modules.json": self._finish.fingerprint(self.step.treatments),
+        }
+
+    def lengths_and_padding(self, config: TextConfig) -> dict[str, Any]:
+        stored = self._tokenizer.stored
         return {
-            "the tokenizer": tokenizer.fingerprint,
-            "the padding token": tokenizer.pad_id,
-            "the side that is cut": tokenizer.cut_side,
-            "--max-length": self.limit,
+            "the padding token": stored.pad_id(config),
+            "the side that is cut": stored.cut_side(config),
+            "--max-length": self._limit(config),
         }
 
     def batches(self, rows: Iterator[Row]) -> Dataset:
         from plait.data import from_generator
 
-        windows = from_generator(partial(self._windows, rows))
-        # One thread, since the tokenizer has its own, and its truncation is a shared setting.
-        return windows.map(self._batched, parallelism=1).prefetch(1).flat_map(iter)
+        def windows() -> Iterator[list[Row]]:
+            return chunks(rows, lambda row: row.characters, WINDOW_CHARACTERS, WINDOW_ROWS)
 
-    def _windows(self, rows: Iterator[Row]) -> Iterator[list[Row]]:
-        size = WINDOW_ROWS_BY_TOKEN if self.is_by_token else WINDOW_ROWS
-        window: list[Row] = []
-        characters = 0
-        for row in rows:
-            window.append(row)
-            characters += len(row.text)
-            if len(window) == size or characters >= WINDOW_CHARACTERS:
-                yield window
-                window, characters = [], 0
-        if window:
-            yield window
+        # One thread, since the tokenizer has its own.
+        return from_generator(windows).map(self._batched, parallelism=1).prefetch(1).flat_map(iter)
+
+    def _limit(self, config: TextConfig) -> int | None:
+        limits = filter(None, (config.limit, self._inputs.length))
+        return self._max_length or min(limits, default=None)
 
     def _batched(self, window: Sequence[Row]) -> list[list[Example]]:
-        """The bad rows come first, so that they stop a run before its work on the others."""
+        tokens = self._tokenizer.encode(list(map(self._texts, window)), self.limit)
+        examples = map(self._measured, window, tokens)
+        # Only the tokens tell how large the results are, so the window is divided again.
+        parts = chunks(examples, lambda e: _row_bytes(self._held, e[0].tokens), WINDOW_BYTES)
+        return [batch for part in parts for batch in self._sorted(part)]
+
+    def _texts(self, row: Row) -> list[str]:
         # Some tokenizers make tokens of trailing spaces, which nobody sees in an editor.
-        tokens = self._tokenizer.encode([row.text.rstrip() for row in window], self.limit)
-        rows = list(map(self._measured, window, tokens))
-        good = list(compress(zip(rows, tokens, strict=True), (not row.error for row in rows)))
-        bad: list[Example] = [(row, None) for row in rows if row.error]
-        groups = self._inputs.batches([row.tokens for row, _ in good])
+        first = self._prompt + row.text.rstrip()
+        return [first] if self._tokenizer.texts == 1 else [first, row.text_pair.rstrip()]
+
+    def _sorted(self, examples: Sequence[Example]) -> list[list[Example]]:
+        """The bad rows come first, so that they stop a run before its work on the others."""
+
+        def most_rows(length: int) -> int:
+            return BATCH_BYTES // max(_row_bytes(self.step.outputs, length), 1)
+
+        good = [example for example in examples if not example[0].error]
+        bad = [example for example in examples if example[0].error]
+        groups = self._inputs.batches([row.tokens for row, _ in good], most_rows)
         batches = [[good[index] for index in group] for group in groups]
         return [bad, *batches] if bad else batches
 
-    def _measured(self, row: Row, tokens: Tokens) -> Row:
+    def _measured(self, row: Row, tokens: Tokens | MemoryError) -> Example:
         fixed = self._inputs.length
         if row.error:
-            return row
+            return row, None
+        if isinstance(tokens, MemoryError):
+            advice = "" if self.limit else "; cut it with --max-length"
+            return row.failed(f"is too long: {tokens}{advice}"), None
         if not len(tokens):
-            return row.failed(f"gives no tokens: {row.text!r}")
+            return row.failed(f"gives no tokens: {row.text[:40]!r}"), None
         if fixed and not self._inputs.masked and len(tokens) != fixed:
             return row.failed(
                 f"has {counted(len(tokens), 'token')}, but the model takes exactly {fixed}, "
                 f"and has no {MASK} to hide padding: export it with a variable length"
-            )
-        return replace(row, tokens=len(tokens), is_cut=tokens.cut)
+            ), None
+        return replace(row, tokens=len(tokens), is_cut=tokens.cut), tokens
+
+
+def _row_bytes(outputs: Sequence[RankedSpec], tokens: int) -> int:
+    """A size that varies is the number of tokens."""
+    return sum(
+        spec.dtype.itemsize * math.prod(tokens if isinstance(n, str) else n for n in spec.shape[1:])
+        for spec in outputs
+    )

@@ -1,115 +1,140 @@
-"""Turns text into token ids, with a model's `tokenizer.json` and the limit in its configuration."""
+"""Turns a text or a pair into token ids, with a model's `tokenizer.json` and its configuration."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import compress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import xxhash
 
-from plait.cli.source import LocalModel, ModelFiles, find_config
-from plait.errors import InputError, ModelError
-from plait.ir import Array
+from plait.cli.inference import long_text
+from plait.cli.inference.chunks import chunks
+from plait.cli.inference.template import Template, Tokens, longest_first
+from plait.cli.inference.text_config import TextConfig
+from plait.cli.source import Place, find_file, interpreting
+from plait.errors import InputError, ModelError, warn
 
 if TYPE_CHECKING:
     import tokenizers
 
-# The library's encodings take far more memory than their ids, so few are alive at a time.
-CHUNK = 1024
-# Configurations spell "no limit" as a huge number.
-UNLIMITED = 10**9
-# These count positions from just past the padding id, so their tables have two rows to spare.
-_OFFSET_POSITIONS = (
-    *("roberta", "roberta-prelayernorm", "xlm-roberta", "xlm-roberta-xl", "xmod"),
-    *("camembert", "data2vec-text", "ibert", "longformer", "luke", "mpnet"),
-)
-
 
 @dataclass(frozen=True)
-class Tokens:
-    ids: Array
-    type_ids: Array
-    cut: bool
+class StoredTokenizer:
+    """A `tokenizer.json` as it is on disk."""
 
-    def __len__(self) -> int:
-        return len(self.ids)
+    tokenizer: tokenizers.Tokenizer
+    fingerprint: str
+    padding: dict[str, Any]
+    truncation: dict[str, Any]
+    size: int
+
+    def pad_id(self, config: TextConfig) -> int:
+        """A decoder that classifies finds each row's last token by this id, not by the mask."""
+        name = config.named_token("pad_token")
+        for number in config.model.get("pad_token_id"), name and self.tokenizer.token_to_id(name):
+            if isinstance(number, int) and 0 <= number < self.size:
+                return number
+        return int(self.padding.get("pad_id", 0))
+
+    def cut_side(self, config: TextConfig) -> str:
+        """A model that is about the end of a text, such as a dialogue, loses its beginning."""
+        side = config.tokenizer.get("truncation_side", self.truncation.get("direction"))
+        return "left" if side == "left" else "right"
+
+    def pads_left(self, config: TextConfig) -> bool:
+        return bool(config.tokenizer.get("padding_side", self.padding.get("direction")) == "left")
 
 
 class Tokenizer:
-    def __init__(
-        self, tokenizer: tokenizers.Tokenizer, configured: Sequence[ModelFiles], fingerprint: str
-    ) -> None:
-        self.fingerprint = fingerprint
-        self._tokenizer = tokenizer
-        self._configured = configured
-        self.pad_id, self.cut_side = self._pad_id(), self._truncation_side()
-        tokenizer.no_padding()
+    """For rows of so many `texts`: one or two. `overrides` are the changes to the stored one."""
 
-    def configured_limit(self) -> int | None:
-        """The length that the model was tuned for, or else the longest that it can take."""
-        if tuned := _length(self._config("sentence_bert_config.json"), "max_seq_length"):
-            return tuned
-        config = self._config("config.json")
-        positions = _length(config, "max_position_embeddings") or _length(config, "n_positions")
-        if positions and config.get("model_type") in _OFFSET_POSITIONS:
-            positions -= 2
-        declared = _length(self._config("tokenizer_config.json"), "model_max_length")
-        return min(filter(None, (positions, declared)), default=None)
+    def __init__(self, stored: StoredTokenizer, config: TextConfig, texts: int) -> None:
+        from plait.cli.inference.tokenizer_overrides import overridden
 
-    def encode(self, texts: Sequence[str], limit: int | None) -> list[Tokens]:
-        special = self._tokenizer.num_special_tokens_to_add(False)
+        self.stored, self.config, self.texts = stored, config, texts
+        self._cuts_left = stored.cut_side(config) == "left"
+        with interpreting("tokenizer_config.json"):
+            self._tokenizer, self.overrides = overridden(stored.tokenizer, config)
+            names = config.tokenizer.get("model_input_names")
+            has_types = names is None or "token_type_ids" in names
+        self._single = Template.of(self._tokenizer, 1)
+        self._template = template = Template.of(self._tokenizer, texts)
+        if not has_types and any(template.type_ids):
+            self._template = replace(template, type_ids=(0,) * len(template.ids))
+            self.overrides["token_type_ids"] = False
+        self._warn_of_unused_ends()
+
+    def encode(
+        self, rows: Sequence[Sequence[str]], limit: int | None
+    ) -> list[Tokens | MemoryError]:
+        """The tokens of each row, or the reason why it is too long."""
+        special = self._template.special
         if limit is not None and limit <= special:
             raise InputError(
                 f"a length of {limit} leaves no room for text beside {special} special tokens"
             )
-        chunks = (texts[start : start + CHUNK] for start in range(0, len(texts), CHUNK))
-        return [tokens for chunk in chunks for tokens in self._encode_chunk(chunk, limit)]
+        room = None if limit is None else limit - special
+        longest = long_text.PIECE if room is None else long_text.first_piece(room)
+        results: list[Tokens | MemoryError] = []
+        # The library's encodings take far more memory than the text, so few are alive at a time.
+        for chunk in chunks(rows, lambda row: sum(map(len, row)), long_text.PIECE):
+            short = [text for row in chunk for text in row if len(text) <= longest]
+            with _encoding():
+                encodings = self._tokenizer.encode_batch_fast(short, add_special_tokens=False)
+            known = {text: each.ids for text, each in zip(short, encodings, strict=True)}
+            for row in chunk:
+                try:
+                    ids = [known[t] if t in known else self._long(t, room) for t in row]
+                    results.append(self._cut(row, ids, room))
+                except MemoryError as error:
+                    results.append(error.with_traceback(None))
+        return results
 
-    def _encode_chunk(self, texts: Sequence[str], limit: int | None) -> list[Tokens]:
-        tokenizer = self._tokenizer
-        tokenizer.no_truncation()
-        try:
-            encodings = tokenizer.encode_batch_fast(texts)
-        # The library has no error type of its own.
-        except Exception as error:
-            raise ModelError(f"the tokenizer cannot encode the text: {error}") from None
-        cut = [limit is not None and len(encoding) > limit for encoding in encodings]
-        if limit is not None and any(cut):
-            # The tokenizer does the cutting, since it knows which special tokens to keep.
-            tokenizer.enable_truncation(limit, direction=self.cut_side)
-            shortened = iter(tokenizer.encode_batch_fast(list(compress(texts, cut))))
-            encodings = [next(shortened) if c else e for e, c in zip(encodings, cut, strict=True)]
-        return [
-            Tokens(np.array(e.ids, np.int32), np.array(e.type_ids, np.int8), was_cut)
-            for e, was_cut in zip(encodings, cut, strict=True)
-        ]
+    def prompt_length(self, prompt: str) -> int:
+        """The tokens that come before a text's own, as sentence-transformers counts them."""
+        ids = self._single.filled([self._encode(prompt).ids], False).ids
+        last = self._tokenizer.get_added_tokens_decoder().get(ids[-1]) if len(ids) else None
+        is_closed = bool(self._single.suffix) or bool(last and last.special)
+        return len(ids) - is_closed
 
-    def _pad_id(self) -> int:
-        """A decoder that classifies finds each row's last token by this id, not by the mask."""
-        declared = self._config("config.json").get("pad_token_id")
-        if isinstance(declared, int) and 0 <= declared < self._tokenizer.get_vocab_size():
-            return declared
-        padding = self._tokenizer.padding
-        return int(padding["pad_id"]) if padding else 0
+    def _long(self, text: str, room: int | None) -> list[int]:
+        if room is not None:
+            return long_text.end_tokens(self._encode, text, room, self._cuts_left)
+        long_text.require_room(len(text))
+        return list(self._encode(text).ids)
 
-    def _truncation_side(self) -> str:
-        """A model that is about the end of a text, such as a dialogue, loses its beginning."""
-        stored = (self._tokenizer.truncation or {}).get("direction")
-        side = self._config("tokenizer_config.json").get("truncation_side", stored)
-        return "left" if side == "left" else "right"
+    def _cut(self, texts: Sequence[str], ids: Sequence[list[int]], room: int | None) -> Tokens:
+        lengths = list(map(len, ids))
+        if room is None or sum(lengths) <= room:
+            return self._template.filled(ids, False)
+        if len(ids) == 2 and room % 2 and min(lengths) > room:
+            # Either may have more tokens than were read, and it matters which is the longer.
+            lengths = [long_text.count_tokens(self._encode, text) for text in texts]
+        counts = zip(ids, longest_first(lengths, room), strict=True)
+        kept = [each[len(each) - n :] if self._cuts_left else each[:n] for each, n in counts]
+        return self._template.filled(kept, True)
 
-    def _config(self, name: str) -> dict[str, Any]:
-        return find_config(self._configured, name)
+    def _encode(self, text: str) -> tokenizers.Encoding:
+        with _encoding():
+            return self._tokenizer.encode(text, add_special_tokens=False)
+
+    def _warn_of_unused_ends(self) -> None:
+        """The releases of transformers differ on this, and last-token pooling depends on it."""
+        for key, found in ("bos", self._single.prefix), ("eos", self._single.suffix):
+            if self.config.tokenizer.get(f"add_{key}_token") and not found:
+                warn(
+                    f"tokenizer_config.json sets add_{key}_token, but tokenizer.json adds no such "
+                    "token, and as in transformers 5, tokenizer.json decides"
+                )
 
 
-def load_tokenizer(model: ModelFiles, named: Path | None) -> Tokenizer:
+def read_tokenizer(places: Sequence[Place], named: Path | None) -> StoredTokenizer:
     import tokenizers
 
-    path = named or model.side_file("tokenizer.json")
+    path = named or find_file(places, "tokenizer.json")
     if path is None:
         raise ModelError("found no tokenizer.json with the model: name one with --tokenizer")
     try:
@@ -119,10 +144,17 @@ def load_tokenizer(model: ModelFiles, named: Path | None) -> Tokenizer:
         raise ModelError(f"cannot read the tokenizer {str(path)!r}: {error.strerror}") from None
     except Exception as error:
         raise ModelError(f"{str(path)!r} is not a tokenizer.json: {error}") from None
-    configured = [model, LocalModel(named)] if named else [model]
-    return Tokenizer(tokenizer, configured, xxhash.xxh3_128_hexdigest(content.encode()))
+    fingerprint = xxhash.xxh3_128_hexdigest(content.encode())
+    padding, truncation = tokenizer.padding or {}, tokenizer.truncation or {}
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    return StoredTokenizer(tokenizer, fingerprint, padding, truncation, tokenizer.get_vocab_size())
 
 
-def _length(config: dict[str, Any], key: str) -> int | None:
-    value = config.get(key)
-    return int(value) if isinstance(value, int | float) and 0 < value < UNLIMITED else None
+@contextmanager
+def _encoding() -> Iterator[None]:
+    try:
+        yield
+    # The library has no error type of its own.
+    except Exception as error:
+        raise ModelError(f"the tokenizer cannot encode the text: {error}") from None

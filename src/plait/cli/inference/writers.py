@@ -5,18 +5,27 @@ from __future__ import annotations
 import json
 import math
 import zipfile
+from collections import Counter
 from collections.abc import Iterable, Iterator
-from itertools import chain
+from itertools import chain, pairwise
 from typing import Any, BinaryIO
 
 import numpy as np
 
-from plait.cli.inference.table import Column, Ragged, Table, storable
+from plait.cli.inference.table import Column, Ragged, Table, joined, storable
 from plait.errors import InputError
 from plait.ir import Array
+from plait.tables import size
 
 # A row group is held whole, by its writer and by its readers.
 GROUP_BYTES = 4 << 20
+# The most numbers that are Python's objects at once, on their way into JSON.
+JSON_ELEMENTS = 1 << 16
+# A padded array of at least these bytes, and so many times its content, is compressed or refused.
+COMPRESSED_PADDING = 1 << 20, 4
+REFUSED_PADDING = 2 << 30, 100
+
+_to_json = json.JSONEncoder(ensure_ascii=False, allow_nan=False).encode
 
 Form = tuple[np.dtype[Any], tuple[int, ...]]
 
@@ -24,19 +33,40 @@ Form = tuple[np.dtype[Any], tuple[int, ...]]
 def write_npz(tables: Iterable[Table], file: BinaryIO) -> None:
     """An array's header needs its shape, so the tables are read for that and for each column."""
     forms: dict[str, Form] = {}
+    content: Counter[str] = Counter()
     for table in tables:
         for name, column in table.columns().items():
             for block in _blocks(column):
                 forms[name] = _grown(forms[name], block) if name in forms else _form(block)
+                content[name] += block.nbytes
+    methods = {name: _compression(name, form, content[name]) for name, form in forms.items()}
 
-    with zipfile.ZipFile(file, "w") as archive:
+    with zipfile.ZipFile(file, "w", compresslevel=1) as archive:
         for name, (dtype, shape) in forms.items():
+            archive.compression = methods[name]
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 header = {"descr": dtype.str, "fortran_order": False, "shape": shape}
                 np.lib.format.write_array_header_1_0(member, header)
                 for table in tables:
                     for block in _blocks(table.columns()[name]):
-                        member.write(_padded(block, dtype, shape[1:]).tobytes())
+                        member.write(_padded(block, dtype, shape[1:]).ravel().view(np.uint8).data)
+
+
+def _compression(name: str, form: Form, content: int) -> int:
+    """One long row pads all the others, and whoever loads the array pays for that in memory."""
+    dtype, shape = form
+    padded = math.prod(shape) * dtype.itemsize
+
+    def exceeds(least: int, factor: int) -> bool:
+        return padded > max(least, factor * content)
+
+    if exceeds(*REFUSED_PADDING):
+        raise InputError(
+            f"a .npz file pads every row of {name!r} to the longest, which would turn "
+            f"{size(content)} into {size(padded)}: write a .parquet or .jsonl file instead. To "
+            "keep the results, rename the .partial folder to match, and pass --resume"
+        )
+    return zipfile.ZIP_DEFLATED if exceeds(*COMPRESSED_PADDING) else zipfile.ZIP_STORED
 
 
 def _blocks(column: Column) -> Iterator[Array]:
@@ -69,22 +99,46 @@ def _padded(block: Array, dtype: np.dtype[Any], row_shape: tuple[int, ...]) -> A
 def write_json_lines(tables: Iterable[Table], file: BinaryIO) -> None:
     for table in tables:
         rows, columns = _row_count(table), table.columns()
+        keys = {name: f"{_to_json(name)}: ".encode() for name in columns}
         for index in range(rows):
-            record = {name: _json_value(column, index) for name, column in columns.items()}
-            if table.failed is not None and table.failed[index]:
-                record |= dict.fromkeys(table.outputs)
-            file.write(f"{json.dumps(record, ensure_ascii=False, allow_nan=False)}\n".encode())
+            is_failed, separator = table.failed is not None and table.failed[index], b"{"
+            for name, column in columns.items():
+                file.write(separator + keys[name])
+                value = None if is_failed and name in table.outputs else _cell(column, index)
+                file.writelines(map(str.encode, _json_pieces(value)))
+                separator = b", "
+            file.write(b"}\n")
 
 
-def _json_value(column: Column, index: int) -> Any:
+def _cell(column: Column, index: int) -> Array | str | None:
     if isinstance(column, list):
         return column[index]
-    value = storable(column.rows[index] if isinstance(column, Ragged) else column[index, ...])
-    if value.dtype.kind == "c":
+    return column.rows[index] if isinstance(column, Ragged) else column[index, ...]
+
+
+def _json_pieces(value: Array | str | None) -> Iterator[str]:
+    if not isinstance(value, np.ndarray):
+        yield _to_json(value)
+    elif value.size <= JSON_ELEMENTS:
+        yield _to_json(_listed(value))
+    else:
+        step = JSON_ELEMENTS // (value.size // len(value))
+        for start in range(0, len(value), step or 1):
+            yield ", " if start else "["
+            if step:
+                yield _to_json(_listed(value[start : start + step]))[1:-1]
+            else:
+                yield from _json_pieces(value[start])
+        yield "]"
+
+
+def _listed(array: Array) -> Any:
+    array = storable(array)
+    if array.dtype.kind == "c":
         raise InputError("JSON has no complex numbers: write a .npz file instead")
-    if value.dtype.kind == "f" and not (is_finite := np.isfinite(value)).all():
-        return np.where(is_finite, value, np.array(None)).tolist()
-    return value.tolist()
+    if array.dtype.kind == "f" and not (is_finite := np.isfinite(array)).all():
+        return np.where(is_finite, array, np.array(None)).tolist()
+    return array.tolist()
 
 
 def write_parquet(tables: Iterable[Table], file: BinaryIO) -> None:
@@ -93,15 +147,15 @@ def write_parquet(tables: Iterable[Table], file: BinaryIO) -> None:
 
     pieces = chain.from_iterable(map(_arrow_pieces, tables))
     group = [next(pieces)]
-    size = group[0].nbytes
+    held = group[0].nbytes
     # Computed floats do not repeat, so a dictionary only costs time.
     with pq.ParquetWriter(file, group[0].schema, use_dictionary=False) as writer:
         for piece in pieces:
-            if size + piece.nbytes > GROUP_BYTES:
+            if held + piece.nbytes > GROUP_BYTES:
                 writer.write_table(pa.concat_tables(group))
-                group, size = [], 0
+                group, held = [], 0
             group.append(piece)
-            size += piece.nbytes
+            held += piece.nbytes
         writer.write_table(pa.concat_tables(group))
 
 
@@ -110,9 +164,12 @@ def _arrow_pieces(table: Table) -> Iterator[Any]:
     import pyarrow as pa
 
     count, columns = _row_count(table), table.columns()
-    step = math.ceil(GROUP_BYTES / (1 + sum(map(_row_bytes, columns.values()))))
-    for start in range(0, max(count, 1), step):
-        rows = slice(start, start + step)
+    sizes = np.zeros(count, int) + sum(map(_row_bytes, columns.values()))
+    # A row that is as large as a group is a piece by itself.
+    groups, is_large = sizes.cumsum() // GROUP_BYTES, sizes >= GROUP_BYTES
+    starts = np.flatnonzero((groups[1:] != groups[:-1]) | is_large[:-1]) + 1
+    for start, end in pairwise([0, *starts.tolist(), count]):
+        rows = slice(start, end)
         arrays = {name: _arrow(column, rows) for name, column in columns.items()}
         if table.failed is not None and (failed := table.failed[rows]).any():
             nulled = pa.array(np.arange(len(failed)), mask=failed)
@@ -129,12 +186,13 @@ def _row_count(table: Table) -> int:
     return table.rows
 
 
-def _row_bytes(column: Column) -> int:
+def _row_bytes(column: Column) -> Array:
+    """Of each row, or of any if all are alike."""
     if isinstance(column, list):
-        return sum(len(text or "") for text in column) // len(column)
+        return np.array([len(text or "") for text in column])
     if isinstance(column, Ragged):
-        return sum(row.nbytes for row in column.rows) // len(column.rows)
-    return column[:1].nbytes
+        return np.array([row.nbytes for row in column.rows])
+    return np.array(column[:1].nbytes)
 
 
 def _arrow(column: Column, rows: slice) -> Any:
@@ -144,13 +202,17 @@ def _arrow(column: Column, rows: slice) -> Any:
     if isinstance(column, list):
         return pa.array(column[rows], pa.string())
     if isinstance(column, Ragged):
-        values = np.concatenate([row.ravel() for row in column.rows[rows]])
+        values = joined(column.rows[rows])
         shapes = np.array([row.shape for row in column.rows[rows]])
     else:
         part = column[rows]
         values, shapes = part.ravel(), np.tile(np.array(part.shape[1:], int), (len(part), 1))
     if values.dtype.kind == "c":
         raise InputError("Parquet has no complex numbers: write a .npz file instead")
+    if values.size > np.iinfo(np.int32).max:
+        raise InputError(
+            f"a row of {values.size:,} numbers is too long for Parquet: write a .npz file instead"
+        )
     nested = pa.array(storable(values))
     for axis in reversed(range(shapes.shape[1])):
         sizes = np.repeat(shapes[:, axis], shapes[:, :axis].prod(axis=1))
