@@ -15,6 +15,7 @@ from plait.ops.reduce import Reduce
 from plait.ops.resize import Resample
 from plait.ops.selection import ArgSort
 from plait.ops.suppression import Suppress
+from plait.ops.trees import TreeEnsemble
 from plait.ops.window import Filtering, Pool
 
 # For an axis of the result, that of each input. None stands for an input that is needed whole.
@@ -57,7 +58,7 @@ def parallel_axes(op: Op, shapes: Sequence[Shape], rank: int) -> AxisMap:
             return all_but(axes)
         case Pad(before=before, after=after):
             return all_but([i for i in range(rank) if (before[i], after[i]) != (0, 0)])
-        case Filtering():
+        case Filtering() | TreeEnsemble():
             return all_but(range(1, rank))
         case Pool():
             return all_but(range(2, rank))

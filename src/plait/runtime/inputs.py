@@ -93,9 +93,7 @@ def _converted(spec: TensorSpec, array: Array, target: DType) -> Array:
     """Floats may round to a narrower float. Any other change of a value is refused."""
     name, source = spec.name, array.dtype
     if target.kind == "O":
-        if not all(isinstance(item, str) for item in array.flat):
-            raise InputError(f"input {name!r}: expected strings, found {source}")
-        return array.astype(object)
+        return _strings(name, array)
     prefix = f"input {name!r}: expected {target}, found"
     if source.kind == "O" and array.size and all(type(item) is int for item in array.flat):
         raise InputError(f"{prefix} {max(array.flat, key=abs)}, which does not fit")
@@ -110,6 +108,24 @@ def _converted(spec: TensorSpec, array: Array, target: DType) -> Array:
     if changed.any():
         raise InputError(f"{prefix} the {source} value {array[changed][0]}, which does not fit")
     return result
+
+
+def _strings(name: str, array: Array) -> Array:
+    """Among strings, a missing value is spelt out, as "nan" or "None": ONNX has no other form."""
+    if array.size and array.dtype.kind not in "OTU":
+        raise InputError(f"input {name!r}: expected strings, found {array.dtype}")
+    strings = array.astype(object, order="C")
+    items = strings.reshape(-1)
+    for position in [i for i, item in enumerate(items) if type(item) is not str]:
+        if not isinstance(item := items[position], str) and not _is_missing(item):
+            raise InputError(f"input {name!r}: expected strings, found {type(item).__name__}")
+        items[position] = str(item)
+    return strings
+
+
+def _is_missing(item: object) -> bool:
+    is_nan = isinstance(item, float | np.floating) and bool(np.isnan(item))
+    return is_nan or item is None or type(item).__name__ == "NAType"  # That of pandas.
 
 
 def _how_to_quantise(spec: TensorSpec) -> str:

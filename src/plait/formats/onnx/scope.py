@@ -28,6 +28,7 @@ from plait.formats.onnx.catalogue import (
 )
 from plait.formats.onnx.declarations import declared_as
 from plait.formats.onnx.functions import bound_nodes
+from plait.formats.onnx.operators.maps import typed_map
 from plait.formats.onnx.operators.registry import NoLowering, NotYetKnown, Subgraph
 from plait.formats.onnx.structure import names_read, ordered_nodes, subgraphs
 from plait.ir import BOX, F32, Array, DType, Graph, Sources, TensorType, Value, describe, dims
@@ -62,6 +63,9 @@ class Scope:
         weights = files.read_tensors(graph.initializer, folder)
         weights |= {t.values.name: files.read_sparse(t, folder) for t in graph.sparse_initializer}
         self._define(weights, map(self.b.constant, weights.values()))
+        for info in graph.input:
+            if info.type.HasField("map_type"):
+                self.values[info.name] = typed_map(self.b, self.values[info.name], info)
         return self.import_nodes(
             graph.node, outputs, own={*weights, *(info.name for info in graph.input)}
         )
@@ -187,10 +191,10 @@ class Scope:
             if lowering
             else self.catalogue.local_function(node) or any(subgraphs(node))
         )
-        numeric = general or self._are_numbers(inputs, must_be_tensors=bool(lowering))
+        numeric = general or self._are_real_or_strings(inputs, must_be_tensors=bool(lowering))
         try:
             if not numeric:
-                raise NoLowering("strings and complex numbers have no lowering")
+                raise NoLowering("complex numbers have no lowering")
             if lowering:
                 attributes = {a.name: self._attribute(a, border) for a in node.attribute}
                 results = lowering(self.b, inputs, attributes, len(node.output))
@@ -209,13 +213,13 @@ class Scope:
             self.b, files.embedded(node, self.catalogue.folder), self.opsets, self.values, reason
         )
 
-    def _are_numbers(self, inputs: Sequence[Value | None], must_be_tensors: bool) -> bool:
+    def _are_real_or_strings(self, inputs: Sequence[Value | None], must_be_tensors: bool) -> bool:
         for value in filter(None, inputs):
             if value.type == BOX and value not in self.not_tensors:
                 raise NotYetKnown(value, "rank")
             if value.type == BOX and must_be_tensors:
                 raise ModelError("expected a tensor, found a sequence, a map or nothing")
-        return not any(value.dtype.kind in "Oc" for value in filter(None, inputs))
+        return not any(value.dtype.kind == "c" for value in filter(None, inputs))
 
     def _inline(
         self,

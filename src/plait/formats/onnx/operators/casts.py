@@ -7,7 +7,9 @@ import numpy as np
 from plait import ops
 from plait.formats.onnx import halves
 from plait.formats.onnx.files import element_type
+from plait.formats.onnx.operators.host_calls import STRING
 from plait.formats.onnx.operators.registry import NoLowering, lowers
+from plait.formats.onnx.operators.string_casts import formatted, parsed
 from plait.ir import F64, I64, DType, Value, elements
 from plait.ops import Builder
 from plait.ops.conversion import BitCast, saturated, widened
@@ -17,15 +19,16 @@ from plait.ops.elementwise import Shift
 _CARRIES = {"down": 0, "nearest": 2**51, "up": 2**52 - 1}
 
 
-@lowers("Cast")
+@lowers("Cast", takes_strings=True)
 def cast(b: Builder, x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
-    """Casts to and from strings are left to `onnx.reference`. As in ONNX Runtime, `saturate` keeps
-    infinity finite in every 8-bit float, though opsets 19 to 23 ask for NaN in the FNUZ types.
+    """A string must be one number and nothing else. As in ONNX Runtime, a float becomes a string of
+    eight digits, and `saturate` keeps infinity finite in every 8-bit float, though opsets 19 to 23
+    ask for NaN in the FNUZ types.
     """
-    return _convert(b, x, _number_type(to), saturate, round_mode)
+    return _convert(b, x, _real_type(to), saturate, round_mode)
 
 
-@lowers("CastLike")
+@lowers("CastLike", takes_strings=True)
 def cast_like(
     b: Builder, x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up"
 ) -> Value:
@@ -34,20 +37,23 @@ def cast_like(
 
 @lowers("BitCast")
 def bit_cast(b: Builder, x: Value, *, to: int) -> Value:
-    return b.apply(BitCast(_number_type(to)), x)
+    b.need.that(_real_type(to) != STRING, "strings have no bits to cast")
+    return b.apply(BitCast(_real_type(to)), x)
 
 
-def _number_type(code: int) -> DType:
+def _real_type(code: int) -> DType:
     dtype = element_type(code)
-    if dtype.kind in "Oc":
-        raise NoLowering("strings and complex numbers have no lowering")
+    if dtype.kind == "c":
+        raise NoLowering("complex numbers have no lowering")
     return dtype
 
 
 def _convert(b: Builder, x: Value, dtype: DType, saturate: int, round_mode: str) -> Value:
     if x.dtype == dtype:
         return x
-    x = halves.unrounded(b, x)
+    if dtype == STRING:
+        return formatted(b, x)
+    x = parsed(b, x, dtype) if x.dtype == STRING else halves.unrounded(b, x)
     if elements.is_half(dtype):
         return halves.rounded(b, x, dtype)
     if elements.is_power_of_two(dtype):

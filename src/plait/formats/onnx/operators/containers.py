@@ -6,13 +6,13 @@ tensors a sequence holds, as when it splits a tensor and picks out the parts, no
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from plait import ops
+from plait.formats.onnx.operators.host_calls import STRING, call
 from plait.formats.onnx.operators.operands import stack
 from plait.formats.onnx.operators.registry import lowers
 from plait.formats.onnx.operators.shapes import split as split_tensor
@@ -20,22 +20,6 @@ from plait.ir import BOOL, BOX, I64, Array, TensorType, Value
 from plait.ir.builder import SMALL
 from plait.ops import Builder
 from plait.ops.host import Call
-
-
-def _call(
-    b: Builder,
-    function: Callable[..., Any],
-    *inputs: Value,
-    settings: Sequence[object] = (),
-    result: TensorType = BOX,
-) -> Value:
-    """The function takes the `settings`, and then the inputs."""
-    label, run = function.__name__.strip("_"), partial(_sole_result, function, *settings)
-    return b.host(Call((result,), label=label, function=run), *inputs)[0]
-
-
-def _sole_result(function: Callable[..., Any], *arguments: Any) -> list[Any]:
-    return [function(*arguments)]
 
 
 def _sequence(*items: Array) -> list[Array]:
@@ -62,7 +46,7 @@ def _position(position: Array | float, length: int, may_append: bool = False) ->
 
 @lowers("SequenceConstruct", takes_anything=True)
 def construct(b: Builder, *items: Value) -> Value:
-    return _call(b, _sequence, *items)
+    return call(b, _sequence, *items)
 
 
 @lowers("SequenceEmpty")
@@ -74,7 +58,7 @@ def empty(b: Builder, *, dtype: int = 1) -> Value:
 def length(b: Builder, sequence: Value) -> Value:
     items = _items(sequence)
     return (
-        _call(b, _length, sequence, result=TensorType(I64, ()))
+        call(b, _length, sequence, result=TensorType(I64, ()))
         if items is None
         else b.extents(len(items))
     )
@@ -89,7 +73,7 @@ def at(b: Builder, sequence: Value, position: Value) -> Value:
     items, index = _items(sequence), position.scalar
     if items and index is not None and -len(items) <= index < len(items):
         return items[int(index)]
-    return _call(b, _at, sequence, position)
+    return call(b, _at, sequence, position)
 
 
 def _at(box: Any, index: Array) -> Array:
@@ -98,7 +82,7 @@ def _at(box: Any, index: Array) -> Array:
 
 def item_or_whole(b: Builder, x: Value, position: Value) -> Value:
     """An item of a sequence, or the whole of a tensor."""
-    return _call(b, _item, x, position) if x.type == BOX else x
+    return call(b, _item, x, position) if x.type == BOX else x
 
 
 def _item(box: Any, index: Array) -> Any:
@@ -109,7 +93,7 @@ def _item(box: Any, index: Array) -> Any:
 def insert(b: Builder, sequence: Value, item: Value, position: Value | None = None) -> Value:
     if (items := _items(sequence)) is not None and position is None:
         return construct(b, *items, item)
-    return _call(b, _insert, *filter(None, (sequence, item, position)))
+    return call(b, _insert, *filter(None, (sequence, item, position)))
 
 
 def _insert(box: Any, new: Array, index: Array | None = None) -> list[Array]:
@@ -120,7 +104,7 @@ def _insert(box: Any, new: Array, index: Array | None = None) -> list[Array]:
 
 @lowers("SequenceErase", takes_anything=True)
 def erase(b: Builder, sequence: Value, position: Value | None = None) -> Value:
-    return _call(b, _erase, sequence, position or b.extents(-1))
+    return call(b, _erase, sequence, position or b.extents(-1))
 
 
 def _erase(box: Any, index: Array) -> list[Array]:
@@ -132,8 +116,8 @@ def _erase(box: Any, index: Array) -> list[Array]:
 @lowers("ConcatFromSequence", takes_anything=True)
 def concat_from_sequence(b: Builder, sequence: Value, *, axis: int, new_axis: int = 0) -> Value:
     items = _items(sequence)
-    if not items or any(item.type == BOX or item.dtype.kind == "O" for item in items):
-        return _call(b, _join, sequence, settings=(axis, new_axis))
+    if not items or any(item.type == BOX or item.dtype == STRING for item in items):
+        return call(b, _join, sequence, settings=(axis, new_axis))
     along = b.need.axis(axis, items[0].rank + bool(new_axis))
     return stack(b, items, along) if new_axis else b.apply(ops.Concat(along), *items)
 
@@ -142,7 +126,7 @@ def _join(axis: int, new_axis: int, box: Any) -> Array:
     return np.stack(_listed(box), axis) if new_axis else np.concatenate(_listed(box), axis)
 
 
-@lowers("SplitToSequence")
+@lowers("SplitToSequence", takes_strings=True)
 def split_to_sequence(
     b: Builder, x: Value, split: Value | None = None, *, axis: int = 0, keepdims: int = 1
 ) -> Value:
@@ -155,11 +139,11 @@ def split_to_sequence(
     count = split.type.size
     if split.rank == 0:
         if not isinstance(extent, int) or split.scalar is None or split.scalar < 1:
-            return _call(b, _split, x, split, settings=(axis, squeeze))
+            return call(b, _split, x, split, settings=(axis, squeeze))
         counts = _chunks(extent, int(split.scalar))
         count = len(counts)
-    if not isinstance(count, int) or not 0 < count <= SMALL:
-        return _call(b, _split, x, split, settings=(axis, squeeze))
+    if x.dtype == STRING or not isinstance(count, int) or not 0 < count <= SMALL:
+        return call(b, _split, x, split, settings=(axis, squeeze))
     parts = split_tensor(b, x, counts, axis=axis, output_count=count)
     return construct(
         b, *(b.reshape(p, p.shape[:axis] + p.shape[axis + 1 :]) if squeeze else p for p in parts)
@@ -179,29 +163,9 @@ def _chunks(total: int, size: int) -> list[int]:
     return [min(size, total - start) for start in range(0, total, size)]
 
 
-@lowers("ai.onnx.ml.ZipMap")
-def zip_map(
-    b: Builder,
-    x: Value,
-    *,
-    classlabels_int64s: Sequence[int] = (),
-    classlabels_strings: Sequence[str] = (),
-) -> Value:
-    """Gives a list of dicts, one for each row."""
-    labels = list(classlabels_int64s or classlabels_strings)
-    b.need.that(x.rank in (1, 2), f"expected a vector or a matrix, found {x.type}")
-    b.need.equal(len(labels), x.shape[-1], "there are {} labels for {} columns")
-
-    return _call(b, _zip_map, x, settings=[labels])
-
-
-def _zip_map(labels: Sequence[int | str], scores: Array) -> list[dict[Any, float]]:
-    return [dict(zip(labels, row, strict=True)) for row in np.atleast_2d(scores).tolist()]
-
-
 @lowers("Optional", takes_anything=True)
 def optional(b: Builder, content: Value | None = None, *, type: object = None) -> Value:
-    return content or _call(b, _nothing)
+    return content or call(b, _nothing)
 
 
 def _nothing() -> None:
@@ -212,7 +176,7 @@ def _nothing() -> None:
 def has_element(b: Builder, maybe: Value | None = None) -> Value:
     if maybe is None or maybe.type != BOX:
         return b.constant(maybe is not None)
-    return _call(b, _has_element, maybe, result=TensorType(BOOL, ()))
+    return call(b, _has_element, maybe, result=TensorType(BOOL, ()))
 
 
 def _has_element(box: Any) -> Array:
@@ -221,7 +185,7 @@ def _has_element(box: Any) -> Array:
 
 @lowers("OptionalGetElement", takes_anything=True)
 def get_element(b: Builder, maybe: Value) -> Value:
-    return _call(b, _element, maybe) if maybe.type == BOX else maybe
+    return call(b, _element, maybe) if maybe.type == BOX else maybe
 
 
 def _element(box: Any) -> Any:

@@ -10,9 +10,12 @@ import inspect
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
 from plait.errors import ModelError
+from plait.formats.onnx.operators.host_calls import STRING
+from plait.formats.onnx.operators.string_codes import on_codes
 from plait.ir import Array, Declared, Dim, Value
 from plait.ir.builder import SMALL
 from plait.ops import Builder
@@ -49,11 +52,14 @@ class NotYetKnown(Exception):
 
 @dataclass(frozen=True)
 class Lowering:
+    name: str
     since: int
     function: Callable[..., Value | Sequence[Value]]
     parameters: frozenset[str]
     variadic_from: int | None
+    takes_any_attribute: bool  # It leaves their names to the schema.
     takes_anything: bool  # Boxes and strings as well as numbers.
+    takes_strings: bool
 
     def __call__(
         self,
@@ -62,12 +68,20 @@ class Lowering:
         attributes: Mapping[str, Any],
         output_count: int,
     ) -> Sequence[Value]:
-        if unknown := sorted(attributes.keys() - self.parameters):
+        unknown = sorted(attributes.keys() - self.parameters)
+        if unknown and not self.takes_any_attribute:
             raise NoLowering(f"the attribute {unknown[0]!r} has no lowering")
         if self.variadic_from is not None and None in inputs[self.variadic_from :]:
             raise ModelError(f"its input {inputs.index(None, self.variadic_from)} has no name")
         if "output_count" in self.parameters:
             attributes = {**attributes, "output_count": output_count}
+        if not self.takes_strings and any(x and x.dtype == STRING for x in inputs):
+            return on_codes(b, self.name, partial(self._results, b, attributes), inputs, attributes)
+        return self._results(b, attributes, inputs)
+
+    def _results(
+        self, b: Builder, attributes: Mapping[str, Any], inputs: Sequence[Value | None]
+    ) -> Sequence[Value]:
         results = self.function(b, *inputs, **attributes)
         return [results] if isinstance(results, Value) else results
 
@@ -76,7 +90,7 @@ _LOWERINGS: dict[str, list[Lowering]] = {}
 
 
 def lowers(
-    name: str, since: int = 1, *, takes_anything: bool = False
+    name: str, since: int = 1, *, takes_anything: bool = False, takes_strings: bool = False
 ) -> Callable[[Function], Function]:
     """Outside the standard domain, `name` starts with the domain and a dot."""
 
@@ -84,7 +98,9 @@ def lowers(
         _, *parameters = inspect.signature(function).parameters.values()
         rest = (i for i, each in enumerate(parameters) if each.kind is each.VAR_POSITIONAL)
         named = frozenset(each.name for each in parameters if each.kind is not each.VAR_POSITIONAL)
-        lowering = Lowering(since, function, named, next(rest, None), takes_anything)
+        is_open = any(each.kind is each.VAR_KEYWORD for each in parameters)
+        takes = is_open, takes_anything, takes_anything or takes_strings
+        lowering = Lowering(name, since, function, named, next(rest, None), *takes)
         _LOWERINGS.setdefault(name, []).append(lowering)
         return function
 
