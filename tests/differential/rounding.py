@@ -88,14 +88,15 @@ def error_beside_outliers(op, result, inputs, y):
 
 
 def onnxruntime_error(op, result, inputs, y):
-    """Its tanh, erf and sigmoid have absolute errors, and it orders exact arithmetic otherwise."""
+    """Its tanh, erf, expm1 and sigmoid have absolute errors, and it reorders exact arithmetic."""
     bound, last_place = plait_error(op, result, inputs, y), float(np.finfo(y.dtype).eps)
-    if isinstance(op, ew.Div) and (inputs[1] >= 1).all():
-        # The last step of a sigmoid, or of x times one.
-        return bound + 2 * last_place * np.abs(inputs[0], dtype=np.float64)
     if isinstance(op, CORRECTLY_ROUNDED):
-        return np.maximum(bound, last_place * np.abs(y, dtype=np.float64))
-    return bound + 2 * last_place * isinstance(op, ew.Tanh | ew.Erf)
+        # Whole numbers stay exact, as quantisation casts them to integers.
+        bound = np.maximum(bound, last_place * np.where(y == np.rint(y), 0, abs(y)))
+    if isinstance(op, ew.Div):
+        # The last step of a sigmoid, or of x times one.
+        bound = bound + 2 * last_place * np.where(inputs[1] >= 1, abs(inputs[0]), 0)
+    return bound + 2 * last_place * isinstance(op, ew.Tanh | ew.Erf | ew.Expm1)
 
 
 def _is_integer_product(inputs, terms):
