@@ -1,6 +1,7 @@
 """Checkpoints: exact at any point, small, and refused where they do not belong."""
 
 import json
+from collections import UserDict
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -165,3 +166,11 @@ def test_a_checkpoint_of_version_1_still_opens():
     stored = json.loads(Path(__file__).with_name("checkpoint_1.json").read_text())
     rest = resumed(of_every_stage(), stored["checkpoint"])
     assert [batch.tolist() for batch in rest] == stored["rest"]
+
+
+def test_one_of_mappings_and_an_unseeded_shuffle_before_a_shard_does_too():
+    """It knows the mappings by their type alone, and its pipeline now needs the seed it drew."""
+    stored = json.loads(Path(__file__).with_name("checkpoint_1_unseeded.json").read_text())
+    rows = data.from_items([UserDict(n=n) for n in range(40)])
+    dataset = rows.shuffle(8, seed=stored["checkpoint"]["seed"]).shard(2, 1).map(lambda r: r["n"])
+    assert list(resumed(dataset, stored["checkpoint"])) == stored["rest"]

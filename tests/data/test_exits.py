@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 import traceback
+from collections import Counter, OrderedDict, UserDict
 
 import numpy as np
 import psutil
@@ -145,6 +146,25 @@ def test_processes_take_and_give_whole_elements():
         (i + 1, (str(i), None)) for i in range(8)
     ]
     assert os.getpid() not in {result["pid"] for result in results}
+
+
+def test_processes_keep_the_types_of_containers():
+    element = UserDict(counts=Counter("aab"), pairs=OrderedDict(x=[np.arange(3)]))
+    (result,) = data.from_items([element]).map(lambda e: (type(e).__name__, e), processes=True)
+    name, back = result
+    assert (name, type(back), type(back["pairs"])) == ("UserDict", UserDict, OrderedDict)
+    assert back["counts"].most_common(1) == [("a", 2)]
+    assert back["pairs"]["x"][0].tolist() == [0, 1, 2] and back["pairs"]["x"][0].flags.owndata
+
+
+@pytest.mark.parametrize("stage", ["map", "interleave"])
+def test_an_element_that_cannot_be_measured_is_an_error_and_no_hang(stage):
+    def circular(x):
+        (element := []).append(element)
+        return [element]
+
+    with pytest.raises(RecursionError):
+        list(getattr(ENDLESS, stage)(circular, parallelism=2))
 
 
 def test_a_process_that_dies_or_cannot_get_the_function():

@@ -228,6 +228,12 @@ def test_infer(workers):
     assert_agree([np.stack([row["y"] for row in results])], [x @ w])
 
 
+def test_an_output_never_replaces_an_elements_own_entry():
+    loaded = plait.load(model("y = Exp(x)", x="float32[2]"))
+    with pytest.raises(plait.InputError, match="output 'y' would replace"):
+        list(data.from_items([{"x": noise(2), "y": "the truth"}]).infer(loaded))
+
+
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [

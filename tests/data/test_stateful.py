@@ -1,10 +1,13 @@
 import time
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 
 import plait
 from plait.data import from_items
+from plait.data.tuning.tuner import Tuner
+from tests.data.pipelines import fickle
 from tests.tflite_models import FIRST, counter
 
 INDICES = (np.arange(40, dtype=np.int32) % 7).reshape(-1, 1, 1)
@@ -33,6 +36,36 @@ def test_nothing_is_read_ahead(loaded):
             next(iterator)
         time.sleep(0.1)
         assert loaded([[0]]).item() == FIRST + 21
+
+
+def totals(results):
+    return [total.item() - FIRST for total in results]
+
+
+@pytest.mark.parametrize("processes", [False, True])
+def test_a_function_that_calls_one_gets_no_threads(loaded, processes):
+    dataset = from_items(INDICES).map(lambda x: loaded(dawdle(x)), processes=processes)
+    with patch.object(Tuner, "run", fickle):
+        assert totals(dataset) == list(np.cumsum(INDICES + 1))
+
+
+@pytest.mark.parametrize(
+    "then", [lambda d: d.map(dawdle), lambda d: d.flat_map(lambda x: [x]).map(dawdle).map(dawdle)]
+)
+def test_the_tuner_makes_no_later_stage_read_ahead(loaded, then):
+    with patch.object(Tuner, "run", fickle):
+        for _ in then(from_items(INDICES * 0).infer(loaded)).take(30):
+            time.sleep(0.002)
+    assert loaded([[0]]).item() == FIRST + 31
+
+
+def test_a_first_call_from_the_tuners_threads_is_an_error(loaded, monkeypatch):
+    monkeypatch.setattr(Tuner, "start", lambda _: None)
+    iterator = iter(from_items(INDICES).map(lambda x: loaded(x) if x > 2 else x))
+    next(iterator)
+    iterator._iteration.root.threads = 2
+    with pytest.raises(plait.InputError, match="pass parallelism=1"):
+        list(iterator)
 
 
 def test_there_is_no_checkpoint(loaded):

@@ -242,6 +242,44 @@ def test_the_ram_budget_holds_when_elements_suddenly_grow(buffered, under_way, b
     assert max(most) <= budget + under_way + 2
 
 
+def test_a_larger_input_foretells_a_larger_result():
+    """Each result is 100 times its input, and the inputs suddenly grow 1,000 times."""
+    large, most = weakref.WeakValueDictionary(), []
+
+    def decode(encoded):
+        decoded = np.zeros(100 * len(encoded), np.uint8)
+        if len(encoded) > 100:
+            large[id(decoded)] = decoded
+            most.append(len(large))
+            time.sleep(0.01)
+        return decoded
+
+    inputs = data.from_items([100] * 40 + [100_000] * 30).map(np.ones, parallelism=1)
+    dataset = inputs.map(decode, parallelism=32).with_options(ram_budget=3e7)
+    assert sum(1 for _ in dataset) == 70
+    assert max(most) <= 3 + 2
+
+
+def test_no_call_begins_while_those_under_way_may_fill_the_budget():
+    begun, go = [], threading.Event()
+
+    def make(x):
+        begun.append(x)
+        if x:
+            assert go.wait(30)
+        else:
+            until(lambda: len(begun) == 8)
+        return np.zeros(1_000_000, np.uint8)
+
+    dataset = data.from_items(range(20)).map(make, parallelism=8).with_options(ram_budget=5e6)
+    with iter(dataset) as iterator:
+        next(iterator)
+        time.sleep(0.1)
+        assert len(begun) == 8
+        go.set()
+        assert len(list(iterator)) == 19
+
+
 def test_a_full_buffer_makes_nothing_more():
     made = []
     dataset = ENDLESS.map(lambda x: made.append(x) or np.zeros(1000, np.uint8), parallelism=1)

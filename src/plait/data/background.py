@@ -132,6 +132,7 @@ class Crew(ABC):
     def _serve(self) -> None:
         while job := self._next_job():
             job()
+            del job  # It would keep its element alive, outside the budget, while this thread idles.
 
     def _next_job(self) -> Callable[[], None] | None:
         while True:

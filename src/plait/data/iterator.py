@@ -18,7 +18,7 @@ from plait.data.stage import Item, Run, Scope, Stage, State, Stopped, close_item
 from plait.data.stats import Stats, stats_of
 from plait.data.tuning.tuner import Tuner
 from plait.errors import PlaitError
-from plait.interrupts import Finalizer
+from plait.interrupts import Finalizer, shielded
 
 # How long closing waits for calls of the user's functions, which nothing can interrupt.
 _PARTING_SECONDS = 0.5
@@ -64,7 +64,7 @@ class DatasetIterator:
 
     def __init__(self, stage: Stage, settings: Settings) -> None:
         self._stage, self._settings = stage, settings
-        self._iteration = _Iteration(stage, settings, int.from_bytes(os.urandom(6)), None)
+        self._iteration = self._begin(int.from_bytes(os.urandom(6)), None)
 
     def __iter__(self) -> Self:
         return self
@@ -100,7 +100,7 @@ class DatasetIterator:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a checkpoint of the same pipeline. Its parallelism may have been another."""
-        restored = _Iteration(self._stage, self._settings, *checkpoint.restored(self._stage, state))
+        restored = self._begin(*checkpoint.restored(self._stage, state))
         ended, self._iteration = self._iteration, restored
         ended.close()
 
@@ -118,6 +118,10 @@ class DatasetIterator:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _begin(self, seed: int, state: State) -> _Iteration:
+        """Shielded, since reading the system's files would swallow a handler's `TimeoutError`."""
+        return shielded(partial(_Iteration, self._stage, self._settings, seed, state))
 
 
 def _shut_down(run: Run, tuner: Tuner, owner: int) -> None:

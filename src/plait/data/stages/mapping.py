@@ -208,7 +208,7 @@ class Infer(_OneForOne):
                     f"the model's output {min(clashes)!r} would replace the element's own entry "
                     "of that name: rename or drop the entry in a map before infer"
                 )
-            return others | model.run({key: element[key] for key in names & element.keys()})
+            return others | model.run({key: element[key] for key in names.intersection(element)})
 
         return infer
 
