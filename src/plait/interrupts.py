@@ -40,10 +40,12 @@ def on_main_thread() -> bool:
 
 
 def reraise_interrupt(error: BaseException) -> None:
-    """Raise the error if it came from a signal handler, which may raise one of any type."""
-    frames = [frame for frame, _ in walk_tb(error.__traceback__)]
-    if on_main_thread() and any(_is_handler(*pair) for pair in pairwise(frames)):
-        raise error
+    """Raise the error, or its cause, if that came from a signal handler. It may be of any type."""
+    if on_main_thread():
+        for each in filter(None, (error, error.__cause__)):
+            frames = [frame for frame, _ in walk_tb(each.__traceback__)]
+            if any(_is_handler(*pair) for pair in pairwise(frames)):
+                raise each
 
 
 def _is_handler(interrupted: FrameType, frame: FrameType) -> bool:
