@@ -9,6 +9,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from plait.ir import F64, I64, Dim, Value, dims
 from plait.ops.builder import Builder
 from plait.ops.conversion import widened_float
@@ -100,7 +102,11 @@ def sample_grid(
         elif padding_mode == "border":
             axes.append(taps_around(b, clamped(b, points, size, margin=2), mode))
         else:
-            places, weights = taps_around(b, points, mode)
+            # Farther out, a point's neighbours would round to one place, and count twice.
+            farthest = 2.0 ** np.finfo(grid.dtype).nmant
+            places, weights = taps_around(
+                b, b.maximum(b.minimum(points, farthest), -farthest), mode
+            )
             period = as_real(b, dims.maximum(2 * length, 1), grid.dtype)
             places = b.sub(places, b.mul(floor(b, b.div(places, period)), period))
             mirrored = b.sub(b.sub(period, places), 0 if align_corners else 1)

@@ -53,6 +53,47 @@ def test_operators_that_only_an_export_keeps_whole(name):
     check(compiled(exported(function, made(inputs))), function, made(inputs))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("mode", ["nearest", "nearest-exact"])
+def test_ties_between_neighbours_fall_as_in_eager_mode(mode, dtype):
+    def function(line, image, last):
+        sizes = (41, 82, 141, 164)
+        lines = [F.interpolate(line, size, mode=mode) for size in sizes]
+        return lines + [F.interpolate(x, (2, n), mode=mode) for x in (image, last) for n in sizes]
+
+    image = torch.randn(1, 4, 2, 2, dtype=dtype)
+    inputs = [image[:, :, 0], image, image.contiguous(memory_format=torch.channels_last)]
+    check(compiled(exported(function, inputs)), function, inputs)
+
+
+def test_a_product_that_is_scaled_by_zero_is_not_read():
+    def function(bias, x):
+        return torch.addmm(bias, x, x, alpha=0)
+
+    inputs = [torch.ones(3), torch.full((3, 3), math.nan)]
+    check(compiled(traced(function, inputs)), function, inputs)
+
+
+@pytest.mark.parametrize(
+    "how", ["bilinear zeros", "bilinear border", "nearest zeros", "bicubic zeros", "bicubic border"]
+)
+def test_a_grid_that_is_not_finite(how):
+    def function(x, grid):
+        return F.grid_sample(x, grid, *how.split(), align_corners=True)
+
+    points = torch.tensor([math.nan, math.inf, -math.inf, 1e30, 0.3])
+    inputs = [torch.randn(1, 2, 3, 3), torch.cartesian_prod(points, points)[None, None]]
+    check(compiled(traced(function, inputs)), function, inputs)
+
+
+def test_a_far_point_is_reflected_into_the_image():
+    def function(x, grid):
+        return F.grid_sample(x, grid, padding_mode="reflection", align_corners=True)
+
+    inputs = [torch.ones(1, 1, 3, 3), torch.tensor([[[[1e30, 0], [0, -1e9], [math.inf, 0]]]])]
+    check(compiled(traced(function, inputs)), function, inputs)
+
+
 def test_a_scale_that_only_some_kernels_heed_is_declined():
     graph = exported(lambda x: F.interpolate(x, scale_factor=1.1), made([(1, 1, 4, 4)]))
     with pytest.raises(plait.UnsupportedError, match="not the ratio"):
@@ -122,7 +163,7 @@ def test_data_that_pytorch_refuses_is_an_error(function, wrong):
     check(run, function, [x, good])
     with pytest.raises((RuntimeError, IndexError)):
         function(x, bad)
-    with pytest.raises(plait.PlaitError, match="out of range"):
+    with pytest.raises(plait.PlaitError, match=r"out of range|divided by zero"):
         run(x, bad)
 
 

@@ -6,6 +6,7 @@ from plait import ops
 from plait.formats.torch.operators.operands import (
     Scalar,
     decline_if,
+    expanded,
     positions,
     scaled,
     working,
@@ -27,6 +28,8 @@ def add_matmul(
     c: Call, bias: Value, x: Value, y: Value, *, beta: Scalar = 1, alpha: Scalar = 1
 ) -> Value:
     total = scaled(c, matmul(c, working(c, x), working(c, y)), alpha)
+    if alpha == 0:  # As in BLAS, not even a NaN in the product counts.
+        total = expanded(c.b, c.b.constant(0, total.dtype), total.shape)
     if beta != 0:  # Otherwise not even a NaN in the bias counts.
         total = c.b.add(total, scaled(c, working(c, bias), beta))
     return c.operand(total)

@@ -5,9 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from plait import ops
 from plait.formats.torch.operators.operands import decline_if, is_float, working
 from plait.formats.torch.registry import Call, Lowering, lowers
-from plait.ir import F32, I64, Dim, DType, Poly, Value, dims, elements
+from plait.ir import F32, F64, I64, Dim, DType, Poly, Value, dims, elements
 from plait.ops import Builder
 from plait.ops.resize import Resample, as_real, counting
 from plait.ops.sampling import sample_grid, taps_around
@@ -27,22 +30,41 @@ def _axes(c: Call, x: Value, scales: Scales) -> list[tuple[int, Dim, Dim, float 
     return axes
 
 
+def _ratio(b: Builder, old: Dim, new: Dim, dtype: DType) -> Value:
+    return b.div(as_real(b, old, dtype), as_real(b, new, dtype))
+
+
 def _points(
     b: Builder, old: Dim, new: Dim, scale: float | None, offset: float, dtype: DType
 ) -> Value:
-    """A column of coordinates, rounded as by PyTorch's kernels for channels last.
-
-    Its others decide some ties the other way, in float64 and for "nearest-exact".
-    """
-    ratio = b.div(as_real(b, old, dtype), as_real(b, new, dtype))
+    """A column of coordinates, computed in `dtype`."""
     places = b.reshape(b.add(counting(b, new, dtype), offset), (new, 1))
-    return b.mul(places, 1 / scale if scale else ratio)
+    return b.mul(places, 1 / scale if scale else _ratio(b, old, new, dtype))
 
 
 def nearest(offset: float, c: Call, x: Value, size: object, scales: Scales) -> Value:
-    b, axes = c.b, _axes(c, x, scales)
-    tables = (b.cast(_points(b, old, new, scale, offset, F32), I64) for _, old, new, scale in axes)
+    """PyTorch's two kernels round differently, and so decide some ties differently."""
+    b, tables, is_vectorised = c.b, [], _takes_vectorised_kernel(c, x)
+    for _, old, new, scale in _axes(c, x, scales):
+        # The other kernel fuses a multiplication and a subtraction, which doubles imitate.
+        dtype = F64 if x.dtype == F64 else F32
+        step = b.constant(1 / scale, dtype) if scale else _ratio(b, old, new, dtype)
+        places = b.reshape(b.add(counting(b, new, F64), offset), (new, 1))
+        centres = b.cast(b.sub(b.mul(places, b.cast(step, F64)), offset), dtype)
+        general = b.cast(b.add(b.maximum(centres, 0), offset), F32)
+        points = b.where(is_vectorised, _points(b, old, new, scale, offset, F32), general)
+        tables.append(b.cast(points, I64))
     return b.apply(Resample(tuple(range(2, x.rank))), x, *tables)
+
+
+def _takes_vectorised_kernel(c: Call, x: Value) -> Value:
+    """That is for over three channels that lie last, and for small images."""
+    b, example = c.b, c.node.all_input_nodes[0].meta["val"]
+    is_last = x.rank > 3 and statically_known_true(example.stride(1) == 1)
+    many = b.elementwise(ops.Less(), 3, b.extents(x.shape[1] if is_last else 0))
+    if x.rank != 4:
+        return many
+    return b.apply(ops.Or(), many, b.elementwise(ops.LessEqual(), b.extents(sum(c.shape[2:])), 128))
 
 
 def interpolated(
@@ -89,7 +111,14 @@ def grid_sampler(
     decline_if(rounds_mirrored, "PyTorch breaks its ties after reflecting")
     is_coarse = mode == "nearest" and elements.is_half(grid.dtype)
     decline_if(is_coarse, "PyTorch rounds its coordinates to 16 bits")
-    return sample_grid(c.b, x, grid, mode, border, align_corners)
+    b = c.b
+    if x.rank == 4 and (mode == "cubic" or (mode, border) == ("linear", "zeros")):
+        # These kernels give NaN at a point that is not finite.
+        spoiler = b.transpose(b.apply(ops.ReduceSum((3,)), b.sub(grid, grid)), (0, 3, 1, 2))
+        return b.add(sample_grid(b, x, grid, mode, border, align_corners), spoiler)
+    if border != "zeros":  # PyTorch's documentation reads NaN as -1.
+        grid = b.where(b.apply(ops.IsNaN(), grid), -1, grid)
+    return sample_grid(b, x, grid, mode, border, align_corners)
 
 
 for _rank in (1, 2, 3):
