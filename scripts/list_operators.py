@@ -42,7 +42,7 @@ A rare form that a lowering does not cover goes to the operator's function body 
 Where the specification is silent:
 
 - An index out of range is an `InputError`, unless the result is empty.
-- Integer data divided by zero gives zero. A size divided by zero is an error.
+- An integer divided by zero is an error.
 - A float that the integer type cannot hold is cast to an unspecified number.
 - A NaN in a pool's window gives NaN.
 - As in ONNX Runtime, `count_include_pad` does not count what `ceil_mode` adds.

@@ -54,7 +54,7 @@ def test_integers_wrap_and_never_trap(delegate, dtype):
     x = np.append(extremes(dtype), np.array(-1).astype(dtype))
     text = "y = x / z\ny1 = Mod(x, z)\ny2 = Mod(x, z, fmod=1)\ny3 = ReduceSum(x * z, [1])"
     if dtype != "uint64":  # It has no `Where` for these.
-        agrees_on(helped(delegate), text, x=x[:, None], z=x[None])
+        agrees_on(helped(delegate), text, x=x[:, None], z=x[None, x != 0])
     agrees_on(helped(delegate), "y = ReduceSum(x)\ny1 = CumSum(x, 0)", x=np.tile(x[-3:], 9))
 
 

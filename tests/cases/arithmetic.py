@@ -103,9 +103,9 @@ for dtype in (*INTEGERS, "float32", *OTHER_FLOATS):
 case("y = a / b", a=SPECIAL[:, None], b=SPECIAL)
 for dtype in ("int32", "int64"):
     case("y = a / b", a=noise(19, 1, dtype=dtype), b=np.array([-4, -1, 1, 3], dtype))
-    # Both of these trap as machine instructions.
+    # The lowest of these traps as a machine instruction.
     x = extremes(dtype)
-    case("y = a / b", a=x, b=np.array([[0], [-1]], dtype), expect=lambda a, b: a * b)
+    case("y = a / b", a=x, b=np.array([[1], [-1]], dtype), expect=lambda a, b: a * b)
 case("y = a / b", a=extremes("uint32")[:, None], b=extremes("uint32")[3:])
 case(
     "y = And(a, b); y1 = Or(a, b); y2 = Xor(a, b); y3 = Equal(a, b)",
@@ -136,8 +136,9 @@ case(
 case("y = Mean(a, b, c); y1 = PRelu(a, b)", a=(3, 5), b=(5,), c=())
 for dtype in ("int8", "int64", "uint16", "float32"):
     x = SPECIAL if dtype == "float32" else np.append(extremes(dtype), np.array(-1).astype(dtype))
-    expect = lambda a, b: (np.mod(a, b), np.fmod(a, b), np.sign(b))  # noqa: E731
-    case("y = Mod(a, b); y1 = Mod(a, b, fmod=1); y2 = Sign(b)", a=x[:, None], b=x, expect=expect)
+    expect = lambda a, b: (np.mod(a, b), np.fmod(a, b), np.sign(a))  # noqa: E731
+    b = x if dtype == "float32" else x[x != 0]
+    case("y = Mod(a, b); y1 = Mod(a, b, fmod=1); y2 = Sign(a)", a=x[:, None], b=b, expect=expect)
     if dtype != "float32":
         case(
             "y = BitShift(a, b, direction='LEFT'); y1 = BitShift(a, b, direction='RIGHT');"

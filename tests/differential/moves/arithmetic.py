@@ -37,14 +37,18 @@ def binary(d):
     names += ["Max", "Min"] if x.kind != "b" else []
     names += ["BitwiseAnd", "BitwiseOr", "BitwiseXor", "Mod"] if x.kind in "iu" else []
     a, b = d.chance.sample([x, d.partner(x)], 2)
-    d.add(f"{d.pick(*names)}({a}, {b})")
+    name = d.pick(*names)
+    if name in ("Div", "Mod") and x.kind != "f":
+        b = f"BitwiseOr({b}, {number(1, x)})"  # A zero would be an error.
+    d.add(f"{name}({a}, {b})")
 
 
 def with_number(d):
     x = d.value("iuf")
     n = number(d.pick(0, 1, 2, 3, *([0.5, -1, -0.5, 1.7] if x.kind == "f" else [7])), x)
-    forms = [f"{x} * {n}", f"{x} + {n}", f"{n} - {x}", f"{x} / {n}", f"Pow({x}, {n})"]
-    forms += [f"Clip({x}, {n}, {number(6, x)})", f"Mod({x}, {n}, fmod=1)"]
+    by = number(4, x) if x.kind != "f" and n == number(0, x) else n
+    forms = [f"{x} * {n}", f"{x} + {n}", f"{n} - {x}", f"{x} / {by}", f"Pow({x}, {n})"]
+    forms += [f"Clip({x}, {n}, {number(6, x)})", f"Mod({x}, {by}, fmod=1)"]
     forms += [f"BitShift({x}, {n}, direction='{d.pick('LEFT', 'RIGHT')}')"] * (x.kind == "u")
     d.add(d.pick(*forms))
 

@@ -30,6 +30,16 @@ def test_edges_agree_with_litert(type_, operands, dtype):
     assert_agrees_in_numpy(content, *inputs)
 
 
+@pytest.mark.parametrize("type_", ["DIV", "FLOOR_DIV", "FLOOR_MOD"])
+def test_an_integer_divided_by_zero_is_an_error_as_in_litert(type_):
+    g, x = Graph(), np.int32([3, 0])
+    g.output(g.apply(type_, [g.input((2,), np.int32)] * 2, dtype=np.int32))
+    with pytest.raises(RuntimeError):
+        Reference(g.content())(x)
+    with pytest.raises(plait.InputError, match="divided by zero"):
+        run_plait(g.content(), x)
+
+
 @pytest.mark.parametrize("element", ["int4", "uint4", "int2"])
 def test_a_cast_to_less_than_a_byte_saturates(element):
     g, x = Graph(), np.float32([-300, -9, -1.7, -0.5, 0.7, 1.5, 7.5, 16, 300])

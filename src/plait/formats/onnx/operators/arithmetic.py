@@ -12,6 +12,7 @@ from plait.formats.onnx.operators.registry import lowers
 from plait.ir import F64, I64, DType, Op, Value, elements
 from plait.ops import Builder
 from plait.ops.conversion import widened
+from plait.ops.division import checked_divisor
 from plait.ops.elementwise import Expm1, Log1p, Mod, Round, Shift, Trigonometric, Xor
 
 
@@ -95,18 +96,13 @@ def is_inf(b: Builder, x: Value, *, detect_negative: int = 1, detect_positive: i
 
 @lowers("Mod")
 def modulo(b: Builder, x: Value, y: Value, *, fmod: int = 0) -> Value:
-    """An integer divided by zero leaves zero."""
     b.need.that(fmod in (0, 1), f"fmod must be 0 or 1, found {fmod}")
-    return b.apply(Mod(floored=not fmod), x, y)
+    return b.apply(Mod(floored=not fmod), x, checked_divisor(b, y))
 
 
 @lowers("Div")
 def divide(b: Builder, x: Value, y: Value) -> Value:
-    if isinstance(y.op, ops.Extents):
-        # The algebra cancels n * m / m to n, which holds only if m is not zero.
-        for size in y.op.elements:
-            b.need.at_most(1, size * size, "a size is divided by zero")
-    return b.div(x, y)
+    return b.div(x, checked_divisor(b, y))
 
 
 @lowers("Pow")

@@ -12,6 +12,7 @@ from plait.formats.tflite.schema import PACKED_BITS
 from plait.ir import F32, Value, elements
 from plait.ops import Builder
 from plait.ops.conversion import BitCast
+from plait.ops.division import checked_divisor
 from plait.ops.elementwise import Mod, Round, Shift, Trigonometric, Xor
 
 _UNARY = {
@@ -30,7 +31,6 @@ _UNARY = {
 _BINARY = {
     "BITWISE_XOR": Xor(),
     "EQUAL": ops.Equal(),
-    "FLOOR_MOD": Mod(floored=True),
     "LESS": ops.Less(),
     "LESS_EQUAL": ops.LessEqual(),
     "LOGICAL_AND": ops.And(),
@@ -40,7 +40,7 @@ _BINARY = {
     "POW": ops.Pow(),
 }
 _MIRRORED = {"GREATER": ops.Less(), "GREATER_EQUAL": ops.LessEqual()}
-_WITH_ACTIVATION = {"ADD": ops.Add(), "DIV": ops.Div(), "MUL": ops.Mul(), "SUB": ops.Sub()}
+_WITH_ACTIVATION = {"ADD": ops.Add(), "MUL": ops.Mul(), "SUB": ops.Sub()}
 
 
 @plain(*_UNARY)
@@ -92,9 +92,19 @@ def rsqrt(op: Operation) -> Value:
     return op.b.div(1, op.b.sqrt(op.input(0)))
 
 
+@plain("DIV")
+def divide(op: Operation) -> Value:
+    return activated(op, op.b.div(op.input(0), checked_divisor(op.b, op.input(1))))
+
+
+@plain("FLOOR_MOD")
+def floor_mod(op: Operation) -> Value:
+    return op.b.apply(Mod(floored=True), op.input(0), checked_divisor(op.b, op.input(1)))
+
+
 @plain("FLOOR_DIV")
 def floor_div(op: Operation) -> Value:
-    b, x, y = op.b, op.input(0), op.input(1)
+    b, x, y = op.b, op.input(0), checked_divisor(op.b, op.input(1))
     if elements.kind(x.dtype) == "f":
         return b.apply(ops.Floor(), b.div(x, y))
     # Taking the remainder from x first could overflow.

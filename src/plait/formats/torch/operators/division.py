@@ -14,8 +14,9 @@ from plait.formats.torch.operators.operands import (
     working,
 )
 from plait.formats.torch.registry import Call, lowers
-from plait.ir import I64, Poly, Value, dims
+from plait.ir import Value
 from plait.ops import Builder
+from plait.ops.division import checked_divisor
 from plait.ops.elementwise import Mod, Round, Xor
 from plait.ops.resize import less
 
@@ -29,18 +30,10 @@ def truncate(c: Call, x: Value) -> Value:
     return _truncated(c.b, x) if is_float(x) else x
 
 
-def _divisor(c: Call, given: Operand, y: Value) -> Value:
-    """An integer zero is an error, as in PyTorch, where the IR's division would give zero."""
-    b = c.b
-    if is_float(y) or (y.data is not None and y.data.all()):
-        return y
-    decline_if(y.data is not None, "it divides integers by zero")
-    if isinstance(given, Poly) and y.dtype == I64:
-        b.need.at_most(1, dims.maximum(given, -given), "expected a divisor of {} or more, found {}")
-        return y
-    # Only an index can fail on data, so a zero looks beyond a table of one element.
-    is_zero = b.cast(b.elementwise(ops.Equal(), y, 0), I64)
-    return b.add(y, b.apply(ops.Gather(0), b.constant([0], y.dtype), is_zero))
+def _divisor(c: Call, y: Value) -> Value:
+    is_zero = y.data is not None and not y.data.all()
+    decline_if(is_zero and not is_float(y), "it divides integers by zero")
+    return checked_divisor(c.b, y)
 
 
 def _floor_quotient(b: Builder, x: Value, y: Value) -> Value:
@@ -57,7 +50,7 @@ def _floor_quotient(b: Builder, x: Value, y: Value) -> Value:
 
 @lowers("div.Tensor", "div.Scalar", "div.Tensor_mode", "div.Scalar_mode")
 def divide(c: Call, x: Operand, y: Operand, *, rounding_mode: str | None = None) -> Value:
-    b, x, divisor = c.b, working(c, x), _divisor(c, y, factor(c, y))
+    b, x, divisor = c.b, working(c, x), _divisor(c, factor(c, y))
     if rounding_mode == "floor":
         return c.operand(_floor_quotient(b, x, divisor))
     quotient = b.div(x, divisor)
@@ -73,7 +66,7 @@ def floor_divide(c: Call, x: Operand, y: Operand) -> Value:
 
 
 def remainder(floored: bool, c: Call, x: Operand, y: Operand) -> Value:
-    return c.operand(c.b.apply(Mod(floored), working(c, x), _divisor(c, y, working(c, y))))
+    return c.operand(c.b.apply(Mod(floored), working(c, x), _divisor(c, working(c, y))))
 
 
 lowers("remainder.Tensor", "remainder.Scalar", "remainder.Scalar_Tensor")(partial(remainder, True))
