@@ -95,7 +95,8 @@ class Folder:
         self._shrink(most - size)
         partial = path.with_name(f"{key}.{os.urandom(8).hex()}{_PARTIAL}")
         try:
-            with open(partial, "xb", opener=lambda *how: os.open(*how, self._mode)) as file:
+            partial.touch(self._mode, exist_ok=False)
+            with partial.open("wb") as file:
                 fill(file)
             partial.replace(path)
         finally:
