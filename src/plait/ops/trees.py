@@ -88,14 +88,14 @@ class TreeEnsemble(Primitive):
         """Both are [rows, trees, width]. A spare column takes the padding."""
         rows, columns = len(ballots), self.targets + 1
         cells = (ballots + columns * np.arange(rows)[:, None, None]).ravel()
+        totals: Array
         if self.aggregate == "sum":
             totals = np.bincount(cells, weights.ravel(), rows * columns)
         else:
             totals = np.zeros(rows * columns, weights.dtype)
             totals[cells] = weights.ravel()
-            (np.minimum if self.aggregate == "min" else np.maximum).at(
-                totals, cells, weights.ravel()
-            )
+            extreme = np.minimum if self.aggregate == "min" else np.maximum
+            extreme.at(totals, cells, weights.ravel())
         return totals.reshape(rows, columns)[:, :-1]
 
 

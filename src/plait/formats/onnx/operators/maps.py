@@ -47,7 +47,7 @@ def _check_map(keys: DType, values: DType, box: Any) -> list[Any]:
     if not isinstance(box, dict):
         raise ValueError(f"expected a map, found {type(box).__name__}")
     for role, dtype, items in (("keys", keys, box), ("values", values, box.values())):
-        kind = _KINDS.get(dtype.kind, object)
+        kind: Any = _KINDS.get(dtype.kind, object)
         for item in items:
             if not isinstance(item, kind) or (kind is Integral and not -(2**63) <= item < 2**63):
                 name = "string" if dtype == STRING else dtype

@@ -62,7 +62,13 @@ def tree_ensemble_regressor(
     post_transform: str = "NONE",
     **tables: Any,
 ) -> Value:
-    scores = _aggregated(b, forest_by_ids(b, tables, "target"), x, n_targets, aggregate_function)
+    forest = forest_by_ids(b, tables, "target")
+    if n_targets == 1:
+        # ONNX Runtime counts one vote of each leaf, and skl2onnx's decision paths repeat theirs.
+        voters, firsts = np.unique(forest.voters, return_index=True)
+        targets, weights = forest.targets[firsts], forest.weights[firsts]
+        forest = replace(forest, voters=voters, targets=targets, weights=weights)
+    scores = _aggregated(b, forest, x, n_targets, aggregate_function)
     scores = _plus(b, scores, floats_of(b, tables, "base_values"))
     return b.cast(transformed(b, scores, post_transform), F32)
 
@@ -95,7 +101,7 @@ def tree_ensemble_classifier(
 @lowers("ai.onnx.ml.TreeEnsembleClassifier", since=5)
 @lowers("ai.onnx.ml.TreeEnsembleRegressor", since=5)
 def removed(b: Builder, *inputs: Value, **attributes: Any) -> Value:
-    """Up to version 4 of `ai.onnx.ml`, after which only TreeEnsemble is valid."""
+    """Up to version 4 of `ai.onnx.ml`. As in ONNX Runtime, later ones have only TreeEnsemble."""
     raise ModelError("version 5 of ai.onnx.ml replaced it by TreeEnsemble: export for version 3")
 
 

@@ -16,9 +16,10 @@ from typing import Any, TypeAlias, TypeVar
 from plait.errors import ModelError
 from plait.formats.onnx.operators.host_calls import STRING
 from plait.formats.onnx.operators.string_codes import on_codes
+from plait.formats.onnx.operators.string_loops import guarded_loop
 from plait.ir import Array, Declared, Dim, Value
 from plait.ir.builder import SMALL
-from plait.ops import Builder
+from plait.ops import Builder, Primitive
 from plait.ops.host import Knowledge
 
 Function = TypeVar("Function", bound=Callable[..., Value | Sequence[Value]])
@@ -75,7 +76,9 @@ class Lowering:
             raise ModelError(f"its input {inputs.index(None, self.variadic_from)} has no name")
         if "output_count" in self.parameters:
             attributes = {**attributes, "output_count": output_count}
-        if not self.takes_strings and any(x and x.dtype == STRING for x in inputs):
+        if self.name in ("Loop", "Scan"):
+            inputs, attributes = guarded_loop(b, inputs, attributes, is_batched=self.since == 8)
+        elif not self.takes_strings and any(x and x.dtype == STRING for x in inputs):
             return on_codes(b, self.name, partial(self._results, b, attributes), inputs, attributes)
         return self._results(b, attributes, inputs)
 
@@ -83,7 +86,11 @@ class Lowering:
         self, b: Builder, attributes: Mapping[str, Any], inputs: Sequence[Value | None]
     ) -> Sequence[Value]:
         results = self.function(b, *inputs, **attributes)
-        return [results] if isinstance(results, Value) else results
+        results = [results] if isinstance(results, Value) else results
+        # As when an attribute asks for strings where it may not.
+        if any(y.dtype == STRING and isinstance(y.op, Primitive) for y in results):
+            raise ModelError("it cannot give strings")
+        return results
 
 
 _LOWERINGS: dict[str, list[Lowering]] = {}

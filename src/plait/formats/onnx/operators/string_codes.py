@@ -52,7 +52,7 @@ def on_codes(
     need_strings(b, *strings)
     _refuse_arithmetic(name, attributes)
 
-    vocabulary, *codes = _encoded(b, strings)
+    vocabulary, *codes = encoded(b, strings)
     coded = dict(zip(places, codes, strict=True))
     results = list(lower([coded.get(place, x) for place, x in enumerate(inputs)]))
     count = 0 if name in ("Equal", *_MEASURE_THE_FIRST) else len(results) if name == "Split" else 1
@@ -77,7 +77,7 @@ def _refuse_arithmetic(name: str, attributes: Mapping[str, Any]) -> None:
         raise UnsupportedError("strings cannot be drawn at random")
 
 
-def _encoded(b: Builder, strings: Sequence[Value]) -> Sequence[Value]:
+def encoded(b: Builder, strings: Sequence[Value]) -> Sequence[Value]:
     """The vocabulary, and each tensor's codes. Those that were just decoded keep theirs."""
     made = [x.node.inputs for x in strings if x.node and getattr(x.op, "label", "") == "decode"]
     if len(made) == len(strings) and len({vocabulary for vocabulary, _ in made}) == 1:
