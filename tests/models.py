@@ -3,7 +3,8 @@
 The text has Python's syntax, as in `y = Softmax(x @ W * 0.5, axis=1)`. A call is a node, and its
 keywords are attributes. Literals are float32 or int64 constants, and `None` omits an input. The
 names that start with `y` are the outputs. A node is named after its first result. ONNX Runtime's
-own operators are written as in `microsoft.Gelu(x)`.
+own operators are written as in `microsoft.Gelu(x)`, and those of version 3 of `ai.onnx.ml` as in
+`ml3.Scaler(x)`.
 """
 
 import ast
@@ -29,7 +30,7 @@ AWKWARD_NAME = 'awkward\x1b[2J\x9b\u202e[/bold]"{0}%s\r\n; )'
 def model(text, opset=21, **tensors):
     """Arrays among `tensors` are weights. The others are inputs, such as `"float32[batch, 3]"`."""
     graph = helper.make_graph([], "test", [], [])
-    numbers = count()
+    numbers, versions = count(), {"": opset}
 
     def weight(name, array):
         graph.initializer.append(numpy_helper.from_array(np.asarray(array), name))
@@ -48,6 +49,8 @@ def model(text, opset=21, **tensors):
                 pass
             case ast.Call(ast.Attribute(ast.Name("microsoft"), op_type), operands, keywords):
                 domain = "com.microsoft"
+            case ast.Call(ast.Attribute(ast.Name(prefix), op_type), operands, keywords):
+                domain, versions["ai.onnx.ml"] = "ai.onnx.ml", int(prefix.removeprefix("ml"))
             case _:
                 array = np.asarray(_literal(tree))
                 if array.dtype == np.float64 and not isinstance(tree, ast.Call):
@@ -70,7 +73,7 @@ def model(text, opset=21, **tensors):
         names = [name.id for name in getattr(target, "elts", [target])]
         emit(statement.value, names)
         graph.output.extend(onnx.ValueInfoProto(name=name) for name in names if name[0] == "y")
-    versions = {node.domain: 1 for node in graph.node} | {"": opset}
+    versions = {node.domain: 1 for node in graph.node} | versions
     imports = [helper.make_opsetid(*pair) for pair in sorted(versions.items())]
     return helper.make_model(graph, ir_version=10, opset_imports=imports)
 

@@ -5,7 +5,14 @@ from dataclasses import dataclass
 
 from tests.differential.case import HALVES, OUTLIERS
 from tests.differential.draft import largest
-from tests.differential.moves import MOVES, layers, microsoft, microsoft_quantised, movement
+from tests.differential.moves import (
+    MOVES,
+    classical,
+    layers,
+    microsoft,
+    microsoft_quantised,
+    movement,
+)
 from tests.differential.oracles import Float32Twin, OnnxRuntime, Reference
 
 INTEGERS = ("int8", "uint8", "int16", "uint16", "int32", "int32", "uint32", "int64", "uint64")
@@ -65,5 +72,10 @@ FAMILIES = {
         (*microsoft.MOVES * 2, *microsoft_quantised.MOVES, *microsoft.GLUE, movement.transpose),
         oracles=(Reference, OnnxRuntime),
         suits=has_operator("microsoft."),
+    ),
+    "classical": Family(
+        classical.MOVES,
+        ("float", "float", "float", "float64", "int32", "int64"),
+        oracles=(Reference, OnnxRuntime),
     ),
 }
