@@ -31,7 +31,7 @@ each node that runs on the reference backend or on `onnx.reference`, or refuses 
 ## Lowered to the IR
 
 A rare form that a lowering does not cover goes to the operator's function body or to
-`onnx.reference`. So does any operator on strings or complex numbers.
+`onnx.reference`. So does any operator on complex numbers.
 
 {lowered}
 
@@ -51,6 +51,34 @@ A model that magnifies rounding cannot agree closely between any two runtimes. D
 does, since one rounding that falls the other way changes every later layer. So does a phase taken
 from an STFT: Plait's imaginary part of the first and last bins is exactly zero, where ONNX
 Runtime's is noise. Kokoro's export turns that zero into -π and not π, and gives other audio.
+
+### Classical models and strings
+
+The numeric operators of `ai.onnx.ml` compile like any others, but for trees, which run in NumPy
+on the reference backend. Strings and maps are handled in Python on the host. `strict` allows that,
+but a model that has them gets no proof of its batch. Regular expressions are RE2's. A NaN or `None`
+among an input's strings is the string `"nan"` or `"None"`, as in ONNX Runtime.
+
+`PROBIT` is Winitzki's approximation, as in ONNX Runtime: it is within 0.2% of the true quantile for
+probabilities from 0.001 to 0.999. A softmax leaves a single score as it is. A tree classifier with
+two classes and votes for only one gives `[1 - s, s]` if no weight is negative and the transform is
+not `LOGISTIC`, and otherwise `[-s, s]`. A regressor with one target counts only the first vote of
+each leaf.
+
+Plait follows the specification in these cases, where ONNX Runtime does not:
+
+| Case | Plait | ONNX Runtime |
+|---|---|---|
+| `LOGISTIC` on a regressor's one target, or `PROBIT` on SVMRegressor | Applies it | Ignores it |
+| The label of two classes, with `LOGISTIC` and no negative leaf | Turns at 0 | Turns at 0.5 |
+| The label of two classes that both get trees' votes | By the higher score | 0 or 1, by a sign |
+| Two classes with two `base_values` | Both columns are scores | One column is lost |
+| The label of two classes, in an SVM without vectors | By the higher score | Mostly the second |
+| A regressor's target that no leaf votes for | Its base value | 0 |
+| TreeEnsemble's `post_transform` of 1 and 2 | Softmax, and logistic | The other way round |
+| NaN at `BRANCH_NEQ` | Follows `nodes_missing_value_tracks_true` | Takes the true branch |
+| `BRANCH_MEMBER` | Compares exactly | Takes only integer sets, and may truncate the feature |
+| Scaler and Imputer on three axes or more | The last axis holds the features | The second does |
 
 ## Expanded from their function bodies
 
