@@ -83,9 +83,8 @@ def svm_classifier(
     vectors = matrix_for(b, "support_vectors", x, support_vectors, sum(vectors_per_class))
     kernel = _kernel(b, x, vectors, kernel_type, kernel_params)
     duals = matrix_for(b, "coefficients", kernel, coefficients, classes - 1)
-    margins = b.add(
-        _margins(b, kernel, duals, vectors_per_class), _per_pair(b, "rho", rho, classes)
-    )
+    biases = _per_pair(b, "rho", rho, classes)
+    margins = b.add(_margins(b, kernel, duals, vectors_per_class), biases)
 
     wins = _contests(b, b.cast(b.elementwise(ops.Less(), 0, margins), F32), classes)
     label = top_label(b, labels, _sum(b, wins, 2))
