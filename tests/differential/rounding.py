@@ -44,6 +44,10 @@ def disturbed(seed, bound_of):
             if isinstance(op, EXTREMES + SUMS):
                 # Which of two zeros wins is left open.
                 y = np.where((y == 0) & (rng.random(y.shape) < 0.5), -y, y)
+            if isinstance(op, ops.ReduceMean) and rng.random() < 0.5:
+                # The sum may overflow, though the mean would not.
+                total = y * (inputs[0].size // y.size)
+                y = np.where(np.isinf(total), total, y)
             bound = bound_of(op, result, inputs, y)
             # Terms may cancel exactly, which noise alone would never bring about.
             cancels = (abs(y) < bound) & (rng.random(y.shape) < 0.25)
@@ -75,7 +79,11 @@ def plait_error(op, result, inputs, y, loudest=np.inf):
             # Winograd's method shares its roundings among neighbours.
             space, filters = tuple(range(2, y.ndim)), abs(inputs[1])
             limit = loudest * np.expand_dims(filters.sum((1, *space)), (0, *space))
-            terms = 2 * np.maximum(terms, np.fmin(terms.max(space, keepdims=True), limit))
+            most = terms.max(space, keepdims=True)
+            # It also mixes a filter's taps, so a small one does not spare its own window.
+            level = np.broadcast_to(filters.max(space, keepdims=True), filters.shape)
+            own = _run(op, result, abs(inputs[0]), level) if loudest < np.inf else 0
+            terms = 2 * np.fmin(most, np.fmax(own, np.fmax(terms, limit)))
         length = inputs[0].size / y.size if isinstance(op, Reduce) else 1
         return working * (3 + length**0.5 / 2) * terms + last_place * (size + tiny * (size > 0))
     return 0.0
