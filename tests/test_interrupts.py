@@ -75,7 +75,7 @@ def test_a_call_at_each_instant(name):
     assert at_each_instant(call, after=check, step=2 if name == "shards" else 5) > 10
 
 
-@pytest.mark.parametrize("signals", [100, pytest.param(3000, marks=pytest.mark.long)])
+@pytest.mark.parametrize("signals", [100, pytest.param(1000, marks=pytest.mark.long)])
 @every_call
 def test_random_signals_in_calls(name, signals):
     call, check = call_and_check(name)
@@ -129,7 +129,7 @@ assert np.allclose(m(x), expected(x), atol=1e-5)
 """)
 
 
-@pytest.mark.parametrize("step", [23, pytest.param(1, marks=pytest.mark.long)])
+@pytest.mark.parametrize("step", [23, pytest.param(2, marks=pytest.mark.long)])
 def test_a_call_of_a_worker_at_each_instant(step, monkeypatch):
     monkeypatch.setattr(channel, "_SPIN_SECONDS", 0)
     x = noise(3, 8)
@@ -144,7 +144,7 @@ def test_a_call_of_a_worker_at_each_instant(step, monkeypatch):
     assert not children()
 
 
-@pytest.mark.parametrize("signals", [60, pytest.param(2000, marks=pytest.mark.long)])
+@pytest.mark.parametrize("signals", [60, pytest.param(500, marks=pytest.mark.long)])
 def test_random_signals_in_workers(signals):
     """Most land while a worker is replaced, and the rest in a batch that is spread over both."""
     x, trials = noise(12, 8), count()

@@ -6,6 +6,8 @@ of C code, and inside a blocking wait. So code that the main thread may run keep
 - It holds a lock only by `with`, on a `Lock` or an `RLock` itself, whose entry and exit are C code.
   `Condition`, `Event`, `Semaphore`, futures, `Thread.start`, `Popen` and any context manager that
   is written in Python can be left half way.
+- A loop inside that `with` is a function of its own, since some releases of Python leave a loop's
+  jump outside the block.
 - Steps that must happen together are `shielded`, which runs them on another thread.
 - A second interrupt may cut any clean-up short, so the part that matters comes first, and is an
   assignment or a single call of C code.
@@ -82,7 +84,7 @@ class _Job(Generic[T]):
     error: BaseException | None = None
 
     def __init__(self, work: Callable[[], T]) -> None:
-        self._undone = [partial(copy_context().run, work)]
+        self._undone, self._context = [work], copy_context()
         self._threads: list[int] = []
         self._ending, self._has_ended = Alarm(), False
         # This is C code throughout, and a second call does nothing. Its argument is ignored.
@@ -117,7 +119,7 @@ class _Job(Generic[T]):
         except IndexError:
             return
         try:
-            self.result = work()
+            self.result = self._context.run(work)
         except BaseException as error:
             self.error = error
         del work

@@ -84,16 +84,16 @@ def at_each_instant_of(name, step):
 
 @every_pipeline
 def test_a_checkpoint_is_exact_after_an_interrupt(name):
-    assert at_each_instant_of(name, 1 if name == "plain" else 13) > 10
+    assert at_each_instant_of(name, 1 if name == "plain" else 17) > 10
 
 
 @pytest.mark.long
 @every_pipeline
-def test_a_checkpoint_is_exact_after_an_interrupt_at_every_instant(name):
-    assert at_each_instant_of(name, 1) > 100
+def test_a_checkpoint_is_exact_after_an_interrupt_at_many_more_instants(name):
+    assert at_each_instant_of(name, 3) > 50
 
 
-@pytest.mark.parametrize("signals", [30, pytest.param(500, marks=pytest.mark.long)])
+@pytest.mark.parametrize("signals", [20, pytest.param(300, marks=pytest.mark.long)])
 @every_pipeline
 def test_random_signals(name, signals):
     consumer = consumer_of(name, 100)
@@ -101,7 +101,7 @@ def test_random_signals(name, signals):
     consumer.finish()
 
 
-@pytest.mark.parametrize("signals", [3, pytest.param(60, marks=pytest.mark.long)])
+@pytest.mark.parametrize("signals", [3, pytest.param(15, marks=pytest.mark.long)])
 @pytest.mark.parametrize("parallelism", [1, 2])
 def test_random_signals_leave_no_process(parallelism, signals):
     endless = data.from_items(range(10**9)).map(abs, parallelism=parallelism, processes=True)

@@ -1,13 +1,11 @@
 import time
-from unittest.mock import patch
 
 import numpy as np
 import pytest
 
 import plait
 from plait.data import from_items
-from plait.data.tuning.tuner import Tuner
-from tests.data.pipelines import fickle
+from plait.data.tuning import tuner
 from tests.tflite_models import FIRST, counter
 
 INDICES = (np.arange(40, dtype=np.int32) % 7).reshape(-1, 1, 1)
@@ -38,29 +36,36 @@ def test_nothing_is_read_ahead(loaded):
         assert loaded([[0]]).item() == FIRST + 21
 
 
+@pytest.fixture
+def generous_tuner(monkeypatch):
+    """It wants four threads for every stage, all the time."""
+    monkeypatch.setitem(tuner.OPTIMISERS, "hill_climb", lambda _, before: [4] * len(before))
+    monkeypatch.setattr(tuner, "_FIRST_PERIOD", 0.001)
+    monkeypatch.setattr(tuner, "_BRIEF_PERIOD", 0.001)
+    monkeypatch.setattr(tuner, "_LONGEST_PERIOD", 0.001)
+
+
 def totals(results):
     return [total.item() - FIRST for total in results]
 
 
 @pytest.mark.parametrize("processes", [False, True])
-def test_a_function_that_calls_one_gets_no_threads(loaded, processes):
+def test_a_function_that_calls_one_gets_no_threads(loaded, processes, generous_tuner):
     dataset = from_items(INDICES).map(lambda x: loaded(dawdle(x)), processes=processes)
-    with patch.object(Tuner, "run", fickle):
-        assert totals(dataset) == list(np.cumsum(INDICES + 1))
+    assert totals(dataset) == list(np.cumsum(INDICES + 1))
 
 
 @pytest.mark.parametrize(
     "then", [lambda d: d.map(dawdle), lambda d: d.flat_map(lambda x: [x]).map(dawdle).map(dawdle)]
 )
-def test_the_tuner_makes_no_later_stage_read_ahead(loaded, then):
-    with patch.object(Tuner, "run", fickle):
-        for _ in then(from_items(INDICES * 0).infer(loaded)).take(30):
-            time.sleep(0.002)
+def test_the_tuner_makes_no_later_stage_read_ahead(loaded, then, generous_tuner):
+    for _ in then(from_items(INDICES * 0).infer(loaded)).take(30):
+        time.sleep(0.002)
     assert loaded([[0]]).item() == FIRST + 31
 
 
 def test_a_first_call_from_the_tuners_threads_is_an_error(loaded, monkeypatch):
-    monkeypatch.setattr(Tuner, "start", lambda _: None)
+    monkeypatch.setattr(tuner.Tuner, "start", lambda _: None)
     iterator = iter(from_items(INDICES).map(lambda x: loaded(x) if x > 2 else x))
     next(iterator)
     iterator._iteration.root.threads = 2

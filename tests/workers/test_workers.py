@@ -84,9 +84,10 @@ def test_results_belong_to_the_caller(loaded):
 
 def test_strings_sequences_narrow_types_and_warnings():
     text = "y = StringConcat(x, x); y1 = SequenceConstruct(z, z); y2 = Cast(z, to=BFLOAT16)"
+    source = model(f"{text}; y3 = Det(w)", x="object[1]", z="float32[2]", w="float32[1,1]")
     with pytest.warns(UserWarning, match="slow reference backend") as caught:
-        loaded = plait.load(model(text, x="object[1]", z="float32[2]"), workers=2)
-    y, y1, y2 = loaded(["é"], [1, 2])
+        loaded = plait.load(source, workers=2)
+    y, y1, y2, _ = loaded(["é"], [1, 2], [[3]])
     assert (y.tolist(), np.stack(y1).tolist(), y2.tolist()) == (["éé"], [[1, 2]] * 2, [1, 2])
     assert y2.dtype == ml_dtypes.bfloat16 and len(caught) == 1
 

@@ -8,6 +8,7 @@ import time
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import cloudpickle
@@ -18,7 +19,7 @@ from plait.data.node import Node, discount
 from plait.data.stage import Stopped
 from plait.data.stages.function import Function
 from plait.errors import BackendError, InputError, warn
-from plait.interrupts import reraise_interrupt
+from plait.interrupts import reraise_interrupt, shielded
 from plait.ordering import stateful_calls
 from plait.processes.process import Lost, Process
 from plait.processes.shared import SharedMemory
@@ -78,7 +79,7 @@ class Processes:
 
     def _started(self) -> Process:
         """It is listed first, so either `close` finds it or it finds that all is closed."""
-        process = Process(f"{__name__}:Applier", SharedMemory.create(1))
+        process = Process(f"{__name__}:Applier", shielded(partial(SharedMemory.create, 1)))
         self._all[process] = None
         if not self._is_closed:
             with suppress(Lost):

@@ -16,7 +16,6 @@ from ctypes import CDLL, c_size_t
 import numpy as np
 
 from plait.backends.memory import address_of
-from plait.interrupts import reraise_interrupt
 from plait.ir import Array
 
 # Each worker's, for the tensors of its one request in flight. Any that do not fit take the pipe.
@@ -43,19 +42,16 @@ class SharedMemory:
         """None where the system has no such files."""
         try:
             descriptor = os.memfd_create("plait")
-        except (AttributeError, OSError) as error:
-            reraise_interrupt(error)
+        except (AttributeError, OSError):
             return None
         try:
             os.ftruncate(descriptor, windows * WINDOW + room)
-        except OSError as error:
+        except OSError:
             os.close(descriptor)
-            reraise_interrupt(error)
             return None
         try:
             return SharedMemory(descriptor, windows)
-        except OSError as error:
-            reraise_interrupt(error)
+        except OSError:
             return None
 
     def buffer(self, size: int) -> Array:

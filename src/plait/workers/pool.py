@@ -76,7 +76,7 @@ class Workers:
             for number, n in enumerate(shares)
         ]
         self._origin, self._is_closed = origin, False
-        self._reset()
+        shielded(self._reset)
         _all.add(self)
         Finalizer(self, partial(_vacate, self._posts), _PARTING_SECONDS)
 
@@ -110,9 +110,7 @@ class Workers:
     def warm_up(self, inputs: Sequence[Any], symbols: Symbols, watch: Watch) -> None:
         try:
             with self._taking_all, (lease := threading.Lock()):
-                for post in [self._take(lease, UNWATCHED) for _ in self._posts]:
-                    for warning in self._ask(post, ("warm_up",), inputs, watch).warnings:
-                        warn(warning)
+                self._warm_up_all(lease, inputs, watch)
         finally:
             self._hand_on()
 
@@ -143,6 +141,11 @@ class Workers:
         self._is_closed = True
         with (lease := threading.Lock()):
             shielded(partial(_vacate, list(iter(partial(self._claim, lease), None))))
+
+    def _warm_up_all(self, lease: threading.Lock, inputs: Sequence[Any], watch: Watch) -> None:
+        for post in [self._take(lease, UNWATCHED) for _ in self._posts]:
+            for warning in self._ask(post, ("warm_up",), inputs, watch).warnings:
+                warn(warning)
 
     def _ask(
         self, post: _Post, request: Sequence[Any], inputs: Sequence[Any], watch: Watch
@@ -182,17 +185,21 @@ class Workers:
         while not (post := self._claim(lease)):
             self._returned.wait()
             watch.check()
-        if not all(each.lease.locked() for each in self._posts):
+        if self._first_free():
             self._returned.ring()  # Two that came back at once have woken only one caller.
         return post
 
     def _claim(self, lease: threading.Lock) -> _Post | None:
-        """The first that is free, so that a lone caller keeps one worker's caches warm."""
         with self._choosing:
-            for post in self._posts:
-                if not post.lease.locked():
-                    post.lease = lease
-                    return post
+            if post := self._first_free():
+                post.lease = lease
+        return post
+
+    def _first_free(self) -> _Post | None:
+        """So a lone caller keeps one worker's caches warm."""
+        for post in self._posts:
+            if not post.lease.locked():
+                return post
         return None
 
     def _hand_on(self) -> None:

@@ -74,22 +74,22 @@ class ThreadPool:
 
     def _grow(self, workers: int) -> None:
         with self._growing:
-            while len(self._threads) < workers and self._start_worker():
-                pass
+            self._start_workers(workers)
             self._words[Pool.WORKER_COUNT] = self._workers = len(self._threads)
         if self._workers < workers:
             raise BackendError(f"cannot start {workers} threads: pass a lower `threads`")
 
-    def _start_worker(self) -> bool:
-        number = len(self._threads)
-        record = self._words[Pool.WORKERS + number * Worker.SIZE :]
-        lock = _new_lock()
-        _acquire(lock, 1)
-        record[[Worker.STATE, Worker.LOCK, Worker.POOL]] = State.IDLE, lock, self._address
-        start = map(_start_thread, [self._library.address("serve")], [address_of(record)])
-        # One call of C code starts and lists it, or an interrupt could give a record two threads.
-        self._threads.extend(filter(_NO_THREAD.__ne__, start))
-        return len(self._threads) > number
+    def _start_workers(self, workers: int) -> None:
+        for number in range(len(self._threads), workers):
+            record = self._words[Pool.WORKERS + number * Worker.SIZE :]
+            lock = _new_lock()
+            _acquire(lock, 1)
+            record[[Worker.STATE, Worker.LOCK, Worker.POOL]] = State.IDLE, lock, self._address
+            start = map(_start_thread, [self._library.address("serve")], [address_of(record)])
+            # One call of C code starts and lists it, or an interrupt could give a record two.
+            self._threads.extend(filter(_NO_THREAD.__ne__, start))
+            if len(self._threads) == number:
+                return
 
 
 _pool: ThreadPool | None = None

@@ -164,12 +164,8 @@ class _Readers(Crew):
                 if not (lane.slots or (self.node.threads and not self._is_brief)):
                     lane.is_free = False
                     break
-                for number, each in self._in_turn() if overtakes else [(turn, lane)]:
-                    if each.slots and each.slots[0].is_done:
-                        self.release(slot := each.slots.popleft())
-                        if slot.error and not isinstance(slot.error, StopIteration):
-                            raise slot.error
-                        return number, None if slot.error else (slot.element, slot.state)
+                if arrived := self._arrived(turn, overtakes):
+                    return arrived
                 self.recruit()
             self.wait()
         try:
@@ -188,6 +184,15 @@ class _Readers(Crew):
         lane.is_free, slot = False, self.reserve(lane.slots)
         self.recruit()
         return partial(self._read, lane, slot)
+
+    def _arrived(self, turn: int, overtakes: bool) -> tuple[int, Item | None] | None:
+        for number, lane in self._in_turn() if overtakes else [(turn, self._lanes[turn])]:
+            if lane and lane.slots and lane.slots[0].is_done:
+                self.release(slot := lane.slots.popleft())
+                if slot.error and not isinstance(slot.error, StopIteration):
+                    raise slot.error
+                return number, None if slot.error else (slot.element, slot.state)
+        return None
 
     def _in_turn(self) -> list[tuple[int, _Lane]]:
         numbered = list(enumerate(self._lanes))

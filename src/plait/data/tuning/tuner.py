@@ -117,7 +117,8 @@ class Tuner(threading.Thread):
         choice = self._optimise(model, before)
         with self._run.lock:
             for node, threads, buffer in zip(tunable, choice[::2], choice[1::2], strict=True):
-                if node.knobs and node.knobs.threads is None:  # It may have been pinned meanwhile.
+                # Its first element shows if it calls a stateful model, which pins it.
+                if node.made and node.knobs and node.knobs.threads is None:
                     node.threads = threads
                 node.buffer = buffer
             for background in list(self._run.backgrounds):
