@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing
 from dataclasses import asdict
 from functools import partial
 from itertools import groupby, islice
@@ -13,7 +12,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from plait.cli.inference.budget import Budget
 from plait.cli.inference.finish import Finish
 from plait.cli.inference.footprint import interface_of, output_bytes
 from plait.cli.inference.labels import Ranking
@@ -37,10 +35,8 @@ if TYPE_CHECKING:
 BATCH_ROWS = 16
 # For decoded images that wait for the model.
 BUFFER_BYTES = 64 << 20
-# For each thread that decodes. A larger image waits for the shares of others.
-DECODING_BYTES = 128 << 20
-# An image that stays larger than this is decoded only when its turn comes.
-BUFFERED_PIXELS = 1 << 21
+# An image is decoded alone, in its turn, if that takes more bytes or leaves more pixels than these.
+PARALLEL_BYTES, PARALLEL_PIXELS = 200 << 20, 1 << 21
 
 
 class ImageInput:
@@ -84,7 +80,6 @@ class ImageJob:
         self, model: Model, preparation: Preparation, finish: Finish, ranking: Ranking | None
     ) -> None:
         self._preparation, self._interface = preparation, interface_of(model)
-        self._budget = Budget(DECODING_BYTES * model.threads)
         self._input = ImageInput(_image_spec(model), preparation)
         outputs = [ranked(spec, "output") for spec in model.outputs]
         patches = finish.presumed_token_axes(outputs)
@@ -98,12 +93,12 @@ class ImageJob:
     def batches(self, rows: Iterator[Row]) -> Dataset:
         from plait.data import from_generator
 
-        decoded = from_generator(lambda: rows).map(partial(self._decoded, BUFFERED_PIXELS))
+        decoded = from_generator(lambda: rows).map(self._decoded)
         bounded = decoded.with_options(ram_budget=BUFFER_BYTES)
         return from_generator(partial(self._grouped, bounded)).prefetch(2)
 
-    def _decoded(self, most_pixels: float, row: Row) -> Example:
-        """A good row has no pixels if it would have more than so many."""
+    def _decoded(self, row: Row, is_alone: bool = False) -> Example:
+        """A large image gets no pixels yet, unless it is decoded alone."""
         from PIL import Image
 
         from plait.cli.inference import decoding
@@ -111,17 +106,14 @@ class ImageJob:
         preparation, channels = self._preparation, self._input.channels
         try:
             with Image.open(row.path) as image:
-                if (pixels := decoding.prepared_pixels(image, preparation)) > most_pixels:
-                    return row, None
+                pixels = decoding.prepared_pixels(image, preparation)
                 size = decoding.working_bytes(image, preparation)
+                if not is_alone and (size > PARALLEL_BYTES or pixels > PARALLEL_PIXELS):
+                    return row, None
                 require_memory(
                     size + 4 * channels * pixels, f"{image.width} × {image.height} pixels"
                 )
-                # Only closing it frees its pixels.
-                with self._budget.spending(size), closing(image):
-                    return row, decoding.prepared(
-                        image, "L" if channels == 1 else "RGB", preparation
-                    )
+                return row, decoding.prepared(image, "L" if channels == 1 else "RGB", preparation)
         except decoding.TooLarge as error:
             return row.failed(str(error)), None
         except (MemoryError, Image.DecompressionBombError) as error:
@@ -133,7 +125,7 @@ class ImageJob:
     def _grouped(self, examples: Iterable[Example]) -> Iterator[list[Example]]:
         """Neighbours of one size. Failed rows have none, and so are grouped apart."""
         complete = (
-            self._decoded(math.inf, row) if pixels is None and not row.error else (row, pixels)
+            self._decoded(row, is_alone=True) if pixels is None and not row.error else (row, pixels)
             for row, pixels in examples
         )
         for shape, alike in groupby(complete, lambda example: np.shape(example[1])):
