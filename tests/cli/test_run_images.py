@@ -133,6 +133,8 @@ def test_globs_sizes_and_bad_images(plait):
         ({"size": {"shortest_edge": 8, "longest_edge": 9}}, "", "longest_edge"),
         ({"image_processor_type": "DetrImageProcessor"}, "", "DetrImageProcessor"),
         ({"image_mean": "grey"}, "", "malformed"),
+        ({"do_normalize": "false"}, "", 'do_normalize is "false", and must be true or false'),
+        ({"size": 9.0}, "", "found [1, 3, 9, 9]"),
         ({}, "--mean 1,2", "one number, or 3"),
         ({}, "--std 0", "not 0"),
         ({}, "--resize big", "a size like"),

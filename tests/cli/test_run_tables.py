@@ -197,3 +197,32 @@ def test_an_output_is_not_read_as_input(plait, given):
     plait(f"{RUN} in.jsonl --column text")
     assert "is among the inputs" in plait.error(f"{RUN} {given} --column text --overwrite")
     assert_texts(TEXTS)
+
+
+@pytest.mark.parametrize(
+    ("header", "line", "delimiter"),
+    [
+        ("id\ttext", "1\t{}", ""),
+        ("text\tid", "{}\t1", ""),
+        ("text", "{}", ""),
+        ("a\ttext\tb", "1\t{}\t2", "tab"),
+    ],
+)
+def test_a_quote_in_a_tsv_swallows_no_rows(plait, header, line, delimiter):
+    texts, name = ['"a é', "a", 'a 6"', '"a"', '"a" é'], "in.csv" if delimiter else "in.tsv"
+    Path(name).write_text("\n".join([header, *map(line.format, texts)]), "utf-8")
+    run = f"{RUN} {name} --column text --skip-errors {delimiter and '--delimiter tab'}"
+    assert "line 2 has a quote that closes only on line 4" in plait.error(run)
+    plait(f"{run} --quoting none")
+    assert_texts(texts)
+
+
+def test_a_short_row_does_not_hide_what_a_quote_swallows(plait):
+    Path("in.tsv").write_text('id\ttext\tlabel\n1\t"a\tx\n2\ta"\n3\ta\tx\n')
+    assert "--quoting none" in plait.error(f"{RUN} in.tsv --column text --skip-errors")
+
+
+def test_quoted_cells_of_a_tsv_may_look_like_rows(plait):
+    Path("in.tsv").write_text('id\ttext\n1\t"a\n2\ta ""a"""\n')
+    plait(f"{RUN} in.tsv --column text --quoting csv")
+    assert_texts(['a\n2\ta "a"'])

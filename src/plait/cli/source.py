@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
@@ -92,8 +92,16 @@ def interpreting(source: str) -> Iterator[None]:
         yield
     except KeyError as error:
         raise ModelError(f"{source} lacks {error}") from None
-    except (AttributeError, TypeError, ValueError) as error:
+    except (AttributeError, IndexError, TypeError, ValueError) as error:
         raise ModelError(f"{source} has a malformed setting: {error}") from None
+
+
+def check_choices(config: Mapping[str, Any], keys: Iterable[str], *choices: object) -> None:
+    """A misspelt value, such as "false" in quotes, must not pass for another. Null is none."""
+    for key in keys:
+        if config.get(key) not in (None, *choices):
+            expected = " or ".join(map(json.dumps, choices))
+            raise ValueError(f"{key} is {json.dumps(config[key])}, and must be {expected}")
 
 
 def load_model(path: Path, options: Options) -> Model:

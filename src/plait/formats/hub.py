@@ -35,6 +35,10 @@ _ADDRESS = re.compile(
 _log = logging.getLogger(__name__)
 
 
+class NotCachedError(ModelError):
+    """The repository has the file, but the cache lacks it and the hub is out of reach."""
+
+
 @dataclass(frozen=True)
 class Address:
     repo: str
@@ -68,7 +72,8 @@ class Snapshot:
         # The client raises its HTTP library's errors too, and that library varies by release.
         except Exception as error:
             reason = f"it is not in the cache, and {self.outage}" if offline else _reason(error)
-            raise ModelError(f"cannot download {file!r} of hf://{self.repo}: {reason}") from None
+            kind = NotCachedError if offline else ModelError
+            raise kind(f"cannot download {file!r} of hf://{self.repo}: {reason}") from None
         return Path(path)
 
 

@@ -36,6 +36,11 @@ class Ranking:
     scores: Scores | None
     quantised: tuple[TensorSpec, ...] = ()
 
+    @property
+    def row_bytes(self) -> int:
+        """The most that a row's labels and scores take."""
+        return 4 * min(self.top, len(self.labels)) * (1 + max(map(len, self.labels), default=0))
+
     def for_outputs(self, outputs: Sequence[TensorSpec], asked: Scores | None) -> Ranking:
         """Rounded probabilities no longer sum to one, but their quantisation gives them away."""
         quantised = tuple(spec for spec in outputs if spec.scale is not None)

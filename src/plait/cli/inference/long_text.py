@@ -22,30 +22,39 @@ _SPARE_TOKENS = 64
 _SPARE_CHARACTERS = 256
 
 
-def first_piece(wanted: int) -> int:
+def first_size(wanted: int) -> int:
     """Enough characters for so many tokens of most texts."""
     return 6 * (wanted + _SPARE_TOKENS)
+
+
+def first_piece(text: str, wanted: int, from_end: bool) -> str:
+    return text[-first_size(wanted) :] if from_end else text[: first_size(wanted)]
 
 
 def require_room(characters: int) -> None:
     require_memory(characters * _BYTES_PER_CHARACTER, "its tokens")
 
 
-def end_tokens(encode: Encode, text: str, wanted: int, from_end: bool) -> list[int]:
-    """The ids of the text's first or last tokens: more than `wanted`, unless they are all."""
-    piece, taken, step = "", 0, first_piece(wanted)
-    while True:
+def end_tokens(
+    encode: Encode, text: str, wanted: int, from_end: bool, first: Encoding
+) -> list[int]:
+    """The ids of the text's first or last tokens: more than `wanted`, unless they are all.
+
+    `first` is the encoding of its first piece, which usually settles them.
+    """
+    piece, encoding = first_piece(text, wanted, from_end), first
+    taken = step = len(piece)
+    while taken < len(text) and not _is_settled(encoding, wanted, from_end, len(piece)):
+        piece = _squeezed(encode, piece, encoding)
+        step = max(min(2 * step, PIECE), len(piece) // 2)
         if from_end:
-            piece = text[-taken - step : len(text) - taken] + piece
+            piece = text[-taken - step : -taken] + piece
         else:
             piece += text[taken : taken + step]
         taken += step
         require_room(len(piece))
         encoding = encode(piece)
-        if taken >= len(text) or _is_settled(encoding, wanted, from_end, len(piece)):
-            return list(encoding.ids)
-        piece = _squeezed(encode, piece, encoding)
-        step = max(min(2 * step, PIECE), len(piece) // 2)
+    return list(encoding.ids)
 
 
 def count_tokens(encode: Encode, text: str) -> int:

@@ -12,7 +12,15 @@ import numpy as np
 
 from plait.cli.inference.layers import ACTIVATIONS, Dense, Layer, LayerNorm, Normalize, Truncate
 from plait.cli.inference.pooling import Pool
-from plait.cli.source import ModelFiles, Place, Subfolder, find_config, interpreting, read_json
+from plait.cli.source import (
+    ModelFiles,
+    Place,
+    Subfolder,
+    check_choices,
+    find_config,
+    interpreting,
+    read_json,
+)
 from plait.errors import ModelError, UnsupportedError
 from plait.ir import Array
 
@@ -88,7 +96,7 @@ class _Module:
 def transformer_places(files: ModelFiles) -> list[Place]:
     """Where the tokenizer and the transformer's configuration may be."""
     first = _listed(files)[:1]
-    return [files, *(m.folder for m in first if m.folder.name)]
+    return [*(module.folder for module in first if module.folder.name), files]
 
 
 def load_head(files: ModelFiles, pool: Pool | None) -> Head | None:
@@ -106,8 +114,9 @@ def load_head(files: ModelFiles, pool: Pool | None) -> Head | None:
 
     with interpreting(f"the module {modules[1].folder.name!r}"):
         config = modules[1].config(required=pool is None)
+        check_choices(config, [*_SWITCHES, "include_prompt"], True, False)
         modes = (pool,) if pool else _modes(config)
-    layers = [_layer(module) for module in modules[2:] if module.kind != "Dropout"]
+    layers = [_layer(each, each is modules[-1]) for each in modules[2:] if each.kind != "Dropout"]
     if size := find_config([files], "config_sentence_transformers.json").get("truncate_dim"):
         with interpreting("config_sentence_transformers.json"):
             layers.append(Truncate(int(size)))
@@ -139,11 +148,14 @@ def _modes(config: Mapping[str, Any]) -> tuple[Pool, ...]:
     return tuple(map(Pool, names))
 
 
-def _layer(module: _Module) -> Layer:
+def _layer(module: _Module, is_last: bool) -> Layer:
     with interpreting(f"the module {module.folder.name!r}"):
         config = module.config(required=module.kind == "Dense")
-        for key in "module_input_name", "module_output_name":
-            if config.get(key) not in (None, _EMBEDDING):
+        check_choices(config, ["bias", "use_residual"], True, False)
+        # A cross-encoder's last module gives its result another name.
+        results = (_EMBEDDING, "scores") if is_last else (_EMBEDDING,)
+        for key, names in ("module_input_name", [_EMBEDDING]), ("module_output_name", results):
+            if config.get(key) not in (None, *names):
                 raise module.refusal(f" with {key} = {config[key]!r}")
         if module.kind == "Normalize":
             return Normalize()

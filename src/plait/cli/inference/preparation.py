@@ -12,7 +12,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
-from plait.cli.source import LocalModel, ModelFiles, find_config, read_config
+from plait.cli.source import LocalModel, ModelFiles, check_choices, find_config, read_config
 from plait.errors import InputError, ModelError, UnsupportedError
 
 Size = tuple[int, int]  # Height and width.
@@ -152,6 +152,7 @@ def _configured(config: dict[str, Any], family: str) -> Preparation:
     for key, value in config.items():
         if value and key not in defaults.keys() | _IGNORED and not key.startswith("_"):
             raise UnsupportedError(f"{key} = {value!r}")
+    check_choices(config, [key for key in defaults if key.startswith("do_")], True, False)
     settings = defaults | config
     resize = _size(settings["size"], settings["default_to_square"])
     crop = _square(_size(settings["crop_size"], True)) if settings["do_center_crop"] else None
@@ -176,8 +177,8 @@ def _configured(config: dict[str, Any], family: str) -> Preparation:
 
 def _size(setting: Any, is_square: bool) -> Size | int:
     if isinstance(setting, dict):
-        setting = {key: value for key, value in setting.items() if value is not None}
-    match setting:
+        setting = {key: _whole(value) for key, value in setting.items() if value is not None}
+    match _whole(setting):
         case int(edge) if edge > 0:
             return _square(edge) if is_square else edge
         case {"shortest_edge": int(edge), **others} if edge > 0 and not others:
@@ -187,6 +188,11 @@ def _size(setting: Any, is_square: bool) -> Size | int:
         case [int(height), int(width)] if height > 0 and width > 0:
             return height, width
     raise UnsupportedError(f"the size {setting!r}")
+
+
+def _whole(value: Any) -> Any:
+    """Some programs write 224 as 224.0."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _square(size: Size | int) -> Size:

@@ -162,7 +162,7 @@ class Reader:
                 return row.failed(f"has no text in column {column!r}")
             if len(cell) > LONGEST_TEXT:
                 return row.failed(TOO_LONG)
-            if _SURROGATE.search(cell):
+            if not cell.isascii() and _SURROGATE.search(cell):
                 return row.failed(f"has half of a surrogate pair in column {column!r}")
             texts.append(cell)
         return replace(row, text=texts[0], text_pair="".join(texts[1:]))

@@ -106,9 +106,7 @@ def _past_saved(destination: Destination, rows: Iterator[Row], tally: Tally) -> 
     for number, results in enumerate(destination.journal):
         found = list(islice(rows, len(results)))
         if list(map(_identity, found)) != [_identity(row) for row, _ in results]:
-            say(
-                f"The input now reads otherwise past {counted(tally.rows, 'row')}: redoing the rest."
-            )
+            say(f"The saved rows past the first {tally.rows:,} are not the input's: redoing them.")
             with writing(destination.path):
                 destination.journal.truncate(number)
             return chain(found, rows)

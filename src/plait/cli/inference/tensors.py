@@ -24,7 +24,7 @@ from plait.runtime.inputs import as_input, format_shape
 
 # The most that the inputs and outputs of a part take, unless one row needs more.
 PART_BYTES = 16 << 20
-# What a row costs beside its tensors, as its number and its labels.
+# What a row costs beside its tensors, on its way into the output.
 _ROW_BYTES = 64
 
 
@@ -108,7 +108,8 @@ class TensorJob:
         step = batching.fixed or 1
         require_memory(shared + size * step // rows, "one row's inputs and outputs")
         steps = -(-rows // step)
-        count = min(-(-(size + rows * _ROW_BYTES) // PART_BYTES), steps)
+        size += rows * (_ROW_BYTES + (self._ranking.row_bytes if self._ranking else 0))
+        count = min(-(-size // PART_BYTES), steps)
         ends = (min(steps * number // count * step, rows) for number in range(count + 1))
         return [range(start, end) for start, end in pairwise(ends)]
 

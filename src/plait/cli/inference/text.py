@@ -110,7 +110,10 @@ class TextJob:
         tokens = self._tokenizer.encode(list(map(self._texts, window)), self.limit)
         examples = map(self._measured, window, tokens)
         # Only the tokens tell how large the results are, so the window is divided again.
-        parts = chunks(examples, lambda e: _row_bytes(self._held, e[0].tokens), WINDOW_BYTES)
+        labels = self.step.ranking.row_bytes if self.step.ranking else 0
+        parts = chunks(
+            examples, lambda e: labels + _row_bytes(self._held, e[0].tokens), WINDOW_BYTES
+        )
         return [batch for part in parts for batch in self._sorted(part)]
 
     def _texts(self, row: Row) -> list[str]:

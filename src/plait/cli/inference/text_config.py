@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from plait.cli.source import Place, find_config, interpreting
-from plait.errors import InputError, ModelError, UnsupportedError
+from plait.cli.source import Place, check_choices, find_config, interpreting
+from plait.errors import InputError, ModelError, UnsupportedError, warn
+from plait.formats.hub import NotCachedError
 
 Settings = dict[str, Any]
 
@@ -23,6 +25,10 @@ _TRANSFORMER_FILES = [
     f"sentence_{name}_config.json"
     for name in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
 ]
+_SWITCHES = (
+    *("do_lower_case", "strip_accents", "keep_accents", "tokenize_chinese_chars"),
+    *("add_prefix_space", "split_by_punct", "split_special_tokens", "legacy"),
+)
 # What sentence-transformers asks of the tokenizer anyway, or what changes only the padding.
 _USUAL_CALL = {"padding", "pad_to_multiple_of", "return_tensors", "max_length"}
 _USUAL_CUTS = (("truncation", True), ("truncation", "longest_first"))
@@ -60,7 +66,9 @@ class TextConfig:
     def prompts(self) -> dict[str, str]:
         with interpreting("config_sentence_transformers.json"):
             listed = self.library.get("prompts") or {}
-            return {name: "" + (text or "") for name, text in listed.items()}
+            if not all(isinstance(text, str | None) for text in listed.values()):
+                raise TypeError("each of the prompts must be text")
+            return {name: text or "" for name, text in listed.items()}
 
     def prompt(self, name: str | None) -> str | None:
         """The one of this name, or else the default, if there is one."""
@@ -84,6 +92,10 @@ def load_text_config(model: Sequence[Place], beside_tokenizer: Place | None) -> 
         arguments = transformer.get("tokenizer_args") or transformer.get("processor_kwargs") or {}
         limit = _call_settings(transformer).get("max_length") or arguments.get("model_max_length")
         tokenizer |= arguments
+        check_choices(transformer, ["do_lower_case"], True, False)
+    with interpreting("tokenizer_config.json"):
+        check_choices(tokenizer, _SWITCHES, True, False)
+        check_choices(tokenizer, ["truncation_side", "padding_side"], "left", "right")
     return TextConfig(
         find_config(places, "config.json"),
         tokenizer,
@@ -98,9 +110,13 @@ def _tokenizer_settings(places: Sequence[Place]) -> Settings:
     places = [place for place in places if place.side_file(name)][:1] or places
     settings = find_config(places, name)
     if "added_tokens_decoder" not in settings:
-        settings |= find_config(places, "special_tokens_map.json")
-        if added := find_config(places, "added_tokens.json"):
-            settings["added_tokens"] = added
+        try:
+            settings |= find_config(places, "special_tokens_map.json")
+            if added := find_config(places, "added_tokens.json"):
+                settings["added_tokens"] = added
+        # They nearly always repeat tokenizer.json, so other programs leave them out of the cache.
+        except NotCachedError as error:
+            warn(f"{error}; using the added tokens of tokenizer.json")
     return settings
 
 
@@ -124,5 +140,8 @@ def _refusal(what: str) -> UnsupportedError:
 
 
 def _length(config: Settings, key: str) -> int | None:
-    value = config.get(key)
-    return int(value) if isinstance(value, int | float) and 0 < value < UNLIMITED else None
+    if (value := config.get(key)) is None:
+        return None
+    if not isinstance(value, int | float) or math.isnan(value):
+        raise ModelError(f"the model's configuration has {key} = {value!r}, which is not a number")
+    return int(value) if 0 < value < UNLIMITED else None

@@ -28,6 +28,11 @@ _WITHOUT_PREFIX = {"debertav2": "first"} | dict.fromkeys(
     ("albert", "barthez", "bigbird", "camembert", "rembert", "xglm", "xlmroberta", _UNNAMED),
     "never",
 )
+# The post-processors that classes build, and their usual first and last token.
+_ENDS: dict[str, tuple[Any, str, str]] = dict.fromkeys(
+    _BERT, (processors.BertProcessing, "[CLS]", "[SEP]")
+)
+_ENDS |= dict.fromkeys(("roberta", "mpnet"), (processors.RobertaProcessing, "<s>", "</s>"))
 _BERT_SETTINGS = {
     "do_lower_case": "lowercase",
     "strip_accents": "strip_accents",
@@ -66,8 +71,8 @@ def overridden(tokenizer: Tokenizer, config: TextConfig) -> tuple[Tokenizer, dic
         tokenizer = Tokenizer.from_str(tokenizer.to_str())
     _add_tokens(tokenizer, config)
     tokenizer.encode_special_tokens = bool(settings.get("split_special_tokens"))
-    if family in _BERT and isinstance(tokenizer.model, models.WordPiece):
-        _use_named_tokens(tokenizer, config)
+    if settings and family in _ENDS:
+        _use_named_tokens(tokenizer, config, *_ENDS[family])
     return tokenizer, {k: part for k, part in _parts(tokenizer).items() if part != before[k]}
 
 
@@ -146,13 +151,15 @@ def _token(spelt: str | Settings, **flags: bool) -> AddedToken:
     return AddedToken(**known)
 
 
-def _use_named_tokens(tokenizer: Tokenizer, config: TextConfig) -> None:
-    first, last, unknown = (config.named_token(f"{k}_token") for k in ("cls", "sep", "unk"))
-    if first and last:
-        ends: list[Any] = [(token, tokenizer.token_to_id(token)) for token in (last, first)]
-        tokenizer.post_processor = processors.BertProcessing(*ends)
-    if unknown:
-        tokenizer.model.unk_token = unknown
+def _use_named_tokens(
+    tokenizer: Tokenizer, config: TextConfig, processor: Any, first: str, last: str
+) -> None:
+    tokens = config.named_token("sep_token") or last, config.named_token("cls_token") or first
+    ends = [(token, tokenizer.token_to_id(token)) for token in tokens]
+    if all(number is not None for _, number in ends):
+        tokenizer.post_processor = processor(*ends)
+    if isinstance(tokenizer.model, models.WordPiece):
+        tokenizer.model.unk_token = config.named_token("unk_token") or tokenizer.model.unk_token
 
 
 def _parts(tokenizer: Tokenizer) -> dict[str, Any]:

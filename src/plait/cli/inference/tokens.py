@@ -77,17 +77,18 @@ class Tokenizer:
                 f"a length of {limit} leaves no room for text beside {special} special tokens"
             )
         room = None if limit is None else limit - special
-        longest = long_text.PIECE if room is None else long_text.first_piece(room)
+        longest = long_text.PIECE if room is None else long_text.first_size(room)
+
+        def characters(row: Sequence[str]) -> int:
+            return sum(min(len(text), longest) for text in row)
+
         results: list[Tokens | MemoryError] = []
         # The library's encodings take far more memory than the text, so few are alive at a time.
-        for chunk in chunks(rows, lambda row: sum(map(len, row)), long_text.PIECE):
-            short = [text for row in chunk for text in row if len(text) <= longest]
-            with _encoding():
-                encodings = self._tokenizer.encode_batch_fast(short, add_special_tokens=False)
-            known = {text: each.ids for text, each in zip(short, encodings, strict=True)}
+        for chunk in chunks(rows, characters, long_text.PIECE):
+            first = self._first_pieces([text for row in chunk for text in row], longest, room)
             for row in chunk:
                 try:
-                    ids = [known[t] if t in known else self._long(t, room) for t in row]
+                    ids = [self._ids(text, first.get(text), room) for text in row]
                     results.append(self._cut(row, ids, room))
                 except MemoryError as error:
                     results.append(error.with_traceback(None))
@@ -100,11 +101,28 @@ class Tokenizer:
         is_closed = bool(self._single.suffix) or bool(last and last.special)
         return len(ids) - is_closed
 
-    def _long(self, text: str, room: int | None) -> list[int]:
-        if room is not None:
-            return long_text.end_tokens(self._encode, text, room, self._cuts_left)
-        long_text.require_room(len(text))
-        return list(self._encode(text).ids)
+    def _first_pieces(
+        self, texts: Sequence[str], longest: int, room: int | None
+    ) -> dict[str, tokenizers.Encoding]:
+        """Short texts whole, and the end that is kept of long ones, on the library's threads."""
+        short = [text for text in texts if len(text) <= longest]
+        pieces = {
+            text: long_text.first_piece(text, room, self._cuts_left)
+            for text in texts
+            if room is not None and len(text) > longest
+        }
+        with _encoding():
+            encodings = self._tokenizer.encode_batch_fast(short, add_special_tokens=False)
+            encodings += self._tokenizer.encode_batch([*pieces.values()], add_special_tokens=False)
+        return dict(zip([*short, *pieces], encodings, strict=True))
+
+    def _ids(self, text: str, first: tokenizers.Encoding | None, room: int | None) -> list[int]:
+        if first is None:
+            long_text.require_room(len(text))
+            first = self._encode(text)
+        if room is None:
+            return list(first.ids)
+        return long_text.end_tokens(self._encode, text, room, self._cuts_left, first)
 
     def _cut(self, texts: Sequence[str], ids: Sequence[list[int]], room: int | None) -> Tokens:
         lengths = list(map(len, ids))
@@ -119,7 +137,8 @@ class Tokenizer:
 
     def _encode(self, text: str) -> tokenizers.Encoding:
         with _encoding():
-            return self._tokenizer.encode(text, add_special_tokens=False)
+            # Unlike `encode`, this releases the GIL.
+            return self._tokenizer.encode_batch([text], add_special_tokens=False)[0]
 
     def _warn_of_unused_ends(self) -> None:
         """The releases of transformers differ on this, and last-token pooling depends on it."""

@@ -15,6 +15,7 @@ import numpy as np
 from plait.cli.inference.table import Column, Ragged, Table, joined, storable
 from plait.errors import InputError
 from plait.ir import Array
+from plait.limits import require_memory
 from plait.tables import size
 
 # A row group is held whole, by its writer and by its readers.
@@ -25,6 +26,8 @@ JSON_ELEMENTS = 1 << 16
 COMPRESSED_PADDING = 1 << 20, 4
 REFUSED_PADDING = 2 << 30, 100
 
+# A page holds whole rows. Its levels, its encoding and its compression each take a share.
+_PARQUET_COPIES = 7
 _to_json = json.JSONEncoder(ensure_ascii=False, allow_nan=False).encode
 
 Form = tuple[np.dtype[Any], tuple[int, ...]]
@@ -148,8 +151,11 @@ def write_parquet(tables: Iterable[Table], file: BinaryIO) -> None:
     pieces = chain.from_iterable(map(_arrow_pieces, tables))
     group = [next(pieces)]
     held = group[0].nbytes
+    # Statistics would copy the longest texts, and help a reader only with the rows' numbers.
+    schema = group[0].schema
+    numbers = [field.name for field in schema if pa.types.is_integer(field.type)]
     # Computed floats do not repeat, so a dictionary only costs time.
-    with pq.ParquetWriter(file, group[0].schema, use_dictionary=False) as writer:
+    with pq.ParquetWriter(file, schema, use_dictionary=False, write_statistics=numbers) as writer:
         for piece in pieces:
             if held + piece.nbytes > GROUP_BYTES:
                 writer.write_table(pa.concat_tables(group))
@@ -165,6 +171,9 @@ def _arrow_pieces(table: Table) -> Iterator[Any]:
 
     count, columns = _row_count(table), table.columns()
     sizes = np.zeros(count, int) + sum(map(_row_bytes, columns.values()))
+    require_memory(
+        _PARQUET_COPIES * int(sizes.max(initial=0)), "writing the largest row as Parquet"
+    )
     # A row that is as large as a group is a piece by itself.
     groups, is_large = sizes.cumsum() // GROUP_BYTES, sizes >= GROUP_BYTES
     starts = np.flatnonzero((groups[1:] != groups[:-1]) | is_large[:-1]) + 1
