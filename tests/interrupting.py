@@ -102,7 +102,7 @@ def at_each_instant(action, *, before=lambda: None, after=lambda: None, step=1, 
     raise AssertionError
 
 
-def at_random(action, signals, seconds, *, before=lambda: None, after=lambda: None):
+def at_random(action, signals, seconds, *, before=lambda: None, after=lambda: None, errors=ERRORS):
     """Repeat `action` until a signal interrupts it, within `seconds`, so many times.
 
     Every third signal is followed by a burst of others, which land in the clean-up.
@@ -111,7 +111,7 @@ def at_random(action, signals, seconds, *, before=lambda: None, after=lambda: No
 
     def handler(number, frame):
         if armed and len(sent) < armed[0] and _is_below(frame, repeat):
-            sent.append(ERRORS[len(sent) % 2 if armed[0] > 1 else trial % 2])
+            sent.append(errors[(trial + len(sent)) % len(errors)])
             raise sent[-1]
 
     def repeat(delay):

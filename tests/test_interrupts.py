@@ -84,6 +84,32 @@ def test_random_signals_in_calls(name, signals):
     assert len(helpers()) <= before + 8  # One that is late is not waited for.
 
 
+@pytest.mark.parametrize("timeout", [None, 30])
+@pytest.mark.parametrize("delegate", ["onnxruntime", "openvino"])
+def test_a_delegates_call(delegate, timeout):
+    loaded, x = plait.load(PRODUCT, backends=[delegate]), noise(3, 8)
+
+    def check():
+        assert_agree(on_another_thread(lambda: loaded.run({"x": x}, timeout=30)).values(), [x @ W])
+
+    check()
+    assert at_each_instant(partial(loaded.run, {"x": x}, timeout=timeout), after=check) > 10
+    until(lambda: "plait-sentry" not in [thread.name for thread in threading.enumerate()])
+
+
+@pytest.mark.parametrize("signals", [5, pytest.param(60, marks=pytest.mark.long)])
+@pytest.mark.parametrize("cached", [False, True])
+def test_random_signals_in_loads(cached, signals):
+    load, x = partial(plait.load, PRODUCT, cache_dir=None if cached else False), noise(3, 8)
+
+    def check():
+        assert_agree([on_another_thread(lambda: load()(x))], [x @ W])
+
+    check()
+    # A load reports some of a handler's errors as its own, with the model's name.
+    at_random(load, signals, 0.01 if cached else 0.1, after=check, errors=[KeyboardInterrupt])
+
+
 def test_a_call_with_new_sizes():
     loaded, inputs = plait.load(PRODUCT), []
 

@@ -10,6 +10,7 @@ from functools import cache
 from pathlib import Path
 
 from plait.hardware import memory_bytes
+from plait.interrupts import reraise_interrupt
 
 MAX_THREADS = 256
 
@@ -87,5 +88,6 @@ def _cgroups(root: Path) -> Iterator[Path]:
 def _read(path: Path) -> str:
     try:
         return os.fsdecode(path.read_bytes())
-    except OSError:
+    except OSError as error:
+        reraise_interrupt(error)
         return ""

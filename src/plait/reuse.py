@@ -12,6 +12,7 @@ from plait.cache import programs
 from plait.cache.folder import Folder, key_of
 from plait.cache.records import Supplied, Unstorable
 from plait.errors import warn
+from plait.interrupts import reraise_interrupt
 from plait.ir import Module, dims
 from plait.ir.printer import dumping
 from plait.options import Options
@@ -59,6 +60,7 @@ def obtain(
             programs.store(cache, key, (program, warnings, dims.fresh_mark()), supplied)
             return Obtained(program, cache.path("programs", key))
         except (OSError, Unstorable, RecursionError) as error:
+            reraise_interrupt(error)
             trouble = str(error)
     logger.debug("not cached: %s", trouble or "the cache is off")
     return Obtained(program, None, trouble=trouble)

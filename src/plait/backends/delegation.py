@@ -6,7 +6,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from functools import partial
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from plait.backends.protocol import bad_input
 from plait.backends.watch import Watch
 from plait.errors import BackendError, DeadlineError
 from plait.formats.onnx.export import Guard
+from plait.interrupts import in_background, reraise_interrupt, shielded
 from plait.ir import I64, Array, DType, Sizes
 from plait.ops import IndexOutOfRange
 
@@ -69,19 +70,25 @@ class _Sentry:
     def run(self, work: Callable[[], None], stop: Callable[[], None], watch: Watch) -> None:
         """Do `work`. If the watch runs out meanwhile, `stop` is called, and must make it fail."""
         watch.check()
-        with self._lock:
-            self._calls[stop] = watch
-            if not self._on_duty:
-                threading.Thread(target=self._patrol, name="plait-sentry", daemon=True).start()
-                self._on_duty = True
         try:
+            with self._lock:
+                self._calls[stop] = watch
+            if not self._on_duty:
+                in_background(self._go_on_duty)
             work()
-        except Exception:
+        except Exception as error:
+            reraise_interrupt(error)
             watch.check()
             raise
         finally:
             with self._lock:
-                del self._calls[stop]
+                self._calls.pop(stop, None)
+
+    def _go_on_duty(self) -> None:
+        with self._lock:
+            if not self._on_duty:
+                threading.Thread(target=self._patrol, name="plait-sentry", daemon=True).start()
+                self._on_duty = True
 
     def _patrol(self) -> None:
         while True:
@@ -103,14 +110,4 @@ run_watched = _Sentry().run
 
 def run_interruptibly(work: Callable[[], None], stop: Callable[[], None], watch: Watch) -> None:
     """Like `run_watched`, but Ctrl-C stops it too. On the main thread that costs another thread."""
-    if threading.current_thread() is not threading.main_thread():
-        return run_watched(work, stop, watch)
-    with ThreadPoolExecutor(1) as aside:
-        try:
-            job = aside.submit(work)
-            while not wait([job], _POLL_SECONDS).done:
-                watch.check()
-        except BaseException:
-            stop()
-            raise
-    return job.result()
+    shielded(partial(run_watched, work, stop, watch), stop)

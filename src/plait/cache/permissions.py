@@ -15,12 +15,12 @@ PRIVATE_FILE, PUBLIC_FILE, FOLDER = 0o600, 0o644, 0o755
 
 def is_public(path: Path) -> bool:
     """Whether every user can read the file, which the folders above it decide too."""
-    real = Path(os.path.realpath(path))
-    needs = {real: _OTHERS_READ} | dict.fromkeys(real.parents, _OTHERS_ENTER)
     try:
+        real = path.resolve(strict=True)
+        needs = {real: _OTHERS_READ} | dict.fromkeys(real.parents, _OTHERS_ENTER)
         return all(each.stat().st_mode & bits == bits for each, bits in needs.items())
-    except OSError:
-        return False
+    except (OSError, ValueError, RuntimeError):
+        return False  # Importing it says what is wrong.
 
 
 def is_own(status: os.stat_result) -> bool:

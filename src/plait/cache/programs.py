@@ -20,6 +20,7 @@ import xxhash
 
 from plait.cache.folder import Folder, hash_of, key_of
 from plait.cache.records import Encoder, Supplied, Unstorable, decode
+from plait.interrupts import reraise_interrupt
 
 logger = logging.getLogger(__name__)
 
@@ -84,5 +85,6 @@ def fetch(folder: Folder, key: str, supplied: Supplied) -> Any:
         return decode(rows, arrays, supplied)
     # Compiling again reports any cause that lies outside the cache.
     except Exception as error:
+        reraise_interrupt(error)
         logger.debug("miss: %r", error)
         return None

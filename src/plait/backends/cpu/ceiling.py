@@ -17,6 +17,7 @@ from plait.backends.cpu.machine_code import object_code
 from plait.backends.cpu.target import Target
 from plait.backends.memory import address_of, allocate
 from plait.backends.protocol import Ceiling
+from plait.interrupts import shielded
 from plait.ir import F32, Array
 
 # Enough independent sums to hide the latency of any CPU's multiply-add.
@@ -52,11 +53,15 @@ def _timings(
     body(f, *f.parameters)
     library = Library(object_code([("body", f.finish())], target), ["body"])
     kernel = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(library.address("body"))
-    with ThreadPoolExecutor(len(rows)) as pool:
-        for _ in range(_REPEATS):
-            began = time.perf_counter()
-            list(pool.map(kernel, map(address_of, rows), [count] * len(rows)))
-            times.append(time.perf_counter() - began)
+
+    def measure() -> None:
+        with ThreadPoolExecutor(len(rows)) as pool:
+            for _ in range(_REPEATS):
+                began = time.perf_counter()
+                list(pool.map(kernel, map(address_of, rows), [count] * len(rows)))
+                times.append(time.perf_counter() - began)
+
+    shielded(measure)
     return times
 
 

@@ -7,11 +7,13 @@ import os
 import threading
 import weakref
 from collections.abc import Iterable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import llvmlite.binding as llvm
 import numpy as np
+
+from plait.interrupts import in_background, shielded
 
 # All libraries share one linker, and llvmlite locks only one call at a time.
 lock = threading.RLock()
@@ -28,17 +30,21 @@ class Library:
 
     def __init__(self, objects: Sequence[bytes], names: Iterable[str]) -> None:
         self._objects, names = objects, list(names)
+        # No interrupt may come while llvmlite's own lock is being taken or released.
+        shielded(partial(self._link, names))
+        self._names = names
+        self.addresses = np.array([self.address(name) for name in names], np.int64)
+
+    def _link(self, names: Sequence[str]) -> None:
         with lock:
             # The process supplies what LLVM calls on older CPUs, such as `floorf`.
             builder = llvm.JITLibraryBuilder().add_current_process()
-            for code in objects:
+            for code in self._objects:
                 builder.add_object_img(code)
             for name in names:
                 builder.export_symbol(name)
             self._tracker = builder.link(_linker(), f"plait{next(_library_numbers)}")
-        weakref.finalize(self, _unload, self._tracker).atexit = False
-        self._names = names
-        self.addresses = np.array([self.address(name) for name in names], np.int64)
+        weakref.finalize(self, in_background, partial(_unload, self._tracker)).atexit = False
 
     def recipe(self) -> Sequence[object]:
         return Library, self._objects, self._names

@@ -15,6 +15,7 @@ import numpy as np
 
 from plait.errors import BackendError
 from plait.hardware import cache_bytes
+from plait.interrupts import shielded
 from plait.ir import DType
 
 # Half vectors take twice the instructions.
@@ -102,15 +103,20 @@ TARGETS = {
 }
 
 
+@cache
 def host_architecture() -> str:
     """Of the process. On Windows, `platform` tells the CPU's even where that emulates another."""
-    name = str(llvm.get_process_triple()).partition("-")[0]
+    name = str(shielded(llvm.get_process_triple)).partition("-")[0]
     return "aarch64" if name == "arm64" else name
 
 
 @cache
 def host_targets() -> tuple[Target, ...]:
     """The targets that this CPU can execute, best first."""
+    return shielded(_host_targets)  # An interrupt could leave llvmlite's lock held.
+
+
+def _host_targets() -> tuple[Target, ...]:
     ours = [t for t in TARGETS.values() if t.architecture == host_architecture()]
     features = {""}
     with suppress(RuntimeError):  # LLVM cannot tell them on every system.

@@ -119,7 +119,7 @@ class _Binding:
             work([x.readable() for x in inputs], [y.data for y in outputs] + faults)
             return card.fetch(faults[0]) if faults else None
 
-        with card.working():
+        with card.turn, card.current():
             faults = card.with_room(attempt)
             done = card.work.record_event()
         for output in outputs:

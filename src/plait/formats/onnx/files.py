@@ -18,6 +18,7 @@ from google.protobuf.message import DecodeError
 from plait.allowance import allowed_threads
 from plait.errors import ModelError
 from plait.formats.data_files import data_file
+from plait.interrupts import shielded
 from plait.ir import Array, DType, elements
 from plait.limits import MAX_UNSTORED_BYTES
 
@@ -76,10 +77,15 @@ def read_tensor(tensor: onnx.TensorProto, folder: Path | None) -> Array:
 
 def read_tensors(tensors: Sequence[onnx.TensorProto], folder: Path | None) -> dict[str, Array]:
     """Threads share the external ones, whose time goes into the kernel's finding fresh pages."""
-    with ThreadPoolExecutor(allowed_threads()) as threads:
-        spread = threads.map if any(t.data_location == t.EXTERNAL for t in tensors) else map
-        arrays = spread(partial(read_tensor, folder=folder), tensors)
-        return {tensor.name: array for tensor, array in zip(tensors, arrays, strict=True)}
+    read = partial(read_tensor, folder=folder)
+
+    def on_threads() -> list[Array]:
+        with ThreadPoolExecutor(allowed_threads()) as threads:
+            return list(threads.map(read, tensors))
+
+    is_external = any(t.data_location == t.EXTERNAL for t in tensors)
+    arrays = shielded(on_threads) if is_external else map(read, tensors)
+    return {tensor.name: array for tensor, array in zip(tensors, arrays, strict=True)}
 
 
 def read_sparse(tensor: onnx.SparseTensorProto, folder: Path | None) -> Array:

@@ -16,6 +16,7 @@ import onnx
 
 from plait.errors import UnsupportedError
 from plait.formats.onnx.structure import domain_of, names_read
+from plait.interrupts import reraise_interrupt
 from plait.ir import BOX, Value
 from plait.ops import Builder
 from plait.ops.host import Opaque
@@ -79,6 +80,7 @@ class _Evaluation:
         except MemoryError:
             raise
         except Exception as error:
+            reraise_interrupt(error)
             raise ValueError(f"onnx.reference failed: {error.__cause__ or error}") from None
         return [next(results) if name else None for name in self._outputs]
 

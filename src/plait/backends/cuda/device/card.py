@@ -48,17 +48,11 @@ class Card:
         # Those that hold a graph. Each belongs to its model, and goes with it.
         self.replayers: weakref.WeakSet[Replayer] = weakref.WeakSet()
         self.graph_bytes = 0  # What graphs have taken since there was last none.
-        self._turn = threading.RLock()
+        self.turn = threading.RLock()  # One thread at a time adds to the working stream.
 
     def current(self) -> AbstractContextManager[object]:
         """Makes it this thread's device, without waiting for a turn."""
         return cuda.stream(self.work)
-
-    @contextmanager
-    def working(self) -> Iterator[None]:
-        """One thread at a time adds to the working stream."""
-        with self._turn, self.current():
-            yield
 
     def with_room(self, attempt: Callable[[], T]) -> T:
         """If memory runs out, the graphs give theirs back, and there is one more attempt."""
@@ -66,7 +60,7 @@ class Card:
             return attempt()
         except torch.OutOfMemoryError:
             pass
-        with self._turn:
+        with self.turn:
             for replayer in list(self.replayers):
                 replayer.drop(self)
             cuda.empty_cache()

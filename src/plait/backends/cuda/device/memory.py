@@ -49,7 +49,7 @@ class GpuTensor(Resident):
 
     def __setitem__(self, index: Any, source: GpuTensor) -> None:
         # The caller's thread may have allocated it in that mode, which this thread lacks.
-        with self.card.working(), torch.inference_mode():
+        with self.card.turn, self.card.current(), torch.inference_mode():
             self.data[index].copy_(source.readable())
 
     def beside(self, shape: tuple[int, ...]) -> Self:
@@ -130,7 +130,7 @@ class Gpus(Accelerator):
             raise InputError(f"input {name!r} cannot be read as a tensor: {error}") from None
 
     def hand_over(self, tensor: GpuTensor) -> torch.Tensor:
-        with tensor.card.working():
+        with tensor.card.turn, tensor.card.current():
             data = tensor.readable()
             done = tensor.card.work.record_event()
         done.synchronize()
