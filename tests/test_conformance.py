@@ -33,8 +33,8 @@ def test_the_levels_are_told_apart(monkeypatch):
     assert level(negation, X, -X) == Level.COMPILED
     monkeypatch.setattr(CpuBackend, "supports", lambda self, node: "it refuses")
     assert level(negation, X, -X) == Level.LOWERED
-    joining = model("y = StringConcat(x, x)", x="object[1]")
-    assert level(joining, np.array(["a"], object), np.array(["aa"], object)) == Level.PASSES
+    determinant = model("y = Det(x)", x="float32[1, 1]")
+    assert level(determinant, np.float32([[2]]), np.array(2, np.float32)) == Level.PASSES
 
 
 def test_the_list_of_failures_must_be_exact():

@@ -167,19 +167,22 @@ def test_a_function_that_calls_itself():
 
 LONG_TAIL = """(string[n] words, float[n] x) => (float[] y, seq(map(int64, float)) named) {
     codes = ai.onnx.ml.LabelEncoder<keys_strings = ["a", "é"], values_floats = [1.0, 2.0]>(words)
-    y = Mul(codes, x)
+    matrix = Constant<value = float[1, 1] {1}>()
+    one = Det(matrix)
+    same = Mul(codes, one)
+    y = Mul(same, x)
     named = ai.onnx.ml.ZipMap<classlabels_int64s = [7, 9]>(y)
 }"""
 
 
 def test_the_long_tail_runs_with_one_warning():
     source = parse(LONG_TAIL, '"" : 21, "ai.onnx.ml" : 4')
-    with pytest.warns(UserWarning, match=r"'codes' \(LabelEncoder\)"):
+    with pytest.warns(UserWarning, match=r"'one' \(Det\)"):
         loaded = plait.load(source)
     with warnings.catch_warnings(action="error"):
         y, named = loaded(["é", "a"], [10, 20])
     assert (y.tolist(), named) == ([20, 20], [{7: 20, 9: 20}])
     with pytest.raises(plait.InputError, match="'words': expected strings, found int64"):
         loaded([1, 2], [10, 20])
-    with pytest.raises(plait.UnsupportedError, match=r"(?s)strict.*LabelEncoder"):
+    with pytest.raises(plait.UnsupportedError, match=r"(?s)strict.*Det"):
         plait.load(source, strict=True)

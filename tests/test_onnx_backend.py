@@ -40,7 +40,7 @@ def test_devices_and_compatibility():
 
 def test_options_reach_load():
     with pytest.raises(UnsupportedError, match="strict"):
-        onnx_backend.prepare(model("y = StringConcat(x, x)", x="object[1]"), strict=True)
+        onnx_backend.prepare(model("y = Det(x)", x="float32[1, 1]"), strict=True)
 
 
 @pytest.mark.parametrize(

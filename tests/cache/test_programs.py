@@ -136,10 +136,10 @@ def test_random_numbers_repeat_only_with_a_seed(compilations):
 
 
 def test_a_fallback_is_announced_at_every_load(compilations):
-    source = model("y = StringConcat(x, x)", x="object[1]")
+    source = model("y = Det(x)", x="float32[1, 1]")
     for _ in range(2):
         with pytest.warns(UserWarning, match="slow reference backend"):
-            assert plait.load(source)(["a"]).tolist() == ["aa"]
+            assert plait.load(source)([[2]]) == 2
     assert len(compilations) == 1
 
 

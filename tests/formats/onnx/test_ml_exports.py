@@ -56,6 +56,19 @@ def check(estimator, source, x, feeds=None):
         np.testing.assert_allclose(found, estimator.predict_proba(x), atol=1e-4)
 
 
+@pytest.mark.parametrize(
+    "estimator",
+    [
+        ensemble.RandomForestRegressor(3),
+        ensemble.AdaBoostRegressor(n_estimators=3),
+        ensemble.VotingRegressor([("a", linear_model.Ridge()), ("b", tree.ExtraTreeRegressor())]),
+    ],
+)
+def test_regressors_that_were_exported_for_doubles(estimator):
+    x = FLOATS.astype(np.float64)
+    check(estimator.fit(x[:SEEN], SIGNAL[:SEEN]), to_onnx(estimator, x[:1]), x)
+
+
 def scaled(estimator):
     return make_pipeline(preprocessing.RobustScaler(), preprocessing.Normalizer(), estimator)
 

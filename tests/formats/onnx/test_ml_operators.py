@@ -208,7 +208,6 @@ def test_the_batch_is_proved_and_the_program_is_cached(text, monkeypatch):
         (regressor(nodes_modes=["BRANCH", "LEAF", "LEAF"]), "'BRANCH' is not a mode"),
         (regressor(target_ids=[0, 1]), "none of its 1 targets"),
         (regressor(post_transform="EXP"), "post_transform must be one of"),
-        (regressor(version=5), "replaced it by TreeEnsemble"),
         (membership("float32", "[1, nan]", true_leaf=2), "nodes_truenodeids is out of range"),
         (membership("float32", "[1, nan, 2, nan]"), "1 nodes test membership, of 2 sets"),
         (SVC.replace("0.2, -0.3", "0.2"), "expected 3 numbers in rho"),

@@ -17,6 +17,8 @@ from plait.ops.quantise import Quantise
 def refusal(node: Node) -> str | None:
     """Why the node cannot run here, if it cannot."""
     op = node.op
+    if any(value.dtype.hasobject for value in node.inputs + node.outputs) and not op.regions:
+        return f"no kernel for {op.name} on Python's objects"
     if integers.has_kernel(node):
         return None
     if isinstance(op, ops.Composite) and not runs_whole(node):

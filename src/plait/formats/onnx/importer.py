@@ -10,7 +10,7 @@ import onnx
 
 from plait.errors import ModelError
 from plait.formats.extent import check_extent, total_over_uses
-from plait.formats.onnx import files
+from plait.formats.onnx import files, ml_doubles
 from plait.formats.onnx.catalogue import Catalogue, opsets_of
 from plait.formats.onnx.declarations import declared_as
 from plait.formats.onnx.scope import Scope
@@ -71,7 +71,8 @@ def import_proto(
 
     b = Builder()
     scope = Scope(catalogue, opsets, b, inputs)
-    results = scope.import_graph(graph, names)
+    pairs = zip(scope.import_graph(graph, names), declared.values(), strict=True)
+    results = [ml_doubles.as_wanted(b, opsets, y, each.dtype) for y, each in pairs]
     for name, value in zip(names, results, strict=True):
         # Only the element type is held to: real files declare stale shapes.
         expected = declared[name].dtype

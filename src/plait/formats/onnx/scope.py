@@ -18,7 +18,7 @@ import numpy as np
 import onnx
 
 from plait.errors import ModelError, PlaitError, UnsupportedError
-from plait.formats.onnx import files, halves, opaque
+from plait.formats.onnx import files, halves, ml_doubles, opaque
 from plait.formats.onnx.catalogue import (
     Catalogue,
     Opsets,
@@ -113,9 +113,9 @@ class Scope:
             if not self.catalogue.local_function(node):
                 check_against_schema(node, self.opsets)
             with self.b.tally.inside_node():
-                results = self._lower_in_float32(
-                    node, [self.values[name] if name else None for name in node.input]
-                )
+                inputs = [self.values[name] if name else None for name in node.input]
+                inputs = ml_doubles.operands(self.b, self.opsets, node.op_type, inputs)
+                results = self._lower_in_float32(node, inputs)
         except PlaitError as error:
             if str(error).startswith("node "):
                 raise

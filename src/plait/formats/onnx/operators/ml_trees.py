@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from plait import ops
-from plait.errors import ModelError
 from plait.formats.onnx.operators.ml_forests import (
     Forest,
     floats_of,
@@ -96,13 +95,6 @@ def tree_ensemble_classifier(
         counts = replace(forest, weights=np.ones_like(forest.weights)).scores(b, x, len(labels))
         eligible = b.where(b.elementwise(ops.Less(), 0, counts), scores, -math.inf)
     return [top_label(b, labels, eligible), b.cast(transformed(b, scores, post_transform), F32)]
-
-
-@lowers("ai.onnx.ml.TreeEnsembleClassifier", since=5)
-@lowers("ai.onnx.ml.TreeEnsembleRegressor", since=5)
-def removed(b: Builder, *inputs: Value, **attributes: Any) -> Value:
-    """Up to version 4 of `ai.onnx.ml`. As in ONNX Runtime, later ones have only TreeEnsemble."""
-    raise ModelError("version 5 of ai.onnx.ml replaced it by TreeEnsemble: export for version 3")
 
 
 def _aggregated(b: Builder, forest: Forest, x: Value, targets: int | None, function: str) -> Value:
