@@ -23,7 +23,7 @@ def files(plait):
 def test_a_compiled_folder_serves_elsewhere_with_other_threads(plait, monkeypatch):
     assert "Compiled in" in plait("compile model.onnx --cache-dir built --shape x=9,8").err
     assert "Already compiled" in plait("compile model.onnx --cache-dir built").err
-    assert all(path.stat().st_mode & 0o044 == 0o044 for path in Path("built").rglob("*"))
+    assert not any(path.stat().st_mode & 0o022 for path in Path("built").rglob("*"))
     shutil.move("built", "image")
     monkeypatch.delattr(compiler, "compile_module")
     plait("run model.onnx x.npy -o y.npz --cache-dir image --threads 7 --workers 1")
