@@ -38,6 +38,11 @@ def assert_stacks_single_runs(source, x):
         (CONV.format("x"), (1, 4)),
         (CONV.format("Pad(x, [1, 0, 0, 0])").replace("[2, 0]", "[1, 0]"), (1, 4)),
         ("y = CumSum(x, 0)", (1, 4)),
+        ("y = x - Slice(Pad(x, [1, 0, 0, 0]), [0], [-1], [0])", (1, 4)),
+        ("y = x - Slice(Concat(Slice(M, [0], [1]), x, axis=0), [0], [-1], [0])", (1, 4)),
+        ("y = x - Gather(x, [-1])", (1, 4)),
+        ("y = x @ (Transpose(x) @ x)", (1, 4)),
+        ("y = x + Cast(ArgMax(x, axis=0), to=FLOAT)", (1, 4)),
         ("y = Softmax(x @ M, axis=0)", (1, 4)),
         ("y = x - ReduceMean(x, [0])", (1, 4)),
         (
@@ -62,6 +67,8 @@ def test_rows_are_not_stacked_along_time(text, shape):
         "y = Conv(Reshape(x, [1, 4, 1, 1]), P, pads=[0, 1, 0, 1])",
         "y = Unsqueeze(Softmax(Squeeze(x, [0]), axis=0), [0])",
         "y = Reshape(CumSum(Reshape(x, [4, 1]), 0), [1, 4])",
+        "y = Resize(Reshape(x, [1, 1, 1, 4]), None, [1.0, 3.0, 3.0, 1.0])",
+        "y = ReduceMean(Reshape(x, [1, 1, 4]), [1])",
         "y = x / ReduceMax(Abs(x))",
         "y = ReduceMean(Concat(x, Abs(x), axis=0) @ M, [0])",
         "y = ReduceSum(Softmax(Concat(Unsqueeze(x, [0]), Unsqueeze(x @ M, [0]), axis=0)), [0])",
@@ -104,12 +111,13 @@ class _Outputs(torch.nn.Module):
 
     def forward(self, x):
         is_attention = isinstance(self.layer, torch.nn.MultiheadAttention)
-        return (self.layer(x, x, x) if is_attention else self.layer(x))[0]
+        y = self.layer(x, x, x) if is_attention else self.layer(x)
+        return y[0] if isinstance(y, tuple) else y
 
 
 @pytest.mark.filterwarnings("ignore:The tensor attributes")
 @pytest.mark.parametrize("batch_first", [False, True])
-@pytest.mark.parametrize("layer", ["LSTM", "GRU", "MultiheadAttention"])
+@pytest.mark.parametrize("layer", ["LSTM", "GRU", "MultiheadAttention", "TransformerEncoderLayer"])
 def test_exported_layers(layer, batch_first):
     module = _Outputs(getattr(torch.nn, layer)(4, 2, batch_first=batch_first)).eval()
     loaded = plait.load(torch.export.export(module, (torch.zeros(1, 1, 4),)))

@@ -18,6 +18,7 @@ from plait.ops.control import If, Loop
 from plait.ops.cumulative import Cumulative
 from plait.ops.host import HostOp
 from plait.ops.resize import Resample
+from plait.ops.selection import ArgExtreme, ArgSort
 from plait.ops.window import Windowed
 from plait.passes.batch.proof import Blocked, Place, quotient
 
@@ -36,15 +37,24 @@ def _follow(graph: Graph, inputs: Sequence[Places], recurs: bool = False) -> lis
         operands = [found.get(value, frozenset()) for value in node.inputs]
         if not any(operands):
             continue
-        if any(Place(axis) in operands[0] for axis in _swept(node, recurs)):
-            raise Blocked("treats that axis as time or space", node.sources)
+        if _is_swept(node, operands, recurs):
+            remedy = "`batch_axes` can say that it is a batch"
+            raise Blocked(f"treats that axis as time or space ({remedy})", node.sources)
         found.update(zip(node.outputs, _results(node, operands, recurs), strict=False))
     return [found.get(value, frozenset()) for value in graph.outputs]
 
 
-def _swept(node: Node, recurs: bool) -> Collection[int]:
-    """The axes of its first input along which it works."""
-    shape = node.inputs[0].shape
+def _is_swept(node: Node, operands: Sequence[Places], recurs: bool) -> bool:
+    """Where a reshape has left a choice, only an op on sequences decides against a batch."""
+    places = _agreed(operands) if isinstance(node.op, ops.Concat) else operands[0]
+    own = {place.axis for place in places if place == Place(place.axis)}
+    if not own:
+        return False
+    return not own.isdisjoint(_sequence_axes(node, recurs)) or own.issubset(_mixed_axes(node))
+
+
+def _sequence_axes(node: Node, recurs: bool) -> Collection[int]:
+    """Of its first input: those along which it steps, or attends."""
     match node.op:
         case ops.Reshape(moves=moves, drops_time=True) if moves:
             return [moves.index(None)]
@@ -52,17 +62,34 @@ def _swept(node: Node, recurs: bool) -> Collection[int]:
             return [axis]
         case ops.Slice(axis=axis) if recurs and not node.op.is_static:
             return [axis]
+        case ops.Softmax(axis=axis) | LogSoftmax(axis=axis) if node.inputs[0].shape[axis] == 1:
+            return [axis]
+    return ()
+
+
+def _mixed_axes(node: Node) -> Collection[int]:
+    """Of its first input: those along which it does what nobody does along a batch."""
+    shape = node.inputs[0].shape
+    match node.op:
         case Windowed(window=window):
             return [axis for axis, sweep in enumerate(window, 2) if sweep != ops.Sweep(1)]
         case Resample(axes=axes):
             return [axis for axis in axes if shape[axis] != node.output.shape[axis]]
-        case Cumulative(axis=axis):
+        case ops.Pad():
+            return [axis for axis, size in enumerate(shape) if size != node.output.shape[axis]]
+        case Cumulative(axis=axis) | ArgSort(axis=axis) | ArgExtreme(axis=axis):
             return [axis]
-        case ops.Softmax(axis=axis) | LogSoftmax(axis=axis) if shape[axis] == 1:
+        case ops.Slice(axis=axis, step=step) if step < 0:
             return [axis]
-        # A statistic of the whole tensor, or of more than this axis, is that of one example.
-        case ops.Reduce(axes=axes) if len(axes) < len(shape) and all(shape[i] == 1 for i in axes):
-            return axes
+        case ops.Gather(axis=axis) if node.inputs[1].scalar == -1:
+            return [axis]
+        case ops.Concat(axis=axis) if any(part.data is not None for part in node.inputs):
+            return [axis]
+        case ops.MatMul():
+            return [len(shape) - 1]
+        # A statistic of the first axis and longer ones, or of the whole tensor, is one example's.
+        case ops.Reduce(axes=axes) if len(axes) < len(shape):
+            return axes if 0 not in axes or all(shape[i] == 1 for i in axes) else ()
     return ()
 
 
@@ -97,7 +124,8 @@ def _results(node: Node, operands: list[Places], recurs: bool) -> Sequence[Place
 def _agreed(offers: Sequence[Places]) -> Places:
     """One operand settles what is open in another. Queries and keys each keep their own axis."""
     made = [places for places in offers if places] or [frozenset()]
-    return frozenset.intersection(*made) or frozenset.union(*made)
+    common = frozenset.intersection(*made)
+    return common if any(place == Place(place.axis) for place in common) else frozenset.union(*made)
 
 
 def _reshaped(node: Node, op: ops.Reshape, place: Place) -> list[Place]:
