@@ -62,6 +62,18 @@ def test_missing_data_changes_nothing_outside_its_windows(side, fill, channels):
             assert abs(loaded(marked) - clean)[..., ~is_touched].max() < 1e-4
 
 
+@pytest.mark.parametrize("fill", [-999, -9999])
+def test_many_channels_do_not_hide_an_outlier(side, fill):
+    weights = noise(16, 1280, 3, 3) / np.float32(3 * 1280**0.5)
+    loaded = plait.load(model(PADDED, x="float32[1, 1280, 8, 8]", W=weights))
+    x = noise(1, 1280, 8, 8) / 10 + 1
+    clean = loaded(x)
+    x[0, 3, 1, 1] = fill
+    change = abs(loaded(x) - clean)
+    change[..., :3, :3] = 0
+    assert change.max() < 1e-4
+
+
 def test_an_outlier_leaves_zeros_as_they_are(side):
     x = np.zeros((1, 8, 8, 8), "f4")
     x[0, 0, 0, 0] = 1e6

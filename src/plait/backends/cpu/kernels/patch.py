@@ -5,12 +5,19 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from functools import reduce
 
+import numpy as np
+
 from plait.backends.cpu.dsl import Expr, Index, Kernel, View, narrow
 from plait.backends.cpu.dsl.view import Count
-from plait.ir import BOOL, F32
+from plait.ir import F32
 
-# How many times the sum of squares of its faintest window a patch may have. Ordinarily it is 4.
-_MOST_CONTRAST, _MOST_CONTRAST_IN_BFLOAT = 2.0**12, 2.0**8
+# A channel's sum of squares over a patch, as a multiple of the faintest window's mean square. Each
+# later addition rounds at an outlier's size, so the error does not shrink with more channels.
+_MOST_CONTRAST = 2.0**18
+# There the rounding of the points decides, and the multiple is of the window's whole sum.
+_MOST_CONTRAST_IN_BFLOAT = 2.0**8
+# A verdict on a patch has a bit for each window that holds only zeros, and this one.
+HAS_OUTLIER = 1 << 16
 
 
 class Patch:
@@ -35,27 +42,34 @@ class Patch:
         ys, xs = (self._clamped(self._side + 2, n + 2) for n in (self.rows, self.columns))
         return [self._pixels.at(y).opaque() for y in ys], xs
 
-    def has_outlier(self, squares: Expr) -> Expr:
-        """Whether its roundings would swamp a window, given its sum of `squares` in each lane."""
-        k, is_narrow = self._k, self._pixels.dtype != F32
-        least = squares * (1 / (_MOST_CONTRAST_IN_BFLOAT if is_narrow else _MOST_CONTRAST))
-
-        def is_faint(top: Index, left: Index, extent: int) -> Expr:
-            excess = k.variable(-least)
-            for i, j in k.indices((extent, extent)):
-                for c, count in self.channel_vectors():
-                    values = widened(self._pixels.vector(top + i, left + j, c, count=count))
-                    excess.value = k.fma(values, values, excess.value)
-            return k.across(excess.value, Expr.__add__) < 0
+    def verdict(self, loudest: Expr) -> Expr:
+        """Which windows its roundings would swamp, given its `loudest` channel's sum of squares."""
+        k, side, taps = self._k, self._side, 9 * self._pixels.shape[-1]
+        if self._pixels.dtype == F32:
+            least = loudest * k.lift(taps).astype(F32) * (1 / _MOST_CONTRAST)
+        else:
+            least = loudest * (1 / _MOST_CONTRAST_IN_BFLOAT)
 
         # Each window holds one of the middle pixels, which so settle nearly every patch.
-        middle = (1,) if self._side == 2 else (2, 3)
+        middle = (1,) if side == 2 else (2, 3)
         ys, xs = ([k.minimum(i, n) for i in middle] for n in (self.rows, self.columns))
-        found = k.variable(k.lift(False, BOOL))
-        with k.when(reduce(Expr.__or__, (is_faint(i, j, 1) for i in ys for j in xs))):
+        verdict, squares = k.variable(0), k.scratch(side + 2, side + 2)
+        with k.when(reduce(Expr.__or__, (self._squares(i, j) < least for i in ys for j in xs))):
+            for i, j in k.indices((self.rows + 2, self.columns + 2)):
+                squares[i, j] = self._squares(i, j)
             for i, j in k.indices((self.rows, self.columns)):
-                found.value |= is_faint(i, j, 3)
-        return found.value
+                window = reduce(Expr.__add__, (squares[i + m, j + n] for m, n in np.ndindex(3, 3)))
+                faint = k.select(window == 0, k.lift(1) << i * side + j, HAS_OUTLIER)
+                verdict.value |= k.select(window < least, faint, 0)
+        return verdict.value
+
+    def restore_zeros(self, results: View, verdict: Expr) -> None:
+        """Masks and padding are too common for the direct method."""
+        k = self._k
+        for i, j in k.indices((self.rows, self.columns)):
+            with k.when(verdict >> i * self._side + j & 1 == 1):
+                for c in k.range(0, results.shape[-1], k.lanes):
+                    results.store(i, j, c, value=k.splat(0))
 
     def convolve_directly(self, results: View, filters: View, outputs: Index) -> None:
         """With the first `outputs` of the filters, [y, x, channel, output]."""
@@ -71,6 +85,15 @@ class Patch:
                     totals[i, j] = k.fma(pixel, weights, totals[i, j])
             for i, j in totals.cells():
                 results.store(i, j, c, value=totals[i, j])
+
+    def _squares(self, y: Index, x: Index) -> Expr:
+        """One pixel's sum of squares."""
+        k, pixel = self._k, self._pixels.at(y, x)
+        total = k.variable(k.splat(0))
+        for c, count in self.channel_vectors():
+            values = widened(pixel.vector(c, count=count))
+            total.value = k.fma(values, values, total.value)
+        return k.across(total.value, Expr.__add__)
 
     def _clamped(self, count: int, inside: Index) -> list[Index]:
         """Past the edge, any pixel will do for the results that are not written."""

@@ -18,10 +18,10 @@ from plait.backends.cpu.dsl import Expr, Index, Kernel, View, narrow
 from plait.backends.cpu.dsl.view import Count
 from plait.backends.cpu.formula import Formula
 from plait.backends.cpu.kernels.elementwise import Epilogue
-from plait.backends.cpu.kernels.patch import Patch, widened
+from plait.backends.cpu.kernels.patch import HAS_OUTLIER, Patch, widened
 from plait.backends.cpu.kernels.product import multiply, prefetcher
 from plait.backends.cpu.kernels.tiling import Tiling, patches_per_item
-from plait.ir import BOOL, F32, Array, dims
+from plait.ir import F32, I64, Array, dims
 
 # The larger patch interpolates at 0, ±A, ±B and infinity. These round less than ±1 and ±2 do.
 _A, _B = 0.625, 1.5
@@ -71,6 +71,18 @@ def _both_ways(
             yield i, j, value
 
 
+def _read(line: View, xs: Sequence[Index], c: Index, count: Count, sums: list[Expr]) -> list[Expr]:
+    """Some channels of a line's pixels. Their sum of squares joins the `sums`."""
+    pixels = [widened(line.vector(x, c, count=count)) for x in xs]
+    sums.append(reduce(lambda total, p: line.f.fma(p, p, total), pixels[1:], pixels[0] * pixels[0]))
+    return pixels
+
+
+def _greater(a: Expr, b: Expr) -> Expr:
+    """One instruction, since a NaN shows in the results anyway."""
+    return a.f.select(a > b, a, b)
+
+
 def winograd(
     k: Kernel,
     out: View,
@@ -99,22 +111,18 @@ def winograd(
     # A spare point keeps the patches out of each other's cache sets.
     points = k.scratch(block, size**2 + 1, dims.round_up(channels, k.lanes), dtype=x.dtype)
     sums, results = k.scratch(block, size**2 + 1, panel_width), k.scratch(side, side, panel_width)
-    outliers = k.scratch(block, dtype=BOOL)
+    verdicts = k.scratch(block, dtype=I64)
 
     def transform(patch: Patch, target: View) -> Expr:
-        """Fills `target`, and gives the patch's sum of squares in each lane."""
-        (lines, xs), squares = patch.lines(), k.tile(size, 1)
-
-        def read(y: int, c: Index, count: Count) -> list[Expr]:
-            pixels = [widened(lines[y].vector(i, c, count=count)) for i in xs]
-            for pixel in pixels:
-                squares[y, 0] = k.fma(pixel, pixel, squares[y, 0])
-            return pixels
-
+        """Fills `target`, and gives the greatest of the channels' sums of squares."""
+        (lines, xs), loudest = patch.lines(), k.variable(k.splat(0))
         for c, count in patch.channel_vectors():
-            for i, j, value in _both_ways(_to_points, (read(y, c, count) for y in range(size))):
+            squares: list[Expr] = []
+            pixels = (_read(line, xs, c, count, squares) for line in lines)
+            for i, j, value in _both_ways(_to_points, pixels):
                 target.store(i * size + j, c, value=narrow.to_bfloat(value) if is_narrow else value)
-        return reduce(Expr.__add__, (squares[y, 0] for y in range(size)))
+            loudest.value = _greater(reduce(Expr.__add__, squares), loudest.value)
+        return k.across(loudest.value, _greater)
 
     def transform_back(source: View, used: Index) -> Expr:
         """Fills `results`, and tells whether any is not finite."""
@@ -127,11 +135,13 @@ def winograd(
                     total.value += value
         return k.across(total.value * 0, Expr.__add__).is_nan()
 
-    def finish_patch(patch: Patch, source: View, has_outlier: Expr, first_column: Index) -> None:
+    def finish_patch(patch: Patch, source: View, verdict: Expr, first_column: Index) -> None:
         is_whole = columns % panel_width == 0
         used = panel_width if is_whole else k.minimum(columns - first_column, panel_width)
-        with k.when(transform_back(source, used) | has_outlier):
+        with k.when(transform_back(source, used) | (verdict >= HAS_OUTLIER)):
             patch.convolve_directly(results, filters.starting(0, 0, 0, first_column), used)
+        with k.when(verdict != 0):
+            patch.restore_zeros(results, verdict)
         finish = Epilogue(formula, out, operands).at(patch.image)
         finish = finish.starting(patch.top, patch.left, first_column)
         for i, j in k.indices((patch.rows, patch.columns)):
@@ -146,7 +156,7 @@ def winograd(
         count = k.lift(end - first)
         for i in k.range(count):
             patch = Patch(k, x, k.unravel(first + i, grid), side)
-            outliers[i] = patch.has_outlier(transform(patch, points.at(i).opaque()))
+            verdicts[i] = patch.verdict(transform(patch, points.at(i).opaque()))
         for panel in k.range(*k.block(part, share, panel_count)):
             for point in k.range(size**2):
                 weights = panels.at(panel).starting(point * words)
@@ -159,4 +169,4 @@ def winograd(
                         sums.starting(row, point).store(i, 0, j * k.lanes, value=acc[i, j])
             for i in k.range(count):
                 patch = Patch(k, x, k.unravel(first + i, grid), side)
-                finish_patch(patch, sums.at(i).opaque(), outliers[i], panel * panel_width)
+                finish_patch(patch, sums.at(i).opaque(), verdicts[i], panel * panel_width)
