@@ -1,5 +1,7 @@
 """float16 and bfloat16 models keep float32 between their operators."""
 
+import warnings
+
 import numpy as np
 import onnx
 import pytest
@@ -48,13 +50,15 @@ def test_a_spelt_out_norm_does_not_overflow(backends):
         "y = x * x; y1 = Sqrt(y)",
         "w = Cast(x, to=FLOAT); y = Sqrt(Cast(Cast(w * w, to=FLOAT16), to=FLOAT))",
         "y = Sqrt(x * (C * C))",
+        "y = Sqrt(Det(Reshape(Slice(x * x, [0], [1], [1]), [1, 1, 1])))",
         "y = Sqrt(microsoft.FastGelu(x * x))",
     ],
 )
 def test_it_rounds_where_onnxruntime_does(text):
     source = model(text, x="float16[n, 4]", C=np.float16(300))
     feeds = {"x": np.abs(LARGE).astype("float16")}
-    found = plait.load(source).run(feeds).values()
+    with warnings.catch_warnings(action="ignore"):
+        found = plait.load(source).run(feeds).values()
     for result, expected in zip(found, run_onnxruntime(source, feeds), strict=True):
         np.testing.assert_allclose(result, expected, rtol=2e-3, strict=True)
 

@@ -209,9 +209,9 @@ class Scope:
             reason = str(declined)
         if numeric and (body := self.catalogue.body(node, self.opsets, inputs)):
             return self._inline(node, inputs, *body)
-        return opaque.lower(
-            self.b, files.embedded(node, self.catalogue.folder), self.opsets, self.values, reason
-        )
+        given = self.values.new_child({n: x for n, x in zip(node.input, inputs, strict=True) if x})
+        whole = files.embedded(node, self.catalogue.folder)
+        return opaque.lower(self.b, whole, self.opsets, given, reason)
 
     def _are_real_or_strings(self, inputs: Sequence[Value | None], must_be_tensors: bool) -> bool:
         for value in filter(None, inputs):
