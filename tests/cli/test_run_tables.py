@@ -217,8 +217,9 @@ def test_a_quote_in_a_tsv_swallows_no_rows(plait, header, line, delimiter):
     assert_texts(texts)
 
 
-def test_a_short_row_does_not_hide_what_a_quote_swallows(plait):
-    Path("in.tsv").write_text('id\ttext\tlabel\n1\t"a\tx\n2\ta"\n3\ta\tx\n')
+@pytest.mark.parametrize("first", ['1\t"a\tx', '1\ta\t"x'])
+def test_a_short_row_does_not_hide_what_a_quote_swallows(plait, first):
+    Path("in.tsv").write_text(f'id\ttext\tlabel\n{first}\n2\ta"\n3\ta\tx\n')
     assert "--quoting none" in plait.error(f"{RUN} in.tsv --column text --skip-errors")
 
 

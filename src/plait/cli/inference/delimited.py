@@ -59,7 +59,7 @@ def records(
                 raise InputError(row.error) from None
             yield row, []
             continue
-        if is_in_doubt and len(taken) > 1 and _may_be_rows(taken, cells, width or len(cells)):
+        if is_in_doubt and len(taken) > 1 and _may_be_rows(cells, width or len(cells)):
             raise InputError(
                 f"{row.place} has a quote that closes only on line {reader.line_num}: "
                 f"{NO_QUOTING}, or --quoting csv if these lines are one row"
@@ -69,9 +69,7 @@ def records(
             yield row, cells
 
 
-def _may_be_rows(lines: Sequence[str], cells: Sequence[str], width: int) -> bool:
+def _may_be_rows(cells: Sequence[str], width: int) -> bool:
     """Whether the lines of one record could as well be rows of a file that knows no quoting."""
-    if width == 1 or len(cells) != width:
-        return True
     holds_tabs = any("\t" in cell and "\n" in cell for cell in cells)
-    return holds_tabs and any(line.count("\t") + 1 >= width for line in lines[1:])
+    return width == 1 or len(cells) != width or holds_tabs
