@@ -34,7 +34,7 @@ class Options:
     signature: str | None = None
     workers: int = 0
     cache_dir: Path | None = None  # None keeps nothing on disk.
-    is_model_public: bool = False  # Every user may read it, and so what is cached of it.
+    is_model_public: bool | None = None  # Whether all users may read its files, if it has any.
     # Whether to work on the threads of the host's OpenMP runtime, which would spin against others.
     on_openmp: bool = False
     freezing: bool = False  # Under `torch.compile`: no weight is written behind PyTorch's back.

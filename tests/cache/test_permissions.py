@@ -78,6 +78,13 @@ def test_a_model_in_memory_is_private(home, monkeypatch):
     assert modes(home, "*/*") == {0o600}
 
 
+def test_loading_the_same_content_from_memory_leaves_an_entry_public(home):
+    onnx.save(product(), path := home / "whole.onnx")
+    for source in (path, path.read_bytes()):
+        check(source, cache_dir=home / "cache")
+    assert modes(home, "programs/*") == {0o644}
+
+
 def through_a_link(entry):
     entry.symlink_to(entry.rename(entry.with_name("elsewhere")))
 

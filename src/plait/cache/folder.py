@@ -65,7 +65,8 @@ class Folder:
     """It touches no file but its own, since the user may have named any folder."""
 
     root: Path
-    is_public: bool = False  # Whether every user may read the model that the entries come from.
+    # Whether every user may read the model that the entries come from. None if it is in memory.
+    is_public: bool | None = None
 
     def path(self, kind: Kind, key: str) -> Path:
         return self.root / kind / f"{key}{_SUFFIX}"
@@ -77,7 +78,7 @@ class Folder:
             permissions.require_trusted(each, status := each.lstat())
         with suppress(OSError):
             os.utime(path)
-            if permissions.is_own(status):
+            if self.is_public is not None and permissions.is_own(status):
                 path.chmod(self._mode)  # The model's own may have changed.
         file = path.open("rb")
         if not os.path.samestat(status, os.fstat(file.fileno())):
