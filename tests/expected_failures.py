@@ -12,7 +12,7 @@ _BY_REASON = {
     "The expansion spells out log(1 + tiny), which rounds to 0, and the case allows no absolute "
     "error. onnx.reference fails it too. LogSoftmax itself passes.": [
         f"test_logsoftmax_small_log_probability_{dtype}_axis_{axis}_expanded{version}"
-        for dtype in ("float16", "float32", "float64")
+        for dtype in ("float32", "float64")
         for axis in (0, 1, -1)
         for version in ("", "_ver18")
     ],
@@ -25,8 +25,6 @@ _BY_REASON = {
     "ONNX Runtime does.": [
         "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
     ],
-    "Two results are two units in float16's last place from NumPy's float16 arithmetic, and the "
-    "tolerance is about one. Attention itself passes.": ["test_attention_4d_causal_fp16_expanded"],
 }
 
 EXPECTED_FAILURES = {name: reason for reason, names in _BY_REASON.items() for name in names}

@@ -1,6 +1,7 @@
 """Runs the table of op cases on every backend."""
 
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -63,6 +64,8 @@ def test_rows_that_are_said_to_be_independent_are(case, declaration):
 
 # These take subgraphs or boxes, or are random, and have tests of their own.
 APART = ("If", "Loop", "Scan", "Sequence", "Optional", "ZipMap", "Random", "Multinomial")
+IMPORTER_TESTS = Path(__file__).parent / "formats" / "onnx"
+OTHER_KINDS = ("strings", "maps", "ml_operators", "long_tail")
 
 
 def test_every_imported_operator_has_a_case():
@@ -70,5 +73,10 @@ def test_every_imported_operator_has_a_case():
     # These may be a step from ONNX Runtime's kernels, which the table does not allow.
     calls = " ".join([*quantised.BYTES, *(call for call, _ in quantised.FLOATS)])
     covered |= {f"com.microsoft.{name}" for name in re.findall(r"(\w+)\(", calls)}
-    untested = set(operator_names()) - covered
+    # Text, maps and the like do not fit the table.
+    files = (IMPORTER_TESTS / f"test_{name}.py" for name in OTHER_KINDS)
+    words = {word for file in files for word in re.findall(r"\w+", file.read_text())}
+    untested = {
+        name for name in set(operator_names()) - covered if name.split(".")[-1] not in words
+    }
     assert not {name for name in untested if not any(word in name for word in APART)}

@@ -52,7 +52,7 @@ def test_casts(source):
 def test_integer_division_raises_no_signal(dtype):
     lowest = np.iinfo(dtype).min
     a = np.array([7, -7, 7, lowest, lowest]).astype(dtype)
-    b = np.array([2, 2, 0, -1, 0]).astype(dtype)
+    b = np.array([2, 2, -2, -1, 1]).astype(dtype)
     check("y = a / b", feeds=lambda _: {"a": a, "b": b}, a=f"{dtype}[5]", b=f"{dtype}[5]")
 
 

@@ -83,7 +83,7 @@ def test_a_target_that_cannot_run_here_is_an_error(monkeypatch):
 )
 def test_the_architecture_is_that_of_the_process(monkeypatch, triple, name):
     monkeypatch.setattr("llvmlite.binding.get_process_triple", lambda: triple)
-    assert host_architecture() == name
+    assert host_architecture.__wrapped__() == name
 
 
 def test_another_system_does_not_share_cached_code(monkeypatch):
