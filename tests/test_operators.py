@@ -13,6 +13,7 @@ from plait.formats.onnx.catalogue import full_name
 from plait.formats.onnx.operators import operator_names
 from plait.passes.batch.search import infer_batching
 from tests.cases import CASES, DECLARATIONS
+from tests.differential.moves import classical
 from tests.formats.onnx import test_microsoft_quantised as quantised
 from tests.models import assert_agree
 
@@ -74,7 +75,9 @@ def test_every_imported_operator_has_a_case():
     calls = " ".join([*quantised.BYTES, *(call for call, _ in quantised.FLOATS)])
     covered |= {f"com.microsoft.{name}" for name in re.findall(r"(\w+)\(", calls)}
     # Text, maps and the like do not fit the table.
-    files = (IMPORTER_TESTS / f"test_{name}.py" for name in OTHER_KINDS)
+    files = [IMPORTER_TESTS / f"test_{name}.py" for name in OTHER_KINDS] + [
+        Path(classical.__file__)
+    ]
     words = {word for file in files for word in re.findall(r"\w+", file.read_text())}
     untested = {
         name for name in set(operator_names()) - covered if name.split(".")[-1] not in words
