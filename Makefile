@@ -41,9 +41,13 @@ test-neon: $(DEV)/.installed
 test-install: $(DEV)/.installed
 	$(DEV)/pytest -q tests/install
 
-# About an hour of one core. A failing seed is printed with its smallest case.
+# About 80 minutes of one core. A failing seed is printed with its smallest case.
 fuzz: $(DEV)/.installed
 	$(DEV)/python -m tests.differential --seeds 0:20000
+	$(DEV)/python -m tests.differential --seeds 0:1700 --family halves
+	$(DEV)/python -m tests.differential --seeds 0:1700 --family outliers
+	$(DEV)/python -m tests.differential --seeds 0:1700 --family microsoft
+	$(DEV)/python -m tests.differential --seeds 0:250 --family classical
 	$(DEV)/python -m tests.differential --seeds 0:2000 --check tflite
 	$(DEV)/python -m tests.differential --seeds 0:100 --check cache
 	$(DEV)/python -m tests.differential --seeds 0:1000 --check checkpoints

@@ -100,7 +100,8 @@ def onnxruntime_error(op, result, inputs, y):
     bound, last_place = plait_error(op, result, inputs, y), float(np.finfo(y.dtype).eps)
     if isinstance(op, CORRECTLY_ROUNDED):
         # Whole numbers stay exact, as quantisation casts them to integers.
-        bound = np.maximum(bound, last_place * np.where(y == np.rint(y), 0, abs(y)))
+        size = abs(inputs[0]) + abs(inputs[1]) if isinstance(op, ew.Add) else abs(y)
+        bound = np.maximum(bound, last_place * np.where(y == np.rint(y), 0, size))
     if isinstance(op, ew.Div):
         # The last step of a sigmoid, or of x times one.
         bound = bound + 2 * last_place * np.where(inputs[1] >= 1, abs(inputs[0]), 0)

@@ -70,7 +70,9 @@ def concatenate(d):
 
 def pool(d):
     x = quantised(d, (3, 4, 4, 5))
-    operands = f"{x}, {coding(d, x.dtype)}, {coding(d, x.dtype)}, channels_last={d.pick(0, 1)}"
+    # At the input's own scale, half the means of two codes would be ties.
+    given, result = coding(d, x.dtype), f"{d.pick(*SCALES) * 1.013}, {zero_point(d, x.dtype)}"
+    operands = f"{x}, {given}, {result}, channels_last={d.pick(0, 1)}"
     sizes, options = layers.sweep(d, x, dilates=False)
     options += f", count_include_pad={d.pick(0, 1)}, ceil_mode={d.pick(0, 1)}"
     windowed = f"AveragePool({operands}, kernel_shape={sizes}, {options})"
