@@ -123,10 +123,12 @@ class Function:
         return rows
 
     @contextmanager
-    def when(self, condition: Expr) -> Iterator[None]:
+    def when(self, condition: Expr, *, rarely: bool = False) -> Iterator[None]:
+        """What `rarely` runs takes no registers from the loops around it."""
         e = self.emitter
         then, after = e.fresh(), e.fresh()
-        e.do(f"br {self.lift(condition, BOOL)}, label {then}, label {after}")
+        odds = ', !prof !{!"branch_weights", i32 1, i32 1000000}' if rarely else ""
+        e.do(f"br {self.lift(condition, BOOL)}, label {then}, label {after}{odds}")
         e.start_block(then)
         scope = e.open_scope()
         yield

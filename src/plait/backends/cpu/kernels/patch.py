@@ -54,7 +54,8 @@ class Patch:
         middle = (1,) if side == 2 else (2, 3)
         ys, xs = ([k.minimum(i, n) for i in middle] for n in (self.rows, self.columns))
         verdict, squares = k.variable(0), k.scratch(side + 2, side + 2)
-        with k.when(reduce(Expr.__or__, (self._squares(i, j) < least for i in ys for j in xs))):
+        in_doubt = reduce(Expr.__or__, (self._squares(i, j) < least for i in ys for j in xs))
+        with k.when(in_doubt, rarely=True):
             for i, j in k.indices((self.rows + 2, self.columns + 2)):
                 squares[i, j] = self._squares(i, j)
             for i, j in k.indices((self.rows, self.columns)):

@@ -138,9 +138,9 @@ def winograd(
     def finish_patch(patch: Patch, source: View, verdict: Expr, first_column: Index) -> None:
         is_whole = columns % panel_width == 0
         used = panel_width if is_whole else k.minimum(columns - first_column, panel_width)
-        with k.when(transform_back(source, used) | (verdict >= HAS_OUTLIER)):
+        with k.when(transform_back(source, used) | (verdict >= HAS_OUTLIER), rarely=True):
             patch.convolve_directly(results, filters.starting(0, 0, 0, first_column), used)
-        with k.when(verdict != 0):
+        with k.when(verdict != 0, rarely=True):
             patch.restore_zeros(results, verdict)
         finish = Epilogue(formula, out, operands).at(patch.image)
         finish = finish.starting(patch.top, patch.left, first_column)
