@@ -311,6 +311,15 @@ def test_a_write_is_seen_in_any_layout_and_type(make):
     assert fast(x)[7, 5] == 9
 
 
+def test_each_write_is_seen_when_threads_share_the_hashing(monkeypatch):
+    monkeypatch.setattr("plait.torch.weights._TASK_BYTES", 200)
+    fast, x = compiled(model := layers(), threads=3), torch.randn(3, 8)
+    for weight in model.parameters():
+        fast(x), fast(x)
+        weight.data.view(-1)[-1] += 1
+        assert_close(fast(x), model(x))
+
+
 def test_freezing_reads_no_weight_again_but_follows_what_pytorch_counts(programs):
     fast, x = compiled(model := layers(), freezing=True), torch.randn(3, 8)
     fast(x)

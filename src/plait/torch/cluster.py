@@ -16,7 +16,7 @@ import torch
 
 from plait.options import Options
 from plait.torch.piece import Compiled, Piece
-from plait.torch.weights import Watched
+from plait.torch.weights import Watched, are_still
 
 # A weight that has changed so often after a single call is an ordinary input from then on.
 _FICKLE = 2
@@ -50,7 +50,7 @@ class Cluster(torch.nn.Module):
 
     def _current(self, reads: Sequence[torch.Tensor]) -> _Packed | None:
         packed = self._packed.get(self._key(reads))
-        is_current = packed and all(w.is_still(reads[i]) for i, w in packed.weights.items())
+        is_current = packed and are_still(packed.weights, reads, self._options.threads)
         return packed if is_current else None
 
     def _pack(self, reads: Sequence[torch.Tensor]) -> _Packed:

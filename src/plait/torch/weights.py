@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -10,7 +11,12 @@ import xxhash
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
+from plait.backends.watch import UNWATCHED
 from plait.formats.torch.tensors import array_of
+from plait.runtime.crew import Crew, Independent
+
+# Hashing so many bytes takes far longer than handing them to another thread.
+_TASK_BYTES = 8 << 20
 
 
 def weights_of(module: fx.GraphModule, freezing: bool) -> set[fx.Node]:
@@ -47,7 +53,7 @@ class Watched:
         self._address, self._counts = tensor.data_ptr(), not tensor.is_inference()
         self._version = tensor._version if self._counts else 0
         self._elements = None if freezing else array_of(tensor)
-        self._digest = self._hashed()
+        self._digest, self.hashed_bytes = self._hashed(), 0 if freezing else tensor.nbytes
 
     def is_still(self, tensor: torch.Tensor | None) -> bool:
         # The address comes before the elements, which are gone if the memory has moved.
@@ -63,3 +69,19 @@ class Watched:
         if self._elements is None:
             return None
         return xxhash.xxh3_64_intdigest(self._elements.ravel("K").view(np.uint8).data)
+
+
+def are_still(weights: Mapping[int, Watched], reads: Sequence[torch.Tensor], threads: int) -> bool:
+    """Whether each is still the read at its position. One core cannot hash at memory's speed."""
+    positions = list(weights)
+    count = max(sum(weight.hashed_bytes for weight in weights.values()) // _TASK_BYTES, 1)
+    verdicts = [False] * count
+
+    def check(task: int, _: object = None) -> None:
+        verdicts[task] = all(weights[i].is_still(reads[i]) for i in positions[task::count])
+
+    if count == 1:
+        check(0)
+    else:
+        Crew(Independent(range(count)), threads - 1, UNWATCHED).lead(check)
+    return all(verdicts)
