@@ -30,8 +30,8 @@ each node that runs on the reference backend or on `onnx.reference`, or refuses 
 
 ## Lowered to the IR
 
-A rare form that a lowering does not cover goes to the operator's function body or to
-`onnx.reference`. So does any operator on complex numbers.
+A rare form that a lowering does not cover goes to the operator's function body, or is refused.
+Operators that only move complex numbers run on `onnx.reference`.
 
 {lowered}
 

@@ -312,7 +312,7 @@ def test_a_write_is_seen_in_any_layout_and_type(make):
 
 
 def test_each_write_is_seen_when_threads_share_the_hashing(monkeypatch):
-    monkeypatch.setattr("plait.torch.weights._TASK_BYTES", 200)
+    monkeypatch.setattr("plait.torch.weights._CHUNK_BYTES", 200)
     fast, x = compiled(model := layers(), threads=3), torch.randn(3, 8)
     for weight in model.parameters():
         fast(x), fast(x)

@@ -77,6 +77,4 @@ def imported(source: Path | ExportedProgram | Frozen, pins: Mapping[str, str]) -
     from plait.formats.torch.archive import read_program
     from plait.formats.torch.importer import import_program
 
-    return import_program(
-        read_program(source) if isinstance(source, Path) else source, pins
-    )
+    return import_program(read_program(source) if isinstance(source, Path) else source, pins)

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import weakref
+from collections import deque
 from collections.abc import Mapping, Sequence
+from ctypes import CFUNCTYPE, c_uint, c_void_p
+from functools import partial
 
 import numpy as np
 import torch
@@ -11,12 +14,13 @@ import xxhash
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
-from plait.backends.watch import UNWATCHED
+from plait.backends.cpu.pool import openmp_entry
 from plait.formats.torch.tensors import array_of
-from plait.runtime.crew import Crew, Independent
+from plait.ir import Array
 
-# Hashing so many bytes takes far longer than handing them to another thread.
-_TASK_BYTES = 8 << 20
+_CHUNK_BYTES = 4 << 20
+_MEMBER = CFUNCTYPE(None)
+_START_TEAM = CFUNCTYPE(None, _MEMBER, c_void_p, c_uint, c_uint)
 
 
 def weights_of(module: fx.GraphModule, freezing: bool) -> set[fx.Node]:
@@ -52,36 +56,45 @@ class Watched:
         self.alive = weakref.ref(tensor)
         self._address, self._counts = tensor.data_ptr(), not tensor.is_inference()
         self._version = tensor._version if self._counts else 0
-        self._elements = None if freezing else array_of(tensor)
-        self._digest, self.hashed_bytes = self._hashed(), 0 if freezing else tensor.nbytes
+        self.chunks = [] if freezing else _chunks(tensor)
+        self.digests = _digests(self.chunks, threads=1)
 
-    def is_still(self, tensor: torch.Tensor | None) -> bool:
-        # The address comes before the elements, which are gone if the memory has moved.
+    def seems_still(self, tensor: torch.Tensor | None) -> bool:
+        """Only then may its chunks be read, which are gone if the memory has moved."""
         return (
             tensor is not None
             and tensor is self.alive()
             and tensor.data_ptr() == self._address
             and (not self._counts or tensor._version == self._version)
-            and self._hashed() == self._digest
         )
 
-    def _hashed(self) -> int | None:
-        if self._elements is None:
-            return None
-        return xxhash.xxh3_64_intdigest(self._elements.ravel("K").view(np.uint8).data)
+    def is_still(self, tensor: torch.Tensor | None) -> bool:
+        return self.seems_still(tensor) and _digests(self.chunks, threads=1) == self.digests
 
 
 def are_still(weights: Mapping[int, Watched], reads: Sequence[torch.Tensor], threads: int) -> bool:
-    """Whether each is still the read at its position. One core cannot hash at memory's speed."""
-    positions = list(weights)
-    count = max(sum(weight.hashed_bytes for weight in weights.values()) // _TASK_BYTES, 1)
-    verdicts = [False] * count
+    """Whether each is still the read at its position."""
+    if not all(weight.seems_still(reads[i]) for i, weight in weights.items()):
+        return False
+    found = _digests([chunk for weight in weights.values() for chunk in weight.chunks], threads)
+    return all(weight.digests <= found for weight in weights.values())
 
-    def check(task: int, _: object = None) -> None:
-        verdicts[task] = all(weights[i].is_still(reads[i]) for i in positions[task::count])
 
-    if count == 1:
-        check(0)
-    else:
-        Crew(Independent(range(count)), threads - 1, UNWATCHED).lead(check)
-    return all(verdicts)
+def _chunks(tensor: torch.Tensor) -> list[Array]:
+    """The bytes from its first element to its last."""
+    if not tensor.numel():
+        return []
+    span = 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    content = array_of(tensor.detach().as_strided([span], [1])).view(np.uint8)
+    return [content[start : start + _CHUNK_BYTES] for start in range(0, len(content), _CHUNK_BYTES)]
+
+
+def _digests(chunks: Sequence[Array], threads: int) -> set[int]:
+    """One core cannot hash at memory's speed, and other threads would compete with OpenMP's."""
+    found: deque[int] = deque()
+    # Seeds tell equal chunks apart. No Python code runs, in which ctypes would swallow a Ctrl-C.
+    drain = partial(found.extend, map(xxhash.xxh3_64_intdigest, chunks, map(id, chunks)))
+    if threads > 1 and sum(map(len, chunks)) > _CHUNK_BYTES and (entry := openmp_entry()):
+        _START_TEAM(entry)(_MEMBER(drain), None, threads, 0)
+    drain()
+    return set(found)
