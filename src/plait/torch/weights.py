@@ -16,7 +16,6 @@ from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
 from plait.backends.cpu.pool import openmp_entry
 from plait.formats.torch.tensors import array_of
-from plait.ir import Array
 
 _CHUNK_BYTES = 4 << 20
 _MEMBER = CFUNCTYPE(None)
@@ -80,16 +79,16 @@ def are_still(weights: Mapping[int, Watched], reads: Sequence[torch.Tensor], thr
     return all(weight.digests <= found for weight in weights.values())
 
 
-def _chunks(tensor: torch.Tensor) -> list[Array]:
+def _chunks(tensor: torch.Tensor) -> list[memoryview]:
     """The bytes from its first element to its last."""
     if not tensor.numel():
         return []
     span = 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
-    content = array_of(tensor.detach().as_strided([span], [1])).view(np.uint8)
+    content = array_of(tensor.detach().as_strided([span], [1])).view(np.uint8).data
     return [content[start : start + _CHUNK_BYTES] for start in range(0, len(content), _CHUNK_BYTES)]
 
 
-def _digests(chunks: Sequence[Array], threads: int) -> set[int]:
+def _digests(chunks: Sequence[memoryview], threads: int) -> set[int]:
     """One core cannot hash at memory's speed, and other threads would compete with OpenMP's."""
     found: deque[int] = deque()
     # Seeds tell equal chunks apart. No Python code runs, in which ctypes would swallow a Ctrl-C.
