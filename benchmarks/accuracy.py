@@ -11,10 +11,10 @@ import plait
 from benchmarks import inputs, zoo
 from benchmarks.cases import THREADS, Case, chosen
 from benchmarks.decoding import Decoding
-from plait.cli.comparison import engines
-from plait.cli.comparison.agreement import relative_error
 from plait.cli.messages import plain_errors
-from plait.options import Options
+from plait.support.options import Options
+from plait.tools.bench import engines
+from plait.tools.bench.agreement import relative_error
 
 TOLERANCE = 1e-4
 

@@ -6,8 +6,8 @@ import argparse
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from plait.cli.comparison.engines import Script
 from plait.ir import Array
+from plait.tools.bench.engines import Script
 
 THREADS = 2
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from plait.cli.comparison.engines import PLAIT, Tensors
-from plait.runtime import cache
+from plait.runtime import lru
+from plait.tools.bench.engines import PLAIT, Tensors
 
 LAYERS, HEADS, HEAD_SIZE = 6, 12, 64
 ENTRIES = [f"{layer}.{part}" for layer in range(LAYERS) for part in ("key", "value")]
@@ -29,7 +29,7 @@ class Decoding:
         # A user's first generation finds no plan for any step. With room for fewer plans than
         # there are steps, each is dropped before its turn comes again, so every repeat is alike.
         if self.cold and engine == PLAIT:
-            cache.SIGNATURES = len(self.steps) // 2
+            lru.SIGNATURES = len(self.steps) // 2
 
     def play(self, run: Callable[[Tensors], Tensors], feeds: Tensors) -> Tensors:
         ids = feeds["input_ids"]

@@ -9,7 +9,7 @@ import transformers as tf
 
 from benchmarks import exports, inputs
 from benchmarks.measures import print_tables
-from plait.cli.comparison.rounds import TOLERANCE
+from plait.tools.bench.rounds import TOLERANCE
 from plait.torch import explain
 
 LEAST_SHARE, NEW_TOKENS = 0.95, 64

@@ -123,8 +123,8 @@ def latency(call: Callable[[], Any], least: int = 5) -> float:
 
 def compare(name: str) -> list[float]:
     """Prints a row for each batch, and returns the speed-ups over torch.compile."""
-    from plait.cli.comparison.agreement import relative_error
-    from plait.cli.comparison.rounds import median_ratio
+    from plait.tools.bench.agreement import relative_error
+    from plait.tools.bench.rounds import median_ratio
 
     model = network(name)
     exact = loaded(model, name, "f32")

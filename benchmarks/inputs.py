@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import exports, zoo
-from plait.formats import import_model
+from plait.frontends import import_model
 from plait.ir import Array
 from plait.runtime.interface import input_specs
 

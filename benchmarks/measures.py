@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 
 from benchmarks.cases import THREADS
-from plait.cli.comparison.agreement import relative_error
-from plait.cli.comparison.engines import Tensors, median_time
-from plait.cli.comparison.rounds import take_turns
-from plait.cli.comparison.standards import TOLERANCE
 from plait.cli.messages import plain_errors
-from plait.hardware import cpu_name
+from plait.support.hardware import cpu_name
+from plait.tools.bench.agreement import relative_error
+from plait.tools.bench.engines import Tensors, median_time
+from plait.tools.bench.rounds import take_turns
+from plait.tools.bench.standards import TOLERANCE
 
 # Yields the headings, and then the rows.
 Table = Callable[[], Iterator[Sequence[object]]]

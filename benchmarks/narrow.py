@@ -9,15 +9,15 @@ from functools import partial
 
 from benchmarks import inputs, table, zoo
 from benchmarks.cases import THREADS, Case, chosen
-from plait.cli.comparison import machine
-from plait.cli.comparison.engines import PEERS, PLAIT, TFLITE_PEERS, Job, check_peers
-from plait.cli.comparison.rounds import Comparison, compare
-from plait.cli.comparison.standards import standard_for
-from plait.cli.feeds import named_sizes
 from plait.cli.messages import plain_errors
-from plait.formats import import_model
-from plait.hardware import cpu_name
-from plait.options import Options
+from plait.frontends import import_model
+from plait.support.hardware import cpu_name
+from plait.support.options import Options
+from plait.tools.bench import machine
+from plait.tools.bench.engines import PEERS, PLAIT, TFLITE_PEERS, Job, check_peers
+from plait.tools.bench.rounds import Comparison, compare
+from plait.tools.bench.standards import standard_for
+from plait.tools.sample_inputs import named_sizes
 
 TITLES = table.TITLES | {"litert": "LiteRT"}
 

@@ -24,7 +24,7 @@ from PIL import Image
 import plait.data
 from benchmarks import inputs, loaders, zoo
 from benchmarks.measures import check_agreement, print_tables
-from plait.cli.comparison.rounds import median_ratio
+from plait.tools.bench.rounds import median_ratio
 
 SECONDS, SCREENING_SECONDS, ROUNDS = 10, 1, 7
 THREADS = (1, 2, 4, 8, 16, 32, 64)

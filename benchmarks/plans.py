@@ -18,15 +18,15 @@ from benchmarks.measures import check_agreement, print_tables, race
 from benchmarks.table import CASES
 from plait import ops
 from plait.backends.registry import start
-from plait.cli.comparison.engines import PLAIT, Job
-from plait.cli.comparison.rounds import median_ratio, take_turns
-from plait.cli.comparison.worker import Worker
+from plait.compiler.partition import partition
+from plait.compiler.scheduling import schedule
 from plait.ir import F32, TensorType, Value
-from plait.options import Options
-from plait.plan.partition import partition
-from plait.plan.placement import Placement
-from plait.plan.tasks import Plan
-from plait.runtime.arena import Arena
+from plait.runtime.vm.arena import Arena
+from plait.runtime.vm.plan import Placement
+from plait.support.options import Options
+from plait.tools.bench.engines import PLAIT, Job
+from plait.tools.bench.rounds import median_ratio, take_turns
+from plait.tools.bench.worker import Worker
 from tests.models import model, noise
 
 BACKENDS = ("onnxruntime", "openvino", "cpu")
@@ -105,7 +105,7 @@ def partitioning() -> Iterator[Sequence[object]]:
         homes = zip(graph.nodes, random.integers(3, size=count), strict=True)
         placements = {node: Placement(backends[home]) for node, home in homes}
         started = time.perf_counter()
-        plan = Plan(graph, partition(graph, placements))
+        plan = schedule(graph, partition(graph, placements))
         Arena(plan, in_order=True).layout({})
         seconds = time.perf_counter() - started
         yield f"{count:,}", f"{len(plan.tasks):,}", f"{seconds:.2f}", f"{1e6 * seconds / count:.0f}"

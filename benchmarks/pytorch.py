@@ -20,7 +20,7 @@ from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from plait.cli.comparison.engines import Tensors
+    from plait.tools.bench.engines import Tensors
 
 # The arguments of torch.compile for each engine.
 ENGINES: dict[str, dict[str, Any]] = {
@@ -73,7 +73,7 @@ def _start(
 
 
 def _time(duration: float) -> float:
-    from plait.cli.comparison.engines import median_time
+    from plait.tools.bench.engines import median_time
 
     return median_time(_call, duration)
 
@@ -86,8 +86,8 @@ def measure(name: str) -> dict[str, str]:
     from benchmarks import inputs
     from benchmarks.cases import THREADS
     from benchmarks.measures import check_agreement
-    from plait.cli.comparison import rounds
-    from plait.cli.comparison.agreement import relative_error
+    from plait.tools.bench import rounds
+    from plait.tools.bench.agreement import relative_error
 
     feeds = inputs.text(1, 128) if name == "bert" else inputs.images(1)
     context = multiprocessing.get_context("spawn")
@@ -118,8 +118,8 @@ def measure(name: str) -> dict[str, str]:
 
 def main() -> None:
     from benchmarks.cases import THREADS
-    from plait.cli.comparison import rounds
-    from plait.hardware import cpu_name
+    from plait.support.hardware import cpu_name
+    from plait.tools.bench import rounds
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", help=f"any of {', '.join(MODELS)}")

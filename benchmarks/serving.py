@@ -22,9 +22,9 @@ from benchmarks import inputs, zoo
 from benchmarks.cases import THREADS
 from benchmarks.measures import check_agreement, print_tables, race
 from benchmarks.table import CASES
-from plait.cli.comparison.engines import median_time
-from plait.cli.comparison.rounds import median_ratio, take_turns
-from plait.cli.comparison.standards import TOLERANCE
+from plait.tools.bench.engines import median_time
+from plait.tools.bench.rounds import median_ratio, take_turns
+from plait.tools.bench.standards import TOLERANCE
 from tests.models import model, noise
 
 STARTS = 7

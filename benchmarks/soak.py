@@ -19,8 +19,8 @@ import psutil
 import plait
 import plait.data
 from benchmarks import inputs, zoo
-from plait.cli.comparison.agreement import relative_error
-from plait.cli.comparison.engines import Tensors
+from plait.tools.bench.agreement import relative_error
+from plait.tools.bench.engines import Tensors
 
 CALLERS, PERIODS = 3, 10
 # The first periods fill the caches. From then on, so much growth counts as flat.

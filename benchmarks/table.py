@@ -10,14 +10,14 @@ from benchmarks import inputs, zoo
 from benchmarks.cases import THREADS, Case, chosen
 from benchmarks.decoding import Decoding
 from plait.backends.cpu.target import chosen_target, host_targets
-from plait.cli.comparison import machine
-from plait.cli.comparison.engines import PEERS, PLAIT, Job, check_peers
-from plait.cli.comparison.rounds import Comparison, compare
-from plait.cli.feeds import named_sizes
 from plait.cli.messages import plain_errors
-from plait.formats.onnx import import_model
-from plait.hardware import cpu_name
-from plait.options import Options
+from plait.frontends.onnx import import_model
+from plait.support.hardware import cpu_name
+from plait.support.options import Options
+from plait.tools.bench import machine
+from plait.tools.bench.engines import PEERS, PLAIT, Job, check_peers
+from plait.tools.bench.rounds import Comparison, compare
+from plait.tools.sample_inputs import named_sizes
 
 CASES = [
     Case("minilm", "MiniLM-L6, 1×16", partial(inputs.text, 1, 16)),

@@ -9,10 +9,10 @@ import plait
 from benchmarks import zoo
 from benchmarks.measures import check_agreement, print_tables
 from benchmarks.table import CASES
-from plait.backends.cpu.ceiling import measure_flops
+from plait.backends.cpu.roofline import measure_flops
 from plait.backends.cpu.target import chosen_target
-from plait.cli.comparison.engines import median_time
-from plait.cli.comparison.rounds import median_ratio, take_turns
+from plait.tools.bench.engines import median_time
+from plait.tools.bench.rounds import median_ratio, take_turns
 
 LARGE = ("32x128", "bert", "vit", "resnet-50", "ocr")
 

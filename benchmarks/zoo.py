@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import exports
-from plait.errors import ModelError
+from plait.support.errors import ModelError
 
 FOLDER = Path(__file__).resolve().parent.parent / "models"
 MINILM = "Xenova/all-MiniLM-L6-v2"

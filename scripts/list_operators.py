@@ -10,9 +10,9 @@ from pathlib import Path
 
 import onnx
 
-from plait.formats.onnx import opaque
-from plait.formats.onnx.catalogue import OLDEST_OPSET, full_name
-from plait.formats.onnx.operators import find_lowering, operator_names
+from plait.frontends.onnx import opaque
+from plait.frontends.onnx.catalogue import OLDEST_OPSET, full_name
+from plait.frontends.onnx.operators import find_lowering, operator_names
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "operators.md"
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import textwrap
 from pathlib import Path
 
-from plait.formats.tflite.registry import LOWERINGS
-from plait.formats.tflite.schema import OPERATORS
+from plait.frontends.tflite.registry import LOWERINGS
+from plait.frontends.tflite.schema import OPERATORS
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "tflite.md"
 MARK = "<!-- Generated from here on: run `python scripts/list_tflite_operators.py`. -->\n"

@@ -18,7 +18,7 @@ from hypothesis import HealthCheck, settings
 
 from plait.backends.cpu import machine_code
 from plait.backends.cpu.target import host_targets
-from plait.cache.folder import Folder
+from plait.support.cache_folder import Folder
 
 HAS_GPU = bool(shutil.which("nvidia-smi")) and import_module("torch").cuda.is_available()
 os.environ["TRITON_INTERPRET"] = "0" if HAS_GPU else "1"

@@ -6,11 +6,11 @@ import numpy as np
 from hypothesis import strategies as st
 
 from plait import ModelError, ops
-from plait.compiler import Compiler
+from plait.compiler.pipeline import Compiler
 from plait.ir import F32, Module, Sizes, TensorType, Value, dims
-from plait.options import Options
 from plait.runtime.interface import Interface
 from plait.runtime.program import Program
+from plait.support.options import Options
 from tests.models import noise
 
 N = dims.symbol("n")

@@ -29,12 +29,12 @@ def _watched():
     before = signal.signal(signal.SIGUSR1, fail)
     progress, stop = threading.Semaphore(0), threading.Event()
 
-    def watch():
+    def context():
         while not stop.is_set():
             if not progress.acquire(timeout=PATIENCE):
                 signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
 
-    (watchdog := threading.Thread(target=watch)).start()
+    (watchdog := threading.Thread(target=context)).start()
     gc.disable()  # Other tests' finalizers would swallow interrupts.
     try:
         yield progress.release

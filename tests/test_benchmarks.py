@@ -5,12 +5,12 @@ import numpy as np
 import plait
 from benchmarks import chart, decoding
 from plait.backends.cpu.executable import CpuExecutable
-from plait.runtime import cache
+from plait.runtime import lru
 from tests.models import model
 
 
 def test_a_cold_generation_plans_every_step_each_time(monkeypatch):
-    monkeypatch.setattr(cache, "SIGNATURES", cache.SIGNATURES)  # Put back afterwards.
+    monkeypatch.setattr(lru, "SIGNATURES", lru.SIGNATURES)  # Put back afterwards.
     bind, plans = CpuExecutable.bind, []
     monkeypatch.setattr(CpuExecutable, "bind", lambda *sizes: plans.append(sizes) or bind(*sizes))
     script = decoding.Decoding((1,) * 8, cold=True)

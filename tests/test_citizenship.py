@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 import plait
-from plait.backends import memory
+from plait.support import host_memory
 from tests.models import assert_agree, model, noise
 
 W, X = noise(256, 256) / 16, noise(300, 256)
@@ -55,7 +55,7 @@ def test_a_file_pickles_by_name_and_may_not_change(tmp_path, cache):
 @pytest.mark.parametrize(("threads", "expected"), [(None, 5), (3, 3)])
 def test_an_unpickled_model_follows_its_new_process(monkeypatch, threads, expected):
     pickled = pickle.dumps(plait.load(SOURCE, threads=threads))
-    monkeypatch.setattr("plait.options.allowed_threads", lambda: 5)
+    monkeypatch.setattr("plait.support.options.allowed_threads", lambda: 5)
     assert pickle.loads(pickled)._origin.options.threads == expected
 
 
@@ -92,6 +92,6 @@ def test_the_memory_of_one_huge_call_is_returned():
     before = resident()
     loaded(huge)
     assert resident() - before > 90e6
-    for _ in range(2 * memory.REVIEW_PERIOD + 2):
+    for _ in range(2 * host_memory.REVIEW_PERIOD + 2):
         loaded(X[:2])
     assert resident() - before < 20e6

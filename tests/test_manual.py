@@ -14,7 +14,7 @@ from PIL import Image
 
 import plait
 from plait.cli import main
-from plait.cli.comparison import rounds
+from plait.tools.bench import rounds
 from tests import tflite_models
 from tests.manual import PAGES, ROOT, blocks, run
 from tests.models import model, noise

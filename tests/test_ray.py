@@ -13,8 +13,8 @@ import pytest
 from pyarrow import parquet
 
 import plait
-from plait.cli.inference.connection import CLUSTER_SWITCH, local_ray
 from plait.ray import _Inference, infer
+from plait.tasks.connection import CLUSTER_SWITCH, local_ray
 from tests import manual
 from tests.models import model, noise
 from tests.tflite_models import counter
@@ -50,14 +50,14 @@ def loads(tmp_path, monkeypatch):
     class Watched:
         def __init__(self, parcel):
             self.inference = plait.ray._Inference(parcel)  # The actor's own, which is not patched.
-            obtain = plait.origin.Origin.obtain
+            obtain = plait.loading.model_source.ModelSource.obtain
 
             def logged(origin):
                 with log.open("a") as file:
                     print(os.getpid(), origin.options.threads, file=file)
                 return obtain(origin)
 
-            plait.origin.Origin.obtain = logged
+            plait.loading.model_source.ModelSource.obtain = logged
 
         def __call__(self, batch):
             results = self.inference(batch)

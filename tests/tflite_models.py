@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.formats.tflite.files import Graph, options
+from tests.frontends.tflite.files import Graph, options
 
 FIRST = 100
 

@@ -3,7 +3,10 @@
 from importlib import import_module
 from types import ModuleType
 
-from plait.errors import (
+from plait.model import Model, load
+from plait.runtime.inputs import TensorSpec
+from plait.runtime.reports import Explanation, Profile
+from plait.support.errors import (
     BackendError,
     DeadlineError,
     InputError,
@@ -11,9 +14,6 @@ from plait.errors import (
     PlaitError,
     UnsupportedError,
 )
-from plait.model import Model, load
-from plait.reports import Explanation, Profile
-from plait.runtime.inputs import TensorSpec
 
 __all__ = [
     "BackendError",

@@ -8,22 +8,22 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
 
-from plait.backends.watch import UNWATCHED, Watch
-from plait.errors import InputError, PlaitError, warn
 from plait.ir import Array
-from plait.options import Options, names_in
-from plait.origin import Origin
-from plait.reports import Explanation, Profile
+from plait.loading.model_source import ModelSource
 from plait.runtime.inputs import TensorSpec
 from plait.runtime.program import Program
+from plait.runtime.reports import Explanation, Profile
 from plait.runtime.state import State
+from plait.support.call_context import UNLIMITED, CallContext
+from plait.support.errors import InputError, PlaitError, warn
+from plait.support.options import Options, names_in
 
 if TYPE_CHECKING:
     import onnx
     from numpy.typing import DTypeLike
     from torch.export import ExportedProgram
 
-    from plait.workers.pool import Workers
+    from plait.runtime.workers.pool import Workers
 
 Report = TypeVar("Report", Explanation, Profile)
 
@@ -81,7 +81,7 @@ def load(
         workers=workers,
         cache_dir=cache_dir,
     )
-    return open_model(Origin.of(source, options))
+    return open_model(ModelSource.of(source, options))
 
 
 class Model:
@@ -91,7 +91,7 @@ class Model:
     """
 
     def __init__(
-        self, program: Program, origin: Origin | None = None, workers: Workers | None = None
+        self, program: Program, origin: ModelSource | None = None, workers: Workers | None = None
     ) -> None:
         self._program: Program | None = program
         self._origin, self._workers = origin, workers
@@ -137,12 +137,12 @@ class Model:
         """
         if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
             raise InputError(f"timeout must be a number of seconds, found {timeout!r}")
-        watch = UNWATCHED if timeout is None else Watch(timeout)
+        context = UNLIMITED if timeout is None else CallContext(timeout)
         wanted = None if outputs is None else names_in(outputs, "outputs")
         for name in wanted or ():
             if name not in self._output_names:
                 raise InputError(f"there is no output {name!r}; the model has {self._output_names}")
-        results = dict(zip(self._output_names, self._run(feeds, watch), strict=True))
+        results = dict(zip(self._output_names, self._run(feeds, context), strict=True))
         return results if wanted is None else {name: results[name] for name in wanted}
 
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
@@ -224,10 +224,10 @@ class Model:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _run(self, feeds: Mapping[str, Any], watch: Watch = UNWATCHED) -> list[Any]:
+    def _run(self, feeds: Mapping[str, Any], context: CallContext = UNLIMITED) -> list[Any]:
         if self._state:
-            return self._state.advance(self._open(), feeds, watch)
-        return self._open().run(feeds, watch)
+            return self._state.advance(self._open(), feeds, context)
+        return self._open().run(feeds, context)
 
     def _held(self) -> Sequence[Array]:
         return self._state.values if self._state else ()
@@ -237,7 +237,7 @@ class Model:
         if not workers:
             return kind(program.trace(feeds, self._held()))
         inputs = program.interface.read(feeds, self._held())
-        report: Report = workers.call(("report", kind), inputs, UNWATCHED)[0]
+        report: Report = workers.call(("report", kind), inputs, UNLIMITED)[0]
         return report
 
     def _tensors(
@@ -246,7 +246,7 @@ class Model:
         origin, workers, program = self._origin, self._workers, self._open()
         if workers:
             inputs = program.interface.read(feeds, self._held())
-            return zip(*workers.call(("tensors", names), inputs, UNWATCHED), strict=True)
+            return zip(*workers.call(("tensors", names), inputs, UNLIMITED), strict=True)
         assert origin
         return origin.tensors(names, feeds, self._held())
 
@@ -257,12 +257,12 @@ class Model:
         return program
 
 
-def open_model(origin: Origin) -> Model:
+def open_model(origin: ModelSource) -> Model:
     if origin.options.workers:
         # Imported here, because most programs start no process.
-        from plait.workers.pool import Workers
+        from plait.runtime.workers.pool import Workers
 
-        workers = Workers(origin)
+        workers = Workers("plait.loading.replica:Replica", origin, origin.options)
         program = workers.start()
     else:
         workers, program = None, origin.obtain().program
@@ -272,7 +272,7 @@ def open_model(origin: Origin) -> Model:
     return Model(program, origin, workers)
 
 
-def _unpickled(origin: Origin, state: Sequence[Array]) -> Model:
+def _unpickled(origin: ModelSource, state: Sequence[Array]) -> Model:
     model = open_model(origin.elsewhere())
     if model._state:
         model._state.replace(state)

@@ -9,9 +9,9 @@ import numpy as np
 import onnx
 from onnx.backend import base
 
-from plait.errors import BackendError, InputError, UnsupportedError
-from plait.formats.onnx import import_model
+from plait.frontends.onnx import import_model
 from plait.model import Model, load
+from plait.support.errors import BackendError, InputError, UnsupportedError
 
 __all__ = [
     "PlaitBackend",

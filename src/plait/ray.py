@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from plait.allowance import grant_threads
-from plait.errors import BackendError, InputError, ModelError, UnsupportedError
+from plait.loading.model_source import ModelSource
 from plait.model import Model, open_model
-from plait.options import Options
-from plait.origin import Origin
+from plait.support.errors import BackendError, InputError, ModelError, UnsupportedError
+from plait.support.options import Options
+from plait.support.resources import grant_threads
 
 if TYPE_CHECKING:
     import onnx
@@ -82,11 +82,11 @@ def _keep_to_assigned_cores() -> None:
     grant_threads(int(actor.get_assigned_resources()["CPU"]))
 
 
-def _origin(model: Any, options: dict[str, Any]) -> Origin:
+def _origin(model: Any, options: dict[str, Any]) -> ModelSource:
     if "threads" in options:
         raise InputError("on Ray, a model's threads are its actor's CPUs: pass cores instead")
     if not isinstance(model, Model):
-        return Origin.of(model, Options.of(**options))
+        return ModelSource.of(model, Options.of(**options))
     if options:
         raise InputError(f"the model is already loaded: give {sorted(options)} to plait.load")
     model._open()
@@ -107,12 +107,12 @@ def _refuse_state(model: Model) -> None:
 class _Parcel:
     """A model on its way to the actors. Unlike a `Model`, it does not load when it is unpickled."""
 
-    origin: Origin
+    origin: ModelSource
     # Copies in Ray's object store, for the machines that lack the model's local files.
     files: dict[str, ObjectRef[bytes]]
 
     @staticmethod
-    def of(origin: Origin) -> _Parcel:
+    def of(origin: ModelSource) -> _Parcel:
         import ray
 
         path = origin.source

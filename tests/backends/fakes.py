@@ -8,7 +8,7 @@ from plait.backends import registry
 from plait.backends.device import HOST
 from plait.backends.protocol import Executable
 from plait.backends.reference import ReferenceBackend
-from plait.options import Options
+from plait.support.options import Options
 
 
 class Remote:
@@ -66,15 +66,15 @@ class _Run(Executable):
     def bind(self, sizes):
         bound, backend = self.inner.bind(sizes), self.backend
 
-        def run(inputs, outputs, watch):
+        def run(inputs, outputs, context):
             if not backend.on_host:
                 inputs, outputs = ([x[backend._device] for x in xs] for xs in (inputs, outputs))
             # Results are spoilt first, as they may be by any kernel, which exposes an overlap.
             for output in outputs:
                 output[...] = np.nan if output.dtype.kind == "f" else 1
             if backend._before:
-                backend._before(self.cluster, watch)
-            bound(inputs, outputs, watch)
+                backend._before(self.cluster, context)
+            bound(inputs, outputs, context)
 
         return run
 

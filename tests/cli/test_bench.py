@@ -7,11 +7,11 @@ import onnx
 import pytest
 
 from plait import BackendError, InputError
-from plait.cli.comparison import rounds
-from plait.cli.comparison.agreement import relative_error
-from plait.cli.comparison.worker import Worker
-from plait.cli.feeds import generate_feeds
-from plait.formats.onnx import import_model
+from plait.frontends.onnx import import_model
+from plait.tools.bench import rounds
+from plait.tools.bench.agreement import relative_error
+from plait.tools.bench.worker import Worker
+from plait.tools.sample_inputs import generate_feeds
 from tests.models import model, noise
 
 

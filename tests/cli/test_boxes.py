@@ -7,8 +7,8 @@ import pytest
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 
-from plait.cli.comparison import rounds
-from plait.cli.comparison.agreement import relative_error
+from plait.tools.bench import rounds
+from plait.tools.bench.agreement import relative_error
 
 X = np.array([[1, -2], [3, 4]], np.float32)
 RUN = "run model.onnx x.npy -o"

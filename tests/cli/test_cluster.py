@@ -17,10 +17,10 @@ import psutil
 import pytest
 
 import plait
-from plait.cli.inference import cluster, connection
-from plait.cli.inference.cluster import mapped_on_ray
-from plait.options import Options
-from plait.origin import Origin
+from plait.loading.model_source import ModelSource
+from plait.support.options import Options
+from plait.tasks import cluster, connection
+from plait.tasks.cluster import mapped_on_ray
 from tests.models import model, noise
 
 ACTORS = 2
@@ -29,7 +29,7 @@ PRODUCT = model("y = MatMul(x, w)", x="float32[batch, 4]", w=W)
 
 
 def mapped(function, items, address):
-    origin = Origin.of(PRODUCT, Options.of())
+    origin = ModelSource.of(PRODUCT, Options.of())
     return mapped_on_ray(lambda _, item: function(item), origin, items, address)
 
 
@@ -57,7 +57,7 @@ def leaving_no_process():
 
 def test_results_stay_in_order_when_an_actor_is_killed_and_the_items_fail(tmp_path, capfd):
     fuse, failure = tmp_path / "fuse", OSError("the disk is gone")
-    origin = Origin.of(PRODUCT, Options.of(threads=5))
+    origin = ModelSource.of(PRODUCT, Options.of(threads=5))
     fuse.touch()
 
     def run(loaded, number):
@@ -127,7 +127,7 @@ def address(monkeypatch):
     """Of a Ray that another process holds until its input ends."""
     program = f"""if True:
         import sys, ray
-        from plait.cli.inference import connection
+        from plait.tasks import connection
         connection._LOCAL_TOKEN = {connection._LOCAL_TOKEN!r}
         with connection.local_ray(cpus=1):
             print(ray.get_runtime_context().gcs_address, flush=True)
@@ -151,7 +151,7 @@ def test_a_cluster_gets_the_models_file_and_gives_a_plait_error_in_its_turn(addr
         path.unlink()  # As on a machine that lacks it.
         yield from range(9)
 
-    stream = mapped_on_ray(check, Origin.of(path, Options.of()), items(), address)
+    stream = mapped_on_ray(check, ModelSource.of(path, Options.of()), items(), address)
     np.testing.assert_allclose(list(islice(stream, 3)), X[:3] @ W, atol=1e-5)
     with pytest.raises(plait.InputError, match=r"^item 3 is wrong$"):
         next(stream)

@@ -8,7 +8,8 @@ import numpy as np
 import onnx
 import pytest
 
-from plait import compiler, load
+from plait import load
+from plait.compiler import pipeline
 from tests.models import model, noise
 
 W = noise(8, 8)
@@ -25,7 +26,7 @@ def test_a_compiled_folder_serves_elsewhere_with_other_threads(plait, monkeypatc
     assert "Already compiled" in plait("compile model.onnx --cache-dir built").err
     assert not any(path.stat().st_mode & 0o022 for path in Path("built").rglob("*"))
     shutil.move("built", "image")
-    monkeypatch.delattr(compiler, "compile_module")
+    monkeypatch.delattr(pipeline, "compile_module")
     plait("run model.onnx x.npy -o y.npz --cache-dir image --threads 7 --workers 1")
     plait("run model.onnx x.npy -o y.npz --cache-dir image --threads 7 --overwrite")
     np.testing.assert_allclose(np.load("y.npz")["y"], noise(5, 8) @ W, atol=1e-5)
@@ -34,7 +35,7 @@ def test_a_compiled_folder_serves_elsewhere_with_other_threads(plait, monkeypatc
 @pytest.mark.parametrize(("flags", "axes"), [("0", 0), ("x=0 --batch-axes y=0", {"x": 0, "y": 0})])
 def test_batch_axes_is_compiled_in(plait, monkeypatch, flags, axes):
     plait(f"compile model.onnx --batch-axes {flags}")
-    monkeypatch.delattr(compiler, "compile_module")
+    monkeypatch.delattr(pipeline, "compile_module")
     assert load("model.onnx", batch_axes=axes)(noise(3, 8)).shape == (3, 8)
 
 

@@ -6,7 +6,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from plait.cli.inference.connection import CLUSTER_SWITCH, connected
+from plait.tasks.connection import CLUSTER_SWITCH, connected
 
 
 @pytest.mark.parametrize(

@@ -2,9 +2,10 @@ import numpy as np
 import onnx
 import pytest
 
-from plait import BackendError, compiler
-from plait.cli.comparison import engines
-from plait.cli.comparison.worker import Worker
+from plait import BackendError
+from plait.compiler import pipeline
+from plait.tools.bench import engines
+from plait.tools.bench.worker import Worker
 from tests.models import model, noise
 
 COMMANDS = ["run model.onnx x.npy -o y.npz", "bench model.onnx --against onnxruntime"]
@@ -24,7 +25,7 @@ def test_options_reach_the_compiler(plait, monkeypatch, command):
         seen.append(options)
         raise BackendError("far enough")
 
-    monkeypatch.setattr(compiler, "compile_module", compile_module)
+    monkeypatch.setattr(pipeline, "compile_module", compile_module)
     monkeypatch.setattr(Worker, "load", lambda worker, job: engines.start(worker.name, job))
     pins = "--pin /a/b=1,c=reference --pin Neg=cpu"
     plait.error(f"{command} {pins} --placement measured --executor dataflow --threads 3")

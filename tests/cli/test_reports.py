@@ -26,7 +26,7 @@ def test_explain_follows_the_flags_and_writes_graphviz(plait):
 
 def test_profile_prints_kernels_and_writes_a_trace(plait):
     printed = plait("profile model.onnx -o trace.json").out
-    assert "softmax" in printed and "the ceiling of cpu is" in printed
+    assert "softmax" in printed and "the roofline of cpu is" in printed
     assert json.loads(Path("trace.json").read_text())["traceEvents"][0]["name"] == "call"
 
 

@@ -14,8 +14,8 @@ from PIL import Image
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from plait import Model
-from plait.cli.inference import decoding, images, readers, tensors, text, writers
-from plait.cli.inference.journal import Journal
+from plait.tasks import decoding, images, readers, tensors, text, writers
+from plait.tasks.journal import Journal
 from tests.models import model, noise
 
 RNG = np.random.default_rng(0)

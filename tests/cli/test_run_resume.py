@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from plait.cli.inference import text
+from plait.tasks import text
 from tests.models import model, noise
 
 # The package gives this name to the command itself.

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from plait.cli.inference import text
+from plait.tasks import text
 from tests.models import model, noise
 
 WORDS = ["[UNK]", "a", "b,", "é", "beyond"]

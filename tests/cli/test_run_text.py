@@ -10,8 +10,8 @@ import pytest
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
-from plait.cli.inference.batches import BATCH_TOKENS, MAX_PADDING, TextInputs
 from plait.runtime.inputs import TensorSpec
+from plait.tasks.batches import BATCH_TOKENS, MAX_PADDING, TextInputs
 from tests.models import model, noise, run_onnxruntime
 
 WORDS = ["[PAD]", "[CLS]", "[SEP]", "[UNK]", "a", "b", "c", "é"]

@@ -12,8 +12,8 @@ import pyarrow.parquet as pq
 import pytest
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
 
-from plait.cli.inference import long_text, request, tokenizer_overrides
-from plait.formats.hub import HubModel, Snapshot
+from plait.loading.hub import HubModel, Snapshot
+from plait.tasks import long_text, request, tokenizer_overrides
 from tests.cli.text_models import configure
 from tests.models import model
 

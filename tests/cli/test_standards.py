@@ -8,11 +8,11 @@ import onnx
 import pytest
 
 from plait import BackendError
-from plait.cli.comparison import rounds
-from plait.cli.comparison.engines import Job
-from plait.cli.comparison.standards import standard_for
-from plait.formats import import_model
-from plait.options import Options
+from plait.frontends import import_model
+from plait.support.options import Options
+from plait.tools.bench import rounds
+from plait.tools.bench.engines import Job
+from plait.tools.bench.standards import standard_for
 from tests.models import model, noise
 from tests.tflite_models import flattener
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from plait.cli.comparison import rounds
+from plait.tools.bench import rounds
 from tests.tflite_models import FIRST, counter, flattener, unary
 
 PIXELS = np.array([[[0, 1, 127]], [[128, 200, 255]]], np.uint8)

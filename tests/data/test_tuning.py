@@ -11,11 +11,11 @@ import numpy as np
 import pytest
 
 from plait import data
-from plait.allowance import available_memory
 from plait.data.tuning import tuner
-from plait.data.tuning.model import Costs, Limits, Model, Parameter, wait_at_buffer
+from plait.data.tuning.model import Costs, Limits, Parameter, PerformanceModel, wait_at_buffer
 from plait.data.tuning.optimisers import OPTIMISERS
 from plait.data.tuning.tuner import Tuner
+from plait.support.resources import available_memory
 from tests.data.clocks import Clocks
 from tests.data.conftest import pipeline_threads, until
 
@@ -41,7 +41,7 @@ def reading_and_decoding(wait, limits, consumer=NOBODY, size=1e5):
     read = Costs(wait + 1e-4, 1e-4, 0, 1e4, slot=2)
     decode = Costs(3e-3, 3e-3, 0, size, [(1, read)], slot=0)
     batch = Costs(1e-3, 1e-3, 0, 32 * size, [(32, decode)])
-    return Model(batch, consumer, [Parameter(0, 128), Parameter(1, 1024)] * 2, limits)
+    return PerformanceModel(batch, consumer, [Parameter(0, 128), Parameter(1, 1024)] * 2, limits)
 
 
 def test_synchronous_times_add_and_parallel_ones_divide():

@@ -5,7 +5,7 @@ from contextlib import nullcontext
 from dataclasses import replace
 from unittest import mock
 
-from plait.backends.cpu import plan
+from plait.backends.cpu import step_table
 from plait.backends.cpu.target import host_targets
 from tests.backends.cpu.guards import load_guarded, run_guarded
 from tests.differential.families import FAMILIES
@@ -27,7 +27,9 @@ def compare(case):
         oracles = [make(case) for make in FAMILIES[case.family].oracles]
         with (
             mock.patch("plait.backends.cpu.chosen_target", lambda: _target(case.settings)),
-            mock.patch.multiple(plan, **FINE_GRAIN) if case.settings.fine_grain else nullcontext(),
+            mock.patch.multiple(step_table, **FINE_GRAIN)
+            if case.settings.fine_grain
+            else nullcontext(),
             _loaded(case.model(), case.settings) as compiled,
         ):
             for call in case.settings.calls:

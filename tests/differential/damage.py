@@ -12,12 +12,12 @@ from pathlib import Path
 import numpy as np
 
 import plait
-from plait.cache.folder import Folder
+from plait.support.cache_folder import Folder
 from tests.backends.cpu.guards import run_guarded
 from tests.data import pipelines
 from tests.differential.generator import generate
-from tests.formats.tflite.cases import CASES
-from tests.formats.tflite.test_damage import FILES, mutated
+from tests.frontends.tflite.cases import CASES
+from tests.frontends.tflite.test_damage import FILES, mutated
 from tests.models import noise
 
 ODD_VALUES = [None, True, -1, 0, 1, 2**70, 0.5, math.nan, "", "\ud800", [], {}, [[]], {"a": 1}]

@@ -6,7 +6,7 @@ from itertools import count
 import numpy as np
 
 from plait import ModelError
-from plait.formats import import_model
+from plait.frontends import import_model
 from plait.ir import BOX, Sizes, dims
 from tests.differential.case import CALLS, Case, Step, Tensor, filled, in_call, kind_of, symbol
 

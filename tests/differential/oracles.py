@@ -3,9 +3,9 @@
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
-from plait.compiler import compile_module
-from plait.formats import import_model
-from plait.options import Options
+from plait.compiler.pipeline import compile_module
+from plait.frontends import import_model
+from plait.support.options import Options
 from tests.differential import rounding
 from tests.differential.case import HALVES
 from tests.differential.rounding import Tolerance

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from plait import ops
-from plait.formats.onnx import halves
-from plait.formats.onnx.operators import microsoft_quantised, operator_names
+from plait.frontends.onnx import float16
+from plait.frontends.onnx.operators import microsoft_quantised, operator_names
 from tests.differential import comparison
 from tests.differential.case import HALVES, OUTLIERS, Case, Settings, Step, Tensor
 from tests.differential.comparison import compare, compare_seed
@@ -47,7 +47,7 @@ def single(expression, x, y, family, weights=None, outlier=None):
 def test_a_rounding_between_operators_is_noticed(monkeypatch, dtype):
     case = single("Exp(v0) * v0", (dtype, (9, 40)), dtype, "halves")
     assert compare(case) is None
-    monkeypatch.setattr(halves, "unrounded", halves.widened)
+    monkeypatch.setattr(float16, "unrounded", float16.widened)
     assert "float32 twin" in compare(case)
 
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import plait
-from plait.compiler import compile_module
-from plait.formats import import_model
-from plait.options import Options
+from plait.compiler.pipeline import compile_module
+from plait.frontends import import_model
+from plait.support.options import Options
 from tests.backends.cpu.guards import check, grid
 from tests.backends.cpu.inspection import schedule
 from tests.models import model, noise

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from plait.errors import ModelError
 from plait.ir import Needs, Sizes, dims
+from plait.support.errors import ModelError
 
 n, m, k = map(dims.symbol, "nmk")
 SYMBOLIC = {min: dims.minimum, max: dims.maximum}

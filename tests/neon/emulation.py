@@ -14,10 +14,10 @@ from pathlib import Path
 
 from plait.backends import cpu
 from plait.backends.cpu import generate, jit, target
-from plait.backends.cpu.pool import ThreadPool
-from plait.backends.memory import Blocks
+from plait.backends.cpu.thread_pool import ThreadPool
 from plait.backends.protocol import Executable
-from plait.cache.records import Encoder
+from plait.loading.serialisation import Encoder
+from plait.support.host_memory import Blocks
 
 PROJECT = Path(__file__).parents[2]
 ROOT = PROJECT / "build/arm64"  # `scripts/fetch_arm64.sh` fills it.
@@ -78,7 +78,7 @@ class _Emulated(Executable):
         self._call = partial(GUESTS[schedule.target.features].call, "run_cluster", records)
 
     def bind(self, sizes):
-        def run(inputs, outputs, watch):
+        def run(inputs, outputs, context):
             results = self._call(dict(sizes.values), inputs, [(y.shape, y.dtype) for y in outputs])
             for output, result in zip(outputs, results, strict=True):
                 output[...] = result

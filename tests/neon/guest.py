@@ -11,13 +11,13 @@ import numpy as np
 
 import plait
 from plait.backends.cpu import CpuBackend, executable
-from plait.backends.cpu.pool import ThreadPool, shared_pool
 from plait.backends.cpu.target import chosen_target
-from plait.backends.memory import Blocks
-from plait.backends.protocol import Ceiling
-from plait.backends.watch import Watch
-from plait.cache.records import decode
+from plait.backends.cpu.thread_pool import ThreadPool, shared_pool
+from plait.backends.protocol import Roofline
 from plait.ir import Sizes
+from plait.loading.serialisation import decode
+from plait.support.call_context import CallContext
+from plait.support.host_memory import Blocks
 
 # The tests' helpers import ONNX Runtime, which crashes under the emulator and is not needed here.
 sys.modules["onnxruntime"] = ModuleType("onnxruntime")
@@ -50,7 +50,7 @@ def run_cluster(records, sizes, inputs, output_types):
     outputs = [fenced(shape, dtype, at_end) for shape, dtype in output_types]
     usual, executable.allocate = executable.allocate, lambda size: fenced(size, np.uint8, at_end)
     try:
-        _loaded(records).bind(Sizes(sizes))(placed, outputs, Watch())
+        _loaded(records).bind(Sizes(sizes))(placed, outputs, CallContext())
     finally:
         executable.allocate = usual
     assert [x.tobytes() for x in placed] == [x.tobytes() for x in inputs], "an input was written to"
@@ -60,7 +60,7 @@ def run_cluster(records, sizes, inputs, output_types):
 def run_model(source, calls, cache_dir):
     """All of Plait, as on an AArch64 machine, with concurrent callers on four threads."""
     loaded = plait.load(source, strict=True, threads=4, cache_dir=cache_dir)
-    CpuBackend.ceiling = lambda _: Ceiling(1e9, 1e9)  # Measuring it would take half a minute.
+    CpuBackend.ceiling = lambda _: Roofline(1e9, 1e9)  # Measuring it would take half a minute.
     with ThreadPoolExecutor(3) as callers:
         results = list(callers.map(loaded.run, calls))
     return results, str(loaded.profile(calls[0]))

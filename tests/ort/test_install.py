@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import plait.ort
 from plait import real_onnxruntime
-from plait.cli.comparison import engines
+from plait.tools.bench import engines
 
 {before}
 plait.ort.install()
@@ -33,7 +33,7 @@ real = real_onnxruntime.load()
 assert real is real_onnxruntime.load()
 assert real.InferenceSession.__module__.startswith("onnxruntime")
 assert "onnxruntime" in engines.installed_peers()
-job = engines.Job(Path(sys.argv[1]), dict(x=np.ones(1, "f")), dict(), plait.options.Options())
+job = engines.Job(Path(sys.argv[1]), dict(x=np.ones(1, "f")), dict(), plait.support.options.Options())
 assert engines.start("onnxruntime", job).outputs()["y"] == -1
 assert "llvmlite" not in sys.modules
 check_stand_in()

@@ -237,7 +237,7 @@ def test_a_bound_output_must_fit(ort, session, shape, dtype):
 
 
 def test_the_thread_count_is_honoured(monkeypatch):
-    monkeypatch.setattr("plait.options.allowed_threads", lambda: 7)
+    monkeypatch.setattr("plait.support.options.allowed_threads", lambda: 7)
     obtain, counts = loading.obtain, []
     monkeypatch.setattr(
         loading, "obtain", lambda *all: counts.append(all[-1].threads) or obtain(*all)

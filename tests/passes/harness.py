@@ -1,7 +1,7 @@
 """Runs the passes on a model, holding each to the verifier and to the untouched graph."""
 
 from plait import passes
-from plait.formats.onnx import import_model
+from plait.frontends.onnx import import_model
 from plait.ir import show, verify
 from tests.graphs import inputs_for, run
 from tests.models import assert_agree, model

@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 
-from plait.formats.onnx import import_model
+from plait.frontends.onnx import import_model
 from plait.ir import Module
 from plait.passes.batch.search import infer_batching
+from tests.compiler.test_partition import tangles
 from tests.graphs import graphs, inputs_for, run
 from tests.models import model, noise
-from tests.plan.test_partition import tangles
-from tests.test_control_flow import parse
+from tests.ops.test_control_flow import parse
 
 W = noise(4, 4)
 LSTM = {"W": noise(1, 12, 4), "R": noise(1, 12, 3)}

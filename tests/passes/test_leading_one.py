@@ -6,7 +6,7 @@ import torch
 
 import plait
 from tests.models import assert_agree, model, noise, run_onnxruntime
-from tests.test_control_flow import parse
+from tests.ops.test_control_flow import parse
 
 WEIGHTS = {
     "W": noise(1, 12, 4),

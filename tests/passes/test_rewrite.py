@@ -10,7 +10,7 @@ from plait import passes
 from plait.ir import show, verify
 from tests.graphs import SIZES, graphs, inputs_for, run
 from tests.passes.harness import optimise, optimised
-from tests.test_limits import parse
+from tests.support.test_limits import parse
 
 
 @settings(max_examples=300)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from plait.formats.onnx import import_model
+from plait.frontends.onnx import import_model
 from tests.models import model, noise
 from tests.passes.harness import body, op_names, optimise
 

@@ -8,7 +8,7 @@ import pytest
 
 import plait
 from benchmarks import inputs, zoo
-from plait.cli.comparison.agreement import relative_error
+from plait.tools.bench.agreement import relative_error
 
 TOLERANCE = 1e-4
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.formats.tflite.files import Reference, load, outputs_of
+from tests.frontends.tflite.files import Reference, load, outputs_of
 
 
 def content_of(name):

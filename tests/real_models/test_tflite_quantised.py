@@ -13,7 +13,7 @@ from ai_edge_litert.interpreter import OpResolverType
 from PIL import Image, ImageDraw, ImageFilter
 
 from benchmarks import inputs
-from tests.formats.tflite.files import Reference, load, outputs_of
+from tests.frontends.tflite.files import Reference, load, outputs_of
 
 CALLS = 20
 OPTIMISED = OpResolverType.BUILTIN

@@ -137,7 +137,7 @@ def test_a_copy_goes_its_own_way_from_the_present_state():
 def test_a_start_from_the_cache_has_the_first_state(monkeypatch):
     first = plait.load(counter())
     count(first)
-    monkeypatch.delattr("plait.compiler.compile_module")
+    monkeypatch.delattr("plait.compiler.pipeline.compile_module")
     second = plait.load(counter())
     assert [count(second), count(second), count(first)] == [1, 2, 2]
 

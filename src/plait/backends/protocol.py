@@ -12,22 +12,22 @@ from typing import Any, NamedTuple, TypeAlias
 
 from plait.backends.accelerator import Accelerator
 from plait.backends.device import HOST, Device
-from plait.backends.watch import Watch
-from plait.errors import InputError
 from plait.ir import Graph, Node, Sizes, Sources, TensorType, describe
-from plait.options import Options
+from plait.support.call_context import CallContext
+from plait.support.errors import InputError
+from plait.support.options import Options
 
 # Reads a cluster's inputs and fills its outputs, which are tensors on the backend's device. On the
 # host they are aligned, row-major arrays. It never writes to an input, and keeps no tensor past
 # its return, since their memory is reused. Several threads may call it at once.
-Bound: TypeAlias = Callable[[Sequence[Any], Sequence[Any], Watch], None]
+Bound: TypeAlias = Callable[[Sequence[Any], Sequence[Any], CallContext], None]
 
 
 # Among the sizes of a call: how many threads it may use. Shards that run at once get one each.
 THREADS = "#threads"
 
 
-class Ceiling(NamedTuple):
+class Roofline(NamedTuple):
     flops_per_second: float
     bytes_per_second: float
 
@@ -42,7 +42,7 @@ class Executable(ABC):
         return self.bind(sizes)
 
     def instrument(self, sizes: Sizes) -> Bound | None:
-        """Like `bind`, for `profile`: a function that tells its watch's probe of each kernel."""
+        """Like `bind`, for `profile`: a function that tells its context's probe of each kernel."""
         return None
 
 
@@ -82,7 +82,7 @@ class Backend(ABC):
         """Where it reads and writes a cluster's inputs and outputs of this type."""
         return HOST
 
-    def ceiling(self) -> Ceiling | None:
+    def roofline(self) -> Roofline | None:
         """What its hardware can do at best, for `profile`."""
         return None
 

@@ -8,8 +8,8 @@ from functools import partial
 from pkgutil import resolve_name
 
 from plait.backends.protocol import Backend
-from plait.errors import BackendError, PlaitError
-from plait.options import Options
+from plait.support.errors import BackendError, PlaitError
+from plait.support.options import Options
 
 GROUP = "plait.backends"
 
@@ -17,8 +17,8 @@ GROUP = "plait.backends"
 BUILT_IN = {
     "cuda": "plait.backends.cuda:CudaBackend",
     "cpu": "plait.backends.cpu:CpuBackend",
-    "openvino": "plait.backends.openvino:OpenVinoBackend",
-    "onnxruntime": "plait.backends.onnxruntime:OnnxRuntimeBackend",
+    "openvino": "plait.backends.delegates.openvino:OpenVinoBackend",
+    "onnxruntime": "plait.backends.delegates.onnxruntime:OnnxRuntimeBackend",
     "reference": "plait.backends.reference:ReferenceBackend",
 }
 _ONE_GPU = re.compile(r"cuda:([0-9]+)")

@@ -10,16 +10,16 @@ from typing import Annotated, Any
 from typer import Option
 
 from plait.cli import flags
-from plait.cli.comparison import engines, machine
-from plait.cli.comparison.rounds import Comparison, compare
-from plait.cli.comparison.standards import standard_for
-from plait.cli.source import locate
-from plait.errors import InputError
-from plait.formats import import_model, is_pt2, is_tflite
-from plait.hardware import cpu_name
-from plait.options import Options
+from plait.frontends import import_model, is_pt2, is_tflite
+from plait.loading.model_files import locate
 from plait.runtime.inputs import format_shape
-from plait.tables import printable
+from plait.support.errors import InputError
+from plait.support.hardware import cpu_name
+from plait.support.options import Options
+from plait.support.text_tables import printable
+from plait.tools.bench import engines, machine
+from plait.tools.bench.rounds import Comparison, compare
+from plait.tools.bench.standards import standard_for
 
 
 def bench(
@@ -39,7 +39,7 @@ def bench(
 ) -> None:
     """Time a model in Plait and in other engines, after checking that they agree."""
     # Imported here, because it brings in the ops, which are slow to load.
-    from plait.cli import feeds
+    from plait.tools import sample_inputs
 
     path, named = locate(model).path, flags.split_names(against or "")
     if os.path.exists(path) and path.is_fifo():
@@ -50,9 +50,9 @@ def bench(
         )
     peers = _peers(path, named)
     module = import_model(path, signature=options.signature)
-    feeds.check_comparable(module)
-    tensors = feeds.feeds_for(module, shape, inputs)
-    job = engines.Job(path, tensors, feeds.named_sizes(module.graph, tensors), options)
+    sample_inputs.check_comparable(module)
+    tensors = sample_inputs.feeds_for(module, shape, inputs)
+    job = engines.Job(path, tensors, sample_inputs.named_sizes(module.graph, tensors), options)
     standard = standard_for(job, module, peers, locate(original).path if original else None)
     # OpenVINO reads only some TFLite files.
     dispensable = peers[1:] if is_tflite(path) and not named else ()

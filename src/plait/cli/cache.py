@@ -6,12 +6,12 @@ import json
 
 import typer
 
-from plait.cache.folder import Folder, limit
 from plait.cli import flags
 from plait.cli.messages import counted, say
-from plait.errors import InputError
-from plait.options import cache_folder
-from plait.tables import size
+from plait.support.cache_folder import Folder, limit
+from plait.support.errors import InputError
+from plait.support.options import cache_folder
+from plait.support.text_tables import size
 
 app = typer.Typer(help="Show or empty the cache.", no_args_is_help=True, rich_markup_mode=None)
 

@@ -6,11 +6,11 @@ import time
 
 from plait.cli import flags
 from plait.cli.messages import say
-from plait.cli.source import locate
-from plait.errors import BackendError
-from plait.options import Options
-from plait.origin import Origin
-from plait.tables import size
+from plait.loading.model_files import locate
+from plait.loading.model_source import ModelSource
+from plait.support.errors import BackendError
+from plait.support.options import Options
+from plait.support.text_tables import size
 
 
 def compile_model(
@@ -20,13 +20,13 @@ def compile_model(
 ) -> None:
     """Compile a model into the cache. With --shape, also check that it takes those sizes."""
     started = time.perf_counter()
-    origin = Origin.of(locate(model).path, options)
+    origin = ModelSource.of(locate(model).path, options)
     program, path, is_new, trouble = origin.obtain()
     if not path:
         raise BackendError(f"the model compiles, but cannot be cached: {trouble}")
     if shape:
         # Imported here, because it brings in the ops, which are slow to load.
-        from plait.cli.feeds import feeds_for
+        from plait.tools.sample_inputs import feeds_for
 
         feeds = feeds_for(origin.read(), shape, None)
         if options.placement == "measured":

@@ -9,8 +9,8 @@ from typing import Annotated
 from typer import Option
 
 from plait.cli import flags
-from plait.cli.source import warm_model
-from plait.options import Options
+from plait.loading.model_files import warm_model
+from plait.support.options import Options
 
 
 def explain(

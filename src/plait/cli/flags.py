@@ -12,8 +12,8 @@ from typing import Annotated, Any
 from typer import Argument, Option
 from typer.core import TyperCommand, TyperOption
 
-from plait.errors import InputError
-from plait.options import EXECUTORS, PLACEMENTS, PRECISIONS, Options
+from plait.support.errors import InputError
+from plait.support.options import EXECUTORS, PLACEMENTS, PRECISIONS, Options
 
 Source = Annotated[
     str,

@@ -8,8 +8,8 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from plait.errors import PlaitError
-from plait.tables import printable_lines
+from plait.support.errors import PlaitError
+from plait.support.text_tables import printable_lines
 
 # Seconds between two lines of progress in a log, where a bar cannot be redrawn.
 LOG_INTERVAL = 10.0

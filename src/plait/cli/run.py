@@ -12,18 +12,18 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from plait.cli import flags
-from plait.cli.inference.delimited import Quoting
-from plait.cli.inference.destination import claim
-from plait.cli.inference.inputs import TABLES, TEXTS, Inputs, Kind, find_inputs
-from plait.cli.inference.labels import Scores
-from plait.cli.inference.pooling import Pool
-from plait.cli.inference.preparation import Resample, parse_overrides
-from plait.cli.inference.readers import Reader, parse_delimiter
-from plait.cli.inference.request import Request
-from plait.cli.inference.stream import run_here, run_on_ray
 from plait.cli.messages import counted, say
-from plait.errors import InputError
-from plait.options import Options
+from plait.support.errors import InputError
+from plait.support.options import Options
+from plait.tasks.delimited import Quoting
+from plait.tasks.destination import claim
+from plait.tasks.inputs import TABLES, TEXTS, Inputs, Kind, find_inputs
+from plait.tasks.labels import Scores
+from plait.tasks.pooling import Pool
+from plait.tasks.preparation import Resample, parse_overrides
+from plait.tasks.readers import Reader, parse_delimiter
+from plait.tasks.request import Request
+from plait.tasks.stream import run_here, run_on_ray
 
 _RAY_ADDRESS = re.compile(r"auto|local|ray://.+|[^-/][^/]*:\d+")
 

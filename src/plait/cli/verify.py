@@ -11,19 +11,19 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Exit, Option
 
 from plait.cli import flags
-from plait.cli.comparison.engines import check_peers
 from plait.cli.messages import counted
-from plait.cli.source import locate
-from plait.errors import InputError, UnsupportedError
-from plait.formats import is_pt2, is_tflite, rereadable
+from plait.frontends import is_pt2, is_tflite, rereadable
 from plait.ir import Source
+from plait.loading.model_files import locate
 from plait.model import Model
-from plait.options import Options
 from plait.runtime.inputs import format_shape
-from plait.tables import printable
+from plait.support.errors import InputError, UnsupportedError
+from plait.support.options import Options
+from plait.support.text_tables import printable
+from plait.tools.bench.engines import check_peers
 
 if TYPE_CHECKING:
-    from plait.cli.divergence.gaps import Gap
+    from plait.tools.verify.gaps import Gap
 
 ORACLES = ("reference", "onnxruntime")
 _RANDOM = ("RandomNormal", "RandomUniform", "Multinomial", "Bernoulli")
@@ -65,13 +65,13 @@ def _report(
     tolerance: float,
 ) -> dict[str, Any]:
     # Imported here, because they bring in onnx and LLVM, which are slow to load.
-    from plait.cli import feeds
-    from plait.cli.divergence.engines import OnnxRuntime, Reference, Subject
-    from plait.cli.divergence.inquiry import inquire
-    from plait.cli.divergence.pieces import Cutter
-    from plait.cli.divergence.search import Search
-    from plait.compiler import compile_module
-    from plait.formats.onnx.importer import import_proto, open_model
+    from plait.compiler.pipeline import compile_module
+    from plait.frontends.onnx.importer import import_proto, open_model
+    from plait.tools import sample_inputs
+    from plait.tools.verify.engines import OnnxRuntime, Reference, Subject
+    from plait.tools.verify.inquiry import inquire
+    from plait.tools.verify.pieces import Cutter
+    from plait.tools.verify.search import Search
 
     if is_tflite(content := rereadable(locate(model).path)):
         raise UnsupportedError(
@@ -85,12 +85,12 @@ def _report(
         )
     proto, folder = open_model(content)
     module = import_proto(proto, folder)
-    feeds.check_comparable(module)
+    sample_inputs.check_comparable(module)
     for source in module.sources:
         if source.op_type.startswith(_RANDOM):
             raise UnsupportedError(f"node {source} draws random numbers, so no two runs agree")
-    tensors = feeds.feeds_for(module, shapes, inputs)
-    feeds.named_sizes(module.graph, tensors)  # Refuses bad shapes in the user's own terms.
+    tensors = sample_inputs.feeds_for(module, shapes, inputs)
+    sample_inputs.named_sizes(module.graph, tensors)  # Refuses bad shapes in the user's own terms.
 
     oracle = Reference(folder) if against == "reference" else OnnxRuntime(folder, options.threads)
     with Model(compile_module(module, options).program) as real:

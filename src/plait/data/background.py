@@ -11,8 +11,8 @@ from time import perf_counter
 from typing import Any, Self
 
 from plait.data.node import discount
-from plait.data.stage import Scope, State, Stopped
-from plait.interrupts import Alarm
+from plait.data.stage import StageContext, State, Stopped
+from plait.support.interrupts import Alarm
 
 
 class Slot:
@@ -27,14 +27,14 @@ class Slot:
         self.error: BaseException | None = None  # `StopIteration` is the end.
 
 
-class Crew(ABC):
+class StageThreads(ABC):
     """Threads start as work for them turns up, and leave when the tuner wants fewer.
 
     An interrupt of the consumer may leave any count here wrong. It also ends the iteration, and
     `stop` relies on none of them.
     """
 
-    def __init__(self, scope: Scope) -> None:
+    def __init__(self, scope: StageContext) -> None:
         self._run, self.node, self.lock = scope.run, scope.node, scope.run.lock
         self._wake_ups: SimpleQueue[None] = SimpleQueue()  # Each is for one idle thread.
         self._arrival = Alarm()

@@ -11,7 +11,7 @@ import xxhash
 
 from plait.data.stage import Stage, State
 from plait.data.stages.sources import Unreplayable
-from plait.errors import InputError, UnsupportedError
+from plait.support.errors import InputError, UnsupportedError
 
 # It covers the stages' identities, their states, and the order that a shuffle's seed gives.
 VERSION = 1

@@ -20,8 +20,8 @@ from plait.data.settings import (
 from plait.data.stage import Described, Stage
 from plait.data.stages import batching, mapping, nesting, selection, shuffle, sources
 from plait.data.stages.sources import Paths
-from plait.errors import InputError
-from plait.options import whole
+from plait.support.errors import InputError
+from plait.support.options import whole
 
 
 def from_items(items: Iterable[Any]) -> Dataset:

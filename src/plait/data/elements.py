@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.npyio import NpzFile
 
-from plait.errors import InputError
+from plait.support.errors import InputError
 
 _NUMERIC = (np.ndarray, np.generic, int, float, complex, list)
 # Asking these spares the slow question whether something is a `Mapping`.

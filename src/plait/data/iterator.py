@@ -10,15 +10,15 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any, Self
 
-from plait.allowance import available_memory
 from plait.data import checkpoint
-from plait.data.node import Node
+from plait.data.node import StageNode
 from plait.data.settings import Settings
-from plait.data.stage import Item, Run, Scope, Stage, State, Stopped, close_items, position
+from plait.data.stage import Item, Run, Stage, StageContext, State, Stopped, close_items, position
 from plait.data.stats import Stats, stats_of
 from plait.data.tuning.tuner import Tuner
-from plait.errors import PlaitError
-from plait.interrupts import Finalizer, shielded
+from plait.support.errors import PlaitError
+from plait.support.interrupts import Finalizer, shielded
+from plait.support.resources import available_memory
 
 # How long closing waits for calls of the user's functions, which nothing can interrupt.
 _PARTING_SECONDS = 0.5
@@ -29,13 +29,13 @@ class _Iteration:
 
     def __init__(self, stage: Stage, settings: Settings, seed: int, state: State) -> None:
         self.run = run = Run(seed, settings.ram_budget or available_memory() / 2)
-        self.root, self.consumer = run.node(stage), Node("consumer", None, run.alarm.ring)
+        self.root, self.consumer = run.node(stage), StageNode("consumer", None, run.alarm.ring)
         self.tuner = Tuner(run, self.root, self.consumer, settings)
         self.state, self.given = state, float(position(state))
         self.taking, self.owner, self.failure = threading.RLock(), os.getpid(), ""
         shut_down = partial(_shut_down, run, self.tuner, self.owner)
         self.finalizer = Finalizer(self, shut_down, 2 * _PARTING_SECONDS)
-        self._items = Scope(run, stage, self.root).open(state)
+        self._items = StageContext(run, stage, self.root).open(state)
         self._left_at: tuple[float, float, int] | None = None
 
     def take(self) -> Item:

@@ -40,15 +40,15 @@ class Knobs:
     is_remote: bool = False  # Whether it computes in other processes.
 
 
-class Node:
+class StageNode:
     """All the openings of one stage share it: one for each epoch, say."""
 
     def __init__(self, label: str, knobs: Knobs | None, alarm: Callable[[], None]) -> None:
         self.label, self.knobs, self._alarm = label, knobs, alarm
         self.threads = (knobs and knobs.threads) or 0
         self.buffer = knobs.buffer if knobs and knobs.buffer is not None else 1
-        self.input: Node | None = None
-        self.inner: dict[Hashable, Node] = {}  # The datasets that its function returns.
+        self.input: StageNode | None = None
+        self.inner: dict[Hashable, StageNode] = {}  # The datasets that its function returns.
         self.ratio: float | None = None  # Elements consumed for each one made, if that is fixed.
         self.made = self.delivered = 0
         self.wall = self.cpu = self.remote_cpu = 0.0
@@ -98,10 +98,10 @@ class Node:
         growth = self.input.size / self.source_size if self.input and self.source_size else 0
         return max(self.footprint, self.size * growth)
 
-    def children(self) -> list[Node]:
+    def children(self) -> list[StageNode]:
         return [*filter(None, [self.input]), *self.inner.copy().values()]
 
-    def tree(self) -> Iterator[Node]:
+    def tree(self) -> Iterator[StageNode]:
         """Each after those that feed it."""
         for child in self.children():
             yield from child.tree()

@@ -14,19 +14,19 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from plait.backends.watch import UNWATCHED, Watch
-from plait.data.node import Node, discount
+from plait.data.node import StageNode, discount
 from plait.data.stage import Stopped
 from plait.data.stages.function import Function
-from plait.errors import BackendError, InputError, warn
-from plait.interrupts import reraise_interrupt, shielded
-from plait.ordering import stateful_calls
-from plait.processes.process import Lost, Process
-from plait.processes.shared import SharedMemory
+from plait.support.call_context import UNLIMITED, CallContext
+from plait.support.errors import BackendError, InputError, warn
+from plait.support.interrupts import reraise_interrupt, shielded
+from plait.support.processes.process import Lost, Process
+from plait.support.processes.shared import SharedMemory
+from plait.support.stateful_calls import stateful_calls
 
 
 class Processes:
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: StageNode) -> None:
         self._node, self._is_closed = node, False
         self._idle: list[Process] = []
         # With the function that each has.
@@ -88,7 +88,7 @@ class Processes:
 
     def _ask(self, process: Process, method: str, argument: Any, tensors: Sequence[Any]) -> Any:
         try:
-            answer, results, warnings = process.ask((method, argument), tensors, UNWATCHED)
+            answer, results, warnings = process.ask((method, argument), tensors, UNLIMITED)
         except Lost as cause:
             raise BackendError(f"the process that ran the function was lost: {cause}") from None
         for warning in warnings:
@@ -99,11 +99,15 @@ class Processes:
 class Applier:
     """What runs in each process."""
 
-    def load(self, _: Sequence[Any], watch: Watch, function: bytes) -> tuple[Any, Sequence[Any]]:
+    def load(
+        self, _: Sequence[Any], context: CallContext, function: bytes
+    ) -> tuple[Any, Sequence[Any]]:
         self._function: Callable[[Any], Any] = pickle.loads(function).call
         return None, ()
 
-    def apply(self, inputs: Sequence[Any], watch: Watch, form: Any) -> tuple[Any, Sequence[Any]]:
+    def apply(
+        self, inputs: Sequence[Any], context: CallContext, form: Any
+    ) -> tuple[Any, Sequence[Any]]:
         start, calls, failure = time.process_time(), stateful_calls.count, None
         try:
             # Copies, since the function may keep its argument or return it.

@@ -8,8 +8,8 @@ from enum import Enum
 from numbers import Real
 from typing import Any, Final, Literal, TypeAlias
 
-from plait.errors import InputError
-from plait.options import whole
+from plait.support.errors import InputError
+from plait.support.options import whole
 
 
 class Automatic(Enum):

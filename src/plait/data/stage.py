@@ -16,10 +16,10 @@ from operator import attrgetter
 from typing import Any, ClassVar, Protocol, TypeAlias
 
 from plait.data.elements import size_of
-from plait.data.node import Knobs, Node
+from plait.data.node import Knobs, StageNode
 from plait.data.settings import Cardinality
-from plait.interrupts import Alarm, in_background, reraise_interrupt
-from plait.ordering import stateful_calls
+from plait.support.interrupts import Alarm, in_background, reraise_interrupt
+from plait.support.stateful_calls import stateful_calls
 
 # How many elements a stage has given, and the rest of its state. None is its start.
 State: TypeAlias = Any
@@ -58,7 +58,7 @@ class Stage(ABC):
     rereads: ClassVar[bool] = False
 
     @abstractmethod
-    def items(self, scope: Scope, state: Any) -> Iterator[Item]:
+    def items(self, scope: StageContext, state: Any) -> Iterator[Item]:
         """Go on from one of the states that it has yielded, or from None."""
 
     @property
@@ -120,7 +120,7 @@ class Run:
         self.alarm = Alarm()  # Wakes the tuner.
         self.backgrounds: set[Background] = set()
         self.threads: list[threading.Thread] = []
-        self.resources: dict[Node, Any] = {}  # Each has `close`.
+        self.resources: dict[StageNode, Any] = {}  # Each has `close`.
 
     def start(self, thread: threading.Thread, on_failure: Callable[[RuntimeError], None]) -> None:
         """Start it soon, unless the run is closed by then."""
@@ -136,7 +136,7 @@ class Run:
 
         in_background(start)
 
-    def keep_in_turn(self, node: Node) -> None:
+    def keep_in_turn(self, node: StageNode) -> None:
         """Take a stage's threads out of the tuner's hands, and leave it none."""
         with self.lock:
             assert node.knobs
@@ -148,12 +148,12 @@ class Run:
         if self.buffered > self.most_buffered:
             self.most_buffered = self.buffered
 
-    def node(self, stage: Stage, in_lane: bool = False) -> Node:
+    def node(self, stage: Stage, in_lane: bool = False) -> StageNode:
         """The lanes of an `interleave` are what runs in parallel, and not the stages in them."""
         knobs = stage.knobs
         if in_lane and knobs and knobs.threads is None:
             knobs = replace(knobs, threads=0)
-        node = Node(stage.label, knobs, self.alarm.ring)
+        node = StageNode(stage.label, knobs, self.alarm.ring)
         node.ratio, node.input = (
             stage.ratio,
             self.node(stage.input, in_lane) if stage.input else None,
@@ -162,16 +162,16 @@ class Run:
 
 
 @dataclass(frozen=True)
-class Scope:
+class StageContext:
     """One opening of a stage."""
 
     run: Run
     stage: Stage
-    node: Node
+    node: StageNode
     epoch: tuple[int, ...] = ()  # Which turn this is of each `repeat` and `flat_map` around it.
     in_order: bool = False  # Whether a later stage relies on the order, whatever `ordered` says.
     is_sharded: bool = False  # Whether other processes must get the same order, too.
-    outer: tuple[Node, ...] = ()  # The inputs of the `flat_map` and `interleave` around it.
+    outer: tuple[StageNode, ...] = ()  # The inputs of the `flat_map` and `interleave` around it.
     in_lane: bool = False
     is_brief: bool = False  # Only an element or two are wanted, so nothing should read ahead.
     opened: list[Any] = field(default_factory=list)  # Generators, which end with this opening.

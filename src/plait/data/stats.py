@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from plait.data.node import Node
+from plait.data.node import StageNode
 from plait.data.stage import Run
 from plait.data.tuning.estimates import consumed
-from plait.tables import size, table
+from plait.support.text_tables import size, table
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Stats:
         return f"{table(titles, map(row, self.stages))}\n{held}{ending}"
 
 
-def stats_of(run: Run, root: Node, consumer: Node) -> Stats:
+def stats_of(run: Run, root: StageNode, consumer: StageNode) -> Stats:
     stages, seen = [], Counter[str]()
     for stage in _stages(root, 1):
         seen[stage.name] += 1
@@ -71,7 +71,7 @@ def stats_of(run: Run, root: Node, consumer: Node) -> Stats:
     return Stats(tuple(stages), bottleneck, max(round(run.buffered), 0), round(run.most_buffered))
 
 
-def _stages(node: Node, times: float) -> Iterator[StageStats]:
+def _stages(node: StageNode, times: float) -> Iterator[StageStats]:
     for child in node.children():
         yield from _stages(child, times * consumed(node, child))
     count, parallelism = max(node.made, 1), max(node.threads, 1)

@@ -2,8 +2,8 @@
 
 from plait.ir.checks import Check, Needs
 from plait.ir.dims import Dim, Poly, Shape, Sizes
-from plait.ir.graph import Batching, Graph, Module, Node, Value
-from plait.ir.op import Op
+from plait.ir.graph import Graph, Node, Op, Value
+from plait.ir.module import Batching, Module
 from plait.ir.printer import show
 from plait.ir.source import Source, Sources, describe
 from plait.ir.types import BOOL, BOX, F32, F64, I32, I64, Array, Declared, DType, TensorType

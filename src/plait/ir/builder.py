@@ -9,8 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from plait.ir.checks import Check, Needs
-from plait.ir.graph import Graph, Node, Value
-from plait.ir.op import Op
+from plait.ir.graph import Graph, Node, Op, Value
 from plait.ir.source import Merger, Sources
 from plait.ir.tally import Tally
 from plait.ir.types import TensorType

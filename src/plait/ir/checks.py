@@ -6,11 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import zip_longest
 
-from plait.errors import ModelError
 from plait.ir import dims, elements
 from plait.ir.dims import Dim, Shape, Sizes
 from plait.ir.source import Sources, describe
 from plait.ir.types import TensorType
+from plait.support.errors import ModelError
 
 _KINDS = {"b": "boolean", "i": "signed integer", "u": "unsigned integer", "f": "floating-point"}
 

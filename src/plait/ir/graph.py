@@ -1,4 +1,4 @@
-"""Values, nodes and graphs, in SSA form.
+"""Ops, values, nodes and graphs, in SSA form. `plait.ops` defines the ops themselves.
 
 A graph is whatever its outputs depend on. Nodes point only at their inputs, so dead code is
 gone as soon as nothing points at it, and a pass makes a new graph without harming the old one.
@@ -6,18 +6,81 @@ gone as soon as nothing points at it, and a pass makes a new graph without harmi
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self, TypeVar, cast
 
 from plait.ir import dims
-from plait.ir.checks import Check
-from plait.ir.dims import Shape
-from plait.ir.op import Op
-from plait.ir.source import Merger, Sources, Wiring
-from plait.ir.types import Array, Declared, DType, TensorType
+from plait.ir.checks import Check, Needs
+from plait.ir.dims import Poly, Shape, Sizes
+from plait.ir.source import Merger, Sources, describe
+from plait.ir.types import Array, DType, TensorType
+from plait.support.errors import UnsupportedError
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Op(ABC):
+    """An operation and its attributes. Equal ops on equal inputs give equal results."""
+
+    @abstractmethod
+    def infer(
+        self, need: Needs, *inputs: Any, **kwargs: Any
+    ) -> TensorType | tuple[TensorType, ...]:
+        """Check the inputs' types, and give the type of each result."""
+
+    def result_types(self, need: Needs, *inputs: TensorType) -> tuple[TensorType, ...]:
+        inferred = self.infer(need, *inputs)
+        types = inferred if isinstance(inferred, tuple) else (inferred,)
+        for type_ in types:
+            if type_.is_too_large:
+                raise UnsupportedError(f"{describe(need.sources)}: {type_} is too large a tensor")
+        return types
+
+    def specialise(self, sizes: Sizes) -> Self:
+        """This op with numbers in place of the symbolic dimensions among its attributes."""
+        return _substitute(self, sizes)
+
+    @property
+    def is_static(self) -> bool:
+        return not self.symbols
+
+    @property
+    def symbols(self) -> set[str]:
+        """The symbols among its attributes."""
+        found: set[str] = set()
+
+        def note(dim: Poly) -> int:
+            found.update(dims.symbols(dim))
+            return 0
+
+        _substitute(self, note)
+        return found
+
+    @property
+    def regions(self) -> tuple[Graph, ...]:
+        """The graphs inside it: a loop's body, or the branches of a choice."""
+        return ()
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__
+
+
+def _substitute(value: T, evaluate: Callable[[Poly], int]) -> T:
+    result: Any = value
+    if isinstance(value, Poly):
+        result = evaluate(value)
+    elif isinstance(value, tuple):
+        result = tuple(_substitute(item, evaluate) for item in value)
+    elif is_dataclass(value):
+        changes = {f.name: _substitute(getattr(value, f.name), evaluate) for f in fields(value)}
+        result = replace(result, **changes)
+    return cast(T, result)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -158,27 +221,3 @@ def _from_rows(
         values += Node(op, tuple(values[number] for number in reads), types, sources).outputs
     inputs, outputs, definitions = (tuple(values[number] for number in each) for each in ends)
     return Graph(inputs, outputs, checks, definitions)
-
-
-@dataclass(frozen=True)
-class Batching:
-    """The axis along which each input and output has its rows, of which none affects another."""
-
-    inputs: tuple[int | None, ...]
-    outputs: tuple[int | None, ...]
-    fixed: int | None  # The one number of rows that the graph takes, if it takes only one.
-    basis: str  # Why that is believed.
-
-
-@dataclass(frozen=True)
-class Module:
-    """A whole model: its graph, whose inputs are named, and the names of its outputs."""
-
-    graph: Graph
-    output_names: tuple[str, ...]
-    declared: Mapping[str, Declared] = field(default_factory=dict)
-    sources: Sources = ()  # All the model's nodes, those in regions too.
-    wiring: tuple[Wiring, ...] = ()  # Of the nodes that the outputs need, in an order that can run.
-    # The first values of what it keeps between calls. The graph takes them after its named inputs,
-    # and gives their successors after its named outputs.
-    state: tuple[Array, ...] = ()

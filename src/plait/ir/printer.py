@@ -6,9 +6,8 @@ import os
 from dataclasses import fields
 from pathlib import Path
 
-from plait.errors import InputError
-from plait.ir.graph import Graph, Value
-from plait.ir.op import Op
+from plait.ir.graph import Graph, Op, Value
+from plait.support.errors import InputError
 
 
 def show(graph: Graph) -> str:

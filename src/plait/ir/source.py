@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple, TypeAlias, TypeVar
 
-from plait.tables import printable
+from plait.support.text_tables import printable
 
 T = TypeVar("T")
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from plait.errors import UnsupportedError
-from plait.limits import MAX_NESTING, MAX_OPS, MAX_REGIONS
+from plait.support.errors import UnsupportedError
+from plait.support.limits import MAX_NESTING, MAX_OPS, MAX_REGIONS
 
 _STANDARD_LEVELS = 4
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from plait.ir import dims
 from plait.ir.dims import Dim, Shape
-from plait.limits import MAX_FOOTPRINT, MAX_RANK
+from plait.support.limits import MAX_FOOTPRINT, MAX_RANK
 
 Array: TypeAlias = np.ndarray[Any, Any]
 DType: TypeAlias = np.dtype[Any]

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from plait.ir.checks import Needs
-from plait.ir.graph import Graph
-from plait.ir.op import Op
+from plait.ir.graph import Graph, Op
 from plait.ir.types import TensorType
 
 Inferred = dict[tuple[Op, tuple[TensorType, ...]], tuple[TensorType, ...]]

@@ -11,10 +11,10 @@ from plait.ops.elementwise import Elementwise
 from plait.ops.indexing import Gather, GatherElements, GatherND, ScatterElements
 from plait.ops.matmul import MatMul
 from plait.ops.movement import Concat, Expand, Pad, Slice, Transpose
+from plait.ops.nms import Suppress
 from plait.ops.reduce import Reduce
 from plait.ops.resize import Resample
 from plait.ops.selection import ArgSort
-from plait.ops.suppression import Suppress
 from plait.ops.trees import TreeEnsemble
 from plait.ops.window import Filtering, Pool
 

@@ -7,6 +7,7 @@ have become a tuple of dimensions by the time that a Reshape asks for its target
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Self, TypeAlias
 
 import numpy as np
@@ -27,14 +28,13 @@ from plait.ir import (
 )
 from plait.ir.builder import SMALL, GraphBuilder
 from plait.ir.checks import ShapeError
-from plait.limits import require_memory
 from plait.ops import elementwise as ew
-from plait.ops.counter import Counter
 from plait.ops.generators import Extents
 from plait.ops.host import HostOp, ReadSizes
 from plait.ops.indexing import IndexOutOfRange
 from plait.ops.movement import Reshape, Transpose
 from plait.ops.primitive import Primitive
+from plait.support.limits import require_memory
 
 Operand: TypeAlias = Value | float
 
@@ -53,6 +53,14 @@ def _wraps(elements: Array, dtype: DType) -> bool:
         return False
     limits = np.iinfo(dtype)
     return any(not limits.min <= n <= limits.max for n in elements.flat if isinstance(n, int))
+
+
+@dataclass(frozen=True)
+class Counter:
+    """Set on a body's builder, it lets slices assume that the loop ends in time."""
+
+    value: Value
+    safe_iterations: list[Dim]  # Each slice that does so adds for how many iterations it is whole.
 
 
 class Builder(GraphBuilder):

@@ -16,7 +16,7 @@ from plait.ir import BOOL, BOX, I64, Array, Dim, Graph, TensorType, Value, dims
 from plait.ir.checks import ShapeError
 from plait.ops.builder import Builder
 from plait.ops.elementwise import And, Less, Not
-from plait.ops.host import Call, HostOp
+from plait.ops.host import HostCall, HostOp
 from plait.ops.movement import Slice
 
 T = TypeVar("T")
@@ -245,7 +245,7 @@ def _forbid(b: Builder, condition: Value, error: ShapeError) -> None:
 def _scalar(b: Builder, value: Value, kind: str) -> Value:
     if value.type == BOX:
         return b.host(
-            Call(
+            HostCall(
                 (TensorType(BOOL if kind == "b" else I64, ()),), label="Scalar", function=_unboxed
             ),
             value,

@@ -1,31 +1,18 @@
 """Slices that move with a loop's counter, as in `x[i : i + 1]`.
 
 A slice is cut short at the end of its axis, so data decides its size, and that would keep the loop
-on the host. But such a slice is whole for a number of trips that is known beforehand. A loop that
+on the host. But such a slice is whole for a number of iterations that is known beforehand. A loop that
 runs no longer can gather a fixed size, and only one that does needs the general form.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
-
-from plait.ir import I64, Dim, Value
+from plait.ir import I64, Value
+from plait.ops.builder import Builder
 from plait.ops.elementwise import Add, Mul
 from plait.ops.generators import Iota
 from plait.ops.indexing import Gather
 from plait.ops.movement import Reshape
-
-if TYPE_CHECKING:
-    from plait.ops.builder import Builder
-
-
-@dataclass(frozen=True)
-class Counter:
-    """Set on a body's builder, it lets slices assume that the loop ends in time."""
-
-    value: Value
-    safe_trips: list[Dim]  # Each slice that does so adds for how many trips it is whole.
 
 
 def slice_at_counter(b: Builder, x: Value, axis: int, start: Value, end: Value) -> Value | None:
@@ -38,7 +25,7 @@ def slice_at_counter(b: Builder, x: Value, axis: int, start: Value, end: Value) 
     (pace, offset), (end_pace, end_offset) = first, last
     if not (pace == end_pace > 0 and 0 <= offset < end_offset < 2**31):
         return None
-    counter.safe_trips.append((x.shape[axis] - end_offset) // pace + 1)
+    counter.safe_iterations.append((x.shape[axis] - end_offset) // pace + 1)
     positions = b.add(b.apply(Iota(end_offset - offset)), b.reshape(start, ()))
     return b.apply(Gather(axis), x, positions)
 

@@ -28,7 +28,7 @@ class ReadSizes(HostOp):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Call(HostOp):
+class HostCall(HostOp):
     """A Python function of arrays and boxes, which gives a sequence of results and changes nothing.
 
     It raises `ValueError` or `IndexError` for inputs that it cannot take.
@@ -39,7 +39,7 @@ class Call(HostOp):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Opaque(Call):
+class Opaque(HostCall):
     """An operator that has no lowering to the IR. It counts as running on the reference backend."""
 
     reason: str = field(repr=False)

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import sys
 
-from plait import real_onnxruntime
-from plait.errors import InputError
 from plait.ort import capi
 from plait.ort.binding import IOBinding
 from plait.ort.description import ModelMetadata, NodeArg
@@ -19,6 +17,8 @@ from plait.ort.options import (
 from plait.ort.providers import get_all_providers, get_available_providers, get_device
 from plait.ort.session import InferenceSession
 from plait.ort.values import OrtValue
+from plait.support import real_onnxruntime
+from plait.support.errors import InputError
 
 # The release whose interface this follows. Libraries compare it with the oldest that they support.
 __version__ = "1.32.0"

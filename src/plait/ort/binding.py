@@ -7,11 +7,11 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from plait.errors import InputError
 from plait.ir import Array
 from plait.ort.description import NodeArg
 from plait.ort.providers import check_device
 from plait.ort.values import OrtValue, array_at, content_of, outline
+from plait.support.errors import InputError
 
 
 class Described(Protocol):

@@ -9,16 +9,16 @@ from pathlib import Path
 
 import onnx
 
-from plait.allowance import MAX_THREADS
-from plait.cache.folder import key_of
-from plait.errors import InputError
-from plait.formats.onnx.importer import import_proto, open_model
-from plait.options import Options
-from plait.origin import Origin
+from plait.frontends.onnx.importer import import_proto, open_model
+from plait.loading.compile_cache import obtain
+from plait.loading.model_source import ModelSource
 from plait.ort.options import Edits, SessionOptions
 from plait.ort.values import outline
-from plait.reuse import obtain
 from plait.runtime.program import Program
+from plait.support.cache_folder import key_of
+from plait.support.errors import InputError
+from plait.support.options import Options
+from plait.support.resources import MAX_THREADS
 
 # Where the model keeps its external data, if not beside its file.
 _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
@@ -35,7 +35,9 @@ def load(
             warnings.warn(f"Plait ignores {setting}, and writes no file", stacklevel=3)
 
     asked, edits = options.intra_op_num_threads, options._edits
-    origin = Origin.of(source, Options.of(threads=min(asked, MAX_THREADS) if asked > 0 else None))
+    origin = ModelSource.of(
+        source, Options.of(threads=min(asked, MAX_THREADS) if asked > 0 else None)
+    )
     model, folder = open_model(origin.source)
     origin.check_unchanged()
     # Weights from elsewhere would have to be hashed too.

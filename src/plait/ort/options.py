@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 
-from plait.errors import InputError, UnsupportedError
 from plait.ir import Array
 from plait.ort.values import OrtValue
+from plait.support.errors import InputError, UnsupportedError
 
 
 class GraphOptimizationLevel(IntEnum):

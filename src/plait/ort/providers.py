@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
-from plait.errors import InputError, UnsupportedError
+from plait.support.errors import InputError, UnsupportedError
 
 CPU = "CPUExecutionProvider"
 

@@ -8,13 +8,13 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from plait.backends.watch import UNWATCHED, Watch
-from plait.errors import InputError, PlaitError
 from plait.ort.binding import IOBinding
 from plait.ort.description import ModelMetadata, NodeArg, metadata_of, node_arg
 from plait.ort.options import RunOptions, SessionOptions
 from plait.ort.providers import CPU, ProviderOptions, Providers, check_providers
 from plait.ort.values import OrtValue, content_of
+from plait.support.call_context import UNLIMITED, CallContext
+from plait.support.errors import InputError, PlaitError
 
 
 class FeedError(InputError, ValueError):
@@ -69,11 +69,11 @@ class InferenceSession:
         except KeyError as error:
             names = list(self.__positions)
             raise InputError(f"there is no output {error}; the model has {names}") from None
-        watch = UNWATCHED if run_options is None else _watch(run_options)
+        context = UNLIMITED if run_options is None else _context(run_options)
         if isinstance(input_feed, Mapping):
             input_feed = {name: content_of(value) for name, value in input_feed.items()}
         try:
-            results = self.__program.run(input_feed, watch)
+            results = self.__program.run(input_feed, context)
         except InputError as error:
             raise FeedError(*error.args) from None
         return [results[index] for index in wanted or self.__every]
@@ -155,7 +155,7 @@ class InferenceSession:
         return ""
 
 
-def _watch(options: RunOptions) -> Watch:
-    watch = Watch(cancelled=lambda: options.terminate)
-    watch.check()  # A short call might finish without looking.
-    return watch
+def _context(options: RunOptions) -> CallContext:
+    context = CallContext(cancelled=lambda: options.terminate)
+    context.check()  # A short call might finish without looking.
+    return context

@@ -10,10 +10,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from plait.errors import InputError
 from plait.ir import Array, DType
 from plait.ort.description import element_code, tensor_type_name
 from plait.ort.providers import check_device
+from plait.support.errors import InputError
 
 
 class OrtValue:
@@ -125,7 +125,7 @@ def outline(value: Any) -> str:
 
 def _dtype(element_type: Any) -> DType:
     """From a NumPy type, or from one of ONNX's codes."""
-    from plait.formats.onnx import files
+    from plait.frontends.onnx import files
 
     if isinstance(element_type, int):
         return files.element_type(element_type)

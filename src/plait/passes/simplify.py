@@ -8,13 +8,13 @@ import numpy as np
 
 from plait import ops
 from plait.ir import BOOL, Op, Shape, Value, dims, elements
-from plait.limits import MAX_FOLDED_FROM_FEW, MAX_FOLDED_FROM_PARTS
 from plait.ops import Builder
 from plait.ops.integer import IntegerConv
 from plait.ops.quantise import Dequantise
 from plait.passes import widen
 from plait.passes.patterns import const, op, scalar, var
 from plait.passes.rewrite import rule
+from plait.support.limits import MAX_FOLDED_FROM_FEW, MAX_FOLDED_FROM_PARTS
 
 x = var("x")
 

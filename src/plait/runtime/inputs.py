@@ -9,10 +9,10 @@ from typing import Any, Literal
 import numpy as np
 
 from plait.backends.accelerator import Resident, on_host
-from plait.errors import InputError
 from plait.ir import BOX, Array, Check, Declared, DType, Sizes, TensorType, dims, elements
 from plait.ops import Cast
-from plait.tables import printable
+from plait.support.errors import InputError
+from plait.support.text_tables import printable
 
 # The kinds of element that may be given for floats and for complex numbers.
 _CONVERTIBLE = {"f": "biuf", "c": "biufc"}

@@ -9,10 +9,10 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from plait.errors import InputError
 from plait.ir import BOX, Array, Batching, Check, Module
 from plait.runtime.inputs import TensorSpec, as_boxed_input, as_input, bind_sizes, spec_of
 from plait.runtime.sizes import Symbols
+from plait.support.errors import InputError
 
 T = TypeVar("T")
 # Of each input. What is not an array has none.

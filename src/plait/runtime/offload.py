@@ -11,17 +11,17 @@ from typing import Any
 import numpy as np
 
 from plait.backends.accelerator import REPLICA, Accelerator, DeviceFull, Resident, on_host
-from plait.backends.watch import Watch
-from plait.errors import InputError, reporting_memory
 from plait.ir import Array, Batching, DType
-from plait.options import Options
-from plait.plan.sharding import Cut, Sharding
+from plait.runtime.batching.shard_sizes import Cut, Sharding
+from plait.runtime.batching.shards import Shards
 from plait.runtime.interface import Interface
-from plait.runtime.machine import Runnable
 from plait.runtime.program import Program, shapes_of
-from plait.runtime.shards import Shards
 from plait.runtime.sizes import Symbols
-from plait.runtime.steps import RESIDENT
+from plait.runtime.vm.routine import Runnable
+from plait.runtime.vm.steps import RESIDENT
+from plait.support.call_context import CallContext
+from plait.support.errors import InputError, reporting_memory
+from plait.support.options import Options
 
 
 class _Rota:
@@ -75,23 +75,23 @@ class Offloaded(Program):
             feeds = {name: self._accelerator.adopt(name, x) or x for name, x in feeds.items()}
         return self.interface.read(feeds, state)
 
-    def _run(self, inputs: list[Any], watch: Watch) -> list[Any]:
+    def _run(self, inputs: list[Any], context: CallContext) -> list[Any]:
         while True:
             try:
-                return (self._run_resident if _any(inputs) else super()._run)(inputs, watch)
+                return (self._run_resident if _any(inputs) else super()._run)(inputs, context)
             except DeviceFull:
                 if not self._halve(inputs):
                     raise
             gc.collect()  # The error's frames hold tensors, in a cycle.
 
-    def _run_resident(self, inputs: list[Any], watch: Watch) -> list[Any]:
+    def _run_resident(self, inputs: list[Any], context: CallContext) -> list[Any]:
         device, named = self._accelerator, len(self.interface.outputs)
         with self._rota.turn(self._replicas(inputs)):
             way = self._ways.get(shapes_of(inputs), self._first_way)
             if isinstance(way, Shards):
-                results = way.run(self._call, inputs, watch, self._allocate)
+                results = way.run(self._call, inputs, context, self._allocate)
             else:
-                results = self._call(inputs, way.copy(), watch)
+                results = self._call(inputs, way.copy(), context)
             taken = list(inputs)
             for result in results[:named]:
                 taken.append(_distinct(result, taken))
@@ -103,14 +103,14 @@ class Offloaded(Program):
         self,
         inputs: Sequence[Any],
         symbols: Symbols,
-        watch: Watch,
+        context: CallContext,
         into: Sequence[Array | None] = (),
     ) -> list[Any]:
         with self._rota.turn(self._replicas(inputs)):
             if not _any(inputs):
-                return super()._call(inputs, symbols, watch, into)
+                return super()._call(inputs, symbols, context, into)
             symbols[RESIDENT] = True
-            results = super()._call(inputs, symbols, watch, into)
+            results = super()._call(inputs, symbols, context, into)
             return [self._accelerator.upload(x) if self._could_rise(x) else x for x in results]
 
     def _laid_out(self, inputs: Sequence[Any]) -> list[Any]:

@@ -11,18 +11,18 @@ from typing import Any
 import numpy as np
 
 from plait.backends.protocol import THREADS
-from plait.backends.watch import UNWATCHED, Watch
-from plait.errors import InputError, reporting_memory
 from plait.ir import Array, Batching, DType
-from plait.options import Options
-from plait.plan.sharding import Cut, Sharding
 from plait.runtime import timing
-from plait.runtime.cache import Lru
+from plait.runtime.batching.shard_sizes import Cut, Sharding
+from plait.runtime.batching.shards import TENSORS, Shards
 from plait.runtime.interface import Interface, Shapes
-from plait.runtime.machine import Runnable
-from plait.runtime.shards import TENSORS, Shards
+from plait.runtime.lru import Lru
 from plait.runtime.sizes import Symbols
-from plait.runtime.trace import Span
+from plait.runtime.vm.routine import Runnable
+from plait.runtime.vm.trace import Span
+from plait.support.call_context import UNLIMITED, CallContext
+from plait.support.errors import InputError, reporting_memory
+from plait.support.options import Options
 
 logger = logging.getLogger("plait.calls")
 
@@ -42,12 +42,15 @@ class Program:
         self._ways: Lru[Shapes, Symbols | Shards] = Lru()
 
     def run(
-        self, feeds: Mapping[str, Any], watch: Watch = UNWATCHED, state: Sequence[Array] = ()
+        self,
+        feeds: Mapping[str, Any],
+        context: CallContext = UNLIMITED,
+        state: Sequence[Array] = (),
     ) -> list[Any]:
-        if logger.isEnabledFor(logging.DEBUG) and not watch.probe:
-            return self._logged(feeds, watch, state)
+        if logger.isEnabledFor(logging.DEBUG) and not context.probe:
+            return self._logged(feeds, context, state)
         try:
-            return self._run(self._read(feeds, state), watch)
+            return self._run(self._read(feeds, state), context)
         except MemoryError:
             # Entered only here, since that takes a microsecond.
             with reporting_memory():
@@ -71,10 +74,10 @@ class Program:
         with reporting_memory():
             inputs = self._read(feeds, state)
             way = self._ways.get(shapes_of(inputs), self._first_way)
-            self._call(*_shard(way, inputs, 0), UNWATCHED)
-            self._call(*_shard(way, inputs, 0), UNWATCHED.probed(Span()))
+            self._call(*_shard(way, inputs, 0), UNLIMITED)
+            self._call(*_shard(way, inputs, 0), UNLIMITED.probed(Span()))
             shard, root = _shard(way, inputs, 0), Span()
-            results = self._call(*shard, UNWATCHED.probed(root))
+            results = self._call(*shard, UNLIMITED.probed(root))
         root.end, root.batch = time.perf_counter(), self._batch_facts(way)
         del results
         return root
@@ -85,17 +88,17 @@ class Program:
     def _read(self, feeds: Mapping[str, Any], state: Sequence[Array] = ()) -> list[Any]:
         return self.interface.read(feeds, state)
 
-    def _run(self, inputs: list[Any], watch: Watch) -> list[Any]:
+    def _run(self, inputs: list[Any], context: CallContext) -> list[Any]:
         way = self._ways.get(shapes_of(inputs), self._first_way)
         if isinstance(way, Shards):
-            return _owned(way.run(self._call, inputs, watch), _identities(inputs))
-        results = self._call(inputs, way.copy(), watch)
+            return _owned(way.run(self._call, inputs, context), _identities(inputs))
+        results = self._call(inputs, way.copy(), context)
         return _owned(results, _identities(inputs)) if self.routine.may_share else results
 
     def _warm_up(self, way: Symbols | Shards, inputs: list[Any]) -> None:
         for number in way.unlike_shards() if isinstance(way, Shards) else [0]:
             shard, symbols = _shard(way, inputs, number)
-            self.routine.warm_up(self._laid_out(shard), symbols, UNWATCHED)
+            self.routine.warm_up(self._laid_out(shard), symbols, UNLIMITED)
 
     def _batch_facts(self, way: Symbols | Shards) -> dict[str, Any]:
         interface, batching = self.interface, self.interface.batching
@@ -111,10 +114,10 @@ class Program:
         self,
         inputs: Sequence[Any],
         symbols: Symbols,
-        watch: Watch,
+        context: CallContext,
         into: Sequence[Array | None] = (),
     ) -> list[Any]:
-        return self.routine.run(self._laid_out(inputs), symbols, watch, into)
+        return self.routine.run(self._laid_out(inputs), symbols, context, into)
 
     def _laid_out(self, inputs: Sequence[Any]) -> list[Any]:
         """Row-major, but for those that are about to be copied into a backend's own layout."""
@@ -159,8 +162,8 @@ class Program:
     def _fastest(self, ways: Sequence[Symbols | Shards], inputs: Sequence[Any]) -> Symbols | Shards:
         def run(way: Symbols | Shards) -> object:
             if isinstance(way, Shards):
-                return way.run(self._call, inputs, UNWATCHED)
-            return self._call(inputs, way.copy(), UNWATCHED)
+                return way.run(self._call, inputs, UNLIMITED)
+            return self._call(inputs, way.copy(), UNLIMITED)
 
         start = time.perf_counter()
         run(ways[0])
@@ -170,9 +173,11 @@ class Program:
         seconds[0] /= timing.MARGIN
         return ways[min(seconds, key=seconds.__getitem__)]
 
-    def _logged(self, feeds: Mapping[str, Any], watch: Watch, state: Sequence[Array]) -> list[Any]:
+    def _logged(
+        self, feeds: Mapping[str, Any], context: CallContext, state: Sequence[Array]
+    ) -> list[Any]:
         root = Span(wants_kernels=False)
-        results = self.run(feeds, watch.probed(root), state)
+        results = self.run(feeds, context.probed(root), state)
         root.end = time.perf_counter()
         logger.debug("%(ms).3f ms" + _FACTS, root.summary())
         return results

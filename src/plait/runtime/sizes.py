@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from plait.errors import InputError
 from plait.ir import Check, Graph, Poly, Sizes, describe, dims
-from plait.limits import MAX_FOOTPRINT
-from plait.runtime.cache import Lru
+from plait.runtime.lru import Lru
+from plait.support.errors import InputError
+from plait.support.limits import MAX_FOOTPRINT
 
 # A routine shares one with the routines inside it. It grows as data decides sizes.
 Symbols: TypeAlias = dict[str, int]

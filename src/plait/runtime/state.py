@@ -12,10 +12,10 @@ import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from plait.backends.watch import Watch
 from plait.ir import Array
-from plait.ordering import stateful_calls
 from plait.runtime.program import Program
+from plait.support.call_context import CallContext
+from plait.support.stateful_calls import stateful_calls
 
 
 class State:
@@ -25,11 +25,13 @@ class State:
         self._turn = threading.Lock()
         _all.add(self)
 
-    def advance(self, program: Program, feeds: Mapping[str, Any], watch: Watch) -> list[Any]:
+    def advance(
+        self, program: Program, feeds: Mapping[str, Any], context: CallContext
+    ) -> list[Any]:
         """The outputs of one call. Only one that succeeds moves the state."""
         stateful_calls.count += 1
-        with watch.turn(self._turn):
-            results, count = program.run(feeds, watch, self.values), len(self.values)
+        with context.turn(self._turn):
+            results, count = program.run(feeds, context, self.values), len(self.values)
             self.values = results[-count:]
         return results[:-count]
 

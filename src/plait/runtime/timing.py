@@ -13,10 +13,10 @@ from typing import TypeVar
 import numpy as np
 
 from plait.backends.device import HOST, Device
-from plait.backends.watch import Watch
 from plait.ir import DType
-from plait.runtime.steps import ClusterStep
-from plait.runtime.trace import Span
+from plait.runtime.vm.steps import ClusterStep
+from plait.runtime.vm.trace import Span
+from plait.support.call_context import CallContext
 
 Key = TypeVar("Key")
 
@@ -54,11 +54,13 @@ def _repeat(run: Callable[[], object], seconds: float) -> list[float]:
     return [end - start for start, end in pairwise(marks)]
 
 
-def strand_seconds(run: Callable[[Watch], object], watch: Watch) -> dict[tuple[int, str], float]:
+def strand_seconds(
+    run: Callable[[CallContext], object], context: CallContext
+) -> dict[tuple[int, str], float]:
     """By strand and backend. Each runs amid the others, on the data that they really give it."""
     traces: list[dict[tuple[int, str], float]] = [defaultdict(float) for _ in range(_TRACES)]
     for seconds in traces:
-        run(watch.probed(root := Span(wants_kernels=False)))
+        run(context.probed(root := Span(wants_kernels=False)))
         for span in root.inner:
             if isinstance(step := span.step, ClusterStep):
                 seconds[step.strand, step.where] += span.seconds

@@ -1,6 +1,6 @@
 """Plait inside PyTorch: `torch.compile(model, backend="plait")`, which needs no import of this."""
 
-from plait.errors import BackendError
+from plait.support.errors import BackendError
 
 __all__ = ["Report", "explain"]
 

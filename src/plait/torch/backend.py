@@ -16,12 +16,12 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch._aot_autograd.utils import make_boxed_func
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
-from plait.errors import InputError, UnsupportedError, closest, warn
-from plait.formats.torch.scope import decompositions, source_of
+from plait.frontends.torch.scope import decompositions, source_of
 from plait.ir.source import listed
 from plait.model import load
-from plait.options import Options
-from plait.torch.division import Division
+from plait.support.errors import InputError, UnsupportedError, closest, warn
+from plait.support.options import Options
+from plait.torch.partition import Division
 from plait.torch.report import GraphReport, recorded
 from plait.torch.splice import spliced
 from plait.torch.weights import weights_of

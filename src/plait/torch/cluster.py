@@ -14,8 +14,8 @@ from dataclasses import dataclass
 
 import torch
 
-from plait.options import Options
-from plait.torch.piece import Compiled, Piece
+from plait.support.options import Options
+from plait.torch.piece import CompiledPiece, Piece
 from plait.torch.weights import Watched, are_still
 
 # A weight that has changed so often after a single call is an ordinary input from then on.
@@ -24,12 +24,12 @@ _FICKLE = 2
 
 @dataclass
 class _Packed:
-    run: Compiled
+    run: CompiledPiece
     weights: dict[int, Watched]  # By their positions among the reads.
     calls: int = 0
 
 
-class Cluster(torch.nn.Module):
+class ClusterModule(torch.nn.Module):
     def __init__(self, piece: Piece, are_weights: Sequence[bool], options: Options) -> None:
         super().__init__()
         self._piece, self._options = piece, options

@@ -12,7 +12,7 @@ import torch
 from torch import fx
 from torch.utils._pytree import tree_leaves
 
-from plait.formats.torch.sizes import expression_of
+from plait.frontends.torch.sizes import expression_of
 
 
 def example_size(size: Any) -> int:

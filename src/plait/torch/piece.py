@@ -15,16 +15,16 @@ import torch
 import xxhash
 from torch import fx
 
-from plait.cache.records import Encoder
-from plait.formats.torch.operators.operands import inverse
-from plait.formats.torch.scope import Scope, is_number, source_of
-from plait.formats.torch.sizes import Symbols
-from plait.formats.torch.tensors import array_of, tensor_of
+from plait.frontends.torch.operators.operands import inverse
+from plait.frontends.torch.scope import AtenScope, is_number, source_of
+from plait.frontends.torch.sizes import Symbols
+from plait.frontends.torch.tensors import array_of, tensor_of
 from plait.ir import BOOL, Module, TensorType, Value, dims
+from plait.loading.compile_cache import obtain
+from plait.loading.serialisation import Encoder
 from plait.ops import Builder
-from plait.options import Options
-from plait.reuse import obtain
 from plait.runtime.program import Program
+from plait.support.options import Options
 from plait.torch.ancestry import ancestry
 from plait.torch.layouts import dense_order, restrided, stride_order
 
@@ -36,7 +36,7 @@ class Piece:
     writes: Sequence[fx.Node]
     symbols: Symbols  # Of the whole graph, in the order in which a call gives their values.
 
-    def compiled(self, weights: Mapping[int, torch.Tensor], options: Options) -> Compiled:
+    def compiled(self, weights: Mapping[int, torch.Tensor], options: Options) -> CompiledPiece:
         """The `weights` replace the reads at their positions."""
         module = self._imported(weights, options.pin)
         words = {word for source in module.sources for word in source[:2]}
@@ -44,7 +44,7 @@ class Piece:
         digest = _digest(module) if options.cache_dir else ""
         program = obtain(digest, lambda: module, None, own).program
         names = {value.name for value in module.graph.inputs}
-        return Compiled(
+        return CompiledPiece(
             program,
             [(i, x.name, _order(x)) for i, x in enumerate(self.reads) if i not in weights],
             [(i, name) for i, name in enumerate(self.symbols) if name in names],
@@ -52,7 +52,7 @@ class Piece:
         )
 
     def _imported(self, weights: Mapping[int, torch.Tensor], pins: Mapping[str, str]) -> Module:
-        scope, inputs = Scope(b := Builder(), self.symbols, pins), []
+        scope, inputs = AtenScope(b := Builder(), self.symbols, pins), []
         for position, node in enumerate(self.reads):
             if position in weights:
                 scope.values[node] = scope.constant(weights[position])
@@ -83,7 +83,7 @@ class Piece:
 
 
 @dataclass(frozen=True)
-class Compiled:
+class CompiledPiece:
     program: Program
     tensors: Sequence[tuple[int, str, tuple[int, ...]]]  # Positions, names and orders of axes.
     sizes: Sequence[tuple[int, str]]

@@ -14,12 +14,12 @@ from torch import fx
 from torch.utils._pytree import tree_map_only
 from torch.utils.flop_counter import flop_registry
 
-from plait.errors import InputError
-from plait.formats.torch.registry import name_of
+from plait.frontends.torch.registry import name_of
+from plait.support.errors import InputError
 from plait.torch.layouts import example_size, examples
 
 if TYPE_CHECKING:
-    from plait.torch.division import Division
+    from plait.torch.partition import Division
 
 _ran: ContextVar[list[GraphReport] | None] = ContextVar("ran", default=None)
 

@@ -7,11 +7,11 @@ from collections.abc import Collection, Iterable, Iterator
 
 from torch import fx
 
-from plait.formats.torch.scope import is_number
-from plait.options import Options
+from plait.frontends.torch.scope import is_number
+from plait.support.options import Options
 from plait.torch.ancestry import ancestry
-from plait.torch.cluster import Cluster
-from plait.torch.division import Division
+from plait.torch.cluster import ClusterModule
+from plait.torch.partition import Division
 from plait.torch.piece import Piece
 
 
@@ -58,7 +58,7 @@ def spliced(division: Division, weights: Collection[fx.Node], options: Options) 
             continue
         written = [node for node in crossing if home(node) == number]
         piece = Piece(group.nodes, read, written, division.symbols)
-        cluster = Cluster(piece, [node in weights for node in read], options)
+        cluster = ClusterModule(piece, [node in weights for node in read], options)
         division.module.add_module(name := f"plait_{number}", cluster)
         call = new.call_module(name, (list(map(outside, read)), sizes))
         for position, node in enumerate(written):

@@ -14,8 +14,8 @@ import xxhash
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
-from plait.backends.cpu.pool import openmp_entry
-from plait.formats.torch.tensors import array_of
+from plait.backends.cpu.thread_pool import openmp_entry
+from plait.frontends.torch.tensors import array_of
 
 _CHUNK_BYTES = 4 << 20
 _MEMBER = CFUNCTYPE(None)

@@ -15,8 +15,8 @@ import plait
 from plait.backends.cpu import executable
 from plait.backends.cpu.memory import Weights
 from plait.backends.device import HOST
-from plait.backends.memory import Blocks
-from plait.runtime import arena
+from plait.runtime.vm import arena
+from plait.support.host_memory import Blocks
 from tests.models import model, noise
 
 _mprotect = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int)(

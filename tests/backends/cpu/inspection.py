@@ -4,9 +4,9 @@ from plait.backends import cpu
 from plait.backends.cpu import CpuBackend, machine_code
 from plait.backends.cpu.dsl import module_text
 from plait.backends.cpu.target import TARGETS
-from plait.compiler import Compiler
-from plait.formats.onnx import import_model
-from plait.options import Options
+from plait.compiler.pipeline import Compiler
+from plait.frontends.onnx import import_model
+from plait.support.options import Options
 from tests.models import model
 
 

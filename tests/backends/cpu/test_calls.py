@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 import plait
-from plait.backends.cpu import jit, pool
+from plait.backends.cpu import jit, thread_pool
 from plait.backends.cpu.dsl import Function
 from tests.models import model, noise
 
@@ -40,8 +40,8 @@ def test_a_new_shape_generates_no_code(monkeypatch):
 
 
 def test_a_run_is_one_native_call(monkeypatch):
-    loaded, calls, native = plait.load(SOURCE), [], pool.shared_pool()._run
-    monkeypatch.setattr(pool.shared_pool(), "_run", lambda *a: calls.append(a) or native(*a))
+    loaded, calls, native = plait.load(SOURCE), [], thread_pool.shared_pool()._run
+    monkeypatch.setattr(thread_pool.shared_pool(), "_run", lambda *a: calls.append(a) or native(*a))
     loaded(noise(500, 96))
     assert len(calls) == 1
 
@@ -114,7 +114,7 @@ assert np.array_equal(m(x), before)
 
 def test_closing_frees_the_code_at_once(monkeypatch):
     libraries, init = [], jit.Library.__init__
-    pool.shared_pool()
+    thread_pool.shared_pool()
     monkeypatch.setattr(
         jit.Library, "__init__", lambda s, *a: libraries.append(weakref.ref(s)) or init(s, *a)
     )

@@ -68,7 +68,7 @@ def test_an_image_stays_channels_last_when_it_is_gathered():
     )
     tensors = {"x": "float32[1, 16, 9, 9]", "W": noise(16, 16, 3, 3)}
     found = kernels(text, **tensors)
-    assert found[found.index("product") :][:4] == ["product", "gather", "gather", "product"]
+    assert found[found.index("gemm") :][:4] == ["gemm", "gather", "gather", "gemm"]
     check(text, **tensors)
 
 

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 
 from plait import passes
 from plait.backends.cpu import CpuBackend
-from plait.options import Options
+from plait.support.options import Options
 from tests.graphs import SIZES, graphs, inputs_for, run
 
 

@@ -9,7 +9,7 @@ import plait
 from plait.backends.cpu import CpuBackend, dispatch, machine_code
 from plait.backends.cpu.dsl import module_text
 from plait.backends.cpu.target import TARGETS, chosen_target, host_architecture
-from plait.options import Options
+from plait.support.options import Options
 from tests.backends.cpu.inspection import assembly
 from tests.models import model, noise
 
@@ -56,7 +56,7 @@ def test_every_kernel_compiles(monkeypatch, name):
         V=noise(21, 5),
     )
     assert set(re.findall(r"^([a-z_]+)\d+:", text, re.MULTILINE)) == {
-        *("attention", "elementwise", "extents", "gather", "iota", "layer_norm", "product"),
+        *("attention", "elementwise", "extents", "gather", "iota", "layer_norm", "gemm"),
         *("reduce_across", "reduce_along", "sliding_window", "softmax", "transpose", "winograd"),
     }
 

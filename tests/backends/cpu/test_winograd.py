@@ -5,7 +5,7 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 import plait
-from plait.cli.comparison.agreement import relative_error
+from plait.tools.bench.agreement import relative_error
 from tests.backends.cpu.guards import check, grid
 from tests.backends.cpu.inspection import schedule
 from tests.models import model, noise
@@ -15,7 +15,9 @@ PADDED = "y = Conv(x, W, pads=[1, 1, 1, 1])"
 
 @pytest.fixture(params=[2, 4])
 def side(request, target, monkeypatch):
-    monkeypatch.setattr("plait.backends.cpu.shapes.products.patch_side", lambda *_: request.param)
+    monkeypatch.setattr(
+        "plait.backends.cpu.lowering.matmul_conv.patch_side", lambda *_: request.param
+    )
 
 
 def chosen(shape, weights, text=PADDED):

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from dataclasses import asdict, replace
 from unittest import mock
 
-from plait.backends.cpu.dsl import View, narrow
-from plait.backends.cpu.kernels import matrix_product
+from plait.backends.cpu.dsl import View, packed
+from plait.backends.cpu.kernels import gemm_amx
 from plait.backends.cpu.target import TARGETS, Target, host_targets
 from plait.ir import F32, I32
 
@@ -41,7 +41,7 @@ def _sum_of_products(element, total, x, y):
 def _to_bfloat(x):
     bits = x.reinterpret(I32)
     nearest_even = bits + 0x7FFF + (bits >> 16 & 1)
-    return (x.f.select(x.is_nan(), bits | 1 << 22, nearest_even) >> 16).astype(narrow.BFLOAT)
+    return (x.f.select(x.is_nan(), bits | 1 << 22, nearest_even) >> 16).astype(packed.BFLOAT)
 
 
 class _MatrixUnit:
@@ -60,7 +60,7 @@ class _MatrixUnit:
 
     def multiply(self, total, x, weights, dtype):
         k, registers = self._k, self._registers
-        element, wide = ("bfloat", F32) if dtype == narrow.BFLOAT else ("i8", I32)
+        element, wide = ("bfloat", F32) if dtype == packed.BFLOAT else ("i8", I32)
         for row, word in k.indices((16, 16)):
             sums = View.of(registers.at(total, row).address, wide)
             pair = k.splat(registers[x, row, word]), registers.vector(weights, word, 0)
@@ -82,9 +82,9 @@ def emulated():
     """Yields the target, which means something only within."""
     host, xeon = host_targets()[0], TARGETS["avx512"]
     with (
-        mock.patch.object(narrow, "_apply", lambda dot, *xs: _sum_of_products(dot.element, *xs)),
-        mock.patch.object(narrow, "to_bfloat", _to_bfloat),
-        mock.patch.object(matrix_product, "matrix_unit", _matrix_unit),
+        mock.patch.object(packed, "_apply", lambda dot, *xs: _sum_of_products(dot.element, *xs)),
+        mock.patch.object(packed, "to_bfloat", _to_bfloat),
+        mock.patch.object(gemm_amx, "matrix_unit", _matrix_unit),
     ):
         wide = replace(host, lanes=xeon.lanes, registers=xeon.registers, splits_vectors=False)
         yield replace(_OnTheHost(**asdict(wide)), dots=xeon.dots, has_matrix_unit=True)

@@ -25,7 +25,7 @@ def simulated(request, monkeypatch, compile_for_hopper):
     """Indirectly, it takes the number of cards."""
     if os.environ["TRITON_INTERPRET"] != "1":
         pytest.skip("with a GPU, Triton does not interpret")
-    from plait.backends.cuda.device import card, memory
+    from plait.backends.cuda.device import gpu_device, memory
     from tests.backends.cuda import interpreter, simulation
 
     machine = simulation.Machine(getattr(request, "param", 1))
@@ -37,7 +37,7 @@ def simulated(request, monkeypatch, compile_for_hopper):
         lambda kernel: machine.kernels.update({kernel: compile_for_hopper(kernel)}),
     )
     yield machine
-    card.card_of.cache_clear()
+    gpu_device.gpu_of.cache_clear()
     memory._started.cache_clear()
     gc.collect(1)
     assert not machine.faults

@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from plait.backends.cuda.device import card, graphs, memory
+from plait.backends.cuda.device import gpu_device, graphs, memory
 
 aten = torch.ops.aten
 
@@ -126,13 +126,13 @@ class Machine:
             "empty_cache": lambda: None,
         }
         self.cuda = SimpleNamespace(**stand_ins)
-        for module in (card, graphs, memory):
+        for module in (gpu_device, graphs, memory):
             monkeypatch.setattr(module, "cuda", self.cuda)
-        monkeypatch.setattr(card, "version", SimpleNamespace(cuda="simulated"))
+        monkeypatch.setattr(gpu_device, "version", SimpleNamespace(cuda="simulated"))
         monkeypatch.setattr(torch.Tensor, "record_stream", lambda x, s: _block(x).recorded.add(s))
         monkeypatch.setattr(torch.Tensor, "is_pinned", lambda x: hasattr(_block(x), "is_pinned"))
-        monkeypatch.setattr(card, "device_of", lambda number: torch.device("cpu"))
-        monkeypatch.setattr(card, "pinned", partial(self._pinned, card.pinned))
+        monkeypatch.setattr(gpu_device, "device_of", lambda number: torch.device("cpu"))
+        monkeypatch.setattr(gpu_device, "pinned", partial(self._pinned, gpu_device.pinned))
         monkeypatch.setattr(memory, "array_of", partial(self._read_on_host, memory.array_of))
 
     def place(self, array, number=0):

@@ -187,7 +187,7 @@ def test_replicas_share_the_shards(simulated):
 
 def test_starts_from_the_cache(gpu, monkeypatch):
     load()
-    monkeypatch.delattr("plait.compiler.compile_module")
+    monkeypatch.delattr("plait.compiler.pipeline.compile_module")
     check(gpu.fetch(load()(gpu.place(noise(4, 6)))), noise(4, 6))
 
 

@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, given, settings
 import plait
 from plait import passes
 from plait.backends.registry import start
-from plait.options import Options
+from plait.support.options import Options
 from tests.cases import CASES
 from tests.graphs import SIZES, graphs, inputs_for, run
 from tests.models import assert_agree

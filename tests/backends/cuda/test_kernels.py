@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import plait
-from plait.cli.comparison.agreement import relative_error
+from plait.tools.bench.agreement import relative_error
 from tests.models import assert_agree, model, noise
 
 

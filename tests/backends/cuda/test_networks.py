@@ -9,7 +9,7 @@ import torch
 import transformers as tf
 
 import plait
-from plait.cli.comparison.agreement import relative_error
+from plait.tools.bench.agreement import relative_error
 from tests.models import model, noise
 
 BOUNDS = {"f32": 1e-4, "f16": 1e-2, "bf16": 4e-2}

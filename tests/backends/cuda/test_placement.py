@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import plait
-from tests import test_control_flow as flow
 from tests.models import assert_agree, model, noise, run_onnxruntime
+from tests.ops import test_control_flow as flow
 
 MIXED = model(
     "t = Tanh(x)\ns = ScatterND(t, i, u)\ny = Exp(s)\ny_side = Sin(x)",

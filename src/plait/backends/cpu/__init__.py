@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING
 import llvmlite
 
 from plait.backends.cpu.executable import CpuExecutable, Memory
-from plait.backends.cpu.pool import shared_pool
 from plait.backends.cpu.target import chosen_target
-from plait.backends.memory import Blocks
-from plait.backends.protocol import Backend, Ceiling
+from plait.backends.cpu.thread_pool import shared_pool
+from plait.backends.protocol import Backend, Roofline
 from plait.ir import Graph, Node
-from plait.options import Options
+from plait.support.host_memory import Blocks
+from plait.support.options import Options
 
 if TYPE_CHECKING:
-    from plait.backends.cpu.shapes import Schedule
+    from plait.backends.cpu.lowering import Schedule
 
 
 class CpuBackend(Backend):
@@ -52,10 +52,10 @@ class CpuBackend(Backend):
 
         return generate(prepared, self._frames)
 
-    def ceiling(self) -> Ceiling:
-        from plait.backends.cpu.ceiling import measure_ceiling
+    def roofline(self) -> Roofline:
+        from plait.backends.cpu.roofline import measure_roofline
 
-        return measure_ceiling(self.target, self.options.threads)
+        return measure_roofline(self.target, self.options.threads)
 
     def rest(self) -> None:
         shared_pool().rest()

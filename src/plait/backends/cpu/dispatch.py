@@ -25,7 +25,7 @@ IDLE_SPINS = 8192
 PATIENT_SPINS = 1024
 
 
-class Plan(IntEnum):
+class TableField(IntEnum):
     """The header of a plan: words that all calls with one signature share. The steps follow."""
 
     STEP_COUNT = 0
@@ -37,7 +37,7 @@ class Plan(IntEnum):
     STEPS = 6
 
 
-class Step(IntEnum):
+class StepField(IntEnum):
     KERNEL = 0
     ARGUMENTS = 1  # Where in the plan they start, in words.
     FIRST_ITEM = 2
@@ -49,7 +49,7 @@ class Step(IntEnum):
     SIZE = 8
 
 
-class Frame(IntEnum):
+class FrameField(IntEnum):
     """The header of one call's memory. Its counters, scratch and arena follow."""
 
     PLAN = 0
@@ -65,7 +65,7 @@ class Frame(IntEnum):
     BASES = 16  # The addresses that operands are relative to.
 
 
-class Stamp(IntEnum):
+class StampField(IntEnum):
     """A row of the record, for each step of a plan. Row zero tells of the last stamp."""
 
     TICKS = 0
@@ -80,7 +80,7 @@ class Status(IntEnum):
     PAUSED = 2
 
 
-class Pool(IntEnum):
+class PoolField(IntEnum):
     WORKER_COUNT = 0
     ACQUIRE = 1
     RELEASE = 2
@@ -91,14 +91,14 @@ class Pool(IntEnum):
     WORKERS = 16
 
 
-class Worker(IntEnum):
-    STATE = 0  # A `State`, or the address of a frame on offer.
+class WorkerField(IntEnum):
+    STATE = 0  # A `WorkerState`, or the address of a frame on offer.
     LOCK = 1
     POOL = 2
     SIZE = 16
 
 
-class State(IntEnum):
+class WorkerState(IntEnum):
     IDLE = 0
     ASLEEP = 1
     BUSY = 2
@@ -121,22 +121,25 @@ class _Call:
     def __init__(self, f: Function, pool: Expr, frame: Expr, lane: Index) -> None:
         self.f = f
         self.pool, self.frame = View.words(pool), View.words(frame)
-        self.plan = plan = View.words(self.frame[Frame.PLAN])
-        self.lanes, self.row = plan[Plan.LANES], plan[Plan.COUNTER_ROW]
-        self.counters = self.frame.offset(plan[Plan.COUNTERS])
-        self.scratch = frame + plan[Plan.SCRATCH] + lane * plan[Plan.SCRATCH_PER_LANE]
-        self.failed = Atomic(self.frame, Frame.FAILED)
+        self.plan = plan = View.words(self.frame[FrameField.PLAN])
+        self.lanes, self.row = plan[TableField.LANES], plan[TableField.COUNTER_ROW]
+        self.counters = self.frame.offset(plan[TableField.COUNTERS])
+        self.scratch = frame + plan[TableField.SCRATCH] + lane * plan[TableField.SCRATCH_PER_LANE]
+        self.failed = Atomic(self.frame, FrameField.FAILED)
 
     def step(self, number: Index) -> View:
-        return self.plan.offset(number * Step.SIZE + Plan.STEPS)
+        return self.plan.offset(number * StepField.SIZE + TableField.STEPS)
 
     def execute(self, number: Index, begin: Index, end: Index) -> Expr:
         """Run some of a step's items. On a fault, note it and leave."""
         f, step = self.f, self.step(number)
-        arguments, bases = self.plan.offset(step[Step.ARGUMENTS]), self.frame.offset(Frame.BASES)
-        first = step[Step.FIRST_ITEM]
+        arguments, bases = (
+            self.plan.offset(step[StepField.ARGUMENTS]),
+            self.frame.offset(FrameField.BASES),
+        )
+        first = step[StepField.FIRST_ITEM]
         outcome = f.call(
-            step[Step.KERNEL],
+            step[StepField.KERNEL],
             arguments.address,
             bases.address,
             first + begin,
@@ -146,7 +149,7 @@ class _Call:
         with f.when(outcome == Outcome.FAULT):
             with f.when(self.failed.replace(0, number + 1)):
                 for word in range(2):
-                    self.frame[Frame.FAULT + word] = View.words(self.scratch)[word]
+                    self.frame[FrameField.FAULT + word] = View.words(self.scratch)[word]
             f.leave(Status.FAILED)
         return outcome
 
@@ -160,30 +163,33 @@ class _Call:
             f.spin_hint()
             spins.value += 1
             with f.when(spins.value > PATIENT_SPINS):
-                f.call(self.pool[Pool.YIELD])
+                f.call(self.pool[PoolField.YIELD])
 
 
 def run(f: Function, pool: Expr, frame: Expr) -> None:
     """Walk a plan from the frame's position. No worker refers to the frame once this returns."""
     call = _Call(f, pool, frame, 0)
-    call.frame[Frame.FAILED] = 0
-    position, budget = f.variable(call.frame[Frame.POSITION]), f.variable(call.frame[Frame.BUDGET])
-    step_count = call.plan[Plan.STEP_COUNT]
+    call.frame[FrameField.FAILED] = 0
+    position, budget = (
+        f.variable(call.frame[FrameField.POSITION]),
+        f.variable(call.frame[FrameField.BUDGET]),
+    )
+    step_count = call.plan[TableField.STEP_COUNT]
     for _ in f.as_long_as(lambda: position.value < step_count):
-        number = call.frame[Frame.POSITION] = position.value
+        number = call.frame[FrameField.POSITION] = position.value
         with f.when(budget.value <= 0):
             f.leave(Status.PAUSED)
         step = call.step(number)
-        budget.value -= step[Step.CYCLES]
-        for shared in f.branch(step[Step.SPAN] > 0):
+        budget.value -= step[StepField.CYCLES]
+        for shared in f.branch(step[StepField.SPAN] > 0):
             if shared:
-                _share(f, call, step[Step.SPAN])
-                position.value = number + step[Step.SPAN]
+                _share(f, call, step[StepField.SPAN])
+                position.value = number + step[StepField.SPAN]
             else:
-                jumps = call.execute(number, 0, step[Step.ITEMS]) == Outcome.JUMP
+                jumps = call.execute(number, 0, step[StepField.ITEMS]) == Outcome.JUMP
                 # A branch, not a select: the next step need not wait for this one's result.
                 for jumped in f.branch(jumps):
-                    position.value = step[Step.TARGET] if jumped else number + 1
+                    position.value = step[StepField.TARGET] if jumped else number + 1
     f.leave(Status.FINISHED)
 
 
@@ -192,11 +198,11 @@ def _share(f: Function, call: _Call, span: Expr) -> None:
     for row in f.range(call.lanes + 1):
         for word in f.range(span):
             call.counters[row * call.row + word] = 0
-    frame[Frame.JOINED] = frame[Frame.LEFT] = 0
-    for on_openmp in f.branch(frame[Frame.OPENMP] != 0):
+    frame[FrameField.JOINED] = frame[FrameField.LEFT] = 0
+    for on_openmp in f.branch(frame[FrameField.OPENMP] != 0):
         if on_openmp:
-            frame[Frame.POOL] = pool.address
-            f.call(frame[Frame.OPENMP], pool[Pool.JOIN], frame.address, call.lanes, 0)
+            frame[FrameField.POOL] = pool.address
+            f.call(frame[FrameField.OPENMP], pool[PoolField.JOIN], frame.address, call.lanes, 0)
         else:
             _offer(f, call)
     call.leave_if_failed()
@@ -204,46 +210,46 @@ def _share(f: Function, call: _Call, span: Expr) -> None:
 
 def _offer(f: Function, call: _Call) -> None:
     pool, frame, offer = call.pool, call.frame, call.frame.address
-    with f.when(Atomic(pool, Pool.RESTING).read() != 0):
-        Atomic(pool, Pool.RESTING).write(0)
+    with f.when(Atomic(pool, PoolField.RESTING).read() != 0):
+        Atomic(pool, PoolField.RESTING).write(0)
     offers, asked = f.variable(0), f.variable(0)
-    worker_count = Atomic(pool, Pool.WORKER_COUNT).read()
+    worker_count = Atomic(pool, PoolField.WORKER_COUNT).read()
     for _ in f.as_long_as(lambda: (offers.value < call.lanes - 1) & (asked.value < worker_count)):
-        worker = pool.offset(asked.value * Worker.SIZE + Pool.WORKERS)
-        state = Atomic(worker, Worker.STATE)
-        for was_idle in f.branch(state.replace(State.IDLE, offer)):
+        worker = pool.offset(asked.value * WorkerField.SIZE + PoolField.WORKERS)
+        state = Atomic(worker, WorkerField.STATE)
+        for was_idle in f.branch(state.replace(WorkerState.IDLE, offer)):
             if was_idle:
                 offers.value += 1
                 continue
-            with f.when(state.replace(State.ASLEEP, offer)):
-                f.call(pool[Pool.RELEASE], worker[Worker.LOCK])
+            with f.when(state.replace(WorkerState.ASLEEP, offer)):
+                f.call(pool[PoolField.RELEASE], worker[WorkerField.LOCK])
                 offers.value += 1
         asked.value += 1
 
-    f.call(pool[Pool.TAKE_PART], pool.address, offer, 0)
+    f.call(pool[PoolField.TAKE_PART], pool.address, offer, 0)
 
     for number in f.range(asked.value):
-        state = Atomic(pool, number * Worker.SIZE + Pool.WORKERS + Worker.STATE)
-        with f.when(state.replace(offer, State.IDLE)):
+        state = Atomic(pool, number * WorkerField.SIZE + PoolField.WORKERS + WorkerField.STATE)
+        with f.when(state.replace(offer, WorkerState.IDLE)):
             offers.value -= 1
-    call.wait_while(lambda: Atomic(frame, Frame.LEFT).read() < offers.value)
+    call.wait_while(lambda: Atomic(frame, FrameField.LEFT).read() < offers.value)
 
 
 def join(f: Function, frame_address: Expr) -> None:
     """What each thread of an OpenMP team does, the calling one included."""
     frame = View.words(frame_address)
-    pool, lane = View.words(frame[Frame.POOL]), Atomic(frame, Frame.JOINED).add(1)
-    f.call(pool[Pool.TAKE_PART], pool.address, frame_address, lane)
+    pool, lane = View.words(frame[FrameField.POOL]), Atomic(frame, FrameField.JOINED).add(1)
+    f.call(pool[PoolField.TAKE_PART], pool.address, frame_address, lane)
 
 
 def take_part(f: Function, pool: Expr, frame: Expr, lane: Expr) -> None:
     """Go through the steps of the shared span, doing whatever is left of each."""
     call = _Call(f, pool, frame, lane)
-    start, lanes = call.frame[Frame.POSITION], call.lanes
+    start, lanes = call.frame[FrameField.POSITION], call.lanes
 
     def drain(index: Index, owner: Expr) -> Expr:
         step = call.step(start + index)
-        items, grain = step[Step.ITEMS], step[Step.GRAIN]
+        items, grain = step[StepField.ITEMS], step[StepField.GRAIN]
         first, end = owner * items // lanes, (owner + 1) * items // lanes
         claimed, finished = Atomic(call.counters, (owner + 1) * call.row + index), f.variable(0)
         for _ in f.as_long_as(lambda: first + claimed.read() < end):
@@ -256,8 +262,8 @@ def take_part(f: Function, pool: Expr, frame: Expr, lane: Expr) -> None:
 
     def do_step(index: Index) -> None:
         step = call.step(start + index)
-        items, done = step[Step.ITEMS], Atomic(call.counters, index)
-        for shared in f.branch(step[Step.GRAIN] > 0):
+        items, done = step[StepField.ITEMS], Atomic(call.counters, index)
+        for shared in f.branch(step[StepField.GRAIN] > 0):
             if not shared:
                 with f.when(lane == 0):
                     call.execute(start + index, 0, items)
@@ -270,7 +276,7 @@ def take_part(f: Function, pool: Expr, frame: Expr, lane: Expr) -> None:
                         done.add(finished)
         call.wait_while(lambda: (done.read() < items) & (call.failed.read() == 0))
 
-    for index in f.range(call.step(start)[Step.SPAN]):
+    for index in f.range(call.step(start)[StepField.SPAN]):
         call.leave_if_failed()
         do_step(index)
 
@@ -282,14 +288,14 @@ def trap(f: Function) -> None:
 
 def stamp(f: Function, arguments: Expr, bases: Expr, row: Expr) -> None:
     """The kernel before each step of a profiled plan. It ends one step's time, and starts this."""
-    record = View.words(View.words(bases)[Frame.RECORD - Frame.BASES])
-    now, this = f.ticks(), record.offset(row * Stamp.SIZE)
-    last = record.offset(record[Stamp.RUNS] * Stamp.SIZE)
-    last[Stamp.TICKS] += now - record[Stamp.TICKS]
-    with f.when(this[Stamp.RUNS] == 0):
-        this[Stamp.FIRST_TICK] = now
-    this[Stamp.RUNS] += 1
-    record[Stamp.TICKS], record[Stamp.RUNS] = now, row
+    record = View.words(View.words(bases)[FrameField.RECORD - FrameField.BASES])
+    now, this = f.ticks(), record.offset(row * StampField.SIZE)
+    last = record.offset(record[StampField.RUNS] * StampField.SIZE)
+    last[StampField.TICKS] += now - record[StampField.TICKS]
+    with f.when(this[StampField.RUNS] == 0):
+        this[StampField.FIRST_TICK] = now
+    this[StampField.RUNS] += 1
+    record[StampField.TICKS], record[StampField.RUNS] = now, row
 
 
 def ticks(f: Function) -> None:
@@ -299,25 +305,25 @@ def ticks(f: Function) -> None:
 def serve(f: Function, worker_address: Expr) -> None:
     """A worker's whole life."""
     worker = View.words(worker_address)
-    pool, state = View.words(worker[Worker.POOL]), Atomic(worker, Worker.STATE)
+    pool, state = View.words(worker[WorkerField.POOL]), Atomic(worker, WorkerField.STATE)
     spins = f.variable(0)
     for _ in f.as_long_as(lambda: f.lift(1) > 0):
         offer = state.read()
-        for offered in f.branch(offer > State.BUSY):
+        for offered in f.branch(offer > WorkerState.BUSY):
             if offered:
-                with f.when(state.replace(offer, State.BUSY)):
+                with f.when(state.replace(offer, WorkerState.BUSY)):
                     frame = View.words(offer)
-                    lane = Atomic(frame, Frame.JOINED).add(1) + 1
-                    f.call(pool[Pool.TAKE_PART], pool.address, offer, lane)
+                    lane = Atomic(frame, FrameField.JOINED).add(1) + 1
+                    f.call(pool[PoolField.TAKE_PART], pool.address, offer, lane)
                     # Idle before leaving, so that the caller's next call finds this worker free.
-                    state.write(State.IDLE)
-                    Atomic(frame, Frame.LEFT).add(1)
+                    state.write(WorkerState.IDLE)
+                    Atomic(frame, FrameField.LEFT).add(1)
                 spins.value = 0
                 continue
             f.spin_hint()
             spins.value += 1
-            with f.when((spins.value > IDLE_SPINS) | (Atomic(pool, Pool.RESTING).read() != 0)):
+            with f.when((spins.value > IDLE_SPINS) | (Atomic(pool, PoolField.RESTING).read() != 0)):
                 # Whoever replaces ASLEEP releases the lock once, so no wake-up is lost.
-                with f.when(state.replace(State.IDLE, State.ASLEEP)):
-                    f.call(pool[Pool.ACQUIRE], worker[Worker.LOCK], 1)
+                with f.when(state.replace(WorkerState.IDLE, WorkerState.ASLEEP)):
+                    f.call(pool[PoolField.ACQUIRE], worker[WorkerField.LOCK], 1)
                 spins.value = 0

@@ -11,20 +11,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from plait.backends.cpu.dispatch import Frame, Status
+from plait.backends.cpu.dispatch import FrameField, Status
 from plait.backends.cpu.dsl import Layout
 from plait.backends.cpu.jit import Library
-from plait.backends.cpu.plan import BoundPlan, PlanTemplate
-from plait.backends.cpu.pool import ThreadPool, openmp_entry
+from plait.backends.cpu.step_table import StepTable, TableTemplate
 from plait.backends.cpu.stopwatch import Stopwatch
 from plait.backends.cpu.storage import ABSOLUTE, ARENA, EXTERNAL, Storage
-from plait.backends.memory import Blocks, address_of, allocate
+from plait.backends.cpu.thread_pool import ThreadPool, openmp_entry
 from plait.backends.protocol import Bound, Executable, bad_input
-from plait.backends.watch import KernelRun, Watch
-from plait.errors import BackendError, InputError, PlaitError
 from plait.ir import Array, Check, Dim, Shape, Sizes, Sources
-from plait.limits import memory_limit, require_memory
-from plait.plan.memory import aligned
+from plait.support.call_context import CallContext, KernelRun
+from plait.support.errors import BackendError, InputError, PlaitError
+from plait.support.host_memory import Blocks, address_of, allocate
+from plait.support.limits import memory_limit, require_memory
+from plait.support.memory_planner import aligned
 
 # How much work each thread does before native code pauses, in estimated cycles. A pause takes the
 # GIL, so there is none where nothing could stop the call: only the main thread handles signals.
@@ -33,13 +33,13 @@ _MAIN_THREAD_BUDGET = 200_000_000
 _UNLIMITED = 2**63 - 1
 
 # As plain integers, which index faster.
-_PLAN, _POSITION, _BUDGET = int(Frame.PLAN), int(Frame.POSITION), int(Frame.BUDGET)
-_ARENA, _EXTERNAL = Frame.BASES + ARENA, Frame.BASES + EXTERNAL
+_PLAN, _POSITION, _BUDGET = int(FrameField.PLAN), int(FrameField.POSITION), int(FrameField.BUDGET)
+_ARENA, _EXTERNAL = FrameField.BASES + ARENA, FrameField.BASES + EXTERNAL
 
 
 @dataclass(frozen=True)
 class _Binding:
-    plan: BoundPlan
+    plan: StepTable
     table: int  # Its address.
     frame_size: int
     unfit: Mapping[range, Callable[[], PlaitError]]
@@ -68,7 +68,7 @@ class CpuExecutable(Executable):
 
     _library: Library | None
     _storage: Storage
-    _template: PlanTemplate
+    _template: TableTemplate
     _regions: Sequence[Guarded]  # Each is after those inside it.
     _steps: Sequence[tuple[Sources, Facts]]
     _pool: ThreadPool
@@ -88,11 +88,11 @@ class CpuExecutable(Executable):
                 flops = math.prod(sizes.shape(kernel.flops))
                 yield KernelRun(kernel.name, sources, flops, moved, runs, start, seconds)
 
-        def run(inputs: Sequence[Array], outputs: Sequence[Array], watch: Watch) -> None:
-            probe = watch.probe
+        def run(inputs: Sequence[Array], outputs: Sequence[Array], context: CallContext) -> None:
+            probe = context.probe
             assert probe
             stopwatch = Stopwatch(binding.plan.launches, self._pool.ticks)
-            self._run(binding, inputs, outputs, watch, address_of(stopwatch.record))
+            self._run(binding, inputs, outputs, context, address_of(stopwatch.record))
             probe.kernels, probe.live_bytes = kernels(stopwatch), live
 
         return run
@@ -126,7 +126,7 @@ class CpuExecutable(Executable):
         binding: _Binding,
         inputs: Sequence[Array],
         outputs: Sequence[Array],
-        watch: Watch,
+        context: CallContext,
         record: int = 0,
     ) -> None:
         _, frame = loan = self._frames.borrow(binding.frame_size)
@@ -134,24 +134,26 @@ class CpuExecutable(Executable):
         words[_PLAN], words[_POSITION], words[_ARENA] = binding.table, 0, frame.address + plan.arena
         for base, array in enumerate((*inputs, *outputs), _EXTERNAL):
             words[base] = address_of(array)
-        if watch.is_armed:
-            watch.check()
+        if context.is_armed:
+            context.check()
             words[_BUDGET] = _WATCHED_BUDGET * plan.lanes
         elif threading.current_thread() is threading.main_thread():
             words[_BUDGET] = _MAIN_THREAD_BUDGET * plan.lanes
         else:
             words[_BUDGET] = _UNLIMITED
-        if watch.probe:
-            words[Frame.RECORD] = record
-            watch.probe.arena_bytes = binding.frame_size - plan.arena
-            watch.probe.set_up()
+        if context.probe:
+            words[FrameField.RECORD] = record
+            context.probe.arena_bytes = binding.frame_size - plan.arena
+            context.probe.set_up()
         try:
             while status := self._pool.run(frame.address, 1 if frame.openmp else plan.lanes):
                 if status == Status.FAILED:
                     # With a record, every other step is a stamp.
-                    step = (words[Frame.FAILED] - 1) // (2 if record else 1)
-                    raise self._error(binding, step, *words[Frame.FAULT : Frame.FAULT + 2])
-                watch.check()
+                    step = (words[FrameField.FAILED] - 1) // (2 if record else 1)
+                    raise self._error(
+                        binding, step, *words[FrameField.FAULT : FrameField.FAULT + 2]
+                    )
+                context.check()
         finally:
             self._frames.give_back(loan)
 
@@ -172,5 +174,5 @@ class Memory:
         memory = allocate(aligned(size))
         self.address = address_of(memory)
         self.words = memory.data.cast("q")
-        self.words[Frame.BASES + ABSOLUTE] = 0
-        self.openmp = self.words[Frame.OPENMP] = openmp_entry() if on_openmp else 0
+        self.words[FrameField.BASES + ABSOLUTE] = 0
+        self.openmp = self.words[FrameField.OPENMP] = openmp_entry() if on_openmp else 0

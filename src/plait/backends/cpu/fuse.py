@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from plait.backends.cpu.formula import Formula, Fused, Literal, Term
 from plait.backends.cpu.kernels.elementwise import LOWERINGS
-from plait.backends.cpu.shapes import RULES
+from plait.backends.cpu.lowering import RULES
 from plait.ir import Graph, Node, Value
 from plait.ir.source import merge
 from plait.ops.control import Nested

@@ -9,15 +9,14 @@ from plait.backends.cpu.dsl import Code, Traced
 from plait.backends.cpu.executable import CpuExecutable, Facts, Guarded, Memory
 from plait.backends.cpu.fuse import fuse
 from plait.backends.cpu.jit import Library
+from plait.backends.cpu.low_precision import bfloat16, int8
+from plait.backends.cpu.lowering import KernelSpec, Schedule, fix_shapes
 from plait.backends.cpu.machine_code import object_code
-from plait.backends.cpu.narrow import bfloat, integers
-from plait.backends.cpu.plan import Launch, Operand, PlanTemplate
-from plait.backends.cpu.pool import shared_pool
-from plait.backends.cpu.shapes import Routine, Schedule, fix_shapes
+from plait.backends.cpu.step_table import Launch, Operand, TableTemplate
 from plait.backends.cpu.storage import Storage
 from plait.backends.cpu.support import runs_whole
 from plait.backends.cpu.target import Target
-from plait.backends.memory import Blocks
+from plait.backends.cpu.thread_pool import shared_pool
 from plait.ir import Graph, dims, show
 from plait.ir.printer import dump, dumping
 from plait.ops.integer import IntegerProduct
@@ -25,15 +24,16 @@ from plait.ops.quantise import Dequantise
 from plait.passes import simplify
 from plait.passes.decompose import decompose
 from plait.passes.rewrite import rewrite
+from plait.support.host_memory import Blocks
 
 
 def scheduled(cluster: Graph, target: Target, precision: str) -> Schedule:
     if any(isinstance(node.op, Dequantise | IntegerProduct) for node in cluster.all_nodes()):
         cluster = passes.with_integer_products(cluster)
-        cluster = rewrite(cluster, (*integers.rules(target), *simplify.RULES))
+        cluster = rewrite(cluster, (*int8.rules(target), *simplify.RULES))
     # Before any product of bytes is decomposed into one of floats, which must stay exact.
     if precision == "bf16":
-        cluster = rewrite(cluster, bfloat.RULES)
+        cluster = rewrite(cluster, bfloat16.RULES)
     fused = fuse(decompose(cluster, keep=runs_whole))
     if dumping():
         dump("fused.txt", show(fused))
@@ -41,7 +41,7 @@ def scheduled(cluster: Graph, target: Target, precision: str) -> Schedule:
 
 
 def generate(schedule: Schedule, frames: Blocks[Memory]) -> CpuExecutable:
-    traced: dict[Routine, Traced] = {}
+    traced: dict[KernelSpec, Traced] = {}
     numbers: dict[Code, int] = {}
     names: list[str] = []
 
@@ -70,7 +70,7 @@ def generate(schedule: Schedule, frames: Blocks[Memory]) -> CpuExecutable:
     return CpuExecutable(
         Library(objects, names) if objects else None,
         storage,
-        PlanTemplate(launches, schedule.jumps, storage.base_count),
+        TableTemplate(launches, schedule.jumps, storage.base_count),
         [Guarded(r.steps, r.checks, storage.sizes_within(r.steps)) for r in schedule.regions],
         [(step.sources, facts[step.routine]) for step in schedule.steps],
         shared_pool(),

@@ -13,7 +13,7 @@ from typing import Any
 import llvmlite.binding as llvm
 import numpy as np
 
-from plait.interrupts import in_background, shielded
+from plait.support.interrupts import in_background, shielded
 
 # All libraries share one linker, and llvmlite locks only one call at a time.
 lock = threading.RLock()

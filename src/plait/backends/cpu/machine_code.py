@@ -14,11 +14,11 @@ from typing import Any
 import llvmlite.binding as llvm
 from llvmlite.binding import ffi
 
-from plait.allowance import allowed_threads
 from plait.backends.cpu.dsl import Code, module_text
 from plait.backends.cpu.target import Target, host_architecture
-from plait.interrupts import shielded
 from plait.ir.printer import dump, dumping
+from plait.support.interrupts import shielded
+from plait.support.resources import allowed_threads
 
 # Characters of LLVM IR that make a module, which then takes about a fifth of a second.
 _MODULE_SIZE = 250_000

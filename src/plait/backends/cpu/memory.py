@@ -6,11 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from plait.allowance import allowed_threads
-from plait.backends.memory import HUGE_PAGE, allocate
-from plait.interrupts import shielded
 from plait.ir import Array
-from plait.plan.memory import aligned
+from plait.support.host_memory import HUGE_PAGE, allocate
+from plait.support.interrupts import shielded
+from plait.support.memory_planner import aligned
+from plait.support.resources import allowed_threads
 
 _SHARED_BYTES = 1 << 20
 

@@ -7,12 +7,18 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from plait.backends.memory import address_of
 from plait.ir import Array, Dim, Sizes
-from plait.plan.memory import ALIGNMENT, ArenaPlanner, Lifetime, conflicts_in_sequence, peak_of_live
+from plait.support.host_memory import address_of
+from plait.support.memory_planner import (
+    ALIGNMENT,
+    ArenaPlanner,
+    Lifetime,
+    conflicts_in_sequence,
+    peak_of_live,
+)
 
 if TYPE_CHECKING:
-    from plait.backends.cpu.shapes import Buffer, Schedule, Step
+    from plait.backends.cpu.lowering import Buffer, KernelCall, Schedule
 
 # The indices of a frame's base addresses. The inputs follow, and then the outputs.
 ABSOLUTE, ARENA, EXTERNAL = range(3)
@@ -107,7 +113,7 @@ def _lifetimes(schedule: Schedule) -> dict[Buffer, Lifetime]:
     return lifetimes
 
 
-def _overwritable(step: Step, result: Buffer) -> list[Buffer]:
+def _overwritable(step: KernelCall, result: Buffer) -> list[Buffer]:
     """The operands' buffers that `result` could overwrite, element by element."""
     out = step.operands[0]
     if out.buffer is not result or step.pointwise_from is None or not out.fills_buffer:

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 
 from plait import ops
 from plait.backends.cpu.kernels.elementwise import LOWERINGS
-from plait.backends.cpu.narrow import integers
-from plait.backends.cpu.shapes import RULES
-from plait.backends.cpu.shapes.rules import native_types
+from plait.backends.cpu.low_precision import int8
+from plait.backends.cpu.lowering import RULES
+from plait.backends.cpu.lowering.rules import native_types
 from plait.ir import F32, Needs, Node, elements
 from plait.ops.conversion import BitCast, Widen
 from plait.ops.quantise import Quantise
@@ -19,7 +19,7 @@ def refusal(node: Node) -> str | None:
     op = node.op
     if any(value.dtype.hasobject for value in node.inputs + node.outputs) and not op.regions:
         return f"no kernel for {op.name} on Python's objects"
-    if integers.has_kernel(node):
+    if int8.has_kernel(node):
         return None
     if isinstance(op, ops.Composite) and not runs_whole(node):
         body = op.body(Needs(node.sources, lambda check: None), *(x.type for x in node.inputs))

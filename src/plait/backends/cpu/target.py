@@ -13,10 +13,10 @@ from typing import Literal
 import llvmlite.binding as llvm
 import numpy as np
 
-from plait.errors import BackendError
-from plait.hardware import cache_bytes
-from plait.interrupts import shielded
 from plait.ir import DType
+from plait.support.errors import BackendError
+from plait.support.hardware import cache_bytes
+from plait.support.interrupts import shielded
 
 # Half vectors take twice the instructions.
 _PRICE_OF_HALVES = 1.06
@@ -24,7 +24,7 @@ _PRICE_OF_HALVES = 1.06
 
 @dataclass(frozen=True)
 class Dot:
-    """An instruction that sums, in each lane of 32 bits, the products of its narrow elements."""
+    """An instruction that sums, in each lane of 32 bits, the products of its int8 or bfloat16."""
 
     element: Literal["i8", "i16", "bfloat"]  # As LLVM spells it.
     intrinsic: str
@@ -70,7 +70,7 @@ class Target:
         return self.has_matrix_unit and self.dot(element) is not None
 
     def byte_type(self, stored: DType) -> DType:
-        """What products read a byte as. If that is the other type, it is offset by 128 to fit."""
+        """What the GEMM reads a byte as. If that is the other type, it is offset by 128 to fit."""
         dot = self.dot("i8")
         return np.dtype(np.uint8 if dot.unsigned_left else np.int8) if dot else stored
 

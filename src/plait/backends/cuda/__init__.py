@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 from plait.backends import registry
 from plait.backends.device import HOST, Device
 from plait.backends.protocol import Backend, Executable
-from plait.errors import BackendError
 from plait.ir import Graph, Node, TensorType
-from plait.options import Options
+from plait.support.errors import BackendError
+from plait.support.options import Options
 
 if TYPE_CHECKING:
     from plait.backends.cuda.device.memory import Gpus
@@ -32,11 +32,11 @@ class CudaBackend(Backend):
             raise BackendError(
                 f"the backend 'cuda' needs {' and '.join(missing)}: run `pip install torch triton`"
             )
-        from plait.backends.cuda.device.memory import gpus
+        from plait.backends.cuda.device.memory import accelerator_of
 
-        self.accelerator = gpus(number)
-        self.version = ", ".join(card.description for card in self.accelerator.cards)
-        has_bfloat = all(card.has_bfloat for card in self.accelerator.cards)
+        self.accelerator = accelerator_of(number)
+        self.version = ", ".join(gpu.description for gpu in self.accelerator.gpus)
+        has_bfloat = all(gpu.has_bfloat for gpu in self.accelerator.gpus)
         self.precisions = ("f32", "f16", "bf16") if has_bfloat else ("f32", "f16")
 
     def recipe(self) -> Sequence[object]:
@@ -51,12 +51,12 @@ class CudaBackend(Backend):
         return self.accelerator if self.accelerator.holds(type_.dtype) else HOST
 
     def prepare(self, cluster: Graph) -> Schedule:
-        from plait.backends.cuda.fixer import fix_shapes
         from plait.backends.cuda.rewrites import rewritten
+        from plait.backends.cuda.shape_fixer import fix_shapes
 
         return fix_shapes(rewritten(cluster, self.precision))
 
     def compile(self, prepared: Schedule) -> Executable:
         from plait.backends.cuda.executable import CudaExecutable
 
-        return CudaExecutable(prepared, self.accelerator.cards[0])
+        return CudaExecutable(prepared, self.accelerator.gpus[0])

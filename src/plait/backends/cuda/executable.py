@@ -11,38 +11,38 @@ from functools import partial
 
 import torch
 
-from plait.backends.cuda.device.card import Card, exactly
+from plait.backends.cuda.device.gpu_device import Gpu, exactly
 from plait.backends.cuda.device.graphs import Replayer
 from plait.backends.cuda.device.memory import GpuTensor
 from plait.backends.cuda.schedule import Schedule
-from plait.backends.cuda.steps import Frame, Launch, Step, is_empty
+from plait.backends.cuda.steps import Frame, GpuCommand, TritonLaunch, is_empty
 from plait.backends.protocol import Bound, Executable, bad_input
 from plait.backends.tensor import Buffer, Tensor
-from plait.backends.watch import KernelRun, Watch
-from plait.formats.torch.tensors import torch_dtype
+from plait.frontends.torch.tensors import torch_dtype
 from plait.ir import Sizes, dims
 from plait.ops import IndexOutOfRange
+from plait.support.call_context import CallContext, KernelRun
 
 
 class CudaExecutable(Executable):
-    def __init__(self, schedule: Schedule, card: Card) -> None:
-        self.schedule, self._weights = schedule, dict[Card, Frame]()
+    def __init__(self, schedule: Schedule, gpu: Gpu) -> None:
+        self.schedule, self._weights = schedule, dict[Gpu, Frame]()
         uses = [(x, i) for i, s in enumerate(schedule.steps) for x in (*s.reads, *s.writes)]
         self._dtypes = {x.buffer: x.dtype for x, _ in uses}
         self.spent_after: dict[int, list[Buffer]] = defaultdict(list)
         for buffer, number in {x.buffer: i for x, i in uses}.items():
             self.spent_after[number].append(buffer)
-        _compile(schedule, card)
+        _compile(schedule, gpu)
 
-    def weights(self, card: Card) -> Frame:
+    def weights(self, gpu: Gpu) -> Frame:
         """Each replica gets them when it first works."""
-        if card not in self._weights:
-            self._weights[card] = {
-                buffer: card.keep(buffer.data.view(dtype))
+        if gpu not in self._weights:
+            self._weights[gpu] = {
+                buffer: gpu.keep(buffer.data.view(dtype))
                 for buffer, dtype in self._dtypes.items()
                 if buffer.data is not None
             }
-        return self._weights[card]
+        return self._weights[gpu]
 
     def bind(self, sizes: Sizes) -> Bound:
         return _Binding(self, sizes).run
@@ -54,12 +54,14 @@ class CudaExecutable(Executable):
         return _Binding(self, sizes).profile
 
 
-def _compile(schedule: Schedule, card: Card) -> None:
+def _compile(schedule: Schedule, gpu: Gpu) -> None:
     """The first kernel starts Triton. The others share the cores, in LLVM and in subprocesses."""
-    launches = list({x.source.text: x for x in schedule.steps if isinstance(x, Launch)}.values())
+    launches = list(
+        {x.source.text: x for x in schedule.steps if isinstance(x, TritonLaunch)}.values()
+    )
 
-    def compile_one(launch: Launch) -> None:
-        with card.current():
+    def compile_one(launch: TritonLaunch) -> None:
+        with gpu.current():
             launch.compile()
 
     with ThreadPoolExecutor() as threads:
@@ -81,64 +83,66 @@ class _Binding:
         ]
         self._ends = [x.buffer for x in schedule.inputs + schedule.outputs]
         self._checks = [check for checks in schedule.faults.values() for check in checks]
-        self._replayers: dict[Card, Replayer] = defaultdict(partial(Replayer, is_hot))
+        self._replayers: dict[Gpu, Replayer] = defaultdict(partial(Replayer, is_hot))
 
-    def run(self, inputs: Sequence[GpuTensor], outputs: Sequence[GpuTensor], watch: Watch) -> None:
-        card = outputs[0].card
+    def run(
+        self, inputs: Sequence[GpuTensor], outputs: Sequence[GpuTensor], context: CallContext
+    ) -> None:
+        gpu = outputs[0].gpu
         if any(self._steps):  # PyTorch warns of a graph with nothing in it.
-            work = partial(self._replayers[card].run, card, self._walk)
-            self._submit(work, inputs, outputs, watch)
+            work = partial(self._replayers[gpu].run, gpu, self._walk)
+            self._submit(work, inputs, outputs, context)
 
     def profile(
-        self, inputs: Sequence[GpuTensor], outputs: Sequence[GpuTensor], watch: Watch
+        self, inputs: Sequence[GpuTensor], outputs: Sequence[GpuTensor], context: CallContext
     ) -> None:
-        card, stamps, start = outputs[0].card, list[torch.cuda.Event](), time.perf_counter()
+        gpu, stamps, start = outputs[0].gpu, list[torch.cuda.Event](), time.perf_counter()
 
         def walk(reads: Sequence[torch.Tensor], writes: Sequence[torch.Tensor]) -> None:
             stamps.clear()  # Of an attempt that ran out of memory.
             with exactly():
-                self._walk(card, reads, writes, lambda: stamps.append(card.stamp()))
+                self._walk(gpu, reads, writes, lambda: stamps.append(gpu.stamp()))
 
-        self._submit(walk, inputs, outputs, watch)
-        assert watch.probe
-        watch.probe.kernels = self._kernels(stamps, start)
+        self._submit(walk, inputs, outputs, context)
+        assert context.probe
+        context.probe.kernels = self._kernels(stamps, start)
 
     def _submit(
         self,
         work: Callable[[Sequence[torch.Tensor], Sequence[torch.Tensor]], None],
         inputs: Sequence[GpuTensor],
         outputs: Sequence[GpuTensor],
-        watch: Watch,
+        context: CallContext,
     ) -> None:
-        card = outputs[0].card
-        watch.check()
+        gpu = outputs[0].gpu
+        context.check()
 
         def attempt() -> torch.Tensor | None:
-            self._owner.weights(card)
-            faults = [card.empty(2 * len(self._checks), torch.int64)] if self._checks else []
+            self._owner.weights(gpu)
+            faults = [gpu.empty(2 * len(self._checks), torch.int64)] if self._checks else []
             work([x.readable() for x in inputs], [y.data for y in outputs] + faults)
-            return card.fetch(faults[0]) if faults else None
+            return gpu.fetch(faults[0]) if faults else None
 
-        with card.turn, card.current():
-            faults = card.with_room(attempt)
-            done = card.work.record_event()
+        with gpu.turn, gpu.current():
+            faults = gpu.with_room(attempt)
+            done = gpu.work.record_event()
         for output in outputs:
             output.ready = done
-        if faults is not None or watch.is_armed:
-            card.wait(done, watch)
+        if faults is not None or context.is_armed:
+            gpu.wait(done, context)
         if faults is not None:
             self._raise_first(faults.tolist())
 
     def _walk(
         self,
-        card: Card,
+        gpu: Gpu,
         inputs: Sequence[torch.Tensor],
         outputs: Sequence[torch.Tensor],
         stamp: Callable[[], None] = lambda: None,
     ) -> None:
         """A buffer lives from its first step to its last. The faults follow the outputs."""
         vectors = [x.view(-1) for x in (*map(_plain, inputs), *outputs)]
-        frame = self._owner.weights(card) | dict(zip(self._ends, vectors, strict=False))
+        frame = self._owner.weights(gpu) | dict(zip(self._ends, vectors, strict=False))
         if self._checks:
             faults = self._owner.schedule.faults
             parts = vectors[-1].zero_().split([2 * len(checks) for checks in faults.values()])
@@ -146,7 +150,7 @@ class _Binding:
         for number, (run, fresh) in enumerate(zip(self._steps, self._fresh, strict=True)):
             for buffer, length, dtype in fresh:
                 if buffer not in frame:
-                    frame[buffer] = card.empty(length, dtype)
+                    frame[buffer] = gpu.empty(length, dtype)
             stamp()
             if run:
                 run(frame)
@@ -168,7 +172,7 @@ class _Binding:
                 step.name, step.sources, flops, self._moved(step), 1, start + began, seconds
             )
 
-    def _moved(self, step: Step) -> int:
+    def _moved(self, step: GpuCommand) -> int:
         def touched(x: Tensor) -> int:
             spanned = dims.product(size for size, stride in x.axes if stride != 0)
             return min(self._sizes(spanned), self._length(x)) * x.dtype.itemsize

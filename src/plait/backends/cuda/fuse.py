@@ -9,8 +9,8 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from plait import ops
+from plait.backends.cuda.kernels.op_table import SPELLINGS
 from plait.backends.cuda.kernels.readers import READERS
-from plait.backends.cuda.kernels.spelling import SPELLINGS
 from plait.ir import Graph, Node, Shape, Value
 from plait.ops.conversion import Widen
 

@@ -11,7 +11,7 @@ from plait.backends.cuda.kernels import terms
 from plait.backends.cuda.kernels.source import write
 from plait.backends.cuda.kernels.space import Space
 from plait.backends.cuda.kernels.terms import Index, Load, Store
-from plait.backends.cuda.steps import Launch, Step
+from plait.backends.cuda.steps import GpuCommand, TritonLaunch
 from plait.backends.tensor import Buffer, Tensor
 from plait.ir import I64, Array, DType, Shape, Sources, dims
 
@@ -20,7 +20,7 @@ from plait.ir import I64, Array, DType, Shape, Sources, dims
 class Schedule:
     inputs: list[Tensor] = field(default_factory=list)
     outputs: list[Tensor] = field(default_factory=list)
-    steps: list[Step] = field(default_factory=list)
+    steps: list[GpuCommand] = field(default_factory=list)
     # For each kernel that checks indices, two numbers for each of them.
     faults: dict[Buffer, Sequence[Index]] = field(default_factory=dict)
     sources: Sources = ()  # What the steps added from now on are attributed to.
@@ -32,7 +32,7 @@ class Schedule:
         flat = np.ascontiguousarray(data).reshape(-1).view(np.uint8)
         return Tensor.dense(Buffer(flat.size, flat), data.dtype, data.shape)
 
-    def add(self, step: Step) -> None:
+    def add(self, step: GpuCommand) -> None:
         step.sources = self.sources
         self.steps.append(step)
 
@@ -51,7 +51,7 @@ class Schedule:
         flops = sum(isinstance(term, terms.Apply) for term in every), *leader.shape
         writes = [_rows(store, reduced) for store in stores]
         self.add(
-            Launch(
+            TritonLaunch(
                 name=name,
                 reads=loads,
                 writes=writes,

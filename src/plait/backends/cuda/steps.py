@@ -14,7 +14,7 @@ from plait.backends.cuda.kernels.jit import OPTIONS, function_of
 from plait.backends.cuda.kernels.source import Source
 from plait.backends.cuda.kernels.space import Space
 from plait.backends.tensor import Buffer, Tensor
-from plait.formats.torch.tensors import torch_dtype
+from plait.frontends.torch.tensors import torch_dtype
 from plait.ir import Shape, Sizes, Sources, dims
 
 # Each buffer that is alive, as a vector.
@@ -26,7 +26,7 @@ _SMALL = 2**30
 
 
 @dataclass(kw_only=True)
-class Step(ABC):
+class GpuCommand(ABC):
     name: str
     reads: Sequence[Tensor]
     writes: Sequence[Tensor]
@@ -39,7 +39,7 @@ class Step(ABC):
 
 
 @dataclass(kw_only=True)
-class Launch(Step):
+class TritonLaunch(GpuCommand):
     space: Space
     source: Source
     faults: Sequence[Tensor]  # Its own part of them, if it checks indices.
@@ -70,7 +70,7 @@ class Launch(Step):
 
 
 @dataclass(kw_only=True)
-class Call(Step):
+class LibraryCall(GpuCommand):
     """`function` gives the one result, or takes it as `out`. That is a whole, row-major buffer."""
 
     function: Callable[..., Any]
@@ -109,5 +109,5 @@ def viewer(x: Tensor, sizes: Sizes) -> Callable[[Frame], torch.Tensor]:
     return view
 
 
-def is_empty(step: Step, sizes: Sizes) -> bool:
+def is_empty(step: GpuCommand, sizes: Sizes) -> bool:
     return all(sizes(dims.product(x.shape)) == 0 for x in step.writes)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from plait import ops
+from plait.backends.cuda.kernels.op_table import SPELLINGS
 from plait.backends.cuda.kernels.readers import READERS
-from plait.backends.cuda.kernels.spelling import SPELLINGS
 from plait.backends.cuda.vendor import CALLS
 from plait.backends.cuda.views import VIEWS
 from plait.ir import DType, Needs, Node, elements

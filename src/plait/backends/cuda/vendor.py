@@ -18,7 +18,7 @@ from plait.backends.cuda.kernels import library
 from plait.backends.cuda.kernels.jit import OPTIONS
 from plait.backends.cuda.ops import FusedAttention, Layer
 from plait.backends.cuda.schedule import Schedule, runs_forwards
-from plait.backends.cuda.steps import Call, Run, Step
+from plait.backends.cuda.steps import GpuCommand, LibraryCall, Run
 from plait.backends.tensor import Tensor
 from plait.ir import Op, Sizes, TensorType, dims
 from plait.ops.cumulative import Cumulative
@@ -63,7 +63,11 @@ def matmul(s: Schedule, op: ops.MatMul, y: TensorType, a: Tensor, b: Tensor) -> 
         return s.reshaped(whole, (dims.product(batch), *x.shape[-2:]))
 
     reads, flops = [stack(a), stack(b)], (2, a.shape[-1], *y.shape)
-    s.add(Call(name="matmul", function=torch.bmm, reads=reads, writes=[stack(out)], flops=flops))
+    s.add(
+        LibraryCall(
+            name="matmul", function=torch.bmm, reads=reads, writes=[stack(out)], flops=flops
+        )
+    )
     return out
 
 
@@ -73,7 +77,7 @@ def _product(
     rows, out = dims.product(a.shape[:-1]), s.new(y.dtype, y.shape)
     reads = [*bias, s.reshaped(s.forwards(a), (rows, a.shape[-1])), s.forwards(b)]
     writes, flops = [s.reshaped(out, (rows, y.shape[-1]))], (2, a.shape[-1], *y.shape)
-    s.add(Call(name="matmul", function=function, reads=reads, writes=writes, flops=flops))
+    s.add(LibraryCall(name="matmul", function=function, reads=reads, writes=writes, flops=flops))
     return out
 
 
@@ -92,7 +96,7 @@ def convolution(
     last = 0, *range(2, x.rank), 1
     out = s.new(y.dtype, y.shape, last)
     reads = [s.dense(t.transposed(last) if t.rank > 1 else t) for t in (x, filters, *epilogue)]
-    call = Call(
+    call = LibraryCall(
         name="convolution",
         function=partial(_convolve, op),
         settings={"padding": tuple(sweep.before for sweep in op.window)},
@@ -145,7 +149,7 @@ def attention(s: Schedule, op: FusedAttention, y: TensorType, *inputs: Tensor) -
         with nullcontext() if may_compile else sdpa_kernel(_READY_MADE):
             return scaled_dot_product_attention(q, k, v, bias, scale=op.scale).transpose(1, 2)
 
-    call = Call(
+    call = LibraryCall(
         name="attention",
         function=attend,
         reads=[q, k, v, *mask[:1]],
@@ -167,7 +171,7 @@ def _is_aligned(x: Tensor) -> bool:
 
 
 @dataclass(kw_only=True)
-class _Mending(Step):
+class _Mending(GpuCommand):
     zero_nan: bool
 
     def bind(self, sizes: Sizes) -> Run:
@@ -186,7 +190,7 @@ class _Mending(Step):
 def cumulative(s: Schedule, op: Cumulative, y: TensorType, x: Tensor) -> Tensor:
     scan = torch.cumsum if isinstance(op.combine, ops.Add) else torch.cumprod
     out, function = s.new(y.dtype, y.shape), partial(scan, dim=op.axis)
-    s.add(Call(name="scan", function=function, reads=[s.forwards(x)], writes=[out]))
+    s.add(LibraryCall(name="scan", function=function, reads=[s.forwards(x)], writes=[out]))
     return out
 
 
@@ -198,5 +202,9 @@ def arg_sort(s: Schedule, op: ArgSort, y: TensorType, x: Tensor) -> Tensor:
         return keys.argsort(dim=op.axis, descending=op.descending, stable=True)
 
     out = s.new(y.dtype, x.shape)
-    s.add(Call(name="sort", function=order, reads=[s.forwards(x)], writes=[out], allocates=True))
+    s.add(
+        LibraryCall(
+            name="sort", function=order, reads=[s.forwards(x)], writes=[out], allocates=True
+        )
+    )
     return out.sliced(op.axis, 0, op.count)

@@ -10,13 +10,13 @@ from functools import partial
 import numpy as np
 
 from plait.backends.protocol import Backend, Bound, Executable, bad_input
-from plait.backends.watch import Watch
 from plait.ir import Array, Graph, Node, Op, Sizes, Value
-from plait.limits import require_memory
 from plait.ops import IndexOutOfRange, Primitive
 from plait.ops.host import HostOp
 from plait.passes.decompose import decompose
-from plait.plan.memory import Lifetime, peak_of_live
+from plait.support.call_context import CallContext
+from plait.support.limits import require_memory
+from plait.support.memory_planner import Lifetime, peak_of_live
 
 
 class ReferenceBackend(Backend):
@@ -57,7 +57,7 @@ class Interpreter(Executable):
         ops: Sequence[Op],
         inputs: Sequence[Array],
         outputs: Sequence[Array],
-        watch: Watch,
+        context: CallContext,
     ) -> None:
         arrays = dict(zip(self.graph.inputs, inputs, strict=True))
         reads_left = self.graph.use_counts()
@@ -69,7 +69,7 @@ class Interpreter(Executable):
             return arrays[value] if reads_left[value] else arrays.pop(value)
 
         for node, op in zip(self.graph.nodes, ops, strict=True):
-            watch.check()
+            context.check()
             assert isinstance(op, Primitive)
             try:
                 result = arrays[node.output] = op.run(node.output.type, *map(take, node.inputs))

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 from plait.data import elements
 from plait.data.settings import Cardinality
-from plait.data.stage import Item, Scope, Stage, State, position
+from plait.data.stage import Item, Stage, StageContext, State, position
 from plait.data.stages.function import Function, outline
 from plait.data.stages.holding import Holding
-from plait.errors import InputError
+from plait.support.errors import InputError
 
 # A bucket leaves unfilled once this many times all the buckets' worth of elements have passed it.
 _PATIENCE = 8
@@ -50,7 +50,7 @@ class Batch(Stage):
         known = self.input.cardinality
         return (known - self._least) // self._size + 1 if isinstance(known, int) else known
 
-    def items(self, scope: Scope, state: State) -> Iterator[Item]:
+    def items(self, scope: StageContext, state: State) -> Iterator[Item]:
         source = scope.input(state)
         while len(items := list(islice(source, self._size))) >= self._least:
             batch, state = self._join([element for element, _ in items]), items[-1][1]
@@ -98,7 +98,7 @@ class BucketByLength(Stage):
     def identity(self) -> str:
         return f"{self.label} at {self._boundaries} in {self._sizes} with {outline(self._fill)}"
 
-    def items(self, scope: Scope, state: Any) -> Iterator[Item]:
+    def items(self, scope: StageContext, state: Any) -> Iterator[Item]:
         last, seen, pairs = state or (None, 0, ())
         starts, patience = dict(pairs), _PATIENCE * sum(self._sizes)
         buckets: dict[int, _Bucket] = {}  # The oldest comes first.
@@ -135,7 +135,7 @@ class Unbatch(Stage):
     def __init__(self, input: Stage) -> None:
         self.input = input
 
-    def items(self, scope: Scope, state: Any) -> Iterator[Item]:
+    def items(self, scope: StageContext, state: Any) -> Iterator[Item]:
         before, given = state or (None, 0)
         for item in scope.input(before):
             (batch, after), count = item, self.call(_row_count, item)

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from plait.errors import InputError
+from plait.support.errors import InputError
 
 _OUTLINED = 64
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Self
 
-from plait.data.stage import Scope
-from plait.errors import warn
+from plait.data.stage import StageContext
+from plait.support.errors import warn
 
 
 class Holding:
-    def __init__(self, scope: Scope) -> None:
+    def __init__(self, scope: StageContext) -> None:
         self._scope, self._held = scope, 0.0
 
     def __enter__(self) -> Self:

@@ -8,16 +8,16 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from plait.allowance import allowed_threads
-from plait.data.background import Crew, Slot
+from plait.data.background import Slot, StageThreads
 from plait.data.elements import size_of
 from plait.data.node import Knobs
 from plait.data.settings import Cardinality
-from plait.data.stage import Item, Scope, Stage, State, position
+from plait.data.stage import Item, Stage, StageContext, State, position
 from plait.data.stages.function import Function
 from plait.data.stages.sources import Unreplayable
-from plait.errors import InputError, UnsupportedError
-from plait.ordering import stateful_calls
+from plait.support.errors import InputError, UnsupportedError
+from plait.support.resources import allowed_threads
+from plait.support.stateful_calls import stateful_calls
 
 MOST_THREADS = 128
 # How many elements may overtake a slow one. Each is a number in the state.
@@ -37,10 +37,10 @@ class _OneForOne(Stage):
     def cardinality(self) -> Cardinality:
         return self.input.cardinality
 
-    def function(self, scope: Scope) -> Callable[[Any], Any]:
+    def function(self, scope: StageContext) -> Callable[[Any], Any]:
         return lambda element: element
 
-    def items(self, scope: Scope, state: Any) -> Iterator[Item]:
+    def items(self, scope: StageContext, state: Any) -> Iterator[Item]:
         base, listed = state or (None, ())
         given, states = set(listed), dict[int, State]()
         in_order, node = self.ordered or scope.in_order, scope.node
@@ -78,10 +78,12 @@ class _OneForOne(Stage):
                     yield element, (base, sorted(given))
 
 
-class _Mappers(Crew):
+class _Mappers(StageThreads):
     """Each thread reads an element of the input, in turn, and then works on it."""
 
-    def __init__(self, scope: Scope, source: Iterator[Item], apply: Callable[[Item], Any]) -> None:
+    def __init__(
+        self, scope: StageContext, source: Iterator[Item], apply: Callable[[Item], Any]
+    ) -> None:
         super().__init__(scope)
         self._stage, self._source, self.apply = scope.stage, source, apply
         self._is_tuned = bool(scope.stage.knobs and scope.stage.knobs.threads is None)
@@ -166,7 +168,7 @@ class Map(_OneForOne):
         threads = 0 if parallelism == 1 else parallelism
         self.knobs = Knobs(threads, most, is_remote=processes)
 
-    def function(self, scope: Scope) -> Callable[[Any], Any]:
+    def function(self, scope: StageContext) -> Callable[[Any], Any]:
         if not (self.knobs and self.knobs.is_remote):
             return self._function.call
         from plait.data.remote import Processes
@@ -195,7 +197,7 @@ class Infer(_OneForOne):
         cores = max(model.threads / replicas, 1)
         self.knobs = Knobs(None, replicas, cores=cores, is_remote=bool(model.workers))
 
-    def function(self, scope: Scope) -> Callable[[Any], Any]:
+    def function(self, scope: StageContext) -> Callable[[Any], Any]:
         model, names = self._model, {spec.name for spec in self._model.inputs}
         results = {spec.name for spec in model.outputs}
 
@@ -224,7 +226,7 @@ class InferInTurn(Infer):
     def identity(self) -> str:
         raise Unreplayable(_STATE_IS_OUTSIDE)
 
-    def items(self, scope: Scope, state: Any) -> Iterator[Item]:
+    def items(self, scope: StageContext, state: Any) -> Iterator[Item]:
         if scope.in_lane:
             raise UnsupportedError(
                 "a stateful model cannot run inside interleave, whose datasets would mix their "

@@ -8,13 +8,13 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from plait.data.background import Crew, Slot
+from plait.data.background import Slot, StageThreads
 from plait.data.elements import size_of
 from plait.data.node import Knobs
-from plait.data.stage import Described, Item, Scope, Stage, State, close_items, position
+from plait.data.stage import Described, Item, Stage, StageContext, State, close_items, position
 from plait.data.stages.function import Function
-from plait.errors import InputError
-from plait.interrupts import reraise_interrupt
+from plait.support.errors import InputError
+from plait.support.interrupts import reraise_interrupt
 
 # Text and mappings are single elements, and a set's order differs from process to process.
 _NOT_LISTS = str, bytes, Mapping, set, frozenset
@@ -26,7 +26,7 @@ class _Nesting(Stage):
     def __init__(self, input: Stage, function: Callable[[Any], Iterable[Any]]) -> None:
         self.input, self._function = input, Function(function)
 
-    def _expanded(self, scope: Scope, item: Item, state: State) -> Iterator[Item]:
+    def _expanded(self, scope: StageContext, item: Item, state: State) -> Iterator[Item]:
         """An iterable resumes by being made again, and losing what it had given."""
         many = self.call(self._function.call, item)
         try:
@@ -49,7 +49,7 @@ class FlatMap(_Nesting):
         super().__init__(input, function)
         self.label = f"flat_map({self._function.name})"
 
-    def items(self, scope: Scope, state: Any) -> Iterator[Item]:
+    def items(self, scope: StageContext, state: Any) -> Iterator[Item]:
         before, inner = state or (None, None)
         for item in scope.input(before):
             for element, after in self._expanded(scope, item, inner):
@@ -84,7 +84,7 @@ class Interleave(_Nesting):
         self.label = f"interleave({self._function.name}, {cycle}, {block})"
         self.knobs = Knobs(0 if parallelism == 1 else parallelism, cycle)
 
-    def items(self, scope: Scope, state: Any) -> Iterator[Item]:
+    def items(self, scope: StageContext, state: Any) -> Iterator[Item]:
         last, turn, spent, states = state or (None, 0, 0, [()] * self._cycle)
         source, overtakes = scope.input(last), not (self._ordered or scope.in_order)
 
@@ -126,7 +126,7 @@ class Interleave(_Nesting):
                 if item:
                     yield item[0], (last, turn, spent, [lane and lane.state for lane in lanes])
 
-    def _reopened(self, scope: Scope, states: Sequence[Any]) -> list[_Lane | None]:
+    def _reopened(self, scope: StageContext, states: Sequence[Any]) -> list[_Lane | None]:
         """Their elements are read again in one pass, unless they lie far apart."""
         lanes: list[_Lane | None] = [None] * len(states)
         source: Iterator[Item] = iter(())
@@ -147,10 +147,10 @@ def _raising(error: Exception) -> Iterator[Item]:
     yield
 
 
-class _Readers(Crew):
+class _Readers(StageThreads):
     """Each thread reads the lane whose next element is needed soonest."""
 
-    def __init__(self, scope: Scope, lanes: list[_Lane | None]) -> None:
+    def __init__(self, scope: StageContext, lanes: list[_Lane | None]) -> None:
         super().__init__(scope)
         self._lanes, self._turn, self._is_brief = lanes, 0, scope.is_brief
 

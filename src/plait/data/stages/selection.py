@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from plait.data.settings import INFINITE, Cardinality
-from plait.data.stage import Item, Scope, Stage, State, position
+from plait.data.stage import Item, Stage, StageContext, State, position
 from plait.data.stages.function import Function
 from plait.data.stages.shuffle import Shuffle, unseeded_before_shard
 
@@ -17,7 +17,7 @@ class Filter(Stage):
         self.input, self._predicate = input, Function(predicate)
         self.label = f"filter({self._predicate.name})"
 
-    def items(self, scope: Scope, state: State) -> Iterator[Item]:
+    def items(self, scope: StageContext, state: State) -> Iterator[Item]:
         predicate = self._predicate.call
         return (item for item in scope.input(state) if self.call(predicate, item))
 
@@ -34,7 +34,7 @@ class Take(Stage):
         known = self.input.cardinality if self._count else 0
         return None if known is None else min(known, self._count)
 
-    def items(self, scope: Scope, state: State) -> Iterator[Item]:
+    def items(self, scope: StageContext, state: State) -> Iterator[Item]:
         return itertools.islice(scope.input(state), self._count - position(state))
 
 
@@ -48,7 +48,7 @@ class Skip(Stage):
     def cardinality(self) -> Cardinality:
         return None if (known := self.input.cardinality) is None else max(known - self._count, 0)
 
-    def items(self, scope: Scope, state: State) -> Iterator[Item]:
+    def items(self, scope: StageContext, state: State) -> Iterator[Item]:
         return itertools.islice(scope.input(state), 0 if state else self._count, None)
 
 
@@ -68,7 +68,7 @@ class Shard(Stage):
         known = self.input.cardinality
         return len(range(self._index, known, self._count)) if isinstance(known, int) else known
 
-    def items(self, scope: Scope, state: State) -> Iterator[Item]:
+    def items(self, scope: StageContext, state: State) -> Iterator[Item]:
         first = (self._index - position(state)) % self._count
         source = scope.input(state, is_sharded=scope.is_sharded or self._count > 1)
         return itertools.islice(source, first, None, self._count)
@@ -89,7 +89,7 @@ class Repeat(Stage):
             return 0
         return None if known is None else known * (self._count or INFINITE)
 
-    def items(self, scope: Scope, state: Any) -> Iterator[Item]:
+    def items(self, scope: StageContext, state: Any) -> Iterator[Item]:
         first, inner = state or (0, None)
         for epoch in itertools.count(first) if self._count is None else range(first, self._count):
             is_empty = inner is None

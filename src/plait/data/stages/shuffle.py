@@ -9,10 +9,10 @@ from typing import Any
 
 from plait.data.elements import size_of
 from plait.data.settings import Cardinality
-from plait.data.stage import Item, Scope, Stage, State
+from plait.data.stage import Item, Stage, StageContext, State
 from plait.data.stages.holding import Holding
-from plait.errors import InputError
-from plait.interrupts import reraise_interrupt
+from plait.support.errors import InputError
+from plait.support.interrupts import reraise_interrupt
 
 
 def unseeded_before_shard(label: str) -> InputError:
@@ -39,7 +39,7 @@ class Shuffle(Stage):
         unseeded = Shuffle(self.input, self._size, None).identity()
         return identity == self.identity() or (identity, seed) == (unseeded, self.seed)
 
-    def items(self, scope: Scope, state: Any) -> Iterator[Item]:
+    def items(self, scope: StageContext, state: Any) -> Iterator[Item]:
         """The next window fills as this one empties, so the input never has to hurry."""
         first, start, given = state or (0, None, 0)
         source, seed = scope.input(start), self._seed_in(scope)
@@ -83,7 +83,7 @@ class Shuffle(Stage):
                         fill(min(len(upcoming) + 1, self._size - len(window)))
                 start, given = end, 0
 
-    def _seed_in(self, scope: Scope) -> int:
+    def _seed_in(self, scope: StageContext) -> int:
         """This refuses what `shard` cannot see beforehand: the datasets that functions return."""
         if self.seed is None:
             scope.node.is_unseeded = True

@@ -15,10 +15,10 @@ import numpy as np
 import xxhash
 
 from plait.data.settings import Cardinality
-from plait.data.stage import Item, Scope, Stage
+from plait.data.stage import Item, Stage, StageContext
 from plait.data.stages.function import Function, outline
-from plait.errors import InputError
-from plait.interrupts import reraise_interrupt
+from plait.support.errors import InputError
+from plait.support.interrupts import reraise_interrupt
 
 Paths: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
@@ -50,7 +50,7 @@ class Items(Stage):
         """A checkpoint of version 1 may know mappings other than dicts by their types alone."""
         return identity == self._identity or identity == self._described(dict)
 
-    def items(self, scope: Scope, state: int | None) -> Iterator[Item]:
+    def items(self, scope: StageContext, state: int | None) -> Iterator[Item]:
         for index in range(state or 0, len(self._items)):
             yield self._items[index], index + 1
 
@@ -143,7 +143,7 @@ class Lines(_Files):
     def identity(self) -> str:
         return f"{super().identity()} in {self._encoding}"
 
-    def items(self, scope: Scope, state: Any) -> Iterator[Item]:
+    def items(self, scope: StageContext, state: Any) -> Iterator[Item]:
         first, mark, past = state or (0, "", 0)
         for number, path in islice(enumerate(self._paths), first, None):
             try:
@@ -185,7 +185,7 @@ class Parquet(_Files):
     def identity(self) -> str:
         return f"{super().identity()} of {self._columns or 'all columns'}"
 
-    def items(self, scope: Scope, state: Any) -> Iterator[Item]:
+    def items(self, scope: StageContext, state: Any) -> Iterator[Item]:
         first, first_group, past = state or (0, 0, 0)
         for number, path in islice(enumerate(self._paths), first, None):
             with _parquet(path) as file:
@@ -255,7 +255,7 @@ class Generated(Stage):
     def identity(self) -> str:
         raise self._refusal()
 
-    def items(self, scope: Scope, state: Any) -> Iterator[Item]:
+    def items(self, scope: StageContext, state: Any) -> Iterator[Item]:
         refusal, elements = self._refusal(), self._function.call()
         if scope.is_sharded and isinstance(elements, set | frozenset):
             raise InputError("shard needs the same order in every process: sort the set")

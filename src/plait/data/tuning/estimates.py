@@ -10,7 +10,7 @@ import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from plait.data.node import Node
+from plait.data.node import StageNode
 
 # While the cores or the GIL are contended, the believed wait shrinks by this in each round.
 _DOUBT = 0.7
@@ -38,7 +38,7 @@ class Estimate:
     _totals: Totals = field(default_factory=Totals)
     _threads: int = 1
 
-    def update(self, node: Node, seconds: float, is_contended: bool) -> None:
+    def update(self, node: StageNode, seconds: float, is_contended: bool) -> None:
         before, now = self._totals, Totals(node.made, node.wall, node.cpu)
         self._totals, self.cores, self.slowdown = now, (now.cpu - before.cpu) / seconds, 0
         before = max(before, Totals(*node.changed_at))  # What came before a change is of no use.
@@ -64,7 +64,7 @@ class Estimate:
         node.usual = low, 3 * self.wall + _NOTICEABLE_SECONDS
 
 
-def consumed(node: Node, child: Node) -> float:
+def consumed(node: StageNode, child: StageNode) -> float:
     """How many of the child's elements go into one of the node's."""
     if child is node.input and node.ratio is not None:
         return node.ratio

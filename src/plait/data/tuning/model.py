@@ -85,7 +85,7 @@ class Limits(NamedTuple):
     ram_budget: float
 
 
-class Model:
+class PerformanceModel:
     def __init__(
         self,
         root: Costs,

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
-from plait.data.tuning.model import Model
+from plait.data.tuning.model import PerformanceModel
 
 _MOST_STEPS = 40
 _LEAST_GAIN = 1e-4
@@ -15,7 +15,7 @@ _FIRST_STEP = 0.2
 Number = TypeVar("Number", int, float)
 
 
-def hill_climb(model: Model, start: Sequence[int]) -> list[int]:
+def hill_climb(model: PerformanceModel, start: Sequence[int]) -> list[int]:
     """Takes the best change of one stage's settings, until none is better."""
     choice = _within(model, start)
     cost = model.cost(choice)
@@ -27,7 +27,7 @@ def hill_climb(model: Model, start: Sequence[int]) -> list[int]:
     return choice
 
 
-def _neighbours(model: Model, choice: list[int]) -> Iterator[list[int]]:
+def _neighbours(model: PerformanceModel, choice: list[int]) -> Iterator[list[int]]:
     for place, (least, most) in enumerate(model.parameters):
         now = choice[place]
         steps = {
@@ -50,7 +50,7 @@ def _neighbours(model: Model, choice: list[int]) -> Iterator[list[int]]:
                 yield _within(model, _changed(changed, place + 1, buffer))
 
 
-def gradient_descent(model: Model, start: Sequence[int]) -> list[int]:
+def gradient_descent(model: PerformanceModel, start: Sequence[int]) -> list[int]:
     """Follows the slopes in the logarithms of real values, and then rounds.
 
     The slopes differ by orders of magnitude, so each value has a step of its own, which grows while
@@ -85,11 +85,11 @@ def _changed(choice: list[Number], place: int, value: Number) -> list[Number]:
     return changed
 
 
-def _within(model: Model, choice: Sequence[int]) -> list[int]:
+def _within(model: PerformanceModel, choice: Sequence[int]) -> list[int]:
     pairs = zip(choice, model.parameters, strict=True)
     return [min(max(value, least), most) for value, (least, most) in pairs]
 
 
-OPTIMISERS: dict[str, Callable[[Model, Sequence[int]], list[int]]] = {
+OPTIMISERS: dict[str, Callable[[PerformanceModel, Sequence[int]], list[int]]] = {
     optimiser.__name__: optimiser for optimiser in (hill_climb, gradient_descent)
 }

@@ -10,14 +10,14 @@ from collections import defaultdict
 
 import psutil
 
-from plait.allowance import allowed_threads
-from plait.data.node import Node
+from plait.data.node import StageNode
 from plait.data.settings import Settings
 from plait.data.stage import Run
 from plait.data.tuning.estimates import Estimate, consumed
-from plait.data.tuning.model import Costs, Limits, Model, Parameter
+from plait.data.tuning.model import Costs, Limits, Parameter, PerformanceModel
 from plait.data.tuning.optimisers import OPTIMISERS
-from plait.errors import warn
+from plait.support.errors import warn
+from plait.support.resources import allowed_threads
 
 # Seconds between rounds: at first, at least once it has settled or been woken, and at most.
 _FIRST_PERIOD, _BRIEF_PERIOD, _LONGEST_PERIOD = 0.01, 0.08, 5.0
@@ -31,13 +31,13 @@ _VERDICT_SECONDS = 5.0
 
 
 class Tuner(threading.Thread):
-    def __init__(self, run: Run, root: Node, consumer: Node, settings: Settings) -> None:
+    def __init__(self, run: Run, root: StageNode, consumer: StageNode, settings: Settings) -> None:
         super().__init__(name="plait-tuner", daemon=True)
         self._run, self._root, self._consumer = run, root, consumer
         self._optimise, cores = OPTIMISERS[settings.algorithm], allowed_threads()
         self._limits = Limits(cores, settings.cpu_budget or cores, run.ram_budget)
-        self._estimates: dict[Node, Estimate] = defaultdict(Estimate)
-        self._held_until: dict[Node, float] = defaultdict(float)
+        self._estimates: dict[StageNode, Estimate] = defaultdict(Estimate)
+        self._held_until: dict[StageNode, float] = defaultdict(float)
         self._clocks = _clocks(0)
         self.is_dismissed = threading.Event()
 
@@ -79,7 +79,7 @@ class Tuner(threading.Thread):
         self._estimates[self._consumer].update(self._consumer, seconds, False)
         self._find_gil_holder(nodes, here / seconds)
 
-    def _find_gil_holder(self, nodes: list[Node], cores: float) -> None:
+    def _find_gil_holder(self, nodes: list[StageNode], cores: float) -> None:
         """Long holds show in how late this thread wakes. Short ones, in what more threads do."""
         now, (low, high) = time.perf_counter(), _ABOUT_ONE_CORE
         for node in nodes:
@@ -95,10 +95,10 @@ class Tuner(threading.Thread):
 
     def _retune(self) -> bool:
         """Whether anything has changed by more than a little."""
-        tunable: list[Node] = []
+        tunable: list[StageNode] = []
         parameters: list[Parameter] = []
 
-        def costs(node: Node) -> Costs:
+        def costs(node: StageNode) -> Costs:
             estimate, knobs, slot = self._estimates[node], node.knobs, None
             seconds, cpu = estimate.cpu + estimate.idle, estimate.cpu
             if knobs:
@@ -112,7 +112,7 @@ class Tuner(threading.Thread):
             gil = cpu * node.is_held_by_gil
             return Costs(seconds, cpu, gil, node.footprint, inputs, list(fed.values()), slot)
 
-        model = Model(costs(self._root), costs(self._consumer), parameters, self._limits)
+        model = PerformanceModel(costs(self._root), costs(self._consumer), parameters, self._limits)
         before = [value for node in tunable for value in (node.threads, node.buffer)]
         choice = self._optimise(model, before)
         with self._run.lock:
@@ -127,7 +127,7 @@ class Tuner(threading.Thread):
             abs(a - b) > min(a, b) / 4 for a, b in zip(before[::2], choice[::2], strict=True)
         )
 
-    def _parameters(self, node: Node) -> tuple[Parameter, Parameter]:
+    def _parameters(self, node: StageNode) -> tuple[Parameter, Parameter]:
         """A stage may have the threads that it takes to keep its cores busy through its waits."""
         knobs, estimate = node.knobs, self._estimates[node]
         assert knobs

@@ -1,6 +1,6 @@
 """ONNX Runtime's exceptions, as names for those of Plait that arise in the same cases."""
 
-from plait.errors import BackendError, InputError, ModelError, PlaitError, UnsupportedError
+from plait.support.errors import BackendError, InputError, ModelError, PlaitError, UnsupportedError
 
 Fail = PlaitError
 InvalidArgument = InputError

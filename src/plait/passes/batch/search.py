@@ -7,10 +7,10 @@ from dataclasses import replace
 from itertools import chain, islice, product
 from typing import NamedTuple
 
-from plait.errors import InputError
 from plait.ir import BOX, Batching, Declared, Dim, Graph, Module, Value, dims
 from plait.passes.batch.proof import Blocked, Content, Place, Proof, Rows, State
 from plait.passes.batch.sweeps import refuse_time_and_space
+from plait.support.errors import InputError
 
 # For a fixed size: how many ways of giving it to the inputs' axes are tried.
 _GUESSES = 16

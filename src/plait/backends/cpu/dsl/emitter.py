@@ -17,7 +17,7 @@ class TraceError(Exception):
 
 
 @dataclass(eq=False)
-class Scope:
+class LexicalScope:
     is_open: bool = True
 
 
@@ -31,7 +31,7 @@ class Code:
 
 class Emitter:
     def __init__(self) -> None:
-        self.scopes = [Scope()]
+        self.scopes = [LexicalScope()]
         self._entry: list[str] = []
         self._body: list[str] = []
         self._declarations: set[str] = set()
@@ -55,11 +55,11 @@ class Emitter:
     def start_block(self, label: str) -> None:
         self.do(f"{label[1:]}:")
 
-    def open_scope(self) -> Scope:
-        self.scopes.append(Scope())
+    def open_scope(self) -> LexicalScope:
+        self.scopes.append(LexicalScope())
         return self.scopes[-1]
 
-    def close_scope(self, scope: Scope) -> None:
+    def close_scope(self, scope: LexicalScope) -> None:
         if self.scopes.pop() is not scope:
             raise TraceError("a generated loop was left by `break` or `return`")
         scope.is_open = False

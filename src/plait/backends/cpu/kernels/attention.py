@@ -1,4 +1,4 @@
-"""Fused attention: two products around a softmax, with the scores never leaving the cache.
+"""Fused attention: two GEMMs around a softmax, with the scores never leaving the cache.
 
 A block of queries keeps whole rows of scores. That needs no rescaling, unlike an online softmax,
 and rounds as the unfused graph does, which decides what a wholly masked row gives.
@@ -9,9 +9,9 @@ from __future__ import annotations
 from functools import partial
 
 from plait.backends.cpu.dsl import Count, Expr, Index, Kernel, View
+from plait.backends.cpu.kernels.gemm import micro_kernel
 from plait.backends.cpu.kernels.movement import transpose_square
 from plait.backends.cpu.kernels.normalise import exponentiate
-from plait.backends.cpu.kernels.product import multiply
 from plait.backends.cpu.kernels.tiling import QUERY_BLOCK, choose_tiling, queries_per_item, tallest
 from plait.ir import BOOL, dims
 from plait.ops import Attention
@@ -38,7 +38,7 @@ def attention(
             for row, height in k.runs(0, rows, (scoring.rows, 4, 1)):
                 acc = k.tile(height, vectors)
                 block = queries.starting(row)
-                multiply(k, acc, [block.at(i) for i in range(height)], panel)
+                micro_kernel(k, acc, [block.at(i) for i in range(height)], panel)
                 acc.store(scores.starting(row, vector * lanes))
 
     def logits(row: View, mask_rows: list[View], i: Index, count: Count) -> Expr:
@@ -51,7 +51,7 @@ def attention(
     def weigh(rows: Index, block_masks: list[View]) -> None:
         for i in k.range(rows):
             row = scores.at(i).part(0, key_count)
-            # The product that follows sums over the keys in float32, so this sum may as well.
+            # The GEMM that follows sums over the keys in float32, so this sum may as well.
             masked = partial(logits, row, [mask.at(i) for mask in block_masks])
             total = exponentiate(k, row, masked, plain_sum=True)
             # The largest weight is 1, so the sum is less only when there are no keys.
@@ -68,7 +68,7 @@ def attention(
                 acc = k.tile(height, mixing.vectors)
                 block = scores.starting(row)
                 lines = [block.at(i).part(0, key_count) for i in range(height)]
-                multiply(k, acc, lines, value_panels.at(panel))
+                micro_kernel(k, acc, lines, value_panels.at(panel))
                 for i, j in acc.cells():
                     column = panel * value_width + j * lanes
                     count = None if value_size % value_width == 0 else value_size - column

@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from plait import ops
-from plait.backends.cpu.dsl import Count, Expr, Function, Index, Kernel, View, narrow
+from plait.backends.cpu.dsl import Count, Expr, Function, Index, Kernel, View, packed
 from plait.backends.cpu.formula import Formula, Literal
 from plait.backends.cpu.kernels import approximations, arithmetic, conversion
-from plait.backends.cpu.narrow.ops import ToBfloat
+from plait.backends.cpu.low_precision.ops import ToBfloat
 from plait.ir import F32, Op, dims
 from plait.ops.conversion import BitCast, Widen
 from plait.ops.elementwise import Expm1, Log1p, Mod, Round, Shift, Trigonometric, Xor
@@ -70,8 +70,8 @@ LOWERINGS: dict[type[Op], Callable[..., Expr]] = {
     BitCast: conversion.bit_cast,
     Widen: conversion.widen,
     Quantise: conversion.quantise,
-    FixedMul: lambda f, a, b: narrow.fixed_mul(a, b),
-    ToBfloat: lambda f, x: narrow.to_bfloat(x),
+    FixedMul: lambda f, a, b: packed.fixed_mul(a, b),
+    ToBfloat: lambda f, x: packed.to_bfloat(x),
 }
 _INSTRUCTIONS: dict[type[Op], int] = {
     **dict.fromkeys(_TRANSCENDENTAL, 16),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from plait.backends.cpu.dsl import Expr, Index, Kernel, View
-from plait.backends.cpu.kernels.ordering import Entries, entry_of, sort_key
+from plait.backends.cpu.kernels.sorting import Entries, entry_of, sort_key
 from plait.ir import I64, dims
 from plait.ops.selection import ArgExtreme
 

@@ -1,4 +1,4 @@
-"""How products and attention are cut up for the registers, the caches and the threads."""
+"""How GEMMs and attention are cut up for the registers, the caches and the threads."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _PRICE = {1: 1.3, 2: 1.04, 3: 1.02, 4: 1.0}
 
 @dataclass(frozen=True)
 class Tiling:
-    """A register tile: `rows` rows of `vectors` vectors."""
+    """The micro-kernel's tile of MR × NR: `rows` rows of `vectors` vectors."""
 
     rows: int
     vectors: int
@@ -77,7 +77,7 @@ def block_height(
 
 
 def gathered_height(rows: int, words: int, columns: int, tile: int, threads: int, l2: int) -> int:
-    """How many rows one item gathers for the matrix unit. Each block reads all the weights."""
+    """How many rows one item gathers for AMX. Each block reads all the weights."""
     most = max(l2 // 4 // (words * _FLOAT * tile), 1)
     if weights_stay := words * columns * _FLOAT <= l2 // 2:
         most = min(most, 4)

@@ -1,7 +1,7 @@
 """3 × 3 convolution by Winograd's method: 16 products for 2 × 2 results, or 36 for 4 × 4.
 
 A patch of pixels and the filters are each transformed into so many points. At each point the
-channels meet in an ordinary product, and the sums are transformed back. So each result has errors
+channels meet in an ordinary GEMM, and the sums are transformed back. So each result has errors
 in proportion to the whole patch. One with a NaN, an infinity or an outlier, such as the value that
 marks missing data, is therefore computed again, directly.
 """
@@ -14,13 +14,13 @@ from functools import reduce
 
 import numpy as np
 
-from plait.backends.cpu.dsl import Expr, Index, Kernel, View, narrow
+from plait.backends.cpu.dsl import Expr, Index, Kernel, View, packed
 from plait.backends.cpu.dsl.view import Count
 from plait.backends.cpu.formula import Formula
 from plait.backends.cpu.kernels.elementwise import Epilogue
-from plait.backends.cpu.kernels.patch import HAS_OUTLIER, Patch, widened
-from plait.backends.cpu.kernels.product import multiply, prefetcher
+from plait.backends.cpu.kernels.gemm import micro_kernel, prefetcher
 from plait.backends.cpu.kernels.tiling import Tiling, patches_per_item
+from plait.backends.cpu.kernels.winograd_patch import HAS_OUTLIER, Patch, widened
 from plait.ir import F32, I64, Array, dims
 
 # The larger patch interpolates at 0, ±A, ±B and infinity. These round less than ±1 and ±2 do.
@@ -94,14 +94,14 @@ def winograd(
     tiling: Tiling,
     side: int,
 ) -> None:
-    """Images are [batch, y, x, channel], and x has its padding. Panels are as in `product`.
+    """Images are [batch, y, x, channel], and x has its padding. Panels are as in `gemm`.
 
     `filters` are the plain ones, [y, x, channel, output]. An item transforms a block of patches,
     each of `side` × `side` results, and takes them through some of the panels.
     """
     batch, height, width, columns = out.shape
     channels, (panel_count, depth, panel_width) = x.shape[-1], panels.shape
-    size, is_narrow = side + 2, x.dtype != F32
+    size, is_bfloat16 = side + 2, x.dtype != F32
     grid, words = (batch, dims.ceil_div(height, side), dims.ceil_div(width, side)), depth // size**2
     patches = dims.product(grid)
     sizes = depth * 4, size**2 * panel_width * 4, depth * 4 * panel_count * panel_width
@@ -120,7 +120,9 @@ def winograd(
             squares: list[Expr] = []
             pixels = (_read(line, xs, c, count, squares) for line in lines)
             for i, j, value in _both_ways(_to_points, pixels):
-                target.store(i * size + j, c, value=narrow.to_bfloat(value) if is_narrow else value)
+                target.store(
+                    i * size + j, c, value=packed.to_bfloat(value) if is_bfloat16 else value
+                )
             loudest.value = _greater(reduce(Expr.__add__, squares), loudest.value)
         return k.across(loudest.value, _greater)
 
@@ -164,7 +166,7 @@ def winograd(
                 for row, rows in k.runs(0, count, tiling.heights(block)):
                     acc, tile = k.tile(rows, tiling.vectors), points.starting(row, point)
                     lines = [tile.at(i, 0).in_words().part(0, words) for i in range(rows)]
-                    multiply(k, acc, lines, weights, ahead)
+                    micro_kernel(k, acc, lines, weights, ahead)
                     for i, j in acc.cells():
                         sums.starting(row, point).store(i, 0, j * k.lanes, value=acc[i, j])
             for i in k.range(count):

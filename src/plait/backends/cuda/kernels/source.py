@@ -16,8 +16,8 @@ import numpy as np
 
 from plait import ops
 from plait.backends.cuda.kernels import terms
+from plait.backends.cuda.kernels.op_table import SPELLINGS, Reduction, literal, rounded, type_name
 from plait.backends.cuda.kernels.space import Space
-from plait.backends.cuda.kernels.spelling import SPELLINGS, Reduction, literal, rounded, type_name
 from plait.backends.cuda.kernels.terms import Apply, Index, Load, Store, Term
 from plait.backends.tensor import Buffer, Tensor
 from plait.ir import Dim, Shape, elements

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from plait import passes
-from plait.backends.cuda.rewrites import halves, layers, lowering
+from plait.backends.cuda.rewrites import float16, layers, lowering
 from plait.ir import Graph, show
 from plait.ir.printer import dump, dumping
 from plait.passes import simplify, widen
@@ -18,19 +18,19 @@ _TIDYING = (
     simplify.merge_reshapes,
     simplify.merge_transposes,
     widen.drop_round_trip,
-    *halves.ACROSS_VIEWS,
+    *float16.ACROSS_VIEWS,
 )
 
 
 def rewritten(cluster: Graph, precision: str) -> Graph:
     graph = passes.with_norms_absorbed(cluster)
-    graph = rewrite(graph, (halves.hiding_rows(precision), *_TIDYING))
+    graph = rewrite(graph, (float16.hiding_rows(precision), *_TIDYING))
     # Before composites are decomposed, since the products inside them must stay float32.
-    graph = rewrite(graph, (*halves.rules(precision), *_TIDYING))
+    graph = rewrite(graph, (*float16.rules(precision), *_TIDYING))
     graph = rewrite(graph, (*layers.RULES, *_TIDYING))
     graph = rewrite(graph, (layers.merging_siblings(graph), *_TIDYING))
     if precision != "f32":
-        graph = rewrite(graph, (halves.skip_in_halves,))
+        graph = rewrite(graph, (float16.skip_in_halves,))
     graph = rewrite(decompose(graph), (*lowering.RULES, *_TIDYING))
     if dumping():
         dump("cuda.txt", show(graph))

@@ -1,0 +1,1 @@
+"""The backends that export a cluster to ONNX, and hand it to another runtime."""

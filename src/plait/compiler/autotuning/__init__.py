@@ -1,0 +1,1 @@
+"""`placement="measured"`: times the backends on a real call, and places nodes by the result."""

@@ -1,5 +1,0 @@
-"""The TFLite importer. It needs neither LiteRT nor TensorFlow."""
-
-from plait.formats.tflite.importer import import_model
-
-__all__ = ["import_model"]

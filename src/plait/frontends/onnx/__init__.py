@@ -1,0 +1,5 @@
+"""The ONNX importer."""
+
+from plait.frontends.onnx.importer import import_model
+
+__all__ = ["import_model"]

@@ -1,0 +1,155 @@
+"""The attention operators of ONNX Runtime's optimised encoders."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from plait import ops
+from plait.frontends.onnx.operators import heads
+from plait.frontends.onnx.operators.microsoft_layers import biased
+from plait.frontends.onnx.operators.operands import layer, pieces, quotient, shaped, stack
+from plait.frontends.onnx.operators.registry import NoLowering
+from plait.frontends.onnx.operators.unschemed import lowers_microsoft
+from plait.ir import Dim, Value, elements
+from plait.ops import Builder
+
+
+@lowers_microsoft("Attention")
+def attention(
+    b: Builder,
+    x: Value,
+    weights: Value,
+    bias: Value | None = None,
+    mask: Value | None = None,
+    past: Value | None = None,
+    attention_bias: Value | None = None,
+    *,
+    num_heads: int,
+    do_rotary: int = 0,
+    mask_filter_value: float = -10000.0,
+    past_present_share_buffer: int = 0,
+    qkv_hidden_sizes: Sequence[int] = (),
+    rotary_embedding_dim: int = 0,
+    scale: float = 0.0,
+    unidirectional: int = 0,
+) -> Sequence[Value]:
+    """No rotary embedding, shared buffer, mask of 4 axes, or mask of 3 * batch + 2 offsets."""
+    if do_rotary or past_present_share_buffer:
+        raise NoLowering("do_rotary and past_present_share_buffer have no lowering")
+    x = shaped(b, "the input", x, None, None, None)
+    weights = shaped(b, "weights", weights, None, None)
+    widths: Sequence[Dim] = qkv_hidden_sizes
+    widths = widths or [quotient(b, weights.shape[1], 3, "projections")] * 3
+    valid = len(widths) == 3 and all(width > 0 for width in qkv_hidden_sizes)
+    b.need.that(valid, f"expected 3 positive hidden sizes, found {widths}")
+    projected = pieces(b, biased(b, b.apply(ops.MatMul(), x, weights), bias), widths)
+    q, k, v = (heads.split_heads(b, "a projection", part, num_heads) for part in projected)
+    if past:
+        past = shaped(b, "past", past, 2, None, None, None, None)
+        k, v = heads.with_past(b, k, v, layer(b, past, 0), layer(b, past, 1))
+    y = _attend(b, q, k, v, mask, mask_filter_value, attention_bias, unidirectional, scale)
+    # Keys and values of different sizes cannot share one tensor.
+    return [y, stack(b, [k, v], 0)] if widths[1] == widths[2] else [y]
+
+
+@lowers_microsoft("MultiHeadAttention")
+def multi_head_attention(
+    b: Builder,
+    query: Value,
+    key: Value | None = None,
+    value: Value | None = None,
+    bias: Value | None = None,
+    mask: Value | None = None,
+    attention_bias: Value | None = None,
+    past_k: Value | None = None,
+    past_v: Value | None = None,
+    *,
+    num_heads: int,
+    mask_filter_value: float = -10000.0,
+    scale: float = 0.0,
+    unidirectional: int = 0,
+) -> tuple[Value, Value, Value]:
+    """No shared buffer, cache indirection, `qk` output, or mask of 3 * batch + 2 offsets."""
+    if key and value:
+        parts = [query, key, value]
+    elif key:
+        parts = [query, *_unpacked(b, "the packed key", key, num_heads, 2)]
+    else:
+        b.need.that(value is None, "it has a value but no key")
+        parts = _unpacked(b, "the packed query", query, num_heads, 3)
+    # Keys and values that come by head are a cache, and have had their bias already.
+    cached = parts[1].rank == 4
+    q, k, v = (
+        shaped(b, name, x, None, num_heads, None, None)
+        if cached and name != "the query"
+        else heads.split_heads(b, name, x, num_heads)
+        for name, x in zip(("the query", "the key", "the value"), parts, strict=True)
+    )
+    if bias:
+        widths = [num_heads * x.shape[3] for x in (q, k, v)]
+        shifts = pieces(b, shaped(b, "the bias", bias, sum(widths)), widths)
+        shifted = [
+            b.add(x, b.reshape(shift, (num_heads, 1, x.shape[3])))
+            for x, shift in zip((q, k, v), shifts, strict=True)
+        ]
+        q, k, v = (shifted[0], k, v) if cached else shifted
+    if unidirectional:
+        b.need.equal(q.shape[2], k.shape[2], "unidirectional, it has {} queries but {} new keys")
+    k, v = heads.with_past(b, k, v, past_k, past_v)
+    return _attend(b, q, k, v, mask, mask_filter_value, attention_bias, unidirectional, scale), k, v
+
+
+def _unpacked(b: Builder, name: str, x: Value, count: int, parts: int) -> list[Value]:
+    batch, positions, _, _, size = shaped(b, name, x, None, None, count, parts, None).shape
+    return [b.reshape(x, (batch, positions, count * size)) for x in pieces(b, x, [1] * parts, 3)]
+
+
+def _attend(
+    b: Builder,
+    q: Value,
+    k: Value,
+    v: Value,
+    mask: Value | None,
+    penalty: float,
+    bias: Value | None,
+    causal: int,
+    scale: float,
+) -> Value:
+    """Masked keys get a penalty on their score, so a wholly masked row still attends to them."""
+    batch, _, queries, _ = q.shape
+    keys, masks = k.shape[2], []
+    if mask:
+        # The penalty may be more than float16 holds.
+        hidden = b.constant(penalty, elements.wide(q.dtype))
+        masks.append(b.where(_visible(b, mask, batch, queries, keys), 0, hidden))
+    if bias:
+        b.need.kind("f", q.type, bias.type)
+        masks.append(shaped(b, "attention_bias", bias, None, None, queries, keys))
+    if causal:
+        masks += heads.band(b, heads.positions_from(b, keys - queries, queries), keys, -1, 0)
+    return heads.merge_heads(b, heads.attend(b, q, k, v, masks, scale or None))
+
+
+def _visible(b: Builder, mask: Value, batch: Dim, queries: Dim, keys: Dim) -> Value:
+    b.need.kind("i", mask.type)
+    if mask.rank == 1:
+        return _spans(b, mask, batch, keys)
+    if mask.rank == 4:
+        raise NoLowering("a mask of 4 axes has no lowering")
+    rows = (queries,) if mask.rank == 3 else ()
+    visible = b.elementwise(ops.Less(), 0, shaped(b, "the mask", mask, batch, *rows, keys))
+    return b.reshape(visible, (batch, 1, queries if rows else 1, keys))
+
+
+def _spans(b: Builder, offsets: Value, batch: Dim, keys: Dim) -> Value:
+    """The offsets are where each row's keys end, and then, optionally, where they start."""
+    (count,) = offsets.shape
+    if count == batch:
+        return heads.leading(b, offsets, keys)
+    complaint = "expected a mask of one or two offsets for each of {} rows, found {}"
+    b.need.zero((count - batch) * (count - 2 * batch), complaint, batch, count)
+    offsets = b.apply(ops.Pad((0,), (2 * batch - count,)), offsets, b.constant(0, offsets.dtype))
+    before_end, before_start = (
+        heads.leading(b, part, keys) for part in pieces(b, offsets, [batch] * 2)
+    )
+    return b.apply(ops.And(), before_end, b.apply(ops.Not(), before_start))

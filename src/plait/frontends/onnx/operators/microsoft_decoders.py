@@ -1,0 +1,178 @@
+"""The attention and rotary embedding of ONNX Runtime's decoders."""
+
+from __future__ import annotations
+
+from plait import ops
+from plait.frontends.onnx.operators import heads
+from plait.frontends.onnx.operators.operands import below, pieces, quotient, rows_of, shaped
+from plait.frontends.onnx.operators.registry import NoLowering
+from plait.frontends.onnx.operators.unschemed import lowers_microsoft
+from plait.ir import I64, Dim, Value, dims
+from plait.ops import Builder
+
+
+@lowers_microsoft("RotaryEmbedding")
+def rotary_embedding(
+    b: Builder,
+    x: Value,
+    position_ids: Value,
+    cos: Value,
+    sin: Value,
+    *,
+    interleaved: int = 0,
+    is_packed_batching: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+    scale: float = 1.0,
+) -> Value:
+    """No packed batches, and a `scale` of 1. A position outside the tables is an error."""
+    if is_packed_batching or scale != 1:
+        raise NoLowering("is_packed_batching and scale have no lowering")
+    flat = x.rank == 3
+    cos, sin = _tables(b, cos, sin)
+    if flat:
+        b.need.that(
+            bool(num_heads or not rotary_embedding_dim), "rotary_embedding_dim needs num_heads"
+        )
+        count = num_heads or quotient(b, x.shape[2], 2 * cos.shape[1], "features of a head")
+        x = heads.split_heads(b, "the input", x, count)
+    batch, _, length, size = shaped(b, "the input", x, None, None, None, None).shape
+    pairs = quotient(b, rotary_embedding_dim or size, 2, "halves")
+    b.need.equal(pairs, cos.shape[1], "it turns {} pairs of features, but its tables have {}")
+    b.need.kind("i", position_ids.type)
+    if position_ids.rank < 2:
+        first = b.reshape(b.cast(position_ids, I64), ())
+        positions = heads.positions_from(b, first, length)
+    else:
+        positions = shaped(b, "position_ids", position_ids, batch, length)
+    angles = rows_of(b, cos, positions), rows_of(b, sin, positions)
+    y = heads.rotate(b, x, *angles, bool(interleaved))
+    return heads.merge_heads(b, y) if flat else y
+
+
+def _tables(b: Builder, cos: Value | None, sin: Value | None) -> tuple[Value, Value]:
+    b.need.that(bool(cos and sin), "a rotary embedding needs cos_cache and sin_cache")
+    assert cos and sin
+    return shaped(b, "cos_cache", cos, None, None), shaped(b, "sin_cache", sin, *cos.shape)
+
+
+@lowers_microsoft("GroupQueryAttention")
+def group_query_attention(
+    b: Builder,
+    query: Value,
+    key: Value | None,
+    value: Value | None,
+    past_k: Value | None,
+    past_v: Value | None,
+    seqlens_k: Value,
+    total_length: Value,
+    cos: Value | None = None,
+    sin: Value | None = None,
+    position_ids: Value | None = None,
+    attention_bias: Value | None = None,
+    *,
+    num_heads: int,
+    kv_num_heads: int,
+    causal: int = 1,
+    do_rotary: int = 0,
+    k_quant_type: str = "NONE",
+    local_window_size: int = -1,
+    qk_norm_epsilon: float = 1e-6,
+    qk_output: int = 0,
+    rotary_interleaved: int = 0,
+    scale: float = 0.0,
+    sliding_window_cache: int = 0,
+    smooth_softmax: int = 0,
+    softcap: float = 0.0,
+    v_quant_type: str = "NONE",
+) -> tuple[Value, Value, Value]:
+    """Causal, on a float cache that holds every position, which each call copies.
+
+    No head sink, smooth softmax, norms of queries and keys, `query_seqlens` or `output_qk`.
+    """
+    uncovered = {
+        "causal=0": not causal,
+        "a quantised cache": (k_quant_type, v_quant_type) != ("NONE", "NONE"),
+        "qk_output": qk_output,
+        "sliding_window_cache": sliding_window_cache,
+        "smooth_softmax": smooth_softmax == 1,
+    }
+    if form := next((name for name, present in uncovered.items() if present), None):
+        raise NoLowering(f"{form} has no lowering")
+    b.need.that(local_window_size == -1 or local_window_size > 0, "its window holds no position")
+    q, k, v = _by_head(b, query, key, value, num_heads, kv_num_heads)
+    batch, _, length, _ = q.shape
+    b.need.kind("i", total_length.type)
+    (total,) = b.read_sizes(b.reshape(total_length, ()))
+    b.need.at_most(length, total, "{} new tokens are more than total_sequence_length, which is {}")
+
+    # A cache may be longer than what it holds. A first prompt may be padded on the right.
+    held = shaped(b, "past_key", past_k, None, None, None, None).shape[2] if past_k else 0
+    capacity = dims.maximum(total, held)
+    b.need.equal(batch, seqlens_k.type.size, "expected {} elements in seqlens_k, found {}")
+    ends = b.add(below(b, b.reshape(seqlens_k, (batch,)), capacity), 1)
+    starts = below(b, b.maximum(b.sub(ends, b.extents(length)), 0), held + 1)
+    positions = heads.positions_from(b, starts, length)
+
+    if do_rotary:
+        turns = (
+            _rotary_positions(b, position_ids, batch, length, total) if position_ids else positions
+        )
+        cos, sin = (rows_of(b, table, turns) for table in _tables(b, cos, sin))
+        q, k = (heads.rotate(b, x, cos, sin, bool(rotary_interleaved)) for x in (q, k))
+    k, v = heads.with_past(b, _with_blank(b, k), _with_blank(b, v), past_k, past_v)
+    k, v = (_compacted(b, x, starts, held, capacity) for x in (k, v))
+
+    masks = heads.band(b, positions, capacity, max(local_window_size - 1, -1), 0)
+    masks = [b.apply(ops.And(), *masks, heads.leading(b, ends, capacity))]
+    if attention_bias:
+        b.need.kind("f", q.type, attention_bias.type)
+        bias = shaped(b, "attention_bias", attention_bias, None, None, length, total)
+        pad = ops.Pad((0, 0, 0, 0), (0, 0, 0, capacity - total))
+        masks.insert(0, b.apply(pad, bias, b.constant(0, bias.dtype)))
+    # A bias may hide every key, and so may the window of a query in a prompt's padding.
+    may_see_nothing = bool(attention_bias) or local_window_size > 0
+    y = heads.attend(b, q, k, v, masks, scale or None, softcap, may_see_nothing=may_see_nothing)
+    return heads.merge_heads(b, y), k, v
+
+
+def _by_head(
+    b: Builder, query: Value, key: Value | None, value: Value | None, count: int, groups: int
+) -> list[Value]:
+    b.need.that(min(count, groups) > 0, f"it cannot have {count} heads in {groups} groups")
+    b.need.that((key is None) == (value is None), "key and value must come together")
+    if key is None or value is None:
+        packed = heads.split_heads(b, "the packed query", query, count + 2 * groups)
+        return pieces(b, packed, [count, groups, groups], 1)
+    q = heads.split_heads(b, "the query", query, count)
+    batch, _, length, size = q.shape
+    others = (
+        heads.split_heads(b, name, shaped(b, name, x, batch, length, groups * size), groups)
+        for name, x in (("the key", key), ("the value", value))
+    )
+    return [q, *others]
+
+
+def _rotary_positions(b: Builder, ids: Value, batch: Dim, length: Dim, total: Dim) -> Value:
+    """In a first prompt, all rows count on from the very first id."""
+    b.need.kind("i", ids.type)
+    ids = b.cast(shaped(b, "position_ids", ids, batch, length), I64)
+    b.need.at_most(1, ids.type.size, "expected at least {} position id, found {}")
+    first = b.apply(ops.Slice(1, 0, 1), b.apply(ops.Slice(0, 0, 1), ids))
+    is_prompt = b.apply(ops.Equal(), b.extents(length), b.extents(total))
+    return b.where(is_prompt, heads.positions_from(b, first, length), ids)
+
+
+def _with_blank(b: Builder, x: Value) -> Value:
+    return b.apply(ops.Pad((0, 0, 0, 0), (0, 0, 1, 0)), x, b.constant(0, x.dtype))
+
+
+def _compacted(b: Builder, joined: Value, starts: Value, held: Dim, capacity: Dim) -> Value:
+    """Each row's first `starts` positions, and then those after `held`, the last repeating."""
+    batch, groups, count, _ = joined.shape
+    slots = b.reshape(b.apply(ops.Iota(capacity)), (capacity, 1))
+    starts = b.reshape(starts, (batch, 1, 1, 1))
+    later = b.minimum(b.add(b.sub(slots, starts), b.extents(held)), b.extents(count - 1))
+    indices = b.where(b.apply(ops.Less(), slots, starts), slots, later)
+    indices = b.apply(ops.Expand((batch, groups, capacity, 1)), indices)
+    return b.apply(ops.GatherND(2), joined, indices)

@@ -1,0 +1,232 @@
+"""The activations, products and norms that ONNX Runtime's optimisers fuse."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from plait import ops
+from plait.frontends.onnx.files import element_type
+from plait.frontends.onnx.operators.layers import gemm, matmul, rms_normalization
+from plait.frontends.onnx.operators.named_activations import named
+from plait.frontends.onnx.operators.operands import rows_of, shaped, zeros
+from plait.frontends.onnx.operators.unschemed import lowers_microsoft, lowers_unschemed
+from plait.frontends.onnx.operators.windows import conv
+from plait.ir import F32, I32, Value
+from plait.ops import Builder
+
+
+def _per_feature(b: Builder, name: str, vector: Value, x: Value) -> Value:
+    return shaped(b, name, vector, x.shape[b.need.axis(-1, x.rank)])
+
+
+def biased(b: Builder, x: Value, bias: Value | None) -> Value:
+    return b.add(x, _per_feature(b, "the bias", bias, x)) if bias else x
+
+
+@lowers_microsoft("Gelu")
+def gelu(b: Builder, x: Value) -> Value:
+    return b.apply(ops.Gelu(), x)
+
+
+@lowers_microsoft("BiasGelu")
+def bias_gelu(b: Builder, x: Value, bias: Value) -> Value:
+    return gelu(b, biased(b, x, bias))
+
+
+@lowers_microsoft("FastGelu")
+def fast_gelu(b: Builder, x: Value, bias: Value | None = None) -> Value:
+    return b.apply(ops.Gelu(tanh=True), biased(b, x, bias))
+
+
+@lowers_microsoft("QuickGelu")
+def quick_gelu(b: Builder, x: Value, *, alpha: float = 1.702) -> Value:
+    b.need.kind("f", x.type)
+    return b.mul(x, b.apply(ops.Sigmoid(), b.mul(x, alpha)))
+
+
+@lowers_microsoft("FusedMatMul")
+def fused_matmul(
+    b: Builder,
+    x: Value,
+    y: Value,
+    *,
+    alpha: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+    transBatchA: int = 0,
+    transBatchB: int = 0,
+) -> Value:
+    def arranged(m: Value, batch_first: int, transposed: int) -> Value:
+        if batch_first:
+            b.need.that(x.rank == y.rank >= 3, f"{x.type} and {y.type} lack matching batch axes")
+            m = b.transpose(m, (*range(1, m.rank - 1), 0, m.rank - 1))
+        return b.transpose_matrices(m) if transposed and m.rank > 1 else m
+
+    b.need.kind("f", x.type, y.type)
+    return b.mul(
+        matmul(b, arranged(x, transBatchA, transA), arranged(y, transBatchB, transB)), alpha
+    )
+
+
+@lowers_microsoft("FusedGemm")
+def fused_gemm(
+    b: Builder,
+    x: Value,
+    y: Value,
+    bias: Value | None = None,
+    *,
+    activation: str,
+    activation_alpha: float | None = None,
+    activation_beta: float | None = None,
+    activation_gamma: float | None = None,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Value:
+    b.need.kind("f", x.type)
+    firsts = (value for value in [activation_alpha] if value is not None)
+    seconds = (value for value in [activation_beta, activation_gamma] if value is not None)
+    product = gemm(b, x, y, bias, alpha=alpha, beta=beta, transA=transA, transB=transB)
+    return named(activation, firsts, seconds)(b, product)
+
+
+@lowers_microsoft("FusedConv")
+def fused_conv(
+    b: Builder,
+    x: Value,
+    filters: Value,
+    bias: Value | None = None,
+    residual: Value | None = None,
+    *,
+    activation: str = "",
+    activation_params: Sequence[float] = (),
+    auto_pad: str = "NOTSET",
+    dilations: Sequence[int] | None = None,
+    group: int = 1,
+    kernel_shape: Sequence[int] | None = None,
+    pads: Sequence[int] | None = None,
+    strides: Sequence[int] | None = None,
+) -> Value:
+    y = conv(
+        b,
+        x,
+        filters,
+        bias,
+        auto_pad=auto_pad,
+        dilations=dilations,
+        group=group,
+        kernel_shape=kernel_shape,
+        pads=pads,
+        strides=strides,
+    )
+    y = b.add(y, shaped(b, "Z", residual, *y.shape)) if residual else y
+    parameters = iter(activation_params)
+    return named(activation, parameters, parameters)(b, y) if activation else y
+
+
+def _normalised(
+    b: Builder, x: Value, scale: Value, shift: Value | None, epsilon: float, centred: bool = True
+) -> tuple[Value, Value, Value]:
+    """The norm over the last axis, the mean that it took away, and the factor that it applied."""
+    b.need.kind("f", x.type, scale.type)
+    axes = (b.need.axis(-1, x.rank),)
+    work = x if x.dtype.itemsize >= 4 else b.cast(x, F32)
+    y = b.cast(b.apply(ops.LayerNorm(axes, epsilon, centred), work), x.dtype)
+    y = biased(b, b.mul(y, _per_feature(b, "the scale", scale, x)), shift)
+    mean = b.apply(ops.ReduceMean(axes), work) if centred else zeros(b, work, *x.shape[:-1], 1)
+    inverse = _inverse_rms(b, b.sub(work, mean), axes, epsilon)
+    return y, b.cast(mean, F32), b.cast(inverse, F32)
+
+
+def _inverse_rms(b: Builder, x: Value, axes: tuple[int, ...], epsilon: float) -> Value:
+    return b.div(1, b.sqrt(b.add(b.apply(ops.ReduceMean(axes), b.mul(x, x)), epsilon)))
+
+
+def _skipped(b: Builder, x: Value, skip: Value, bias: Value | None) -> Value:
+    b.need.that(2 <= skip.rank <= x.rank, f"cannot add a skip of {skip.type} to {x.type}")
+    # The bias comes first, to join the product that it belongs to.
+    return shaped(b, "the sum with the skip", b.add(biased(b, x, bias), skip), *x.shape)
+
+
+@lowers_microsoft("SkipLayerNormalization")
+def skip_layer_normalization(
+    b: Builder,
+    x: Value,
+    skip: Value,
+    scale: Value,
+    shift: Value | None = None,
+    bias: Value | None = None,
+    *,
+    epsilon: float = 1e-12,
+) -> tuple[Value, ...]:
+    total = _skipped(b, x, skip, bias)
+    return *_normalised(b, total, scale, shift, epsilon), total
+
+
+@lowers_microsoft("SkipSimplifiedLayerNormalization")
+def skip_simplified_layer_normalization(
+    b: Builder,
+    x: Value,
+    skip: Value,
+    scale: Value,
+    bias: Value | None = None,
+    *,
+    epsilon: float = 1e-12,
+) -> tuple[Value, ...]:
+    total = _skipped(b, x, skip, bias)
+    return *_normalised(b, total, scale, None, epsilon, centred=False), total
+
+
+@lowers_unschemed("SimplifiedLayerNormalization")
+def simplified_layer_normalization(
+    b: Builder,
+    x: Value,
+    scale: Value,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> tuple[Value, Value]:
+    """ONNX Runtime's RMS norm, which it writes into the standard domain."""
+    y = rms_normalization(b, x, scale, axis=axis, epsilon=epsilon, stash_type=stash_type)
+    axes = tuple(range(b.need.axis(axis, x.rank), x.rank))
+    return y, _inverse_rms(b, b.cast(x, element_type(stash_type)), axes, epsilon)
+
+
+@lowers_microsoft("EmbedLayerNormalization")
+def embed_layer_normalization(
+    b: Builder,
+    ids: Value,
+    segment_ids: Value | None,
+    words: Value,
+    positions: Value,
+    segments: Value | None,
+    scale: Value,
+    shift: Value,
+    mask: Value | None = None,
+    position_ids: Value | None = None,
+    *,
+    epsilon: float = 1e-12,
+    mask_index_type: int = 1,
+) -> tuple[Value, Value, Value]:
+    """An id out of range is an error. `mask_index` counts the ones in each row of the mask."""
+    batch, length = shaped(b, "input_ids", ids, None, None).shape
+    words = shaped(b, "the word embedding", words, None, None)
+    positions = shaped(b, "the position embedding", positions, None, words.shape[1])
+    if position_ids:
+        placed = rows_of(b, positions, shaped(b, "position_ids", position_ids, None, length))
+    else:
+        b.need.at_most(length, positions.shape[0], "{} tokens are more than its {} positions")
+        placed = b.apply(ops.Slice(0, 0, length), positions)
+    total = shaped(b, "position_ids", b.add(rows_of(b, words, ids), placed), batch, length, None)
+    b.need.that(bool(segment_ids) == bool(segments), "segment ids and embedding must come together")
+    if segment_ids and segments:
+        segments = shaped(b, "the segment embedding", segments, None, words.shape[1])
+        segment_ids = shaped(b, "segment_ids", segment_ids, batch, length)
+        total = b.add(total, rows_of(b, segments, segment_ids))
+    counts = zeros(b, b.constant(0, I32), batch)
+    if mask:
+        ones = b.elementwise(ops.Equal(), shaped(b, "the mask", mask, batch, length), 1)
+        counts = b.reshape(b.apply(ops.ReduceSum((1,)), b.cast(ones, I32)), (batch,))
+    return _normalised(b, total, scale, shift, epsilon)[0], counts, total

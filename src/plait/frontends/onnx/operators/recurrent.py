@@ -1,0 +1,298 @@
+"""RNN, GRU and LSTM, as loops.
+
+The inputs of all steps are projected by one product before the loop, which leaves each step a
+product with the recurrent weights and element-wise gates. The state keeps its type from step to
+step, so a backend can run the loop whole.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from plait import ops
+from plait.frontends.onnx.operators.named_activations import Activation, named
+from plait.frontends.onnx.operators.operands import below, layer, pieces, shaped, stack, zeros
+from plait.frontends.onnx.operators.positions import flipped
+from plait.frontends.onnx.operators.registry import lowers
+from plait.ir import Dim, Value
+from plait.ops import Builder
+from plait.ops.control import Iteration, loop
+
+# For each direction, whether it runs backwards.
+_DIRECTIONS = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}
+
+# From a step's projected input and the state, the next state. Its first part is the output.
+Step: TypeAlias = Callable[..., Sequence[Value]]
+
+
+@dataclass(frozen=True)
+class _Direction:
+    """What one direction of a layer has to itself."""
+
+    index: int
+    size: Dim
+    recurrence: Value  # [size, gates * size]
+    input_bias: Value
+    recurrent_bias: Value
+    activations: Sequence[Activation]
+    clip: float | None
+
+    def gate(self, b: Builder, activation: int, x: Value) -> Value:
+        if self.clip is not None:
+            x = b.minimum(b.maximum(x, -self.clip), self.clip)
+        return self.activations[activation](b, x)
+
+
+# Gives the bias of a direction's projection, and its step.
+Cell: TypeAlias = Callable[[_Direction], tuple[Value, Step]]
+
+
+@lowers("RNN")
+def rnn(
+    b: Builder,
+    x: Value,
+    w: Value,
+    r: Value,
+    bias: Value | None = None,
+    lengths: Value | None = None,
+    initial_h: Value | None = None,
+    *,
+    activations: Sequence[str] = (),
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
+    clip: float | None = None,
+    direction: str = "forward",
+    hidden_size: int | None = None,
+    layout: int = 0,
+) -> list[Value]:
+    """As in ONNX Runtime, a sequence of length 0 ends in a state of zeros."""
+
+    def cell(d: _Direction) -> tuple[Value, Step]:
+        def step(b: Builder, projected: Value, h: Value) -> list[Value]:
+            return [d.gate(b, 0, b.add(_product(b, h, d.recurrence), projected))]
+
+        return b.add(d.input_bias, d.recurrent_bias), step
+
+    # The schema's default names two activations, whatever the direction.
+    names = (
+        activations if direction == "bidirectional" or len(activations) != 2 else activations[:1]
+    )
+    functions = _activations(b, names, ["Tanh"], activation_alpha, activation_beta, direction)
+    recurrent = _Layer(1, hidden_size, direction, layout, functions, clip)
+    return recurrent.build(b, cell, x, w, r, bias, lengths, [initial_h])
+
+
+@lowers("GRU")
+def gru(
+    b: Builder,
+    x: Value,
+    w: Value,
+    r: Value,
+    bias: Value | None = None,
+    lengths: Value | None = None,
+    initial_h: Value | None = None,
+    *,
+    activations: Sequence[str] = (),
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
+    clip: float | None = None,
+    direction: str = "forward",
+    hidden_size: int | None = None,
+    layout: int = 0,
+    linear_before_reset: int = 0,
+) -> list[Value]:
+    """As in ONNX Runtime, a sequence of length 0 ends in a state of zeros."""
+
+    def cell(d: _Direction) -> tuple[Value, Step]:
+        parts = [2 * d.size, d.size]
+        gate_weights, candidate_weights = pieces(b, d.recurrence, parts)
+
+        def step(b: Builder, projected: Value, h: Value) -> list[Value]:
+            gates, candidate = pieces(b, projected, parts)
+            if linear_before_reset:
+                recalled = b.add(_product(b, h, d.recurrence), d.recurrent_bias)
+                for_gates, for_candidate = pieces(b, recalled, parts)
+            else:
+                for_gates = _product(b, h, gate_weights)
+            update, reset = pieces(b, d.gate(b, 0, b.add(for_gates, gates)), [d.size] * 2)
+            if linear_before_reset:
+                for_candidate = b.mul(reset, for_candidate)
+            else:
+                for_candidate = _product(b, b.mul(reset, h), candidate_weights)
+            candidate = d.gate(b, 1, b.add(for_candidate, candidate))
+            return [b.add(b.mul(b.sub(1, update), candidate), b.mul(update, h))]
+
+        return d.input_bias if linear_before_reset else b.add(d.input_bias, d.recurrent_bias), step
+
+    usual = ["Sigmoid", "Tanh"]
+    functions = _activations(b, activations, usual, activation_alpha, activation_beta, direction)
+    recurrent = _Layer(3, hidden_size, direction, layout, functions, clip)
+    return recurrent.build(b, cell, x, w, r, bias, lengths, [initial_h])
+
+
+@lowers("LSTM")
+def lstm(
+    b: Builder,
+    x: Value,
+    w: Value,
+    r: Value,
+    bias: Value | None = None,
+    lengths: Value | None = None,
+    initial_h: Value | None = None,
+    initial_c: Value | None = None,
+    peepholes: Value | None = None,
+    *,
+    activations: Sequence[str] = (),
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
+    clip: float | None = None,
+    direction: str = "forward",
+    hidden_size: int | None = None,
+    input_forget: int = 0,
+    layout: int = 0,
+) -> list[Value]:
+    """As in ONNX Runtime, `clip` spares the cell state, and an empty sequence ends in zeros."""
+
+    def cell(d: _Direction) -> tuple[Value, Step]:
+        holes: list[Value] = []
+        if peepholes:
+            both = shaped(b, "P", peepholes, len(_DIRECTIONS[direction]), 3 * d.size)
+            holes = pieces(b, layer(b, both, d.index), [d.size] * 3)
+
+        def step(b: Builder, projected: Value, h: Value, c: Value) -> list[Value]:
+            sums = pieces(b, b.add(_product(b, h, d.recurrence), projected), [d.size] * 4)
+
+            def gate(i: int, seen: Value) -> Value:
+                return d.gate(b, 0, b.add(sums[i], b.mul(holes[i], seen)) if holes else sums[i])
+
+            # ONNX's order is input, output, forget, candidate.
+            admit = gate(0, c)
+            keep = b.sub(1, admit) if input_forget else gate(2, c)
+            c = b.add(b.mul(keep, c), b.mul(admit, d.gate(b, 1, sums[3])))
+            return [b.mul(gate(1, c), d.activations[2](b, c)), c]
+
+        return b.add(d.input_bias, d.recurrent_bias), step
+
+    usual = ["Sigmoid", "Tanh", "Tanh"]
+    functions = _activations(b, activations, usual, activation_alpha, activation_beta, direction)
+    recurrent = _Layer(4, hidden_size, direction, layout, functions, clip)
+    return recurrent.build(b, cell, x, w, r, bias, lengths, [initial_h, initial_c])
+
+
+def _product(b: Builder, x: Value, weights: Value) -> Value:
+    return b.apply(ops.MatMul(), x, weights)
+
+
+def _activations(
+    b: Builder,
+    names: Sequence[str],
+    usual: list[str],
+    alphas: Sequence[float],
+    betas: Sequence[float],
+    direction: str,
+) -> list[list[Activation]]:
+    """The activations of each direction."""
+    b.need.that(direction in _DIRECTIONS, f"{direction!r} is not a direction")
+    expected = usual * len(_DIRECTIONS[direction])
+    names = names or expected
+    b.need.that(len(names) == len(expected), f"expected {len(expected)} activations, found {names}")
+    parameters = iter(alphas), iter(betas)
+    functions = [named(name, *parameters) for name in names]
+    return [functions[i : i + len(usual)] for i in range(0, len(names), len(usual))]
+
+
+@dataclass(frozen=True)
+class _Layer:
+    gates: int
+    hidden_size: int | None
+    direction: str
+    layout: int
+    activations: Sequence[Sequence[Activation]]
+    clip: float | None
+
+    def build(
+        self,
+        b: Builder,
+        cell: Cell,
+        x: Value,
+        w: Value,
+        r: Value,
+        bias: Value | None,
+        lengths: Value | None,
+        initial: Sequence[Value | None],
+    ) -> list[Value]:
+        """The outputs of all steps, and then each part of the final state."""
+        b.need.that(self.layout in (0, 1), f"{self.layout} is not a layout")
+        b.need.that(self.clip is None or self.clip > 0, f"cannot clip to {self.clip}")
+        b.need.kind("f", *(value.type for value in (x, w, r, bias, *initial) if value))
+
+        def batch_second(name: str, value: Value) -> Value:
+            value = shaped(b, name, value, None, None, None)
+            return b.transpose(value, (1, 0, 2)) if self.layout else value
+
+        x, count = batch_second("X", x), len(self.activations)
+        steps, batch, features = x.shape
+        size = shaped(b, "R", r, count, None, self.hidden_size).shape[2]
+        width = self.gates * size
+        r, w = shaped(b, "R", r, count, width, size), shaped(b, "W", w, count, width, None)
+        b.need.equal(w.shape[2], features, "expected {} input features, found {}")
+        bias = shaped(b, "B", bias, count, 2 * width) if bias else zeros(b, x, count, 2 * width)
+        states = [
+            shaped(b, "a state", batch_second("a state", state), count, batch, size)
+            if state
+            else zeros(b, x, count, batch, size)
+            for state in initial
+        ]
+        if lengths:
+            lengths = below(b, shaped(b, "sequence_lens", lengths, batch), steps + 1)
+            lengths = b.reshape(lengths, (batch, 1))
+
+        runs = []
+        for i, backwards in enumerate(_DIRECTIONS[self.direction]):
+            projection, recurrence = (b.transpose_matrices(layer(b, m, i)) for m in (w, r))
+            first, second = pieces(b, layer(b, bias, i), [width] * 2)
+            shift, step = cell(
+                _Direction(i, size, recurrence, first, second, self.activations[i], self.clip)
+            )
+            projected = b.add(_product(b, x, projection), shift)
+            state = [layer(b, part, i) for part in states]
+            runs.append(_run(b, step, projected, state, lengths, backwards))
+        outputs, *finals = zip(*runs, strict=True)
+        y = b.transpose(stack(b, outputs, 1), (2, 0, 1, 3) if self.layout else range(4))
+        return [y, *(stack(b, final, self.layout) for final in finals)]
+
+
+def _run(
+    b: Builder,
+    step: Step,
+    projected: Value,
+    initial: Sequence[Value],
+    lengths: Value | None,
+    backwards: bool,
+) -> list[Value]:
+    """A row stands still at the steps past its length, which come first when running backwards."""
+    steps = projected.shape[0]
+
+    def iterate(inner: Builder, iteration: Value, *state: Value) -> Iteration:
+        time = inner.sub(b.extents(steps - 1), iteration) if backwards else iteration
+        if steps == 1:
+            now = inner.squeeze(projected, 0, drops_time=True)
+        else:
+            now = inner.apply(ops.Gather(0), projected, time)
+        after = step(inner, now, *state)
+        if lengths is None:
+            return Iteration(after, after[:1])
+        live = inner.apply(ops.Less(), time, lengths)
+        held = [inner.where(live, *pair) for pair in zip(after, state, strict=True)]
+        return Iteration(held, [inner.where(live, after[0], 0)])
+
+    if steps == 1:  # A streaming model takes one step a call.
+        finals, (output,), _ = iterate(b, b.extents(0), *initial)
+        outputs = stack(b, [output], 0)
+    else:
+        finals, (outputs,) = loop(b, steps, initial, iterate)
+    if lengths:
+        finals = [b.where(b.elementwise(ops.Less(), 0, lengths), part, 0) for part in finals]
+    return [flipped(b, outputs, 0) if backwards else outputs, *finals]

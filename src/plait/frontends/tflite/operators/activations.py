@@ -1,0 +1,126 @@
+"""Activations and norms."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from plait import ops
+from plait.frontends.tflite.operation import Operation
+from plait.frontends.tflite.operators.fused import activated, clamped
+from plait.frontends.tflite.registry import plain
+from plait.ir import F32, Value
+from plait.ops.composites import LogSoftmax
+from plait.ops.elementwise import Expm1
+
+RECTIFIERS = {
+    "RELU": (0.0, math.inf),
+    "RELU6": (0.0, 6.0),
+    "RELU_0_TO_1": (0.0, 1.0),
+    "RELU_N1_TO_1": (-1.0, 1.0),
+}
+_SMALLEST_NORM = 1e-6
+
+
+def _floats(op: Operation) -> Value:
+    op.b.need.kind("f", op.input(0).type)
+    return op.input(0)
+
+
+def _last_axis(op: Operation) -> int:
+    return op.b.need.axis(-1, op.input(0).rank)
+
+
+@plain(*RECTIFIERS)
+def relu(op: Operation) -> Value:
+    return clamped(op.b, _floats(op), *RECTIFIERS[op.type])
+
+
+@plain("LOGISTIC")
+def logistic(op: Operation) -> Value:
+    return op.b.apply(ops.Sigmoid(), op.input(0))
+
+
+@plain("TANH")
+def tanh(op: Operation) -> Value:
+    return op.b.apply(ops.Tanh(), op.input(0))
+
+
+@plain("GELU")
+def gelu(op: Operation) -> Value:
+    return op.b.apply(ops.Gelu(tanh=bool(op.options.approximate)), op.input(0))
+
+
+@plain("ELU")
+def elu(op: Operation) -> Value:
+    b, x = op.b, _floats(op)
+    return b.where(b.elementwise(ops.Less(), x, 0), b.apply(Expm1(), x), x)
+
+
+@plain("LEAKY_RELU", "PRELU")
+def leaky_relu(op: Operation) -> Value:
+    b, x = op.b, _floats(op)
+    slope = op.input(1) if op.type == "PRELU" else op.options.alpha
+    return b.where(b.elementwise(ops.Less(), x, 0), b.mul(x, slope), x)
+
+
+@plain("HARD_SWISH")
+def hard_swish(op: Operation) -> Value:
+    b, x = op.b, _floats(op)
+    return b.mul(b.mul(x, clamped(b, b.add(x, 3), 0, 6)), 1 / 6)
+
+
+@plain("SOFTMAX")
+def softmax(op: Operation) -> Value:
+    b, x, beta = op.b, _floats(op), op.options.beta
+    return b.apply(ops.Softmax(_last_axis(op)), x if beta == 1 else b.mul(x, beta))
+
+
+@plain("LOG_SOFTMAX")
+def log_softmax(op: Operation) -> Value:
+    return op.b.apply(LogSoftmax(_last_axis(op)), op.input(0))
+
+
+@plain("L2_NORMALIZATION")
+def l2_normalization(op: Operation) -> Value:
+    b, x = op.b, _floats(op)
+    norm = b.sqrt(b.apply(ops.ReduceSum((_last_axis(op),)), b.mul(x, x)))
+    return activated(op, b.div(x, b.maximum(norm, _SMALLEST_NORM)))
+
+
+@plain("LOCAL_RESPONSE_NORMALIZATION")
+def local_response_normalization(op: Operation) -> Value:
+    """The window is symmetric, as in TensorFlow. LiteRT's reference kernel stops one short."""
+    b, x, options = op.b, _floats(op), op.options
+    channels, radius = x.shape[_last_axis(op)], options.radius
+    radius = min(radius, channels) if isinstance(channels, int) else radius
+    squares = b.reshape(b.mul(x, x), (1, math.prod(x.shape[:-1]), channels))
+    padded = b.apply(ops.Pad((0, 0, radius), (0, 0, radius)), squares, b.constant(0, x.dtype))
+    size = 2 * radius + 1
+    means = b.reshape(b.apply(ops.AveragePool((ops.Sweep(size),)), padded), x.shape)
+    base = b.add(b.mul(means, options.alpha * size), options.bias)
+    return b.mul(x, b.elementwise(ops.Pow(), base, -options.beta))
+
+
+@plain("FAKE_QUANT")
+def fake_quant(op: Operation) -> Value:
+    """Round to a grid between two limits, which move so that zero is on it."""
+    b, x, options = op.b, _floats(op), op.options
+    b.need.that(2 <= options.num_bits <= 16, f"it cannot round to {options.num_bits} bits")
+    first, last = int(options.narrow_range), 2**options.num_bits - 1
+    with np.errstate(all="ignore"):
+        low, high = np.float32(options.min), np.float32(options.max)
+        step = (high - low) / np.float32(last - first)
+        zero = np.floor(np.clip(first - low / step, first, last) + 0.5)
+        low, high, inverse = (first - zero) * step, (last - zero) * step, 1 / step
+    b.need.that(0 < float(step) < math.inf, f"{options.min} to {options.max} is no range")
+    steps = b.mul(b.sub(clamped(b, x, float(low), float(high)), float(low)), float(inverse))
+    return b.add(b.mul(b.apply(ops.Floor(), b.add(steps, 0.5)), float(step)), float(low))
+
+
+@plain("DEQUANTIZE")
+def widen(op: Operation) -> Value:
+    """Weights that are stored as float16."""
+    x = _floats(op)
+    return op.b.cast(x, F32) if x.data is None else op.b.constant(x.data.astype(F32))

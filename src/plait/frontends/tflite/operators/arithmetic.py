@@ -1,0 +1,184 @@
+"""Arithmetic, comparisons and logic, element by element."""
+
+from __future__ import annotations
+
+import math
+
+from plait import ops
+from plait.frontends.tflite.operation import Operation
+from plait.frontends.tflite.operators.fused import activated, clamped
+from plait.frontends.tflite.registry import on_stored, plain
+from plait.frontends.tflite.schema import PACKED_BITS
+from plait.ir import F32, Value, elements
+from plait.ops import Builder
+from plait.ops.conversion import BitCast
+from plait.ops.division import checked_divisor
+from plait.ops.elementwise import Mod, Round, Shift, Trigonometric, Xor
+
+_UNARY = {
+    "ABS": ops.Abs(),
+    "CEIL": ops.Ceil(),
+    "COS": ops.Cos(),
+    "EXP": ops.Exp(),
+    "FLOOR": ops.Floor(),
+    "LOG": ops.Log(),
+    "LOGICAL_NOT": ops.Not(),
+    "NEG": ops.Neg(),
+    "ROUND": Round(),
+    "SIN": ops.Sin(),
+    "SQRT": ops.Sqrt(),
+}
+_BINARY = {
+    "BITWISE_XOR": Xor(),
+    "EQUAL": ops.Equal(),
+    "LESS": ops.Less(),
+    "LESS_EQUAL": ops.LessEqual(),
+    "LOGICAL_AND": ops.And(),
+    "LOGICAL_OR": ops.Or(),
+    "MAXIMUM": ops.Max(),
+    "MINIMUM": ops.Min(),
+    "POW": ops.Pow(),
+}
+_MIRRORED = {"GREATER": ops.Less(), "GREATER_EQUAL": ops.LessEqual()}
+_WITH_ACTIVATION = {"ADD": ops.Add(), "MUL": ops.Mul(), "SUB": ops.Sub()}
+
+
+@plain(*_UNARY)
+def unary(op: Operation) -> Value:
+    return op.b.apply(_UNARY[op.type], op.input(0))
+
+
+@plain(*_BINARY)
+def binary(op: Operation) -> Value:
+    return op.b.apply(_BINARY[op.type], op.input(0), op.input(1))
+
+
+@plain(*_MIRRORED)
+def greater(op: Operation) -> Value:
+    return op.b.apply(_MIRRORED[op.type], op.input(1), op.input(0))
+
+
+@plain(*_WITH_ACTIVATION)
+def binary_with_activation(op: Operation) -> Value:
+    return activated(op, op.b.apply(_WITH_ACTIVATION[op.type], op.input(0), op.input(1)))
+
+
+@plain("NOT_EQUAL")
+def not_equal(op: Operation) -> Value:
+    return op.b.apply(ops.Not(), op.b.apply(ops.Equal(), op.input(0), op.input(1)))
+
+
+@plain("ADD_N")
+def add_n(op: Operation) -> Value:
+    total, *rest = op.inputs
+    for term in rest:
+        total = op.b.add(total, term)
+    return total
+
+
+@plain("SQUARE")
+def square(op: Operation) -> Value:
+    return op.b.mul(op.input(0), op.input(0))
+
+
+@plain("SQUARED_DIFFERENCE")
+def squared_difference(op: Operation) -> Value:
+    difference = op.b.sub(op.input(0), op.input(1))
+    return op.b.mul(difference, difference)
+
+
+@plain("RSQRT")
+def rsqrt(op: Operation) -> Value:
+    return op.b.div(1, op.b.sqrt(op.input(0)))
+
+
+@plain("DIV")
+def divide(op: Operation) -> Value:
+    return activated(op, op.b.div(op.input(0), checked_divisor(op.b, op.input(1))))
+
+
+@plain("FLOOR_MOD")
+def floor_mod(op: Operation) -> Value:
+    return op.b.apply(Mod(floored=True), op.input(0), checked_divisor(op.b, op.input(1)))
+
+
+@plain("FLOOR_DIV")
+def floor_div(op: Operation) -> Value:
+    b, x, y = op.b, op.input(0), checked_divisor(op.b, op.input(1))
+    if elements.kind(x.dtype) == "f":
+        return b.apply(ops.Floor(), b.div(x, y))
+    # Taking the remainder from x first could overflow.
+    agree = b.apply(ops.Equal(), *(b.apply(Mod(floored), x, y) for floored in (True, False)))
+    return b.where(agree, b.div(x, y), b.sub(b.div(x, y), 1))
+
+
+@plain("SIGN")
+def sign(op: Operation) -> Value:
+    b, x = op.b, op.input(0)
+    return b.where(_less(b, 0, x), 1, b.where(_less(b, x, 0), b.cast(b.constant(-1), x.dtype), x))
+
+
+@plain("ATAN2")
+def atan2(op: Operation) -> Value:
+    b, y, x = op.b, op.input(0), op.input(1)
+    b.need.kind("f", y.type, x.type)
+    rise, run = b.apply(ops.Abs(), y), b.apply(ops.Abs(), x)
+    # Two zeros, or two infinities, have no quotient.
+    slope = b.where(
+        b.apply(ops.Equal(), rise, run), b.cast(_less(b, 0, run), x.dtype), b.div(rise, run)
+    )
+    angle = b.apply(Trigonometric("atan"), slope)
+    angle = b.where(_has_sign_bit(b, x), b.sub(math.pi, angle), angle)
+    return b.where(_has_sign_bit(b, y), b.apply(ops.Neg(), angle), angle)
+
+
+@plain("RIGHT_SHIFT")
+def right_shift(op: Operation) -> Value:
+    b, x, amount = op.b, op.input(0), op.input(1)
+    b.need.kind("iu", x.type, amount.type)
+    amount = b.minimum(b.maximum(amount, 0), elements.bit_width(x.dtype) - 1)
+    return b.apply(Shift(left=False), x, amount)
+
+
+@on_stored("SELECT", "SELECT_V2")
+def select(op: Operation) -> Value:
+    b, condition, x, y = op.b, op.input(0), op.input(1), op.input(2)
+    if op.type == "SELECT" and condition.rank == 1 and x.rank > 1:  # It chooses whole rows.
+        condition = b.reshape(condition, (*condition.shape, *[1] * (x.rank - 1)))
+    return b.where(condition, x, y)
+
+
+@on_stored("CAST")
+def cast(op: Operation) -> Value:
+    """It takes no notice of scales. Integers narrower than a byte saturate."""
+    b, x, result = op.b, op.input(0), op.result()
+    if bits := PACKED_BITS.get(result.element):
+        low = -(1 << bits - 1) if result.dtype.kind == "i" else 0
+        x = clamped(b, b.cast(x, F32), low, low + (1 << bits) - 1)
+    return b.cast(x, result.dtype)
+
+
+@plain("BITCAST")
+def bitcast(op: Operation) -> Value:
+    """A last axis holds the narrow elements that make up a wide one, lowest first."""
+    b, x, dtype = op.b, op.input(0), op.result().dtype
+    b.need.kind("iuf", x.type)
+    old, new = x.dtype.itemsize, dtype.itemsize
+    wide = elements.bits(x.dtype if old > new else dtype)
+    bits = b.cast(b.apply(BitCast(elements.bits(x.dtype)), x), wide)
+    shifts = b.constant(range(0, 8 * max(old, new), 8 * min(old, new)), wide)
+    if old > new:
+        bits = b.apply(Shift(left=False), b.reshape(bits, (*x.shape, 1)), shifts)
+    elif old < new:
+        b.need.that(x.shape[-1:] == (new // old,), f"{x.type} does not make elements of {dtype}")
+        parts = b.apply(Shift(left=True), bits, shifts)
+        bits = b.reshape(b.apply(ops.ReduceSum((x.rank - 1,)), parts), x.shape[:-1])
+    return b.apply(BitCast(dtype), b.cast(bits, elements.bits(dtype)))
+
+
+def _less(b: Builder, x: Value | float, y: Value | float) -> Value:
+    return b.elementwise(ops.Less(), x, y)
+
+
+def _has_sign_bit(b: Builder, x: Value) -> Value:
+    return b.apply(ops.Or(), _less(b, x, 0), _less(b, b.div(1, x), 0))

@@ -1,0 +1,182 @@
+"""Operators that tell, change, join or split shapes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+from plait import ops
+from plait.frontends.tflite.operation import Operation
+from plait.frontends.tflite.operators.fused import activated
+from plait.frontends.tflite.registry import on_stored, plain
+from plait.ir import Dim, Value, dims
+from plait.ops import Builder
+from plait.support.errors import ModelError, UnsupportedError
+
+
+def pieces(b: Builder, x: Value, axis: int, sizes: Sequence[Dim]) -> list[Value]:
+    """Consecutive parts of an axis, which they fill."""
+    b.need.equal(sum(sizes), x.shape[axis], "parts of {} in all do not fill an axis of {}")
+    for size in sizes:
+        b.need.at_most(0, size, "expected a size of at least {}, found {}")
+    starts = accumulate(sizes, initial=0)
+    return [b.apply(ops.Slice(axis, *part), x) for part in zip(starts, sizes, strict=False)]
+
+
+def require_one_scale(op: Operation, inputs: Sequence[int]) -> None:
+    """For an operator that would have to rescale these inputs if they differed from its result."""
+    wanted = op.result().quantisation
+    for index in inputs:
+        found = op.tensor(index).quantisation
+        if not (wanted.agrees_with(found) if wanted else found is None):
+            raise UnsupportedError(f"input {index} is not quantised as the output is")
+
+
+def _completed(sizes: Sequence[Dim], rest: Dim) -> list[Dim]:
+    """With `rest` for a size of -1. Data may decide which size that is."""
+    return [dims.maximum(size, 0) - dims.minimum(size, 0) * rest for size in sizes]
+
+
+def _check_wildcards(b: Builder, sizes: Sequence[Dim]) -> None:
+    negatives = -sum(dims.minimum(size, 0) for size in sizes)
+    b.need.at_most(negatives, 1, "only one size may be negative, and it must be -1")
+
+
+@on_stored("RESHAPE")
+def reshape(op: Operation) -> Value:
+    b, x, target = op.b, op.input(0), op.optional(1)
+    sizes: Sequence[Dim]
+    if target is not None and target.rank == 1 and target.dtype.kind == "i":
+        sizes = op.sizes(1)
+    else:  # Old files give it as an option, in which [0] is a scalar's shape.
+        sizes = () if op.options.new_shape == (0,) else op.options.new_shape
+    b.need.that(len(sizes) <= 32, f"its result has {len(sizes)} axes")
+    _check_wildcards(b, sizes)
+    if -1 in sizes:
+        given = dims.product(size for size in sizes if size != -1)
+        b.need.at_most(1, given, "a size of -1 needs the others to hold at least {}, not {}")
+        return b.reshape(x, (x.type.size // given if size == -1 else size for size in sizes))
+    given = dims.product(dims.maximum(size, 1) for size in sizes)
+    return b.reshape(x, _completed(sizes, x.type.size // given))
+
+
+@on_stored("SQUEEZE")
+def squeeze(op: Operation) -> Value:
+    b, x = op.b, op.input(0)
+    axes = [b.need.axis(axis, x.rank) for axis in op.options.squeeze_dims]
+    for axis in axes:
+        b.need.equal(1, x.shape[axis], f"expected a size of {{}} on axis {axis}, found {{}}")
+    if not axes:
+        # Where a call decides a size, the rank in the file says whether it is one.
+        axes = [axis for axis, size in enumerate(x.shape) if size == 1]
+        open_ = [axis for axis, size in enumerate(x.shape) if dims.equal(size, 1) is None]
+        if open_ and len(op.result().shape) != x.rank - len(axes):
+            return _without_all(op, axes + open_)
+    return b.squeeze(x, *axes)
+
+
+def _without_all(op: Operation, axes: Sequence[int]) -> Value:
+    x = op.input(0)
+    if len(op.result().shape) != x.rank - len(axes):
+        raise UnsupportedError(f"only a call could tell which sizes of {x.type} are one")
+    return op.b.squeeze(x, *axes)
+
+
+@on_stored("EXPAND_DIMS")
+def expand_dims(op: Operation) -> Value:
+    x, (axis,) = op.input(0), op.integers(1, 1)
+    return op.b.unsqueeze(x, op.b.need.axis(axis, x.rank + 1))
+
+
+@on_stored("TRANSPOSE")
+def transpose(op: Operation) -> Value:
+    b, x = op.b, op.input(0)
+    return b.transpose(x, [b.need.axis(axis, x.rank) for axis in op.integers(1, x.rank)])
+
+
+@on_stored("CONCATENATION")
+def concatenation(op: Operation) -> Value:
+    parts = op.inputs
+    joined = op.b.apply(ops.Concat(op.b.need.axis(op.options.axis, parts[0].rank)), *parts)
+    return activated(op, joined)
+
+
+@on_stored("PACK")
+def pack(op: Operation) -> Value:
+    b, parts = op.b, op.inputs
+    require_one_scale(op, range(len(parts)))
+    axis = b.need.axis(op.options.axis, parts[0].rank + 1)
+    return b.apply(ops.Concat(axis), *(b.unsqueeze(part, axis) for part in parts))
+
+
+@on_stored("UNPACK")
+def unpack(op: Operation) -> list[Value]:
+    b, x = op.b, op.input(0)
+    axis = b.need.axis(op.options.axis, x.rank)
+    parts = pieces(b, x, axis, [1] * _count_of_outputs(op, op.options.num))
+    return [b.squeeze(part, axis) for part in parts]
+
+
+@on_stored("SPLIT")
+def split(op: Operation) -> list[Value]:
+    b, x, count = op.b, op.input(1), _count_of_outputs(op, op.options.num_splits)
+    axis = b.need.axis(op.integers(0, 1)[0], x.rank)
+    return pieces(b, x, axis, [x.shape[axis] // count] * count)
+
+
+@on_stored("SPLIT_V")
+def split_v(op: Operation) -> list[Value]:
+    b, x, count = op.b, op.input(0), _count_of_outputs(op, op.options.num_splits)
+    axis, given = b.need.axis(op.integers(2, 1)[0], x.rank), op.input(1, 1)
+    b.need.kind("i", given.type)
+    b.need.that(given.shape == (count,), f"expected {count} sizes, found {given.type}")
+    sizes = b.read_sizes(given)
+    _check_wildcards(b, sizes)
+    rest = x.shape[axis] - sum(dims.maximum(size, 0) for size in sizes)
+    return pieces(b, x, axis, _completed(sizes, rest))
+
+
+def _count_of_outputs(op: Operation, count: int) -> int:
+    if count != len(op.operator.outputs) or count < 1:
+        raise ModelError(f"it makes {count} parts, and has {len(op.operator.outputs)} outputs")
+    return count
+
+
+@on_stored("SHAPE")
+def shape(op: Operation) -> Value:
+    return _as_result(op, op.input(0).shape)
+
+
+@on_stored("RANK")
+def rank(op: Operation) -> Value:
+    return _as_result(op, op.input(0).rank)
+
+
+@plain("BROADCAST_ARGS")
+def broadcast_args(op: Operation) -> Value:
+    return _as_result(op, op.b.need.broadcast(tuple(op.sizes(0)), tuple(op.sizes(1))))
+
+
+def _as_result(op: Operation, sizes: Sequence[Dim] | Dim) -> Value:
+    result = op.result()
+    op.b.need.that(result.element in ("int32", "int64"), f"sizes cannot be {result.element}")
+    return op.b.cast(op.b.extents(sizes), result.dtype)
+
+
+@on_stored("BROADCAST_TO")
+def broadcast_to(op: Operation) -> Value:
+    b, x, target = op.b, op.input(0), tuple(op.sizes(1))
+    b.need.that(x.rank <= len(target), f"cannot broadcast {x.type} to {len(target)} axes")
+    y = b.apply(ops.Expand(target), x)
+    for found, size in zip(y.shape, target, strict=True):
+        b.need.equal(found, size, "cannot broadcast {} to {}")
+    return b.reshape(y, target)
+
+
+@on_stored("TILE")
+def tile(op: Operation) -> Value:
+    b, x = op.b, op.input(0)
+    pairs = list(zip(op.sizes(1, x.rank), x.shape, strict=True))
+    spaced = b.reshape(x, (n for size in x.shape for n in (1, size)))
+    repeated = b.apply(ops.Expand(tuple(n for pair in pairs for n in pair)), spaced)
+    return b.reshape(repeated, (times * size for times, size in pairs))

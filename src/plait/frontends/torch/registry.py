@@ -1,0 +1,87 @@
+"""The table of lowerings, and what one is given.
+
+A lowering takes a `AtenCall` and then the operator's own arguments, with a `Value` for each tensor and
+a dimension for each symbolic integer. It declines a form by raising `UnsupportedError`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+from torch import fx
+
+from plait.ir import DType, Poly, Shape, TensorType, Value
+from plait.ops import Builder
+
+if TYPE_CHECKING:
+    from plait.frontends.torch.scope import AtenScope
+
+# It gives a value, or a sequence in which None stands for a result that it does not compute.
+Lowering = Callable[..., Any]
+L = TypeVar("L", bound=Lowering)
+
+LOWERINGS: dict[str, Lowering] = {}
+
+
+def lowers(*names: str) -> Callable[[L], L]:
+    """A name is one overload, as in `"add.Tensor"`, or all of them, as in `"add"`.
+
+    Outside ATen it starts with its namespace, as in `"higher_order.cond"`.
+    """
+
+    def register(lowering: L) -> L:
+        LOWERINGS.update(dict.fromkeys(names, lowering))
+        return lowering
+
+    return register
+
+
+def name_of(target: Any) -> str:
+    if isinstance(target, torch._ops.HigherOrderOperator):
+        return f"higher_order.{target.name()}"
+    if isinstance(target, torch._ops.OpOverload):
+        return str(target).removeprefix("aten.")
+    return str(getattr(target, "__name__", target))
+
+
+def lowering_of(target: Any) -> Lowering | None:
+    if not isinstance(target, torch._ops.OperatorBase):
+        return None
+    name = name_of(target)
+    return LOWERINGS.get(name) or LOWERINGS.get(name.rpartition(".")[0])
+
+
+@dataclass(frozen=True)
+class AtenCall:
+    """One node. PyTorch has worked out its results' types already."""
+
+    scope: AtenScope
+    node: fx.Node
+
+    @property
+    def b(self) -> Builder:
+        return self.scope.b
+
+    def result(self, index: int = 0) -> TensorType:
+        example = self.node.meta["val"]
+        return self.scope.symbols.type_of(
+            example[index] if isinstance(example, list | tuple) else example
+        )
+
+    @property
+    def dtype(self) -> DType:
+        return self.result().dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self.result().shape
+
+    def operand(self, given: Value | Poly | float, dtype: DType | None = None) -> Value:
+        """A tensor, a size or a number, as a tensor of `dtype`: by default, of the result's."""
+        b = self.b
+        if not isinstance(given, Value):
+            given = b.extents(given) if isinstance(given, Poly) else b.constant(given)
+        return b.cast(given, dtype or self.dtype)

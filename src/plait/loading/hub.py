@@ -1,0 +1,231 @@
+"""Fetches models from the Hugging Face hub, by addresses like `hf://org/repo[@revision][/file]`.
+
+One request lists the repository, and every file then comes from the commit that was listed. The
+listing is kept, because the hub's cache alone cannot tell a file that the repository lacks from
+one that was never fetched.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import logging
+import re
+import uuid
+from contextlib import suppress
+from dataclasses import dataclass
+from http import HTTPStatus
+from pathlib import Path, PurePosixPath
+from urllib.parse import quote, unquote
+
+from plait.loading.digest import data_locations
+from plait.support.errors import ModelError
+
+DEFAULT_FILE = "onnx/model.onnx"
+# Seconds to wait for the listing: briefly, where an earlier download can serve instead.
+TIMEOUT, TIMEOUT_WHEN_CACHED = 30.0, 2.0
+
+# The only revisions whose slashes need no escape.
+_REF = r"refs/(?:pr/\d+|convert/[\w.-]+)"
+# The hub's own client writes the repository's kind first.
+_ADDRESS = re.compile(
+    rf"hf://(?:models/)?(?P<repo>[^/@]+/[^/@]+)(?:@(?P<revision>{_REF}|[^/]+))?(?:/(?P<file>.*))?"
+)
+
+_log = logging.getLogger(__name__)
+
+
+class NotCachedError(ModelError):
+    """The repository has the file, but the cache lacks it and the hub is out of reach."""
+
+
+@dataclass(frozen=True)
+class Address:
+    repo: str
+    revision: str
+    file: str | None
+
+    def __str__(self) -> str:
+        name = quote(self.revision, safe="/" if re.fullmatch(_REF, self.revision) else "")
+        revision = "" if name == "main" else f"@{name}"
+        return f"hf://{self.repo}{revision}{f'/{self.file}' if self.file else ''}"
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """One commit of a repository. `outage` says why the hub is out of reach, if it is."""
+
+    repo: str
+    commit: str
+    files: tuple[str, ...]
+    outage: str | None = None
+
+    def fetch(self, file: str, revision: str | None = None) -> Path:
+        from huggingface_hub import hf_hub_download
+
+        offline = self.outage is not None
+        try:
+            # A cached file of a known commit is returned without a request.
+            path = hf_hub_download(
+                self.repo, file, revision=revision or self.commit, local_files_only=offline
+            )
+        # The client raises its HTTP library's errors too, and that library varies by release.
+        except Exception as error:
+            reason = f"it is not in the cache, and {self.outage}" if offline else _reason(error)
+            kind = NotCachedError if offline else ModelError
+            raise kind(f"cannot download {file!r} of hf://{self.repo}: {reason}") from None
+        return Path(path)
+
+
+@dataclass(frozen=True)
+class HubModel:
+    """A downloaded model, whose side files are fetched when they are asked for."""
+
+    path: Path
+    file: str
+    snapshot: Snapshot
+
+    def side_file(self, name: str) -> Path | None:
+        """The nearest file of this name, beside the model or above it in the repository."""
+        for folder in PurePosixPath(self.file).parents:
+            if (file := str(folder / name)) in self.snapshot.files:
+                return self.snapshot.fetch(file)
+        return None
+
+
+def parse_address(text: str) -> Address:
+    match = _ADDRESS.fullmatch(text)
+    if not match:
+        raise ModelError(f"expected an address like hf://org/repo[@revision][/file], not {text!r}")
+    return Address(match["repo"], unquote(match["revision"] or "main"), match["file"] or None)
+
+
+def fetch_model(address: str) -> Path:
+    """The path of the model in the hub's cache, with its external data beside it."""
+    return open_model(address).path
+
+
+def open_model(text: str) -> HubModel:
+    from huggingface_hub import try_to_load_from_cache
+
+    address = parse_address(text)
+    snapshot = _snapshot(address)
+    file = _model_file(address, snapshot.files)
+    if not snapshot.outage and not try_to_load_from_cache(
+        address.repo, file, revision=snapshot.commit
+    ):
+        # By name, so that the cache records the branch: it prunes commits that nothing names.
+        snapshot.fetch(file, address.revision)
+    path = snapshot.fetch(file)
+    for location in data_locations(path):
+        data = str(PurePosixPath(file).parent / location)
+        if not snapshot.outage and data not in snapshot.files:
+            raise ModelError(f"{address} keeps its weights in {data!r}, which the repository lacks")
+        snapshot.fetch(data)
+    # Only now, so that a download that breaks off leaves the earlier commit usable offline.
+    if not snapshot.outage:
+        _remember(address, snapshot)
+    return HubModel(path, file, snapshot)
+
+
+def _snapshot(address: Address) -> Snapshot:
+    from huggingface_hub import errors, model_info
+
+    try:
+        cached = _remembered(address) or _found_in_cache(address)
+        timeout = TIMEOUT_WHEN_CACHED if cached else TIMEOUT
+    except ValueError as error:
+        raise ModelError(f"{address} does not name a repository or a file: {error}") from None
+    try:
+        info = model_info(address.repo, revision=address.revision, timeout=timeout)
+    except errors.RevisionNotFoundError:
+        raise ModelError(f"hf://{address.repo} has no revision {address.revision!r}") from None
+    except Exception as error:
+        if cached is None:
+            raise ModelError(f"cannot download {address}: {_reason(error)}") from None
+        _log.info("using the cached %s, since %s", address, _reason(error))
+        return Snapshot(address.repo, cached.commit, cached.files, _reason(error))
+    if not info.sha:
+        raise ModelError(f"cannot download {address}: the hub's answer names no commit")
+    return Snapshot(address.repo, info.sha, tuple(file.rfilename for file in info.siblings or ()))
+
+
+def _reason(error: BaseException) -> str:
+    from huggingface_hub import errors
+
+    if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
+        error = error.__cause__
+    if isinstance(error, errors.OfflineModeIsEnabled):
+        return "HF_HUB_OFFLINE forbids downloads"
+    if isinstance(error, errors.GatedRepoError):
+        return "the repository is gated: ask for access on its page, then run `hf auth login`"
+    if isinstance(error, errors.RepositoryNotFoundError):
+        return "there is no such repository, or it is private and needs `hf auth login`"
+    if isinstance(error, errors.HfHubHTTPError):
+        status = error.response.status_code
+        refused = status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
+        hint = ": check the name, and your access with `hf auth whoami`" if refused else ""
+        return f"the hub answered with HTTP {status}{hint}"
+    if isinstance(error, OSError):
+        return str(error)
+    return f"the hub cannot be reached ({str(error) or type(error).__name__})"
+
+
+def _model_file(address: Address, files: tuple[str, ...]) -> str:
+    if (wanted := address.file or DEFAULT_FILE) in files:
+        return wanted
+    models = sorted(file for file in files if file.lower().endswith((".onnx", ".tflite", ".pt2")))
+    # Reading a .pt2 file can run code, so it is taken only by name.
+    inert = [file for file in models if not file.lower().endswith(".pt2")]
+    preferred = [file for file in inert if file.lower().endswith(".onnx")] or inert
+    if not address.file and len(preferred) == 1:
+        return preferred[0]
+    repository = Address(address.repo, address.revision, None)
+    if not models:
+        lacking = repr(wanted) if address.file else ".onnx file, and no .tflite or .pt2 file"
+        raise ModelError(f"{repository} has no {lacking}")
+    listing = "".join(f"\n  {repository}/{file}" for file in models)
+    raise ModelError(f"{repository} has no {wanted!r}; name one of its models:{listing}")
+
+
+def _record(address: Address) -> Path:
+    from huggingface_hub import constants
+
+    digest = hashlib.sha256(str(address).encode()).hexdigest()
+    return Path(constants.HF_ASSETS_CACHE, "plait", "listings", f"{digest}.json")
+
+
+def _remember(address: Address, snapshot: Snapshot) -> None:
+    record = _record(address)
+    partial = record.with_suffix(f".{uuid.uuid4().hex}")
+    # A cache that is mounted read-only still serves.
+    with suppress(OSError):
+        record.parent.mkdir(parents=True, exist_ok=True)
+        partial.write_text(json.dumps({"commit": snapshot.commit, "files": snapshot.files}))
+        partial.replace(record)
+
+
+def _remembered(address: Address) -> Snapshot | None:
+    from huggingface_hub import try_to_load_from_cache
+
+    try:
+        record = json.loads(_record(address).read_text())
+        snapshot = Snapshot(address.repo, record["commit"], tuple(record["files"]))
+    except (OSError, ValueError, KeyError):
+        return None
+    file = _model_file(address, snapshot.files)
+    path = try_to_load_from_cache(address.repo, file, revision=snapshot.commit)
+    return snapshot if isinstance(path, str) else None
+
+
+def _found_in_cache(address: Address) -> Snapshot | None:
+    """What another program downloaded. Its only model need not be the repository's only one."""
+    from huggingface_hub import try_to_load_from_cache
+
+    file = address.file or DEFAULT_FILE
+    path = try_to_load_from_cache(address.repo, file, revision=address.revision)
+    if not isinstance(path, str):
+        return None
+    root = Path(path).parents[len(PurePosixPath(file).parts) - 1]
+    files = tuple(found.relative_to(root).as_posix() for found in root.rglob("*"))
+    return Snapshot(address.repo, root.name, files)

@@ -1,0 +1,125 @@
+"""Where a model came from and how it was loaded, which is kept so that it can be loaded again."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from plait.frontends import import_model, is_address, is_exported, rereadable
+from plait.frontends.torch.frozen import Frozen
+from plait.ir import Array, Module
+from plait.loading.compile_cache import Obtained, obtain
+from plait.loading.digest import Identity, identify
+from plait.support.errors import InputError, ModelError, closest, reporting_memory
+from plait.support.options import Options
+from plait.support.permissions import is_public
+
+if TYPE_CHECKING:
+    from plait.frontends import Source
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    """Its methods load an importer and the compiler only at need, since both are slow."""
+
+    source: Any  # A path, a file's content, a ModelProto too large to be one, or a `Frozen`.
+    identity: Identity
+    options: Options
+    address: str | None = None  # On the hub.
+
+    @staticmethod
+    def of(source: Source, options: Options) -> ModelSource:
+        address = str(source) if is_address(source) else None
+        kept = _kept(_fetched(address) if address else source, options)
+        if isinstance(kept, bytes) and kept.startswith(b"PK\x03\x04"):
+            raise ModelError(
+                "the content is a zip archive, as a .pt2 file is. Reading one can run its code, "
+                "so Plait takes it only as a path that ends in .pt2, or as an ExportedProgram"
+            )
+        return ModelSource(kept, _identity(kept, options), options, address)
+
+    @property
+    def digest(self) -> str:
+        return self.identity.digest
+
+    def elsewhere(self) -> ModelSource:
+        """For another process, which may have other cores and another disk."""
+        is_here = not self.address or self.source.exists()
+        source = self.source if is_here else _fetched(str(self.address))
+        return replace(self, source=source, options=self.options.afresh())
+
+    def obtain(self) -> Obtained:
+        folder = self.source.parent if isinstance(self.source, Path) else None
+        with reporting_memory():
+            return obtain(self.digest, self.read, folder, self.with_audience())
+
+    def with_audience(self) -> Options:
+        """Its options, with who may read it now. A model in memory is its process's alone."""
+        if not isinstance(path := self.source, Path):
+            return self.options
+        files = [path, *(path.parent / each for each in self.identity.locations)]
+        return replace(self.options, is_model_public=all(map(is_public, files)))
+
+    def read(self, outputs: Sequence[str] = ()) -> Module:
+        module = import_model(self.source, outputs, self.options.pin, self.options.signature)
+        # Asked afterwards, so that a file that changes meanwhile is not cached as the old one.
+        self.check_unchanged()
+        return module
+
+    def check_unchanged(self) -> None:
+        if isinstance(self.source, Path) and _identity(self.source, self.options) != self.identity:
+            raise ModelError(f"{str(self.source)!r} has changed since it was loaded")
+
+    def tensors(
+        self, names: Sequence[str] | None, feeds: Mapping[str, Any], state: Sequence[Array] = ()
+    ) -> Iterator[tuple[str, Any]]:
+        """The values of tensors inside the model, in the order in which it computes them."""
+        from plait.compiler.pipeline import compile_module
+
+        known = [name for node in self.read().wiring for name in node.writes]
+        for name in set(names or ()).difference(known):
+            raise InputError(f"the model's outputs need no tensor {name!r}{closest(name, known)}")
+        if wanted := known if names is None else [name for name in known if name in names]:
+            options = replace(self.options, placement="priority", batch_size=None, batch_axes=None)
+            program = compile_module(self.read(wanted), options).program
+            yield from zip(wanted, program.run(feeds, state=state)[: len(wanted)], strict=True)
+
+
+def _fetched(address: str) -> Path:
+    from plait.loading import hub
+
+    return hub.fetch_model(address)
+
+
+def _kept(source: Any, options: Options) -> Any:
+    """In a form that can be read again, and that the caller cannot change unnoticed."""
+    if isinstance(source, bytes):
+        return source
+    if isinstance(source, str | os.PathLike):
+        # Links stay unresolved: external data lies beside the link.
+        return rereadable(Path(source).absolute())
+    if is_exported(source):
+        return Frozen.of(source, options.pin)
+
+    import onnx
+    from google.protobuf.message import EncodeError
+
+    if not isinstance(source, onnx.ModelProto):
+        return source  # Importing it says what is wrong.
+    try:
+        return source.SerializeToString(deterministic=True)
+    except EncodeError:
+        return deepcopy(source)
+
+
+def _identity(source: Any, options: Options) -> Identity:
+    source = source.content if isinstance(source, Frozen) else source
+    with suppress(OSError, ValueError):  # Importing it says what is wrong.
+        if isinstance(source, Path | bytes):
+            return identify(source, options.cache_dir)
+    return Identity()

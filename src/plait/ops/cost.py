@@ -1,0 +1,61 @@
+"""How much work a node is, before anything has been timed."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+from plait import ops
+from plait.ir import Node, Shape, Value, dims
+from plait.ops.control import FOREVER, Loop
+from plait.ops.integer import IntegerConv, IntegerMatMul
+from plait.ops.precise import Precise
+from plait.ops.window import ConvTranspose
+
+# Round figures for one core. They decide only what is tiny and what is large.
+_FLOPS, _BYTES = 50e9, 10e9
+# What it costs to leave one cluster and enter another.
+BOUNDARY_SECONDS = 10e-6
+
+
+def flops(node: Node) -> Shape:
+    """Factors whose product is the node's arithmetic. Control flow has none of its own."""
+    match node.op.product if isinstance(node.op, Precise) else node.op, node.inputs:
+        case ops.MatMul() | IntegerMatMul(), (a, *_):
+            return 2, a.shape[-1], *node.output.shape
+        case ops.Conv() | IntegerConv(), (_, filters, *_):
+            return 2, *filters.shape[1:], *node.output.shape
+        case ConvTranspose(groups=groups), (x, filters):
+            return 2, filters.shape[0] // groups, *filters.shape[2:], *x.shape
+        case ops.Attention(), (q, keys, values, *_):
+            return 2, q.shape[-1] + values.shape[-1], keys.shape[-2], *node.output.shape[:-1]
+        case ops.Pool(window=window), _:
+            return *(sweep.size for sweep in window), *node.output.shape
+        case ops.Reduce(), (x, *_):
+            return x.shape
+        case ops.Elementwise() | ops.Composite(), _:
+            return node.output.shape
+    return (0,)
+
+
+def flops_within(node: Node) -> Shape:
+    """With its regions': the first branch, and one iteration of a loop whose limit is not known."""
+    if not node.op.regions:
+        return flops(node)
+    once = sum(dims.product(flops_within(inner)) for inner in node.op.regions[0].nodes)
+    limit = ops.contents(node.inputs[0]) if isinstance(node.op, Loop) else None
+    return (once,) if limit is None or limit.item() == FOREVER else (once, limit.item())
+
+
+def typical_bytes(values: Iterable[Value]) -> int:
+    return sum(value.dtype.itemsize * _typical(value.shape) for value in values)
+
+
+def typical_seconds(node: Node) -> float:
+    """A guess at its time, in which each symbol has a plausible size and each loop some iterations."""
+    inside = sum(typical_seconds(inner) for region in node.op.regions for inner in region.nodes)
+    return _typical(flops(node)) / _FLOPS + typical_bytes(node.outputs) / _BYTES + 16 * inside
+
+
+def _typical(factors: Shape) -> int:
+    return math.prod(map(dims.typical, factors))

@@ -1,1 +1,0 @@
-"""Decisions about where work runs and where its memory lies."""

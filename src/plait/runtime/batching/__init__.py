@@ -1,0 +1,1 @@
+"""Runs a batch of any size as shards."""

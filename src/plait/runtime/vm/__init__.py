@@ -1,0 +1,1 @@
+"""The host's virtual machine, which runs compiled clusters, transfers and control flow in turn."""

@@ -1,0 +1,148 @@
+"""The cache's folder: files that appear whole or not at all, and of which the oldest make room."""
+
+from __future__ import annotations
+
+import json
+import logging
+import math
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO, Literal, NamedTuple, TypeAlias
+
+import xxhash
+
+from plait.support import permissions
+from plait.support.errors import InputError
+
+logger = logging.getLogger("plait.cache")
+
+Kind: TypeAlias = Literal["programs", "timings", "locations"]
+KINDS: tuple[Kind, ...] = ("programs", "timings", "locations")
+DEFAULT_LIMIT_GB = 10
+
+_CHUNK = 120 << 10  # Below the size at which malloc maps fresh pages each time.
+_SUFFIX, _PARTIAL = ".plait", ".plait-partial"
+# A partial file that has not grown for this long has lost its writer.
+_ABANDONED_SECONDS = 3600
+
+
+def key_of(*facts: object) -> str:
+    return xxhash.xxh3_128_hexdigest(ascii(facts).encode())
+
+
+def hash_of(file: BinaryIO, prefix: bytes = b"", size: int = sys.maxsize) -> bytes:
+    """Of up to `size` bytes. They are not mapped, which would make all of them resident."""
+    hasher = xxhash.xxh3_128(prefix)
+    while size > 0 and (chunk := file.read(min(size, _CHUNK))):
+        hasher.update(chunk)
+        size -= len(chunk)
+    return hasher.digest()
+
+
+def limit() -> int:
+    """In bytes."""
+    text = os.environ.get("PLAIT_CACHE_GB", "").strip() or str(DEFAULT_LIMIT_GB)
+    with suppress(ValueError):
+        if 0 <= float(text) < math.inf:
+            return int(float(text) * 1e9)
+    raise InputError(f"PLAIT_CACHE_GB must be a number of gigabytes, found {text!r}")
+
+
+class File(NamedTuple):
+    used: float
+    size: int
+    kind: Kind
+    path: Path
+
+
+@dataclass(frozen=True)
+class Folder:
+    """It touches no file but its own, since the user may have named any folder."""
+
+    root: Path
+    # Whether every user may read the model that the entries come from. None if it is in memory.
+    is_public: bool | None = None
+
+    def path(self, kind: Kind, key: str) -> Path:
+        return self.root / kind / f"{key}{_SUFFIX}"
+
+    def open(self, kind: Kind, key: str) -> BinaryIO:
+        """Raises `OSError`, also for a file that another user could have written."""
+        path = self.path(kind, key)
+        for each in (path.parent, path):
+            permissions.require_trusted(each, status := each.lstat())
+        with suppress(OSError):
+            os.utime(path)
+            if self.is_public is not None and permissions.is_own(status):
+                path.chmod(self._mode)  # The model's own may have changed.
+        file = path.open("rb")
+        if not os.path.samestat(status, os.fstat(file.fileno())):
+            file.close()
+            raise OSError(f"{path} was replaced meanwhile")
+        return file
+
+    def write(self, kind: Kind, key: str, size: int, fill: Callable[[BinaryIO], object]) -> None:
+        """Raises `OSError`. Writers of one key may race, since all write the same thing."""
+        if size > (most := limit()):
+            raise OSError(f"it takes {size / 1e9:.3g} GB, and PLAIT_CACHE_GB is {most / 1e9:g}")
+        path = self.path(kind, key)
+        self.root.mkdir(permissions.FOLDER, parents=True, exist_ok=True)
+        permissions.make_folder(path.parent)
+        self._shrink(most - size)
+        partial = path.with_name(f"{key}.{os.urandom(8).hex()}{_PARTIAL}")
+        try:
+            partial.touch(self._mode, exist_ok=False)
+            with partial.open("wb") as file:
+                fill(file)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+    def read_json(self, kind: Kind, key: str) -> Any:
+        try:
+            with self.open(kind, key) as file:
+                checksum, _, text = file.read().partition(b"\n")
+        except OSError as error:
+            logger.debug("miss: %s", error)
+            return None
+        return json.loads(text) if checksum == key_of(key, text).encode() else None
+
+    def write_json(self, kind: Kind, key: str, content: object) -> None:
+        text = json.dumps(content).encode()
+        whole = b"%s\n%s" % (key_of(key, text).encode(), text)
+        try:
+            self.write(kind, key, len(whole), lambda file: file.write(whole))
+        except OSError as error:
+            logger.debug("not cached: %s", error)
+
+    def files(self) -> Iterator[File]:
+        for kind in KINDS:
+            with suppress(OSError):
+                for path in list((self.root / kind).iterdir()):
+                    with suppress(FileNotFoundError):
+                        if path.suffix in (_SUFFIX, _PARTIAL):
+                            status = path.stat()
+                            yield File(status.st_mtime, status.st_size, kind, path)
+
+    def clear(self) -> None:
+        """Processes that have mapped a file keep it."""
+        for file in self.files():
+            file.path.unlink(missing_ok=True)
+
+    @property
+    def _mode(self) -> int:
+        return permissions.PUBLIC_FILE if self.is_public else permissions.PRIVATE_FILE
+
+    def _shrink(self, room: int) -> None:
+        files = sorted(self.files())
+        excess = sum(file.size for file in files) - room
+        for file in files:
+            is_abandoned = file.used < time.time() - _ABANDONED_SECONDS
+            if is_abandoned if file.path.suffix == _PARTIAL else excess > 0:
+                file.path.unlink(missing_ok=True)
+                excess -= file.size

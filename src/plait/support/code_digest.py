@@ -1,0 +1,32 @@
+"""What identifies Plait's own code, for the keys of the cache."""
+
+from __future__ import annotations
+
+import time
+from functools import cache
+from pathlib import Path
+
+import xxhash
+
+from plait.support.cache_folder import key_of
+
+_IMPORTED_AT = time.time()
+
+
+@cache
+def _sources() -> list[Path]:
+    return sorted(Path(__file__).parent.parent.rglob("*.py"))
+
+
+def is_code_current() -> bool:
+    """Whether the source on disk is still what this process has imported, and not an upgrade."""
+    try:
+        return all(file.stat().st_ctime < _IMPORTED_AT for file in _sources())
+    except OSError:
+        return False
+
+
+@cache
+def code_digest() -> str:
+    """Of all Plait's source. It stands in for a version of the format, and of everything stored."""
+    return key_of([xxhash.xxh3_128_hexdigest(file.read_bytes()) for file in _sources()])

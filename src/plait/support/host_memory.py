@@ -1,0 +1,82 @@
+"""Aligned host memory, and a pool of blocks that calls borrow."""
+
+from __future__ import annotations
+
+import mmap
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from ctypes import c_size_t
+from typing import Any, Generic, TypeAlias, TypeVar
+
+import numpy as np
+
+from plait.support.memory_planner import ALIGNMENT
+
+Array: TypeAlias = np.ndarray[Any, Any]
+
+HUGE_PAGE = 2 << 20
+REVIEW_PERIOD = 256  # In loans.
+
+_word_at, _OBJECT_HEADER = c_size_t.from_address, object.__basicsize__
+
+Block = TypeVar("Block")
+
+
+def address_of(array: Array) -> int:
+    """NumPy's ABI puts it first in the object, and `array.ctypes.data` takes a microsecond."""
+    return _word_at(id(array) + _OBJECT_HEADER).value
+
+
+def allocate(size: int) -> Array:
+    """Uninitialised bytes. Many are a mapping of their own, which malloc could not hold on to."""
+    alignment = HUGE_PAGE if size >= HUGE_PAGE // 2 else ALIGNMENT
+    room = -(-size // alignment) * alignment + alignment
+    block = np.empty(room, np.uint8) if alignment == ALIGNMENT else _mapped(room)
+    start = -address_of(block) % alignment
+    return block[start : start + size]
+
+
+def _mapped(size: int) -> Array:
+    try:
+        memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    except OSError:
+        raise MemoryError(f"cannot allocate {size} bytes") from None
+    with suppress(AttributeError, OSError):  # Only Linux may have them.
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, np.uint8)
+
+
+class Blocks(Generic[Block]):
+    """Each call has a block to itself. All signatures share them, and they follow recent needs."""
+
+    def __init__(self, make: Callable[[int], Block]) -> None:
+        self._make = make
+        self._idle: list[tuple[int, Block]] = []
+        self._recent: list[int] = []
+
+    def recipe(self) -> Sequence[object]:
+        return Blocks, self._make
+
+    def give_back(self, loan: tuple[int, Block]) -> None:
+        self._idle.append(loan)
+
+    def borrow(self, size: int) -> tuple[int, Block]:
+        """A block's size and the block, to be given back together."""
+        self._recent.append(size)
+        if len(self._recent) > REVIEW_PERIOD:
+            self._review()
+        try:
+            loan = self._idle.pop()
+        except IndexError:
+            return size, self._make(size)
+        if loan[0] >= size:
+            return loan
+        del loan  # Its memory is free for the larger one.
+        return size, self._make(size)
+
+    def _review(self) -> None:
+        """Let go of what a burst of calls or one huge call has left. Each step here is atomic."""
+        recent, self._recent = self._recent, []
+        del self._idle[:-1]
+        if any(size > 2 * max(recent, default=0) + HUGE_PAGE for size, _ in self._idle.copy()):
+            self._idle.clear()

@@ -1,0 +1,57 @@
+"""A child's whole life: each request names a method of its service, and is answered in turn."""
+
+from __future__ import annotations
+
+import math
+import os
+import socket
+import threading
+import traceback
+import warnings
+from contextlib import suppress
+from pkgutil import resolve_name
+
+from plait.support.call_context import UNLIMITED, CallContext
+from plait.support.errors import BackendError, PlaitError
+from plait.support.processes.channel import Channel
+from plait.support.processes.shared import SharedMemory
+
+# A request's number, on the worker's standard input, cancels that request.
+NUMBER_BYTES = 8
+
+
+class _Lifeline(threading.Thread):
+    """Standard input ends when the parent does, even by SIGKILL, and whatever runs here."""
+
+    cancelled = -1
+
+    def run(self) -> None:
+        while number := os.read(0, NUMBER_BYTES):
+            self.cancelled = int.from_bytes(number, "little")
+        os._exit(0)
+
+
+def main(service: str, pipe: int, descriptor: int, window: int) -> None:
+    lifeline, number = _Lifeline(daemon=True), 0
+    lifeline.start()
+    server = resolve_name(service)()
+    memory = SharedMemory(descriptor) if descriptor >= 0 else None
+    channel = Channel(socket.socket(fileno=pipe), memory, window)
+    armed = CallContext(cancelled=lambda: lifeline.cancelled == number)
+    timed = CallContext(
+        math.inf, lambda: lifeline.cancelled == number
+    )  # The parent keeps the time.
+    with warnings.catch_warnings(record=True) as caught, suppress(ConnectionError):
+        warnings.simplefilter("always", UserWarning)
+        while True:
+            (number, (is_armed, has_timeout), method, *arguments), tensors = channel.receive()
+            context = timed if has_timeout else armed if is_armed else UNLIMITED
+            try:
+                answer, results = getattr(server, method)(tensors, context, *arguments)
+            except PlaitError as error:
+                answer, results = error, ()
+            except Exception:
+                answer, results = BackendError(f"a worker failed:\n{traceback.format_exc()}"), ()
+            channel.send((answer, [*dict.fromkeys(str(each.message) for each in caught)]), results)
+            caught.clear()
+            del answer, results, tensors

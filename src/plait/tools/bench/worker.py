@@ -1,0 +1,88 @@
+"""An engine in a process of its own, so that no two share threads, a heap or a crash."""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from multiprocessing.connection import Connection
+from typing import Any, Self
+
+from plait.cli.messages import plain_errors
+from plait.ir import Array
+from plait.support.errors import BackendError, PlaitError
+from plait.tools.bench import engines
+
+# Seconds that a process gets to leave by itself.
+GRACE = 2.0
+
+
+class Worker:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        # Not forked: the threads of libraries that are loaded here would be missing there.
+        context = multiprocessing.get_context("spawn")
+        self._pipe, theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=(name, theirs), daemon=True)
+        self._process.start()
+        # With this end closed here, the worker's death reads as the end of the pipe.
+        theirs.close()
+
+    def load(self, job: engines.Job) -> dict[str, Array]:
+        """Prepare the model, and return its outputs."""
+        outputs: dict[str, Array] = self._ask(job)
+        return outputs
+
+    def time(self, duration: float) -> float:
+        """The median seconds for a call, over a turn of about this duration."""
+        return float(self._ask(duration))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._pipe.close()
+        self._process.join(GRACE)
+        self._process.kill()
+        self._process.join()
+
+    def _ask(self, request: engines.Job | float) -> Any:
+        try:
+            self._pipe.send(request)
+            answer = self._pipe.recv()
+        except (EOFError, OSError):
+            self._process.join(GRACE)
+            code = self._process.exitcode
+            cause = signal.strsignal(-code) if code and code < 0 else f"exit status {code}"
+            raise BackendError(f"{self.name} crashed ({cause})") from None
+        if isinstance(answer, PlaitError):
+            raise answer
+        return answer
+
+
+def _serve(name: str, pipe: Connection) -> None:
+    # Ctrl-C is the parent's to handle, and so is stdout, which may be carrying JSON.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    os.dup2(2, 1)
+    with plain_errors(), suppress(EOFError, ConnectionError):
+        job = pipe.recv()
+        with _failures_sent(name, pipe):
+            engine = engines.start(name, job)
+            pipe.send(engine.outputs())
+        while True:
+            duration = pipe.recv()
+            with _failures_sent(name, pipe):
+                pipe.send(engines.median_time(engine.call, duration))
+
+
+@contextmanager
+def _failures_sent(name: str, pipe: Connection) -> Iterator[None]:
+    try:
+        yield
+    except PlaitError as error:
+        pipe.send(error)
+    # Other engines raise types of their own, which the parent would have to import.
+    except Exception as error:
+        pipe.send(BackendError(f"{name} failed: {str(error).strip() or type(error).__name__}"))
