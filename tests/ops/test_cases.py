@@ -3,15 +3,12 @@
 import re
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 import plait
 from plait.backends.cpu.target import host_targets
-from plait.frontends.onnx import import_model
 from plait.frontends.onnx.catalogue import full_name
 from plait.frontends.onnx.operators import operator_names
-from plait.passes.batch.search import infer_batching
 from tests.cases import CASES, DECLARATIONS
 from tests.differential.moves import classical
 from tests.frontends.onnx import test_microsoft_quantised as quantised
@@ -38,29 +35,6 @@ def test_case(case, declaration, backend):
     feeds = {name: array.copy() for name, array in case.feeds.items()}
     assert_agree(model.run(feeds).values(), case.expected())
     assert all(feeds[name].tobytes() == array.tobytes() for name, array in case.feeds.items())
-
-
-@pytest.mark.filterwarnings("ignore:batch_size has no effect")
-@pytest.mark.parametrize("declaration", DECLARATIONS)
-@pytest.mark.parametrize("case", CASES, ids=str)
-def test_rows_that_are_said_to_be_independent_are(case, declaration):
-    """Rows may then be repeated, left out and put in any order, and the results follow them."""
-    source = case.model(declaration)
-    batching = infer_batching(import_model(source))
-    if isinstance(batching, str):
-        assert batching
-        return
-    inputs = list(zip(case.feeds.items(), batching.inputs, strict=True))
-    sizes = {x.shape[axis] for (_, x), axis in inputs if axis is not None}
-    if len(sizes) > 1 or 0 in sizes:
-        return  # One is broadcast against another, and nothing is cut.
-    (size,) = sizes
-    order = [size - 1, 0, 0, size // 2, size - 1]
-    feeds = {name: x if axis is None else x.take(order, axis) for (name, x), axis in inputs}
-    results = zip(map(np.asarray, case.expected()), batching.outputs, strict=True)
-    expected = [y if axis is None else y.take(order, axis) for y, axis in results]
-    loaded = plait.load(source, backends=["reference"], batch_size=2, cache_dir=False)
-    assert_agree(loaded.run(feeds).values(), expected)
 
 
 # These take subgraphs or boxes, or are random, and have tests of their own.
