@@ -33,7 +33,8 @@ real = real_onnxruntime.load()
 assert real is real_onnxruntime.load()
 assert real.InferenceSession.__module__.startswith("onnxruntime")
 assert "onnxruntime" in engines.installed_peers()
-job = engines.Job(Path(sys.argv[1]), dict(x=np.ones(1, "f")), dict(), plait.support.options.Options())
+options = plait.support.options.Options()
+job = engines.Job(Path(sys.argv[1]), dict(x=np.ones(1, "f")), dict(), options)
 assert engines.start("onnxruntime", job).outputs()["y"] == -1
 assert "llvmlite" not in sys.modules
 check_stand_in()

@@ -68,7 +68,7 @@ class _Sentry:
         self._on_duty = False
 
     def run(self, work: Callable[[], None], stop: Callable[[], None], context: CallContext) -> None:
-        """Do `work`. If the call's time runs out meanwhile, `stop` is called, and must make it fail."""
+        """Do `work`. If time runs out meanwhile, `stop` is called, and must make it fail."""
         context.check()
         try:
             with self._lock:

@@ -130,7 +130,7 @@ def _as_words(a: Tensor, depth_start: int) -> tuple[Tensor, int]:
 
 
 def _in_words(s: Schedule, b: Tensor, batch_rank: int, run: int, multiple: int) -> Tensor:
-    """Low-precision weights as [*batch, words, n], with each `run` of the depth padded to whole words.
+    """int8 or bfloat16 weights as [*batch, words, n], each `run` of the depth in whole words.
 
     The words are padded to a `multiple`.
     """
