@@ -11,7 +11,6 @@ import plait
 from benchmarks import inputs, zoo
 from benchmarks.cases import THREADS, Case, chosen
 from benchmarks.decoding import Decoding
-from plait.cli.messages import plain_errors
 from plait.support.options import Options
 from plait.tools.bench import engines
 from plait.tools.bench.agreement import relative_error
@@ -89,5 +88,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    with plain_errors():
-        main()
+    main()

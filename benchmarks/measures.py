@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 
 from benchmarks.cases import THREADS
-from plait.cli.messages import plain_errors
 from plait.support.hardware import cpu_name
 from plait.tools.bench.agreement import relative_error
 from plait.tools.bench.engines import Tensors, median_time
@@ -40,11 +39,10 @@ def print_tables(tables: Sequence[Table], description: str | None) -> None:
     names = parser.parse_args().tables or list(by_name)
     if unknown := set(names).difference(by_name):
         parser.error(f"there is no table {min(unknown)!r}")
-    with plain_errors():
-        for name in names:
-            for number, row in enumerate(by_name[name]()):
-                print(f"| {' | '.join(map(str, row))} |", flush=True)
-                if number == 0:
-                    print("|---|" + "--:|" * (len(row) - 1))
-            print()
+    for name in names:
+        for number, row in enumerate(by_name[name]()):
+            print(f"| {' | '.join(map(str, row))} |", flush=True)
+            if number == 0:
+                print("|---|" + "--:|" * (len(row) - 1))
+        print()
     print(f"{cpu_name()}, {THREADS} threads unless stated, f32.")

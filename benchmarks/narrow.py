@@ -9,12 +9,10 @@ from functools import partial
 
 from benchmarks import inputs, table, zoo
 from benchmarks.cases import THREADS, Case, chosen
-from plait.cli.messages import plain_errors
 from plait.frontends import import_model
 from plait.support.hardware import cpu_name
 from plait.support.options import Options
-from plait.tools.bench import machine
-from plait.tools.bench.engines import PEERS, PLAIT, TFLITE_PEERS, Job, check_peers
+from plait.tools.bench.engines import PEERS, PLAIT, TFLITE_PEERS, Job, check_peers, versions
 from plait.tools.bench.rounds import Comparison, compare
 from plait.tools.bench.standards import standard_for
 from plait.tools.sample_inputs import named_sizes
@@ -111,13 +109,12 @@ def main() -> None:
     for each in tables:
         print_table(each, [case for case in each.cases if case in wanted])
 
-    versions = machine.versions((PLAIT, *peers)).items()
-    print(f"{cpu_name()}, {THREADS} threads. {', '.join(f'{TITLES[n]} {v}' for n, v in versions)}.")
+    found = versions((PLAIT, *peers)).items()
+    print(f"{cpu_name()}, {THREADS} threads. {', '.join(f'{TITLES[n]} {v}' for n, v in found)}.")
     print("An error is a relative L2 distance.")
     print("The speed-up is over the faster peer: the median of the rounds' ratios.")
     print(inputs.DESCRIPTION)
 
 
 if __name__ == "__main__":
-    with plain_errors():
-        main()
+    main()

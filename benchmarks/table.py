@@ -10,12 +10,10 @@ from benchmarks import inputs, zoo
 from benchmarks.cases import THREADS, Case, chosen
 from benchmarks.decoding import Decoding
 from plait.backends.cpu.target import chosen_target, host_targets
-from plait.cli.messages import plain_errors
 from plait.frontends.onnx import import_model
 from plait.support.hardware import cpu_name
 from plait.support.options import Options
-from plait.tools.bench import machine
-from plait.tools.bench.engines import PEERS, PLAIT, Job, check_peers
+from plait.tools.bench.engines import PEERS, PLAIT, Job, check_peers, versions
 from plait.tools.bench.rounds import Comparison, compare
 from plait.tools.sample_inputs import named_sizes
 
@@ -102,13 +100,12 @@ def main() -> None:
         print_rows("Control flow and changing shapes", dynamic, ("onnxruntime",))
         print()
 
-    versions = ", ".join(f"{TITLES[name]} {v}" for name, v in machine.versions(TITLES).items())
-    print(f"{cpu_name()}, {THREADS} threads, f32{', held to AVX2' * is_held}. {versions}.")
+    found = ", ".join(f"{TITLES[name]} {v}" for name, v in versions(TITLES).items())
+    print(f"{cpu_name()}, {THREADS} threads, f32{', held to AVX2' * is_held}. {found}.")
     print("The error is Plait's relative L2 distance from the first peer.")
     print("The speed-up is over the faster peer: the median of the rounds' ratios.")
     print(inputs.DESCRIPTION)
 
 
 if __name__ == "__main__":
-    with plain_errors():
-        main()
+    main()

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Annotated
 
 import typer
 
 from plait.cli import cache
 from plait.cli.bench import bench
 from plait.cli.compile import compile_model
-from plait.cli.explain import explain
 from plait.cli.flags import Command, with_options
-from plait.cli.messages import plain_errors
-from plait.cli.profile import profile
+from plait.cli.messages import plain_messages
+from plait.cli.reports import explain, profile
 from plait.cli.run import RunCommand, run
 from plait.cli.verify import verify
 
@@ -37,6 +37,22 @@ for command in cache.app.registered_commands:
 app.add_typer(cache.app, name="cache")
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"plait {version('plait')}")
+        raise typer.Exit
+
+
+_VERSION = typer.Option("--version", callback=_print_version, help="Show the version and exit.")
+
+
+@app.callback()
+def _options(version: Annotated[bool, _VERSION] = False) -> None:
+    pass
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
-    with plain_errors():
+    with plain_messages():
         app(arguments, prog_name="plait")

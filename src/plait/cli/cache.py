@@ -7,11 +7,12 @@ import json
 import typer
 
 from plait.cli import flags
-from plait.cli.messages import counted, say
+from plait.cli.messages import say
 from plait.support.cache_folder import Folder, limit
 from plait.support.errors import InputError
 from plait.support.options import cache_folder
 from plait.support.text_tables import size
+from plait.tasks.reporting import counted
 
 app = typer.Typer(help="Show or empty the cache.", no_args_is_help=True, rich_markup_mode=None)
 

@@ -21,9 +21,11 @@ def compile_model(
     """Compile a model into the cache. With --shape, also check that it takes those sizes."""
     started = time.perf_counter()
     origin = ModelSource.of(locate(model).path, options)
-    program, path, is_new, trouble = origin.obtain()
+    program, path, is_new, trouble, total = origin.obtain()
     if not path:
         raise BackendError(f"the model compiles, but cannot be cached: {trouble}")
+    if is_new:
+        origin.obtain()  # This verifies the weights, for users who cannot record that they have.
     if shape:
         # Imported here, because it brings in the ops, which are slow to load.
         from plait.tools.sample_inputs import feeds_for
@@ -34,4 +36,4 @@ def compile_model(
         program.check(feeds)
     seconds = time.perf_counter() - started
     outcome = f"Compiled in {seconds:.1f} s" if is_new else "Already compiled"
-    say(f"{outcome}: {path} ({size(path.stat().st_size)}).")
+    say(f"{outcome}: {path} ({size(total)} with its weights).")

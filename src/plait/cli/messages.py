@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import sys
 import time
 import warnings
@@ -19,13 +20,17 @@ def say(message: str) -> None:
     print(printable_lines(message), file=sys.stderr, flush=True)
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(record.getMessage())
 
 
 @contextmanager
-def plain_errors() -> Iterator[None]:
-    """Show warnings and Plait's errors without source lines, and exit with 1 after an error."""
+def plain_messages() -> Iterator[None]:
+    """Show notices, warnings and errors without source lines, and exit with 1 after an error."""
+    for logger in map(logging.getLogger, ("plait.tasks", "plait.tools")):
+        logger.handlers, logger.propagate = [_Notices()], False
+        logger.setLevel(logging.INFO)
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
         try:

@@ -12,7 +12,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from plait.cli import flags
-from plait.cli.messages import counted, say
+from plait.cli.messages import progress, say
 from plait.support.errors import InputError
 from plait.support.options import Options
 from plait.tasks.delimited import Quoting
@@ -22,6 +22,7 @@ from plait.tasks.labels import Scores
 from plait.tasks.pooling import Pool
 from plait.tasks.preparation import Resample, parse_overrides
 from plait.tasks.readers import Reader, parse_delimiter
+from plait.tasks.reporting import counted
 from plait.tasks.request import Request
 from plait.tasks.stream import run_here, run_on_ray
 
@@ -138,6 +139,7 @@ def run(
             scores=scores,
             skip_errors=skip_errors,
             runner=run_here if ray is None else partial(run_on_ray, ray or None),
+            progress=progress,
         ).fulfil(destination)
     written = "the outputs" if rows is None else counted(rows, "row")
     say(f"Wrote {written} to {output} in {time.perf_counter() - started:.1f} s.")

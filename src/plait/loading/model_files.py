@@ -12,10 +12,8 @@ from pathlib import Path, PurePosixPath
 from typing import Any, Protocol
 
 from plait.frontends import is_address
-from plait.ir import Array
 from plait.loading import hub
 from plait.loading.model_source import ModelSource
-from plait.model import Model, open_model
 from plait.support.errors import ModelError
 from plait.support.options import Options
 
@@ -105,22 +103,3 @@ def check_choices(config: Mapping[str, Any], keys: Iterable[str], *choices: obje
         if config.get(key) not in (None, *choices):
             expected = " or ".join(map(json.dumps, choices))
             raise ValueError(f"{key} is {json.dumps(config[key])}, and must be {expected}")
-
-
-def load_model(path: Path, options: Options) -> Model:
-    """`plait.load`, for options that have been checked already."""
-    return open_model(ModelSource.of(path, options))
-
-
-def warm_model(
-    source: str, shapes: list[str] | None, inputs: Path | None, options: Options
-) -> tuple[Model, dict[str, Array]]:
-    """A model that is ready for the inputs that the flags ask for, and those inputs."""
-    # Imported here, because it brings in the ops, which are slow to load.
-    from plait.tools.sample_inputs import feeds_for
-
-    origin = ModelSource.of(locate(source).path, options)
-    feeds = feeds_for(origin.read(), shapes, inputs)
-    model = open_model(origin)
-    model.warmup(feeds)
-    return model, feeds

@@ -12,9 +12,9 @@ from pathlib import Path
 
 import xxhash
 
-from plait.cli.messages import counted, say
 from plait.loading import npy_files
 from plait.support.errors import InputError
+from plait.tasks.reporting import counted, logger
 
 
 class Kind(StrEnum):
@@ -69,8 +69,8 @@ def find_inputs(arguments: Sequence[str], output: Path, own: Path) -> Inputs:
         raise InputError(f"no file matches {arguments[0]!r}")
     if images := [path for path in paths if _kind(path) is Kind.IMAGES]:
         if others := [path for path in paths if _kind(path) is not Kind.IMAGES]:
-            total = counted(len(others), "file")
-            say(f"Left out {total} without the suffix of an image; the first is {others[0]!r}.")
+            total, first = counted(len(others), "file"), others[0]
+            logger.info(f"Left out {total} without the suffix of an image; the first is {first!r}.")
         return Inputs(Kind.IMAGES, images)
 
     # An earlier output has a column of text too, so its rows would be read as new ones.

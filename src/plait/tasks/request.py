@@ -10,7 +10,6 @@ from typing import Any
 
 import xxhash
 
-from plait.cli.messages import counted, say
 from plait.loading import npy_files
 from plait.loading.model_files import LocalModel, ModelFiles, locate, origin_of
 from plait.loading.model_source import ModelSource
@@ -28,6 +27,7 @@ from plait.tasks.migration import version_1_settings
 from plait.tasks.modules import load_head, transformer_places
 from plait.tasks.pooling import Pool
 from plait.tasks.readers import Reader
+from plait.tasks.reporting import Progress, counted, logger
 from plait.tasks.results import JournalTables
 from plait.tasks.rows import Row
 from plait.tasks.spool import Spool
@@ -57,6 +57,7 @@ class Request:
     scores: Scores | None
     skip_errors: bool
     runner: Runner
+    progress: Progress
 
     def fulfil(self, destination: Destination) -> int | None:
         """Write the output, and give the number of its rows, if it has rows."""
@@ -76,7 +77,7 @@ class Request:
                 job = TensorJob(model, named, finish, ranking, destination.holds_lists)
                 settings = self._settings(origin, ranking)
                 destination.begin(settings, lambda: settings)
-                tables = job.tables(scratch)
+                tables = job.tables(scratch, self.progress)
                 if destination.holds_lists or len(job.parts) == 1:
                     destination.write(tables if destination.holds_lists else list(tables))
                 else:
@@ -98,7 +99,8 @@ class Request:
             ranking = ranking and ranking.for_outputs(model.outputs, self.scores)
             job = self._job(model, files, ranking)
             self._begin(destination, self._settings(origin, ranking) | job.settings(), job, files)
-            tally = stream(job, model, self.runner, rows, total, destination, self.skip_errors)
+            run = partial(self.runner, job.step, model)
+            tally = stream(job, run, rows, total, destination, self.skip_errors, self.progress)
         if tally.first_failed and tally.failed == tally.rows:
             destination.journal.clear()
             raise InputError(f"every row is bad; the first: {tally.first_failed.error}")
@@ -125,7 +127,9 @@ class Request:
         places = [files, LocalModel(self.tokenizer)] if self.tokenizer else [files]
         destination.begin(settings, partial(version_1_settings, settings, job, places))
         if resumes and destination.journal.is_empty:
-            say("Computing the saved rows again, since this release corrects their results.")
+            logger.info(
+                "Computing the saved rows again, since this release corrects their results."
+            )
 
     def _job(self, model: Model, files: ModelFiles, ranking: Ranking | None) -> Job:
         finish = self._finish(model, files)
@@ -146,7 +150,7 @@ class Request:
     def _prompt(self, config: TextConfig) -> str:
         prompt = config.prompt(self.prompt_name) if self.prompt is None else self.prompt
         if prompt is None and (names := [name for name, text in config.prompts.items() if text]):
-            say(f"Using no prompt. The model has {names}: choose one with --prompt-name.")
+            logger.info(f"Using no prompt. The model has {names}: choose one with --prompt-name.")
         return prompt or ""
 
     def _settings(self, origin: ModelSource, ranking: Ranking | None) -> dict[str, Any]:
@@ -169,9 +173,9 @@ class Request:
 
     def _report(self, tally: Tally, job: Job) -> None:
         if (row := tally.first_cut) and isinstance(job, TextJob):
-            total = counted(tally.rows, row.unit)
+            cut = f"{tally.cut:,} of {counted(tally.rows, row.unit)}"
             first = row.place if len(self.inputs.paths) > 1 else f"{row.unit} {row.number}"
-            say(f"Cut {tally.cut:,} of {total} at {job.limit} tokens; the first is {first}.")
+            logger.info(f"Cut {cut} at {job.limit} tokens; the first is {first}.")
         if row := tally.first_failed:
             total = counted(tally.failed, "bad row")
-            say(f"Recorded {total} in the error column; the first: {row.error}")
+            logger.info(f"Recorded {total} in the error column; the first: {row.error}")

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from plait.cli.messages import counted
 from plait.ir import Array
 from plait.loading.tensor_specs import RankedSpec, as_found
 from plait.model import Model
@@ -16,6 +15,7 @@ from plait.runtime.inputs import format_shape
 from plait.support.errors import BackendError, InputError
 from plait.tasks.finish import Treatment
 from plait.tasks.labels import Ranking
+from plait.tasks.reporting import counted
 from plait.tasks.rows import Example, Result
 
 # The most that the inputs and outputs of a batch take, unless one row needs more.

@@ -10,11 +10,11 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, islice
 
-from plait.cli.messages import counted, progress, say
 from plait.model import Model
 from plait.support.errors import InputError
 from plait.tasks.destination import Destination, writing
 from plait.tasks.images import ImageJob
+from plait.tasks.reporting import Progress, counted, logger
 from plait.tasks.rows import Example, Result, Row
 from plait.tasks.step import BatchRunner
 from plait.tasks.text import TextJob
@@ -61,19 +61,19 @@ class Tally:
 
 def stream(
     job: Job,
-    model: Model,
-    runner: Runner,
+    run: Callable[[Iterable[list[Example]]], Results],
     rows: Iterable[Row],
     total: int | None,
     destination: Destination,
     skip_errors: bool,
+    progress: Progress,
 ) -> Tally:
     """Run the rows that the journal lacks. Reading and writing overlap with the model."""
     journal, tally = destination.journal, Tally()
     numbered = (replace(row, index=index) for index, row in enumerate(rows))
     remaining = _past_saved(destination, numbered, tally)
     if done := tally.rows:
-        say(f"Resuming after {counted(done, 'row')}.")
+        logger.info(f"Resuming after {counted(done, 'row')}.")
 
     def save(results: Sequence[Result]) -> None:
         with writing(destination.path):
@@ -90,7 +90,7 @@ def stream(
     with (
         progress(total and total - done, f"{job.step.unit}s") as advance,
         closing(iter(job.batches(remaining))) as batches,
-        closing(runner(job.step, model, batches)) as computed,
+        closing(run(batches)) as computed,
         ThreadPoolExecutor(1) as writer,
     ):
         saving = writer.submit(lambda: None)
@@ -106,7 +106,8 @@ def _past_saved(destination: Destination, rows: Iterator[Row], tally: Tally) -> 
     for number, results in enumerate(destination.journal):
         found = list(islice(rows, len(results)))
         if list(map(_identity, found)) != [_identity(row) for row, _ in results]:
-            say(f"The saved rows past the first {tally.rows:,} are not the input's: redoing them.")
+            kept = f"the first {tally.rows:,}"
+            logger.info(f"The saved rows past {kept} are not the input's: redoing them.")
             with writing(destination.path):
                 destination.journal.truncate(number)
             return chain(found, rows)

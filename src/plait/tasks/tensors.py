@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 
-from plait.cli.messages import progress
 from plait.ir import Array, Batching
 from plait.loading.npy_files import StoredArray
 from plait.loading.tensor_specs import RankedSpec, as_found, require_tensors
@@ -20,6 +19,7 @@ from plait.tasks.batches import MASK
 from plait.tasks.finish import Finish, Treatment, find_token_axes
 from plait.tasks.footprint import interface_of, output_bytes, shapes_in_order
 from plait.tasks.labels import Ranking
+from plait.tasks.reporting import Progress
 from plait.tasks.table import Column, Ragged, Table
 
 # The most that the inputs and outputs of a part take, unless one row needs more.
@@ -55,7 +55,7 @@ class TensorJob:
             self._axes = axes
             self.parts = self._divided()
 
-    def tables(self, scratch: Path) -> Iterator[Table]:
+    def tables(self, scratch: Path, progress: Progress) -> Iterator[Table]:
         specs = {spec.name: spec for spec in self._model.inputs}
         whole = {
             name: as_input(specs[name], array.read())

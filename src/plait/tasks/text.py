@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 
 import xxhash
 
-from plait.cli.messages import counted
 from plait.loading.tensor_specs import RankedSpec, ranked
 from plait.model import Model
 from plait.support.errors import InputError
@@ -19,6 +18,7 @@ from plait.tasks.batches import MASK, POSITIONS, TYPES, TextInputs
 from plait.tasks.chunks import chunks
 from plait.tasks.finish import Finish, find_token_axes
 from plait.tasks.labels import Ranking
+from plait.tasks.reporting import counted
 from plait.tasks.rows import Example, Row
 from plait.tasks.step import BATCH_BYTES, BatchRunner
 from plait.tasks.template import Tokens

@@ -6,15 +6,17 @@ import importlib.util
 import os
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
+from importlib.metadata import PackageNotFoundError, packages_distributions, version
 from pathlib import Path
 from typing import Any, Protocol, TypeAlias
 
 from plait.frontends import import_model, is_tflite
 from plait.ir import Array
-from plait.loading.model_files import load_model
+from plait.loading.model_source import ModelSource
+from plait.model import open_model
 from plait.support import real_onnxruntime
 from plait.support.errors import BackendError, InputError
 from plait.support.options import Options
@@ -93,6 +95,18 @@ def check_peers(names: tuple[str, ...]) -> None:
         )
 
 
+def versions(engines: Iterable[str]) -> dict[str, str]:
+    return {name: _version(DISTRIBUTIONS.get(name, name)) for name in engines}
+
+
+def _version(module: str) -> str:
+    try:
+        return version(module)
+    except PackageNotFoundError:
+        # A build such as onnxruntime-gpu installs the module under another name.
+        return next(map(version, packages_distributions().get(module, ())), "unknown")
+
+
 def start(name: str, job: Job) -> Engine:
     # The libraries read these as they are imported.
     os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENVINO_TELEMETRY_OPTOUT="1")
@@ -123,7 +137,7 @@ def _scripted(script: Script, run: Callable[[Tensors], Tensors], feeds: Tensors)
 
 
 def _plait(job: Job) -> Engine:
-    model = load_model(job.path, job.options)
+    model = open_model(ModelSource.of(job.path, job.options))
     if job.script:
         return _scripted(job.script, model.run, job.feeds)
     model.warmup(job.feeds)

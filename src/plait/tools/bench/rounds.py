@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import statistics
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
 
 import numpy as np
 
-from plait.cli.messages import progress, say
 from plait.ir import Array
 from plait.support.errors import BackendError
 from plait.tools.bench.agreement import relative_error
@@ -23,6 +23,9 @@ from plait.tools.bench.worker import Worker
 ROUNDS = 12
 # Seconds: of one engine's turn, and of the pause in which its threads stop spinning.
 TURN, PAUSE = 0.25, 0.15
+
+Progress = Callable[[int, str], AbstractContextManager[Callable[[int], None]]]
+_SILENT = nullcontext(lambda count: None)
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,7 @@ def compare(
     peers: tuple[str, ...],
     standard: Standard | None = None,
     dispensable: Collection[str] = (),
+    progress: Progress | None = None,
 ) -> Comparison:
     """Check the outputs, by default against those of the first peer, and only then time them.
 
@@ -74,14 +78,16 @@ def compare(
             reference = peers[0]
             errors = {name: _checked_error(outputs, name, reference) for name in outputs}
         timers = {worker.name: worker.time for worker in workers if worker.name in outputs}
-        return Comparison(reference, errors, take_turns(timers))
+        return Comparison(reference, errors, take_turns(timers, progress))
 
 
-def take_turns(timers: Mapping[str, Callable[[float], float]]) -> dict[str, list[float]]:
+def take_turns(
+    timers: Mapping[str, Callable[[float], float]], progress: Progress | None = None
+) -> dict[str, list[float]]:
     """Each one's seconds in every round. A timer is given the length of its turn."""
     times: dict[str, list[float]] = {name: [] for name in timers}
     order = deque(timers)
-    with progress(ROUNDS, "rounds") as advance:
+    with progress(ROUNDS, "rounds") if progress else _SILENT as advance:
         for _ in range(ROUNDS):
             for name in order:
                 time.sleep(PAUSE)
@@ -98,7 +104,8 @@ def median_ratio(above: Sequence[float], below: Sequence[float]) -> float:
 def _leave_out(engine: str, error: BackendError, dispensable: Collection[str]) -> None:
     if engine not in dispensable:
         raise error
-    say(f"Going on without {engine}, since {' '.join(str(error).split())}")
+    reason = " ".join(str(error).split())
+    logging.getLogger("plait.tools").warning(f"Going on without {engine}, since {reason}")
 
 
 def _judged(outputs: Mapping[str, Tensors], job: Job, standard: Standard) -> dict[str, float]:

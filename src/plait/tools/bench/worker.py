@@ -5,14 +5,15 @@ from __future__ import annotations
 import multiprocessing
 import os
 import signal
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from typing import Any, Self
 
-from plait.cli.messages import plain_errors
 from plait.ir import Array
 from plait.support.errors import BackendError, PlaitError
+from plait.support.text_tables import printable_lines
 from plait.tools.bench import engines
 
 # Seconds that a process gets to leave by itself.
@@ -66,7 +67,8 @@ def _serve(name: str, pipe: Connection) -> None:
     # Ctrl-C is the parent's to handle, and so is stdout, which may be carrying JSON.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     os.dup2(2, 1)
-    with plain_errors(), suppress(EOFError, ConnectionError):
+    warnings.formatwarning = lambda message, *_, **__: printable_lines(f"warning: {message}\n")
+    with suppress(EOFError, ConnectionError):
         job = pipe.recv()
         with _failures_sent(name, pipe):
             engine = engines.start(name, job)

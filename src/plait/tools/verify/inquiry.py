@@ -2,16 +2,26 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from pathlib import Path
+from typing import Any, Literal
 
+from plait.compiler.pipeline import compile_module
+from plait.frontends import is_pt2, is_tflite, rereadable
+from plait.frontends.onnx.importer import import_proto, open_model
+from plait.loading.model_files import locate
 from plait.model import Model
-from plait.support.errors import InputError
-from plait.tools.verify.engines import Subject, tensors_among
+from plait.support.errors import InputError, UnsupportedError
+from plait.support.options import Options
+from plait.tools import sample_inputs
+from plait.tools.verify.engines import OnnxRuntime, Reference, Subject, tensors_among
 from plait.tools.verify.gaps import Gap
-from plait.tools.verify.pieces import Tensors
+from plait.tools.verify.pieces import Cutter, Tensors
 from plait.tools.verify.search import Finding, Search
+
+_RANDOM = ("RandomNormal", "RandomUniform", "Multinomial", "Bernoulli")
 
 
 @dataclass(frozen=True)
@@ -19,6 +29,60 @@ class Outcome:
     verdict: Literal["agrees", "rounding", "diverges"]
     finding: Finding | None
     outputs: Sequence[Gap]  # Of the real plan, if it ran to its end.
+
+
+def verify_model(
+    model: str,
+    shape: list[str] | None,
+    inputs: Path | None,
+    options: Options,
+    against: str,
+    tolerance: float,
+) -> dict[str, Any]:
+    """The report of `plait verify --json`. `against` is "reference" or "onnxruntime"."""
+    if is_tflite(content := rereadable(locate(model).path)):
+        raise UnsupportedError(
+            "verify cuts a model into smaller ONNX models, so it cannot take a TFLite file: "
+            "`plait bench` compares the outputs of one with those of LiteRT's reference kernels"
+        )
+    if is_pt2(content):
+        raise UnsupportedError(
+            "verify cuts a model into smaller ONNX models, so it cannot take a .pt2 file: "
+            "export the model with torch.onnx.export"
+        )
+    proto, folder = open_model(content)
+    module = import_proto(proto, folder)
+    sample_inputs.check_comparable(module)
+    for source in module.sources:
+        if source.op_type.startswith(_RANDOM):
+            raise UnsupportedError(f"node {source} draws random numbers, so no two runs agree")
+    tensors = sample_inputs.feeds_for(module, shape, inputs)
+    sample_inputs.named_sizes(module.graph, tensors)  # Refuses bad shapes in the user's own terms.
+
+    oracle = Reference(folder) if against == "reference" else OnnxRuntime(folder, options.threads)
+    with Model(compile_module(module, options).program) as real:
+        search = Search(Cutter(proto, module.wiring, tensors), oracle, tolerance)
+        if lacking := [name for name in module.output_names if name not in search.expected]:
+            raise UnsupportedError(f"{against} gives no array for the output {lacking[0]!r}")
+        outcome = inquire(real, tensors, Subject(folder, options, module.sources), search)
+    finding = outcome.finding
+    worst = max(search.compared, key=lambda gap: gap.error, default=None)
+    return {
+        "model": model,
+        "shapes": {name: array.shape for name, array in tensors.items()},
+        "against": against,
+        "verdict": outcome.verdict,
+        "node": finding and finding.nodes[-1]._asdict() | _measure(finding.gap),
+        "group": [node._asdict() for node in finding.nodes] if finding else [],
+        "outputs": [_measure(gap) for gap in outcome.outputs],
+        "compared": len(search.compared),
+        "worst": worst and _measure(worst),
+    }
+
+
+def _measure(gap: Gap) -> dict[str, Any]:
+    error = gap.error if math.isfinite(gap.error) else None  # JSON has no infinity.
+    return {"tensor": gap.tensor, "error": error, "allowed": gap.allowed, "detail": gap.detail}
 
 
 def inquire(model: Model, feeds: Tensors, subject: Subject, search: Search) -> Outcome:
