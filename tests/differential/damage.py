@@ -8,10 +8,12 @@ import warnings
 from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 
 import plait
+from plait.loading import program_file
 from plait.support.cache_folder import Folder
 from tests.backends.cpu.guards import run_guarded
 from tests.data import pipelines
@@ -73,7 +75,11 @@ def _run_if_small(model, arrays):
 def damaged_cache(seed):
     """A damaged entry is a miss, so the results are the same to the bit."""
     chance, case = random.Random(seed), generate(seed)
-    with tempfile.TemporaryDirectory() as root, warnings.catch_warnings(action="ignore"):
+    with (
+        tempfile.TemporaryDirectory() as root,
+        warnings.catch_warnings(action="ignore"),
+        patch.object(program_file, "_LEAST_WEIGHT_BYTES", 64),  # These models' weights are small.
+    ):
         path, feeds = Path(root, "model.onnx"), case.feeds(0)
         path.write_bytes(case.model().SerializeToString())
         expected = plait.load(path, cache_dir=root).run(feeds)
@@ -82,7 +88,8 @@ def damaged_cache(seed):
         for _ in range(3):
             for name, found in plait.load(path, cache_dir=root).run(feeds).items():
                 np.testing.assert_array_equal(found, expected[name], strict=True)
-            for file in Folder(Path(root)).files():
+            files = sorted(Folder(Path(root)).files(), key=lambda file: file.path)
+            for file in chance.sample(files, chance.choice([1, len(files)])):
                 content = file.path.read_bytes()
                 file.path.unlink()  # It may still be mapped.
                 file.path.write_bytes(_damaged_bytes(content, chance))

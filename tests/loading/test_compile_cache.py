@@ -13,7 +13,8 @@ import pytest
 
 import plait
 from plait.backends.cpu import CpuBackend
-from plait.loading import program_file, serialisation
+from plait.loading import compile_cache, serialisation
+from plait.support import code_digest
 from tests.models import assert_agree, model, noise
 from tests.ops.test_control_flow import BRANCH, YES, parse
 
@@ -104,7 +105,7 @@ def test_options_the_cpu_and_the_code_are_part_of_the_key(monkeypatch, compilati
         CpuBackend, "__init__", lambda b, o: start(b, o) or setattr(b, "version", "other")
     )
     check(product())
-    monkeypatch.setattr(program_file, "code_digest", lambda: "edited")
+    monkeypatch.setattr(compile_cache, "code_digest", lambda: "edited")
     check(product())
     assert len(compilations) == len(changes) + 2
 
@@ -210,7 +211,7 @@ def test_the_least_recently_used_make_room(monkeypatch, cache, compilations):
 
 
 def test_a_process_that_was_upgraded_under_its_feet_stores_nothing(monkeypatch, cache):
-    monkeypatch.setattr(program_file, "_IMPORTED_AT", os.stat(program_file.__file__).st_ctime - 1)
+    monkeypatch.setattr(code_digest, "_IMPORTED_AT", os.stat(code_digest.__file__).st_ctime - 1)
     check(product())
     assert not stored(cache)
 

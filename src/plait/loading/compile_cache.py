@@ -27,6 +27,7 @@ class Obtained(NamedTuple):
     path: Path | None  # In the cache.
     is_new: bool = True
     trouble: str = ""  # Why it is not in the cache.
+    size: int = 0  # In the cache, with its weights.
 
 
 def obtain(
@@ -44,11 +45,11 @@ def obtain(
         versions = [start(name, options).version for name in names]
         key = key_of(digest, options.compiled_in, versions, code_digest())
         if not dumping() and (stored := program_file.fetch(cache, key, supplied)):
-            program, warnings, mark = stored
+            (program, warnings, mark), size = stored
             dims.skip_fresh(mark)
             for warning in warnings:
                 warn(warning)
-            return Obtained(program, cache.path("programs", key), is_new=False)
+            return Obtained(program, cache.path("programs", key), is_new=False, size=size)
 
     # Imported here, because a start from the cache does not need it.
     from plait.compiler.pipeline import compile_module
@@ -58,8 +59,8 @@ def obtain(
         trouble = "a cluster failed to compile, and may not the next time"
     elif cache:
         try:
-            program_file.store(cache, key, (program, warnings, dims.fresh_mark()), supplied)
-            return Obtained(program, cache.path("programs", key))
+            size = program_file.store(cache, key, (program, warnings, dims.fresh_mark()), supplied)
+            return Obtained(program, cache.path("programs", key), size=size)
         except (OSError, Unstorable, RecursionError) as error:
             reraise_interrupt(error)
             trouble = str(error)

@@ -1,6 +1,6 @@
-"""A program's file: its arrays, its rows as JSON, where those start, and a checksum.
+"""A program's file: its small arrays, its rows as JSON, where those start, and a checksum.
 
-The arrays are mapped and never copied, so all processes share one set of weights.
+It names the files of its large arrays. All are mapped and never copied, so processes share them.
 """
 
 from __future__ import annotations
@@ -8,61 +8,81 @@ from __future__ import annotations
 import json
 import logging
 import mmap
-from collections.abc import Iterator
-from itertools import accumulate
-from typing import Any, BinaryIO
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import xxhash
 
+from plait.loading import weight_files
 from plait.loading.serialisation import Encoder, Supplied, Unstorable, decode
 from plait.support.cache_folder import Folder, hash_of
 from plait.support.code_digest import is_code_current
 from plait.support.interrupts import reraise_interrupt
+from plait.support.permissions import others_read
 
 logger = logging.getLogger("plait.cache")
 
 _ALIGNMENT, _WORD, _CHECKSUM = 64, 8, 16
+# Each file of weights costs a mapping, and a little time at each start.
+_LEAST_WEIGHT_BYTES, _MOST_WEIGHT_FILES = 128 << 10, 2048
 
 
-def store(folder: Folder, key: str, program: object, supplied: Supplied) -> None:
-    """Raises `OSError` or `Unstorable`."""
+def store(folder: Folder, key: str, program: object, supplied: Supplied) -> int:
+    """Its size, with its weights. Raises `OSError` or `Unstorable`."""
     if not is_code_current():
         raise Unstorable("Plait's source has changed since it was imported")
     encoder = Encoder(supplied)
     encoder.encode(program)
-    sizes = [array.size for array in encoder.arrays]
-    *starts, end = accumulate((size + -size % _ALIGNMENT for size in sizes), initial=0)
-    text = json.dumps([starts, sizes, encoder.rows], separators=(",", ":")).encode()
+    least = max(_LEAST_WEIGHT_BYTES, sum(map(len, encoder.arrays)) // _MOST_WEIGHT_FILES)
+    places: list[str | tuple[int, int]] = []
+    pieces: list[Any] = []
+    weights, end = {}, 0
+    for array in encoder.arrays:
+        if array.size >= least:
+            places.append(name := xxhash.xxh3_128_hexdigest(array.data))
+            weights[name] = array
+        else:
+            places.append((end, end + array.size))
+            pieces += array, bytes(padding := -array.size % _ALIGNMENT)
+            end += array.size + padding
+    text = json.dumps([places, encoder.rows], separators=(",", ":")).encode()
+    pieces += text, end.to_bytes(_WORD, "little")
+    checksum = xxhash.xxh3_128(key.encode())
+    for piece in pieces:
+        checksum.update(piece)
+    pieces.append(checksum.digest())
 
-    def pieces() -> Iterator[Any]:
-        for array in encoder.arrays:
-            yield from (array, bytes(-array.size % _ALIGNMENT))
-        yield from (text, end.to_bytes(_WORD, "little"))
-
-    def fill(file: BinaryIO) -> None:
-        checksum = xxhash.xxh3_128(key.encode())
-        for piece in pieces():
-            checksum.update(piece)
-            file.write(piece)
-        file.write(checksum.digest())
-
-    folder.write("programs", key, end + len(text) + _WORD + _CHECKSUM, fill)
+    present = {name for name in weights if weight_files.is_stored(_sharing(folder), name)}
+    size = sum(map(len, [*pieces, *weights.values()]))
+    folder.make_room(size, sum(len(weights[name]) for name in present))
+    for name in weights.keys() - present:
+        folder.write("weights", name, [weights[name]])
+    folder.write("programs", key, pieces)
+    return size
 
 
-def fetch(folder: Folder, key: str, supplied: Supplied) -> Any:
-    """None is a miss."""
+def fetch(folder: Folder, key: str, supplied: Supplied) -> tuple[Any, int] | None:
+    """The program, and its size with its weights. None is a miss."""
     try:
+        # The weights of a model that was public follow it, if it no longer is.
+        shared = folder if others_read(folder.path("programs", key).stat()) else _sharing(folder)
         with folder.open("programs", key) as file:
             content = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
             if hash_of(file, key.encode(), content.size - _CHECKSUM) != file.read():
                 raise ValueError(f"{file.name} is damaged")
         end = int.from_bytes(content[-_CHECKSUM - _WORD : -_CHECKSUM].tobytes(), "little")
-        starts, sizes, rows = json.loads(content[end : -_CHECKSUM - _WORD].tobytes())
-        arrays = [content[start : start + size] for start, size in zip(starts, sizes, strict=True)]
-        return decode(rows, arrays, supplied)
+        places, rows = json.loads(content[end : -_CHECKSUM - _WORD].tobytes())
+        weights = {x: weight_files.fetch(shared, x) for x in places if isinstance(x, str)}
+        arrays = [weights[x] if isinstance(x, str) else content[slice(*x)] for x in places]
+        return decode(rows, arrays, supplied), sum(map(len, [content, *weights.values()]))
     # Compiling again reports any cause that lies outside the cache.
     except Exception as error:
         reraise_interrupt(error)
         logger.debug("miss: %r", error)
         return None
+
+
+def _sharing(folder: Folder) -> Folder:
+    """A private model leaves the modes of weights alone, since a public one may have them too."""
+    return replace(folder, is_public=folder.is_public or None)

@@ -8,11 +8,11 @@ import math
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO, Literal, NamedTuple, TypeAlias
+from typing import Any, BinaryIO, Literal, NamedTuple, TypeAlias, get_args
 
 import xxhash
 
@@ -21,8 +21,8 @@ from plait.support.errors import InputError
 
 logger = logging.getLogger("plait.cache")
 
-Kind: TypeAlias = Literal["programs", "timings", "locations"]
-KINDS: tuple[Kind, ...] = ("programs", "timings", "locations")
+Kind: TypeAlias = Literal["programs", "weights", "verified", "timings", "locations"]
+KINDS: tuple[Kind, ...] = get_args(Kind)
 DEFAULT_LIMIT_GB = 10
 
 _CHUNK = 120 << 10  # Below the size at which malloc maps fresh pages each time.
@@ -77,8 +77,11 @@ class Folder:
         for each in (path.parent, path):
             permissions.require_trusted(each, status := each.lstat())
         with suppress(OSError):
-            os.utime(path)
-            if self.is_public is not None and permissions.is_own(status):
+            # Weights keep their times, which show that they are unchanged.
+            if kind != "weights":
+                os.utime(path)
+            is_outdated = self.is_public is not None and status.st_mode & 0o777 != self._mode
+            if is_outdated and permissions.is_own(status):
                 path.chmod(self._mode)  # The model's own may have changed.
         file = path.open("rb")
         if not os.path.samestat(status, os.fstat(file.fileno())):
@@ -86,19 +89,16 @@ class Folder:
             raise OSError(f"{path} was replaced meanwhile")
         return file
 
-    def write(self, kind: Kind, key: str, size: int, fill: Callable[[BinaryIO], object]) -> None:
+    def write(self, kind: Kind, key: str, pieces: Iterable[Any]) -> None:
         """Raises `OSError`. Writers of one key may race, since all write the same thing."""
-        if size > (most := limit()):
-            raise OSError(f"it takes {size / 1e9:.3g} GB, and PLAIT_CACHE_GB is {most / 1e9:g}")
         path = self.path(kind, key)
         self.root.mkdir(permissions.FOLDER, parents=True, exist_ok=True)
         permissions.make_folder(path.parent)
-        self._shrink(most - size)
         partial = path.with_name(f"{key}.{os.urandom(8).hex()}{_PARTIAL}")
         try:
             partial.touch(self._mode, exist_ok=False)
             with partial.open("wb") as file:
-                fill(file)
+                file.writelines(pieces)
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
@@ -112,11 +112,13 @@ class Folder:
             return None
         return json.loads(text) if checksum == key_of(key, text).encode() else None
 
-    def write_json(self, kind: Kind, key: str, content: object) -> None:
+    def write_json(self, kind: Kind, key: str, content: object, evicts: bool = True) -> None:
         text = json.dumps(content).encode()
         whole = b"%s\n%s" % (key_of(key, text).encode(), text)
         try:
-            self.write(kind, key, len(whole), lambda file: file.write(whole))
+            if evicts:
+                self.make_room(len(whole))
+            self.write(kind, key, [whole])
         except OSError as error:
             logger.debug("not cached: %s", error)
 
@@ -134,15 +136,21 @@ class Folder:
         for file in self.files():
             file.path.unlink(missing_ok=True)
 
-    @property
-    def _mode(self) -> int:
-        return permissions.PUBLIC_FILE if self.is_public else permissions.PRIVATE_FILE
-
-    def _shrink(self, room: int) -> None:
-        files = sorted(self.files())
-        excess = sum(file.size for file in files) - room
+    def make_room(self, size: int, present: int = 0) -> None:
+        """For an entry of which `present` bytes are here and were just used. Raises `OSError`."""
+        if size > (most := limit()):
+            raise OSError(f"it takes {size / 1e9:.3g} GB, and PLAIT_CACHE_GB is {most / 1e9:g}")
+        files = list(self.files())
+        # Weights were last used when the record of their verification was.
+        used = {file.path.name: file.used for file in files if file.kind == "verified"}
+        files.sort(key=lambda file: max(file.used, used.get(file.path.name, 0)))
+        excess = sum(file.size for file in files) + size - present - most
         for file in files:
             is_abandoned = file.used < time.time() - _ABANDONED_SECONDS
             if is_abandoned if file.path.suffix == _PARTIAL else excess > 0:
                 file.path.unlink(missing_ok=True)
                 excess -= file.size
+
+    @property
+    def _mode(self) -> int:
+        return permissions.PUBLIC_FILE if self.is_public else permissions.PRIVATE_FILE
