@@ -4,6 +4,7 @@ import re
 import shlex
 import subprocess
 import sys
+import warnings
 
 import numpy as np
 import onnx
@@ -55,6 +56,42 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in slugs, f"{path}#{anchor}"
 
 
+def command(line, capsys):
+    """Runs a line that starts with `plait`, and gives its words."""
+    words = shlex.split(line, comments=True)
+    with pytest.raises(SystemExit) as stop:
+        main(words[1:])
+    assert stop.value.code == 0, capsys.readouterr().err
+    return words
+
+
+def test_tutorial(folder, capsys):
+    """Follows it from top to bottom. A block of text is what the block before it prints."""
+    (folder / "examples").symlink_to(ROOT / "examples")
+    text, names, printed = PAGES["tutorial.md"].read_text("utf-8"), {}, ""
+    for language, block in re.findall(r"^```(\w+)\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
+        if language == "text":
+            assert printed == block
+        elif language == "python":
+            exec(block, names)
+        elif block.startswith("plait "):
+            for line in block.splitlines():
+                command(line, capsys)
+        printed = capsys.readouterr().out
+    explained = str(names["model"].explain(names["feeds"]))
+    for quoted in ("MatMul + Div + Add + Softmax + MatMul", "the rows are proved independent"):
+        assert quoted in text
+        assert quoted in explained
+
+
+def test_the_readmes_command_works_after_the_demo(folder, capsys):
+    (folder / "examples").symlink_to(ROOT / "examples")
+    (folder / "embeddings.parquet").write_text("What `make demo` left.")
+    lines = "".join(blocks("README.md", "sh")).splitlines()
+    (line,) = (line for line in lines if line.startswith("plait run"))
+    assert pyarrow.parquet.read_table(command(line, capsys)[-1]).num_rows > 1
+
+
 def test_readme(capsys):
     (block,) = blocks("README.md")
     run(block)
@@ -62,7 +99,11 @@ def test_readme(capsys):
 
 
 def test_interface(capsys):
-    loading, resetting, watching = blocks("interface.md")
+    calling, loading, resetting, watching = blocks("interface.md")
+    names = run(calling, x=X)
+    np.testing.assert_allclose(names["logits"], X @ W, rtol=1e-5)
+    np.testing.assert_array_equal(names["results"]["logits"], names["logits"])
+
     loaded = run(loading, plait=plait, source="model.onnx")["model"]
     np.testing.assert_allclose(loaded(X), X @ W, rtol=1e-5)
 
@@ -75,6 +116,23 @@ def test_interface(capsys):
     source.graph.node[0].output[0] = source.graph.output[0].name = "/pooler/Gemm_output_0"
     run(watching, model=plait.load(source), feeds={"x": X})
     assert float(capsys.readouterr().out.split()[1]) == pytest.approx((X @ W).mean(), rel=1e-4)
+
+
+def test_deployment():
+    (block,) = blocks("deployment.md")
+    np.testing.assert_allclose(run(block, batch=X)["results"]["logits"], X @ W, rtol=1e-5)
+
+
+def test_limits():
+    (block,) = blocks("limits.md")
+    np.testing.assert_allclose(run(block, feeds={"x": X})["results"]["logits"], X @ W, rtol=1e-5)
+
+
+def test_precision():
+    (block,) = blocks("precision.md")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Not every CPU has bf16.
+        assert run(block, x=X)["error"] < 0.02
 
 
 def test_data():
@@ -110,7 +168,13 @@ def test_tflite(folder):
     assert (loaded(np.ones(loaded.inputs[0].shape)) == -1).all()
 
 
-LINES = [line for page in PAGES for block in blocks(page, "sh") for line in block.splitlines()]
+LINES = [
+    line
+    for page in PAGES
+    if page not in ("README.md", "tutorial.md")  # Theirs have run above.
+    for block in blocks(page, "sh")
+    for line in block.splitlines()
+]
 # The others name models of the reader's own.
 COMMANDS = dict.fromkeys(line for line in LINES if re.match(r"plait \w+ hf://", line))
 
@@ -121,9 +185,6 @@ def test_command(line, folder, monkeypatch, capsys):
         monkeypatch.setattr(rounds, name, value)
     (folder / "examples").symlink_to(ROOT / "examples")
     (folder / "reviews.csv").write_text("stars,body\n5,Very good\n1,Broken\n")
-    words = shlex.split(line.replace("32,128", "2,16"), comments=True)
-    with pytest.raises(SystemExit) as stop:
-        main(words[1:])
-    assert stop.value.code == 0, capsys.readouterr().err
+    words = command(line.replace("32,128", "2,16"), capsys)
     if words[-1].endswith(".parquet"):
         assert pyarrow.parquet.read_table(words[-1]).num_rows > 1
