@@ -16,6 +16,7 @@ from typing import Any, Self, TypeVar, cast
 from plait.ir import dims
 from plait.ir.checks import Check, Needs
 from plait.ir.dims import Poly, Shape, Sizes
+from plait.ir.operators import Operators
 from plait.ir.source import Merger, Sources, describe
 from plait.ir.types import Array, DType, TensorType
 from plait.support.errors import UnsupportedError
@@ -84,7 +85,7 @@ def _substitute(value: T, evaluate: Callable[[Poly], int]) -> T:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Value:
+class Value(Operators):
     """A node's result, a constant (with `data`), or a graph's input (with neither)."""
 
     type: TensorType

@@ -6,7 +6,8 @@ have become a tuple of dimensions by the time that a Reshape asks for its target
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Self, TypeAlias
 
@@ -28,15 +29,22 @@ from plait.ir import (
 )
 from plait.ir.builder import SMALL, GraphBuilder
 from plait.ir.checks import ShapeError
+from plait.ir.operators import ACTIVE
 from plait.ops import elementwise as ew
 from plait.ops.generators import Extents
 from plait.ops.host import HostOp, ReadSizes
 from plait.ops.indexing import IndexOutOfRange
+from plait.ops.matmul import MatMul
 from plait.ops.movement import Reshape, Transpose
 from plait.ops.primitive import Primitive
 from plait.support.limits import require_memory
 
 Operand: TypeAlias = Value | float
+
+_OPERATORS: dict[str, Op] = {
+    "+": ew.Add(), "-": ew.Sub(), "*": ew.Mul(), "/": ew.Div(), "unary -": ew.Neg(), "@": MatMul(),
+    "<": ew.Less(), "<=": ew.LessEqual(), "&": ew.And(), "|": ew.Or(), "~": ew.Not(),
+}  # fmt: skip
 
 
 def contents(value: Value) -> Array | None:
@@ -68,6 +76,18 @@ class Builder(GraphBuilder):
         super().__init__(checks, parent)
         self.counter: Counter | None = None
         self._read: dict[Value, list[Dim]] = {}
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """Inside, Python's operators on values build with this builder."""
+        token = ACTIVE.set(self)
+        try:
+            yield
+        finally:
+            ACTIVE.reset(token)
+
+    def operator(self, symbol: str, *operands: Operand) -> Value:
+        return self.elementwise(_OPERATORS[symbol], *operands)
 
     def host(self, op: HostOp, *inputs: Value) -> tuple[Value, ...]:
         outputs = self.node(op, inputs, op.results).outputs

@@ -11,8 +11,7 @@ from typing import Any, ClassVar
 
 from plait.ir import BOOL, I32, Graph, Needs, Op, TensorType, Value
 from plait.ops.builder import Builder
-from plait.ops.elementwise import And, Equal, Erf, IsNaN, Less, Log1p, Neg, Not
-from plait.ops.matmul import MatMul
+from plait.ops.elementwise import And, Equal, Erf, IsNaN, Log1p
 from plait.ops.reduce import ReduceMax, ReduceMean, ReduceSum
 
 
@@ -27,7 +26,8 @@ class Composite(Op):
         b = Builder()
         b.sources = need.sources
         parameters = [Value(type_) for type_ in inputs]
-        return b.graph(parameters, [self.decompose(b, *parameters)])
+        with b.active():
+            return b.graph(parameters, [self.decompose(b, *parameters)])
 
     def infer(self, need: Needs, *inputs: TensorType) -> TensorType:
         need.kind(self.kinds, inputs[0])
@@ -43,7 +43,7 @@ class Activation(Composite):
 
 class Sigmoid(Activation):
     def decompose(self, b: Builder, x: Value) -> Value:
-        return b.div(1, b.add(1, b.exp(b.apply(Neg(), x))))
+        return 1 / (1 + b.exp(-x))
 
 
 @dataclass(frozen=True)
@@ -54,11 +54,11 @@ class Gelu(Activation):
 
     def decompose(self, b: Builder, x: Value) -> Value:
         if self.tanh:
-            cubic = b.add(x, b.mul(b.mul(b.mul(x, x), x), 0.044715))
+            cubic = x + x * x * x * 0.044715
             # (1 + tanh z) / 2 is 1 / (1 + exp(-2z)), in which nothing cancels.
-            return b.div(x, b.add(1, b.exp(b.mul(cubic, -2 * math.sqrt(2 / math.pi)))))
-        step = b.apply(Erf(), b.mul(x, math.sqrt(0.5)))
-        return b.mul(b.mul(x, 0.5), b.add(step, 1))
+            return x / (1 + b.exp(cubic * (-2 * math.sqrt(2 / math.pi))))
+        step = b.apply(Erf(), x * math.sqrt(0.5))
+        return x * 0.5 * (step + 1)
 
 
 @dataclass(frozen=True)
@@ -68,8 +68,8 @@ class Softmax(Composite):
     axis: int
 
     def decompose(self, b: Builder, x: Value) -> Value:
-        shifted = b.exp(b.sub(x, b.apply(ReduceMax((self.axis,)), x)))
-        return b.div(shifted, b.apply(ReduceSum((self.axis,)), shifted))
+        shifted = b.exp(x - b.apply(ReduceMax((self.axis,)), x))
+        return shifted / b.apply(ReduceSum((self.axis,)), shifted)
 
 
 def log_sum_exp(b: Builder, shifted: Value, axes: tuple[int, ...]) -> Value:
@@ -78,8 +78,8 @@ def log_sum_exp(b: Builder, shifted: Value, axes: tuple[int, ...]) -> Value:
     The sum leaves out one such term, beside which the small ones would be rounded away.
     """
     total, is_peak = ReduceSum(axes), b.elementwise(Equal(), shifted, 0)
-    ties = b.sub(b.apply(total, b.cast(is_peak, shifted.dtype)), 1)
-    return b.apply(Log1p(), b.add(b.apply(total, b.where(is_peak, 0, b.exp(shifted))), ties))
+    ties = b.apply(total, b.cast(is_peak, shifted.dtype)) - 1
+    return b.apply(Log1p(), b.apply(total, b.where(is_peak, 0, b.exp(shifted))) + ties)
 
 
 @dataclass(frozen=True)
@@ -89,8 +89,8 @@ class LogSoftmax(Composite):
     axis: int
 
     def decompose(self, b: Builder, x: Value) -> Value:
-        shifted = b.sub(x, b.apply(ReduceMax((self.axis,)), x))
-        return b.sub(shifted, log_sum_exp(b, shifted, (self.axis,)))
+        shifted = x - b.apply(ReduceMax((self.axis,)), x)
+        return shifted - log_sum_exp(b, shifted, (self.axis,))
 
 
 @dataclass(frozen=True)
@@ -107,8 +107,8 @@ class LayerNorm(Composite):
     def decompose(self, b: Builder, x: Value) -> Value:
         mean = ReduceMean(self.axes)
         if self.centred:
-            x = b.sub(x, b.apply(mean, x))
-        return b.div(x, b.sqrt(b.add(b.apply(mean, b.mul(x, x)), self.epsilon)))
+            x = x - b.apply(mean, x)
+        return x / b.sqrt(b.apply(mean, x * x) + self.epsilon)
 
 
 @dataclass(frozen=True)
@@ -125,14 +125,14 @@ class Attention(Composite):
     zero_nan: bool = False
 
     def decompose(self, b: Builder, q: Value, k: Value, v: Value, *masks: Value) -> Value:
-        scores = b.mul(b.apply(MatMul(), q, b.transpose_matrices(k)), self.scale)
+        scores = q @ b.transpose_matrices(k) * self.scale
         for mask in masks:
             boolean = mask.dtype.kind == "b"
-            scores = b.where(mask, scores, self.fill) if boolean else b.add(scores, mask)
+            scores = b.where(mask, scores, self.fill) if boolean else scores + mask
         weights = b.apply(Softmax(scores.rank - 1), scores)
         if self.zero_nan:
             weights = b.where(b.apply(IsNaN(), weights), 0, weights)
-        return b.apply(MatMul(), weights, v)
+        return weights @ v
 
 
 def zero_blind_queries(b: Builder, y: Value, masks: Sequence[Value]) -> Value:
@@ -141,9 +141,8 @@ def zero_blind_queries(b: Builder, y: Value, masks: Sequence[Value]) -> Value:
     `zero_nan` would do that too, but would also hide a NaN among the queries or keys.
     """
     visible = (
-        mask if mask.dtype == BOOL else b.apply(Not(), b.elementwise(Equal(), mask, -math.inf))
-        for mask in masks
+        mask if mask.dtype == BOOL else ~b.elementwise(Equal(), mask, -math.inf) for mask in masks
     )
     seen = reduce(partial(b.apply, And()), visible)
     most = b.apply(ReduceMax((seen.rank - 1,)), b.cast(seen, I32))
-    return b.where(b.elementwise(Less(), 0, most), y, 0)
+    return b.where(most > 0, y, 0)

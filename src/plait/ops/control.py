@@ -15,7 +15,6 @@ import numpy as np
 from plait.ir import BOOL, BOX, I64, Array, Dim, Graph, TensorType, Value, dims
 from plait.ir.checks import ShapeError
 from plait.ops.builder import Builder
-from plait.ops.elementwise import And, Less, Not
 from plait.ops.host import HostCall, HostOp
 from plait.ops.movement import Slice
 
@@ -97,10 +96,11 @@ def branch(b: Builder, condition: Value, then: Arm, otherwise: Arm) -> Sequence[
     for arm, other, taken in ((then, otherwise, 1), (otherwise, then, 0)):
         inner = Builder(parent=b)
         try:
-            built.append((inner, inner.graph((), arm(inner))))
+            with inner.active():
+                built.append((inner, inner.graph((), arm(inner))))
         except ShapeError as error:
             # Exporters guard an op with a test of the very sizes that it cannot take.
-            _forbid(b, condition if taken else b.apply(Not(), condition), error)
+            _forbid(b, condition if taken else ~condition, error)
             return other(b)
 
     first, second = (graph.outputs for _, graph in built)
@@ -160,7 +160,8 @@ class _Body:
         while True:
             inner = Builder(parent=b)
             parameters = [inner.parameter(type_) for type_ in (TensorType(I64, ()), *self._carried)]
-            step = body(inner, *parameters)
+            with inner.active():
+                step = body(inner, *parameters)
             b.need.that(len(step.carried) == len(initial), "its body gives too few results")
             pairs = zip(self._carried, step.carried, strict=True)
             widened = [_joined(b, type_, value.type, self._varying) for type_, value in pairs]
@@ -216,13 +217,13 @@ def _in_chunks(
     def one_trip(inner: Builder, _: Value, done: Value, going: Value, *carried: Value) -> Iteration:
         step = body(inner, done, *carried)
         going = _scalar(inner, step.go, "b") if step.go else yes
-        return Iteration([inner.add(done, 1), going, *step.carried], step.scanned, going)
+        return Iteration([done + 1, going, *step.carried], step.scanned, going)
 
     def one_chunk(outer: Builder, _: Value, done: Value, *carried: Value) -> Iteration:
-        trips = outer.minimum(outer.sub(limit, done), outer.extents(rows))
+        trips = outer.minimum(limit - done, outer.extents(rows))
         state, stacked = _Body(outer, [done, yes, *carried], one_trip).run(trips, yes, rows)
         done, going, *rest = state
-        more = outer.apply(And(), going, outer.apply(Less(), done, limit))
+        more = going & (done < limit)
         return Iteration([done, *rest], stacked, more)
 
     go = _enters(b, limit, go)
@@ -233,7 +234,7 @@ def _in_chunks(
 
 
 def _enters(b: Builder, limit: Value, go: Value) -> Value:
-    return b.apply(And(), go, b.elementwise(Less(), 0, limit))
+    return go & (limit > 0)
 
 
 def _forbid(b: Builder, condition: Value, error: ShapeError) -> None:

@@ -52,7 +52,7 @@ def typical_bytes(values: Iterable[Value]) -> int:
 
 
 def typical_seconds(node: Node) -> float:
-    """A guess at its time, in which each symbol has a plausible size and each loop some iterations."""
+    """A guess at its time, for plausible sizes of symbols and numbers of iterations."""
     inside = sum(typical_seconds(inner) for region in node.op.regions for inner in region.nodes)
     return _typical(flops(node)) / _FLOPS + typical_bytes(node.outputs) / _BYTES + 16 * inside
 

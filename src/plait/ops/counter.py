@@ -1,8 +1,8 @@
 """Slices that move with a loop's counter, as in `x[i : i + 1]`.
 
 A slice is cut short at the end of its axis, so data decides its size, and that would keep the loop
-on the host. But such a slice is whole for a number of iterations that is known beforehand. A loop that
-runs no longer can gather a fixed size, and only one that does needs the general form.
+on the host. But such a slice is whole for a number of iterations that is known beforehand. A loop
+that runs no longer can gather a fixed size, and only one that does needs the general form.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ def slice_at_counter(b: Builder, x: Value, axis: int, start: Value, end: Value) 
     if not (pace == end_pace > 0 and 0 <= offset < end_offset < 2**31):
         return None
     counter.safe_iterations.append((x.shape[axis] - end_offset) // pace + 1)
-    positions = b.add(b.apply(Iota(end_offset - offset)), b.reshape(start, ()))
+    positions = b.apply(Iota(end_offset - offset)) + b.reshape(start, ())
     return b.apply(Gather(axis), x, positions)
 
 

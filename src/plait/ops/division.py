@@ -18,4 +18,4 @@ def checked_divisor(b: Builder, y: Value) -> Value:
         return y
     # Only an index can fail on data, so a zero looks beyond a table of one element.
     is_zero = b.cast(b.elementwise(Equal(), y, 0), I64)
-    return b.add(y, b.apply(Gather(0), b.constant([0], y.dtype), b.mul(is_zero, ZERO_DIVISOR)))
+    return y + b.apply(Gather(0), b.constant([0], y.dtype), is_zero * ZERO_DIVISOR)

@@ -14,7 +14,6 @@ from plait.ir import F32, F64, I32, I64, Dim, Value, dims
 from plait.ops.builder import Builder
 from plait.ops.composites import Composite
 from plait.ops.elementwise import Shift
-from plait.ops.matmul import MatMul
 from plait.ops.movement import Pad, Slice
 from plait.ops.reduce import ReduceSum
 from plait.ops.window import Conv
@@ -39,14 +38,14 @@ class IntegerMatMul(IntegerProduct):
         complaint = "the inner sizes of a product differ: {} and {}"
         depth = b.need.equal(x.shape[-1], y.shape[-2], complaint)
         if dims.at_most(depth, EXACT_TERMS):
-            return b.cast(b.apply(MatMul(), x, y), I32)
+            return b.cast(x @ y, I32)
         size = EXACT_TERMS
         if isinstance(depth, int):  # Even blocks need the least padding.
             size = math.ceil(depth / math.ceil(depth / size))
         rows, blocks = x.rank - 2, x.rank - 1
         left = in_blocks(b, x, blocks, size, depth)
         left = b.transpose(left, (*range(rows), blocks, rows, x.rank))
-        parts = b.cast(b.apply(MatMul(), left, in_blocks(b, y, y.rank - 2, size, depth)), I32)
+        parts = b.cast(left @ in_blocks(b, y, y.rank - 2, size, depth), I32)
         total = b.apply(ReduceSum((parts.rank - 3,)), parts)
         return b.reshape(total, total.shape[:-3] + total.shape[-2:])
 
@@ -91,7 +90,7 @@ class FixedMul(Composite):
 
     def decompose(self, b: Builder, x: Value, y: Value) -> Value:
         b.need.that(x.dtype == y.dtype == I32, f"expected int32, found {x.dtype} and {y.dtype}")
-        product = b.add(b.mul(b.cast(x, I64), b.cast(y, I64)), 1 << 30)
+        product = b.cast(x, I64) * b.cast(y, I64) + (1 << 30)
         return b.cast(b.elementwise(Shift(left=False), product, 31), I32)
 
 
@@ -107,4 +106,4 @@ def _centred(b: Builder, x: Value, zero: Value) -> Value:
     """Bytes less their zero point, as floats."""
     b.need.that(x.dtype.char in "bB", f"expected int8 or uint8 elements, found {x.dtype}")
     b.need.that(zero.dtype == x.dtype, f"expected a zero point of {x.dtype}, found {zero.dtype}")
-    return b.reshape(b.sub(b.cast(x, F32), b.cast(zero, F32)), x.shape)
+    return b.reshape(b.cast(x, F32) - b.cast(zero, F32), x.shape)

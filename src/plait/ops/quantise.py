@@ -22,12 +22,12 @@ class Quantise(Composite):
     saturate: bool = True  # Only a float may do otherwise.
 
     def decompose(self, b: Builder, x: Value, scale: Value, zero: Value) -> Value:
-        y = widened(b, b.cast(b.div(widened(b, x), widened(b, scale)), self.precision))
+        y = widened(b, b.cast(widened(b, x) / widened(b, scale), self.precision))
         offset = b.cast(widened(b, zero), y.dtype)
         if elements.kind(zero.dtype) != "f":
-            y, (lowest, _) = b.add(b.apply(Round(), y), offset), elements.integer_range(zero.dtype)
+            y, (lowest, _) = b.apply(Round(), y) + offset, elements.integer_range(zero.dtype)
             return saturated(b, b.where(b.apply(IsNaN(), y), lowest, y), zero.dtype)
-        y = b.sub(y, b.sub(0, offset))  # Adding a zero would lose the sign of -0.
+        y = y - (0 - offset)  # Adding a zero would lose the sign of -0.
         return saturated(b, y, zero.dtype) if self.saturate else b.cast(y, zero.dtype)
 
 
@@ -38,6 +38,6 @@ class Dequantise(Composite):
 
     def decompose(self, b: Builder, x: Value, scale: Value, zero: Value) -> Value:
         exact = I32 if x.dtype == I32 else F32
-        steps = b.sub(b.cast(widened(b, x), exact), b.cast(widened(b, zero), exact))
+        steps = b.cast(widened(b, x), exact) - b.cast(widened(b, zero), exact)
         factor = widened(b, scale)
-        return b.cast(b.mul(b.cast(steps, factor.dtype), factor), scale.dtype)
+        return b.cast(b.cast(steps, factor.dtype) * factor, scale.dtype)

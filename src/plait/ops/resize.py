@@ -11,7 +11,7 @@ import numpy as np
 from plait.ir import BOOL, F32, F64, I64, Array, Dim, DType, Needs, Shape, TensorType, Value, dims
 from plait.ops.builder import Builder
 from plait.ops.composites import Composite
-from plait.ops.elementwise import Abs, Ceil, Floor, Less, Or
+from plait.ops.elementwise import Abs, Ceil, Floor
 from plait.ops.generators import Iota
 from plait.ops.movement import Slice
 from plait.ops.primitive import Primitive
@@ -113,7 +113,7 @@ class Resize(Composite):
             part = slice(max(stop - together, 0), stop)
             y = b.apply(Resample(self.axes[part]), y, *indices[part], *weights[part])
         if crop:
-            anywhere = reduce(lambda p, q: b.apply(Or(), p, q), outside)
+            anywhere = reduce(lambda p, q: p | q, outside)
             y = b.where(anywhere, _narrowed(b, b.constant(self.fill, F64), y.dtype), y)
         return _narrowed(b, y, x.dtype)
 
@@ -124,36 +124,36 @@ class Resize(Composite):
             return as_real(b, size, scale.dtype)
 
         place = b.reshape(counting(b, new, scale.dtype), (new, 1))
-        steps, several = real(dims.maximum(new - 1, 1)), b.apply(Less(), real(1), real(new))
-        centre = b.div(b.add(place, 0.5), scale)
+        steps, several = real(dims.maximum(new - 1, 1)), real(1) < real(new)
+        centre = (place + 0.5) / scale
         match self.alignment:
             case "asymmetric":
-                return b.div(place, scale)
+                return place / scale
             case "align_corners":
-                return b.div(b.mul(place, real(old - 1)), steps)
+                return place * real(old - 1) / steps
             case "tf_half_pixel_for_nn":
                 return centre
             case "pytorch_half_pixel":
-                return b.where(several, b.sub(centre, 0.5), 0)
+                return b.where(several, centre - 0.5, 0)
             case "half_pixel_symmetric":
-                kept = b.div(real(new), b.mul(scale, real(old)))
-                return b.sub(b.add(b.mul(b.mul(real(old), 0.5), b.sub(1, kept)), centre), 0.5)
+                kept = real(new) / (scale * real(old))
+                return real(old) * 0.5 * (1 - kept) + centre - 0.5
             case "tf_crop_and_resize":
                 (start, end), last = crop, real(old - 1)
-                way = b.div(b.mul(b.mul(place, b.sub(end, start)), last), steps)
-                middle = b.mul(b.mul(b.add(start, end), 0.5), last)
-                return b.where(several, b.add(b.mul(start, last), way), middle)
-        return b.sub(centre, 0.5)
+                way = place * (end - start) * last / steps
+                middle = (start + end) * 0.5 * last
+                return b.where(several, start * last + way, middle)
+        return centre - 0.5
 
     def _rounded(self, b: Builder, points: Value, scale: Value) -> Value:
         down, up = b.apply(Floor(), points), b.apply(Ceil(), points)
         match self.rounding:
             case "round_prefer_floor":
-                return b.where(less(b, 0.5, b.sub(points, down)), up, down)
+                return b.where(points - down > 0.5, up, down)
             case "round_prefer_ceil":
-                return b.where(less(b, b.sub(points, down), 0.5), down, up)
+                return b.where(points - down < 0.5, down, up)
             case "ceil_if_shrinking":
-                return b.where(less(b, scale, 1), up, down)
+                return b.where(scale < 1, up, down)
         return down if self.rounding == "floor" else up
 
     def _taps(
@@ -166,13 +166,13 @@ class Resize(Composite):
             widened = dims.ceil_div(2 * radius * old, dims.maximum(2 * new - 1, 1))
             radius, narrowing = dims.maximum(radius, widened), b.minimum(scale, 1)
         places = neighbours(b, points, radius)
-        offsets = b.mul(b.sub(places, points), narrowing)
+        offsets = (places - points) * narrowing
         shares = filter_weights(b, offsets, self.filter, self.cubic_slope)
         if self.exclude_outside:
             shares = b.where(_beyond(b, places, old), 0, shares)
         if self.antialias or self.exclude_outside:
             total = b.apply(ReduceSum((1,)), shares)
-            shares = b.div(shares, b.where(b.cast(total, BOOL), total, 1))
+            shares = shares / b.where(b.cast(total, BOOL), total, 1)
         return places, shares
 
 
@@ -188,35 +188,31 @@ def counting(b: Builder, count: Dim, dtype: DType) -> Value:
     return b.cast(b.apply(Iota(count)), dtype)
 
 
-def less(b: Builder, x: Value | float, y: Value | float) -> Value:
-    return b.elementwise(Less(), x, y)
-
-
 def neighbours(b: Builder, points: Value, radius: Dim) -> Value:
     """The 2 * radius whole numbers around each point, along a last axis that had size one."""
-    steps = b.sub(b.apply(Iota(2 * radius)), b.extents(radius - 1))
-    return b.add(b.apply(Floor(), points), b.cast(steps, points.dtype))
+    steps = b.apply(Iota(2 * radius)) - b.extents(radius - 1)
+    return b.apply(Floor(), points) + b.cast(steps, points.dtype)
 
 
 def filter_weights(b: Builder, offsets: Value, name: str, slope: float = -0.75) -> Value:
     """A triangle, or Keys's piecewise cubic, which has the given slope at one."""
     t = b.apply(Abs(), offsets)
     if name == "linear":
-        return b.maximum(b.sub(1, t), 0)
-    inner = b.add(b.mul(b.sub(b.mul(t, slope + 2), slope + 3), b.mul(t, t)), 1)
-    to_end = b.maximum(b.sub(2, t), 0)
-    outer = b.mul(b.mul(b.sub(t, 1), slope), b.mul(to_end, to_end))
-    return b.where(less(b, t, 1), inner, outer)
+        return b.maximum(1 - t, 0)
+    inner = (t * (slope + 2) - (slope + 3)) * (t * t) + 1
+    to_end = b.maximum(2 - t, 0)
+    outer = (t - 1) * slope * (to_end * to_end)
+    return b.where(t < 1, inner, outer)
 
 
 def _beyond(b: Builder, points: Value, size: Dim) -> Value:
-    return b.apply(Or(), less(b, points, 0), less(b, as_real(b, size - 1, points.dtype), points))
+    return (points < 0) | (as_real(b, size - 1, points.dtype) < points)
 
 
 def _narrowed(b: Builder, x: Value, dtype: DType) -> Value:
     """Integers are rounded to the nearest, and saturate."""
     if dtype.kind in "iu" and x.dtype != dtype:
         limits = np.iinfo(dtype)
-        rounded = b.apply(Floor(), b.add(b.cast(x, F64), 0.5))
+        rounded = b.apply(Floor(), b.cast(x, F64) + 0.5)
         x = b.minimum(b.maximum(rounded, limits.min), np.nextafter(limits.max + 1.0, 0))
     return b.cast(x, dtype)

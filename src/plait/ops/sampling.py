@@ -43,11 +43,11 @@ def taps_around(b: Builder, points: Value, mode: str) -> Taps:
     """`points` have a last axis of size one."""
     if mode != "nearest":
         places = neighbours(b, points, RADII[mode])
-        return Taps(places, filter_weights(b, b.sub(places, points), mode))
-    up = floor(b, b.add(points, 0.5))
-    tie, even = b.elementwise(Equal(), b.sub(up, points), 0.5), floor(b, b.mul(up, 0.5))
+        return Taps(places, filter_weights(b, places - points, mode))
+    up = floor(b, points + 0.5)
+    tie, even = b.elementwise(Equal(), up - points, 0.5), floor(b, up * 0.5)
     ones = b.apply(Expand(points.shape), b.constant(1, points.dtype))
-    return Taps(b.where(tie, b.mul(even, 2), up), ones)
+    return Taps(b.where(tie, even * 2, up), ones)
 
 
 def zero_padded(b: Builder, points: Value, size: Dim, mode: str) -> Taps:
@@ -63,8 +63,8 @@ def combine_taps(b: Builder, x: Value, images: Value, axes: Sequence[Taps]) -> t
         *points, taps = places.shape
         shape = (*points, *(taps if j == i else 1 for j in range(len(axes))))
         index = clamped(b, b.cast(places, I64), size)
-        rows = b.add(b.mul(rows, b.extents(size)), b.reshape(index, shape))
-        shares = b.mul(shares, b.reshape(weights, shape))
+        rows = rows * b.extents(size) + b.reshape(index, shape)
+        shares = shares * b.reshape(weights, shape)
     return rows, shares
 
 
@@ -93,10 +93,10 @@ def sample_grid(
     grid, axes = b.cast(widened_float(b, grid), F64 if exact else working_type(x.dtype)), []
     for i, size in enumerate(x.shape[2:]):
         # A grid lists its coordinates from the last axis to the first.
-        unit = b.add(b.apply(Slice(grid.rank - 1, x.rank - 3 - i, 1), grid), 1)
+        unit = b.apply(Slice(grid.rank - 1, x.rank - 3 - i, 1), grid) + 1
         length = size - 1 if align_corners else size
-        points = b.mul(b.mul(unit, as_real(b, length, grid.dtype)), 0.5)
-        points = points if align_corners else b.sub(points, 0.5)
+        points = unit * as_real(b, length, grid.dtype) * 0.5
+        points = points if align_corners else points - 0.5
         if padding_mode == "zeros":
             axes.append(zero_padded(b, points, size, mode))
         elif padding_mode == "border":
@@ -108,8 +108,8 @@ def sample_grid(
                 b, b.maximum(b.minimum(points, farthest), -farthest), mode
             )
             period = as_real(b, dims.maximum(2 * length, 1), grid.dtype)
-            places = b.sub(places, b.mul(floor(b, b.div(places, period)), period))
-            mirrored = b.sub(b.sub(period, places), 0 if align_corners else 1)
+            places = places - floor(b, places / period) * period
+            mirrored = period - places - (0 if align_corners else 1)
             axes.append(Taps(b.minimum(places, mirrored), weights))
     rows, shares = combine_taps(b, x, b.apply(Iota(grid.shape[0])), axes)
     return channels_first(b, read_taps(b, x, rows, shares, grid.rank - 1), x)

@@ -9,7 +9,7 @@ import numpy as np
 from plait.ir import I64, Array, Dim, Needs, TensorType, Value, dims
 from plait.ops.builder import Builder
 from plait.ops.composites import Composite
-from plait.ops.elementwise import Equal, IsNaN, Or
+from plait.ops.elementwise import Equal, IsNaN
 from plait.ops.generators import Iota
 from plait.ops.primitive import Primitive
 from plait.ops.reduce import ReduceMax, ReduceMin, ReduceSum
@@ -38,7 +38,7 @@ class ArgExtreme(Composite):
         axes, length = (self.axis,), x.shape[self.axis]
         found = b.apply(Equal(), x, b.apply((ReduceMax if self.greatest else ReduceMin)(axes), x))
         if x.dtype.kind not in "iu":
-            found = b.apply(Or(), found, b.apply(IsNaN(), x))
+            found = found | b.apply(IsNaN(), x)
         places = b.reshape(b.apply(Iota(length)), (length, *[1] * (x.rank - self.axis - 1)))
         if self.last:
             return b.apply(ReduceMax(axes), b.where(found, places, 0))

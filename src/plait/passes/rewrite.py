@@ -58,7 +58,8 @@ def rewrite(
     """Apply `rules` until none fires, in regions too. A region is `given` its constant inputs."""
     while True:
         sweep = _Sweep(graph, rules, given)
-        result = sweep.run()
+        with sweep.builder.active():
+            result = sweep.run()
         if not sweep.fired and len(result.nodes) == len(graph.nodes):
             return result
         graph = result

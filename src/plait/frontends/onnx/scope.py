@@ -197,7 +197,8 @@ class OnnxScope:
                 raise NoLowering("complex numbers have no lowering")
             if lowering:
                 attributes = {a.name: self._attribute(a, border) for a in node.attribute}
-                results = lowering(self.b, inputs, attributes, len(node.output))
+                with self.b.active():
+                    results = lowering(self.b, inputs, attributes, len(node.output))
                 if not any(node.output[len(results) :]):
                     return results
                 # Of the operators that get here, `onnx.reference` gives these outputs for none.

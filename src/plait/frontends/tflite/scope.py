@@ -85,7 +85,8 @@ class TfliteScope:
             for tensor in operator.outputs:
                 check_usable(tensor)
             values = [self._value(tensor) if tensor else None for tensor in operator.inputs]
-            lowered = lowering(Operation(self.b, operator, values, self))
+            with self.b.active():
+                lowered = lowering(Operation(self.b, operator, values, self))
             results = [lowered] if isinstance(lowered, Value) else lowered
             if len(results) != len(operator.outputs):
                 raise ModelError(f"expected {len(results)} outputs, found {len(operator.outputs)}")

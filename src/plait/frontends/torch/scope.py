@@ -86,7 +86,8 @@ class AtenScope:
     def lower(self, node: fx.Node) -> None:
         self.b.sources = (source := source_of(node, self.pins),)
         try:
-            self.values[node] = self._lowered(node)
+            with self.b.active():
+                self.values[node] = self._lowered(node)
         except PlaitError as error:
             if str(error).startswith("node "):
                 raise

@@ -146,7 +146,8 @@ class Writer:
         b = Builder()
         b.sources = self.node.sources
         stand_ins = [x if x.data is not None else Value(x.type) for x in inputs]
-        return self._inlined(b.graph(stand_ins, [op.decompose(b, *stand_ins)]), inputs)[0]
+        with b.active():
+            return self._inlined(b.graph(stand_ins, [op.decompose(b, *stand_ins)]), inputs)[0]
 
     def _inlined(self, graph: Graph, arguments: Iterable[Value | OnnxTensor]) -> list[OnnxTensor]:
         node = self.node

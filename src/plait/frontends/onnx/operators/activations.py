@@ -24,7 +24,7 @@ def relu(b: Builder, x: Value) -> Value:
 
 @lowers("PRelu")
 def parametric_relu(b: Builder, x: Value, slope: Value | float) -> Value:
-    return b.where(b.elementwise(ops.Less(), x, 0), b.mul(x, slope), x)
+    return b.where(x < 0, x * slope, x)
 
 
 @lowers("LeakyRelu")
@@ -36,12 +36,12 @@ def leaky_relu(b: Builder, x: Value, *, alpha: float = 0.01) -> Value:
 @lowers("HardSigmoid")
 def hard_sigmoid(b: Builder, x: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Value:
     b.need.kind("f", x.type)
-    return clip(b, b.add(b.mul(x, alpha), beta), 0, 1)
+    return clip(b, x * alpha + beta, 0, 1)
 
 
 @lowers("HardSwish")
 def hard_swish(b: Builder, x: Value) -> Value:
-    return b.mul(x, hard_sigmoid(b, x, alpha=1 / 6))
+    return x * hard_sigmoid(b, x, alpha=1 / 6)
 
 
 @lowers("Gelu")
@@ -53,32 +53,32 @@ def gelu(b: Builder, x: Value, *, approximate: str = "none") -> Value:
 @lowers("Elu")
 def elu(b: Builder, x: Value, *, alpha: float = 1.0) -> Value:
     work = widened_float(b, x)
-    negative = b.mul(b.apply(Expm1(), work), alpha)
-    return b.cast(b.where(b.elementwise(ops.Less(), work, 0), negative, work), x.dtype)
+    negative = b.apply(Expm1(), work) * alpha
+    return b.cast(b.where(work < 0, negative, work), x.dtype)
 
 
 @lowers("Selu")
 def selu(
     b: Builder, x: Value, *, alpha: float = SELU_DEFAULTS[0], gamma: float = SELU_DEFAULTS[1]
 ) -> Value:
-    return b.cast(b.mul(elu(b, widened_float(b, x), alpha=alpha), gamma), x.dtype)
+    return b.cast(elu(b, widened_float(b, x), alpha=alpha) * gamma, x.dtype)
 
 
 @lowers("Celu")
 def celu(b: Builder, x: Value, *, alpha: float = 1.0) -> Value:
     work = widened_float(b, x)
-    negative = b.mul(b.apply(Expm1(), b.div(work, alpha)), alpha)
-    return b.cast(b.where(b.elementwise(ops.Less(), work, 0), negative, work), x.dtype)
+    negative = b.apply(Expm1(), work / alpha) * alpha
+    return b.cast(b.where(work < 0, negative, work), x.dtype)
 
 
 @lowers("Softplus")
 def softplus(b: Builder, x: Value) -> Value:
     work = widened_float(b, x)
-    decay = b.exp(b.apply(ops.Neg(), b.apply(ops.Abs(), work)))
-    return b.cast(b.add(b.maximum(work, 0), b.apply(Log1p(), decay)), x.dtype)
+    decay = b.exp(-b.apply(ops.Abs(), work))
+    return b.cast(b.maximum(work, 0) + b.apply(Log1p(), decay), x.dtype)
 
 
 @lowers("Mish")
 def mish(b: Builder, x: Value) -> Value:
     work = widened_float(b, x)
-    return b.cast(b.mul(work, b.apply(ops.Tanh(), softplus(b, work))), x.dtype)
+    return b.cast(work * b.apply(ops.Tanh(), softplus(b, work)), x.dtype)

@@ -57,7 +57,7 @@ lowers("Sum")(partial(_variadic, ops.Add()))
 def mean(b: Builder, *inputs: Value) -> Value:
     b.need.kind("f", *(x.type for x in inputs))
     total = reduce(b.add, (widened(b, x) for x in inputs))
-    return b.cast(b.div(total, len(inputs)), inputs[0].dtype)
+    return b.cast(total / len(inputs), inputs[0].dtype)
 
 
 @lowers("BitwiseNot")
@@ -75,8 +75,8 @@ def bit_shift(b: Builder, x: Value, amount: Value, *, direction: str) -> Value:
 @lowers("Sign")
 def sign(b: Builder, x: Value) -> Value:
     b.need.kind("iuf", x.type)
-    y = b.where(b.elementwise(ops.Less(), 0, x), 1, x)
-    return y if x.dtype.kind == "u" else b.where(b.elementwise(ops.Less(), x, 0), -1, y)
+    y = b.where(x > 0, 1, x)
+    return y if x.dtype.kind == "u" else b.where(x < 0, -1, y)
 
 
 @lowers("IsNaN")
@@ -102,7 +102,7 @@ def modulo(b: Builder, x: Value, y: Value, *, fmod: int = 0) -> Value:
 
 @lowers("Div")
 def divide(b: Builder, x: Value, y: Value) -> Value:
-    return b.div(x, checked_divisor(b, y))
+    return x / checked_divisor(b, y)
 
 
 @lowers("Pow")
@@ -130,7 +130,7 @@ def _is_exact_in(value: Value, dtype: DType) -> bool:
 @lowers("Reciprocal")
 def reciprocal(b: Builder, x: Value) -> Value:
     b.need.kind("f", x.type)
-    return b.div(1, x)
+    return 1 / x
 
 
 @lowers("Clip")

@@ -62,7 +62,7 @@ def attention(
         b.need.kind("i", key_counts.type)
         key_counts = b.cast(shaped(b, "nonpad_kv_seqlen", key_counts, batch), I64)
         masks.append(heads.leading(b, key_counts, keys))
-        start = b.sub(key_counts, b.extents(queries))
+        start = key_counts - b.extents(queries)
     after = 0 if is_causal else right_window_size
     masks += heads.band(b, heads.positions_from(b, start, queries), keys, left_window_size, after)
     may_see_nothing = bool(mask or key_counts or left_window_size >= 0)

@@ -49,12 +49,12 @@ def _sources(b: Builder, mode: str, before: Dim, size: Dim, after: Dim) -> Value
     """For each position along a padded axis, the position that it repeats."""
     complaint = f"the mode {mode!r} cannot pad an empty axis"
     b.need.at_most(dims.minimum(before + after, 1), size, complaint)
-    place = b.sub(positions(b, before + size + after), b.extents(before))
+    place = positions(b, before + size + after) - b.extents(before)
     if mode == "edge":
         return b.minimum(b.maximum(place, 0), b.extents(size - 1))
     period = b.extents(dims.maximum(size if mode == "wrap" else 2 * size - 2, 1))
     _, phase = floor_divmod(b, place, period)
-    return phase if mode == "wrap" else b.minimum(phase, b.sub(period, phase))
+    return phase if mode == "wrap" else b.minimum(phase, period - phase)
 
 
 @lowers("Tile", since=6)

@@ -69,7 +69,7 @@ def _exponent_code(b: Builder, x: Value, saturate: int, round_mode: str) -> Valu
     b.need.that(round_mode in _CARRIES, f"{round_mode!r} is not a rounding mode")
     size = b.apply(ops.Abs(), x)
     inside = b.minimum(b.maximum(size, 2.0**-127), 2.0**127)
-    carried = b.add(b.apply(BitCast(I64), inside), _CARRIES[round_mode])
-    code = b.sub(b.elementwise(Shift(left=False), carried, 52), 1023 - 127)
+    carried = b.apply(BitCast(I64), inside) + _CARRIES[round_mode]
+    code = b.elementwise(Shift(left=False), carried, 52) - (1023 - 127)
     is_number = b.apply(ops.Equal(), inside, inside if saturate else size)
     return b.cast(b.where(is_number, code, 255), np.dtype(np.uint8))

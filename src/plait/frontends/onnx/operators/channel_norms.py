@@ -43,10 +43,10 @@ def batch_normalization(
         before, axes = (mean, variance), (0, *range(2, x.rank))
         mean, variance = moments(b, work, axes)
         for given, old, new in zip(statistics[2:], before, (mean, variance), strict=True):
-            blend = b.add(b.mul(old, momentum), b.mul(new, 1 - momentum))
+            blend = old * momentum + new * (1 - momentum)
             running.append(b.cast(b.reshape(blend, given.shape), given.dtype))
-    gain = b.div(scale, b.sqrt(b.add(variance, epsilon)))
-    y = b.add(b.mul(work, gain), b.sub(shift, b.mul(mean, gain)))
+    gain = scale / b.sqrt(variance + epsilon)
+    y = work * gain + (shift - mean * gain)
     return b.cast(b.reshape(y, x.shape), x.dtype), *running
 
 
@@ -55,7 +55,7 @@ def mean_variance_normalization(b: Builder, x: Value, *, axes: Sequence[int] = (
     # The function body takes only float32, and its variance cancels where the mean is large.
     work = widened_float(b, x)
     mean, variance = moments(b, work, tuple(sorted(axes_of(b, axes or range(x.rank), x.rank))))
-    return b.cast(b.div(b.sub(work, mean), b.add(b.sqrt(variance), 1e-9)), x.dtype)
+    return b.cast((work - mean) / (b.sqrt(variance) + 1e-9), x.dtype)
 
 
 @lowers("InstanceNormalization")
@@ -68,7 +68,7 @@ def instance_normalization(
 
 
 def _affine(b: Builder, x: Value, scale: Value, shift: Value) -> Value:
-    return b.add(b.mul(x, along_channels(b, scale, x)), along_channels(b, shift, x))
+    return x * along_channels(b, scale, x) + along_channels(b, shift, x)
 
 
 @lowers_unschemed("GroupNormalization")
@@ -102,7 +102,7 @@ def group_normalization_by_channel(
     # Scaling while the groups are apart keeps it in the norm's own loop.
     shape = (*y.shape[1:3], *[1] * (x.rank - 2))
     scale, shift = (b.reshape(along_channels(b, each, x), shape) for each in (scale, shift))
-    return b.reshape(b.add(b.mul(y, scale), shift), x.shape)
+    return b.reshape(y * scale + shift, x.shape)
 
 
 def _normalised_groups(b: Builder, x: Value, groups: int, epsilon: float, stash_type: int) -> Value:
@@ -122,7 +122,7 @@ def lp_norm(b: Builder, x: Value, p: int, total: Callable[[Value], Value]) -> Va
     b.need.that(p > 0, f"p must be positive, found {p}")
     x = widened_float(b, x)
     if p == 2:
-        return b.sqrt(total(b.mul(x, x)))
+        return b.sqrt(total(x * x))
     sizes = b.apply(ops.Abs(), x)
     if p == 1:
         return total(sizes)
@@ -132,7 +132,7 @@ def lp_norm(b: Builder, x: Value, p: int, total: Callable[[Value], Value]) -> Va
 @lowers("LpNormalization")
 def lp_normalization(b: Builder, x: Value, *, axis: int = -1, p: int = 2) -> Value:
     norm = lp_norm(b, x, p, partial(b.apply, ops.ReduceSum((b.need.axis(axis, x.rank),))))
-    y = b.where(b.elementwise(ops.Equal(), norm, 0), 0, b.div(widened_float(b, x), norm))
+    y = b.where(b.elementwise(ops.Equal(), norm, 0), 0, widened_float(b, x) / norm)
     return b.cast(y, x.dtype)
 
 
@@ -144,7 +144,7 @@ def local_response_normalization(
     b.need.that(size > 0, f"the size must be positive, found {size}")
     work, space = widened_float(b, x), (0,) * (x.rank - 2)
     pad = ops.Pad((0, (size - 1) // 2, *space), (0, size // 2, *space))
-    squares = b.apply(pad, b.mul(work, work), b.constant(0, work.dtype))
+    squares = b.apply(pad, work * work, b.constant(0, work.dtype))
     total = reduce(b.add, (b.apply(ops.Slice(1, i, x.shape[1]), squares) for i in range(size)))
-    damping = b.elementwise(ops.Pow(), b.add(b.mul(total, alpha / size), bias), beta)
-    return b.cast(b.div(work, damping), x.dtype)
+    damping = b.elementwise(ops.Pow(), total * (alpha / size) + bias, beta)
+    return b.cast(work / damping, x.dtype)

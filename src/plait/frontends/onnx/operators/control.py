@@ -53,11 +53,10 @@ def loop_(
 
     bounded, general = partial(build, iterate_within_bounds), partial(build, iterate)
     if limit and limit.dtype == I64 and "Slice" in body.operators:
-        bounded(Builder(parent=b))  # Only to learn the bounds.
+        with (scratch := Builder(parent=b)).active():
+            bounded(scratch)  # Only to learn the bounds.
         if safe_iterations:
-            ends_in_time = b.apply(
-                ops.LessEqual(), limit, b.extents(reduce(dims.minimum, safe_iterations))
-            )
+            ends_in_time = limit <= b.extents(reduce(dims.minimum, safe_iterations))
             return list(branch(b, ends_in_time, bounded, general))
     return general(b)
 

@@ -81,7 +81,7 @@ def _diagonal(b: Builder, factor: _Factor) -> _Factor:
             x = b.reshape(
                 b.transpose(x, rest + pair), (*(x.shape[i] for i in rest), rows * columns)
             )
-            x = b.apply(ops.Gather(len(rest)), x, b.mul(positions(b, size), b.extents(size + 1)))
+            x = b.apply(ops.Gather(len(rest)), x, positions(b, size) * b.extents(size + 1))
             factor = _Factor(x, [*(labels[i] for i in rest), label])
     return factor
 

@@ -37,22 +37,22 @@ def with_past(
 def positions_from(b: Builder, start: Value | Dim, count: Dim) -> Value:
     """[batch or 1, count], from one start or one per row of the batch."""
     start = start if isinstance(start, Value) else b.extents(start)
-    return b.add(b.reshape(start, (start.type.size, 1)), b.apply(ops.Iota(count)))
+    return b.reshape(start, (start.type.size, 1)) + b.apply(ops.Iota(count))
 
 
 def band(b: Builder, positions: Value, keys: Dim, before: int, after: int) -> list[Value]:
     """The mask, if any, that lets queries see so many keys on each side. -1 is no limit."""
     rows, queries = positions.shape
-    ahead = b.sub(b.apply(ops.Iota(keys)), b.reshape(positions, (rows, 1, queries, 1)))
-    sides = [b.elementwise(ops.LessEqual(), -before, ahead)] if before >= 0 else []
-    sides += [b.elementwise(ops.LessEqual(), ahead, after)] if after >= 0 else []
+    ahead = b.apply(ops.Iota(keys)) - b.reshape(positions, (rows, 1, queries, 1))
+    sides = [-before <= ahead] if before >= 0 else []
+    sides += [ahead <= after] if after >= 0 else []
     return [b.apply(ops.And(), *sides)] if len(sides) == 2 else sides
 
 
 def leading(b: Builder, counts: Value, keys: Dim) -> Value:
     """The mask that lets each row of the batch see its first so many keys."""
     counts = b.reshape(counts, (*counts.shape, 1, 1, 1))
-    return b.apply(ops.Less(), b.cast(b.apply(ops.Iota(keys)), counts.dtype), counts)
+    return b.cast(b.apply(ops.Iota(keys)), counts.dtype) < counts
 
 
 def attend(
@@ -97,7 +97,7 @@ def attend(
     if scale is None and isinstance(features, int):
         scale = max(features, 1) ** -0.5
     elif scale is None:
-        q, scale = b.div(q, b.sqrt(b.cast(b.extents(features), work))), 1
+        q, scale = q / b.sqrt(b.cast(b.extents(features), work)), 1
     op, masks = ops.Attention(scale), [fitted(mask) for mask in masks]
     y = _capped(b, op, softcap, q, k, v, *masks) if softcap > 0 else b.apply(op, q, k, v, *masks)
     if may_see_nothing:
@@ -108,12 +108,12 @@ def attend(
 def _capped(
     b: Builder, op: ops.Attention, cap: float, q: Value, k: Value, v: Value, *masks: Value
 ) -> Value:
-    scores = b.apply(ops.MatMul(), q, b.transpose_matrices(k))
-    scores = b.mul(b.apply(ops.Tanh(), b.mul(scores, op.scale / cap)), cap)
+    scores = q @ b.transpose_matrices(k)
+    scores = b.apply(ops.Tanh(), scores * (op.scale / cap)) * cap
     for mask in masks:
         boolean = mask.dtype.kind == "b"
-        scores = b.where(mask, scores, op.fill) if boolean else b.add(scores, mask)
-    return b.apply(ops.MatMul(), b.apply(ops.Softmax(scores.rank - 1), scores), v)
+        scores = b.where(mask, scores, op.fill) if boolean else scores + mask
+    return b.apply(ops.Softmax(scores.rank - 1), scores) @ v
 
 
 def rotate(b: Builder, x: Value, cos: Value, sin: Value, interleaved: bool) -> Value:
@@ -127,8 +127,8 @@ def rotate(b: Builder, x: Value, cos: Value, sin: Value, interleaved: bool) -> V
     else:
         real, imaginary = pieces(b, turned, [pairs] * 2)
     parts = [
-        b.sub(b.mul(real, cos), b.mul(imaginary, sin)),
-        b.add(b.mul(real, sin), b.mul(imaginary, cos)),
+        real * cos - imaginary * sin,
+        real * sin + imaginary * cos,
     ]
     if interleaved:
         parts = [b.reshape(stack(b, parts, 4), turned.shape)]

@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from plait import ops
-from plait.frontends.onnx.operators.positions import floor_divmod, less, positions
+from plait.frontends.onnx.operators.positions import floor_divmod, positions
 from plait.frontends.onnx.operators.registry import lowers
 from plait.frontends.onnx.operators.unschemed import lowers_unschemed
 from plait.ir import F64, I64, Poly, Value
@@ -50,7 +50,7 @@ def gather_nd(b: Builder, x: Value, indices: Value, *, batch_dims: int = 0) -> V
     def up_to(depth: int, b: Builder) -> Sequence[Value]:
         if depth <= 1:
             return at_depth(depth, b)
-        shallower = less(b, b.extents(indices.shape[-1]), depth)
+        shallower = b.extents(indices.shape[-1]) < depth
         return branch(b, shallower, partial(up_to, depth - 1), partial(at_depth, depth))
 
     return up_to(x.rank - batch_dims, b)[0]
@@ -102,14 +102,14 @@ def _scatter_mean(b: Builder, add: Scatter, x: Value, indices: Value, updates: V
     own, others = (b.apply(ops.Expand(v.shape), b.constant(1, wide)) for v in (x, updates))
     counts = b.apply(add, own, indices, others)
     if wide == F64:
-        return b.cast(b.div(b.apply(add, x, indices, updates), counts), dtype)
+        return b.cast(b.apply(add, x, indices, updates) / counts, dtype)
     # Each term is divided first, since the sum of the terms may overflow.
     shares = floor_divmod(b, updates, b.apply(add.gather, counts, indices))
     whole, rest = (
         b.apply(add, start, indices, share)
         for start, share in zip(floor_divmod(b, x, counts), shares, strict=True)
     )
-    return b.cast(b.add(whole, b.div(rest, counts)), dtype)
+    return b.cast(whole + rest / counts, dtype)
 
 
 @lowers("TensorScatter")
@@ -131,11 +131,11 @@ def tensor_scatter(
     steps = positions(b, length, 1, 3)
     if starts:
         b.need.equal(batch, starts.type.size, "expected {} write indices, found {}")
-        steps = b.add(steps, b.reshape(b.cast(starts, I64), (batch, 1, 1)))
+        steps = steps + b.reshape(b.cast(starts, I64), (batch, 1, 1))
     if mode == "circular":
         _, steps = floor_divmod(b, steps, b.extents(capacity))
     else:  # A negative index would count from the end, so it is moved out of range.
-        steps = b.where(less(b, steps, 0), b.sub(steps, b.extents(capacity)), steps)
+        steps = b.where(steps < 0, steps - b.extents(capacity), steps)
     columns = (
         b.apply(ops.Expand((batch, length, 1)), column)
         for column in (positions(b, batch, 0, 3), steps)
@@ -157,7 +157,7 @@ def reverse_sequence(
     batch, steps = x.shape[batch_axis], x.shape[time_axis]
     b.need.equal(batch, lengths.type.size, "expected {} lengths, found {}")
     time, length = positions(b, steps), b.reshape(b.cast(lengths, I64), (batch, 1))
-    source = b.where(less(b, time, length), b.sub(b.sub(length, 1), time), time)
-    source = b.where(less(b, length, 0), b.extents(-steps - 1), source)
+    source = b.where(time < length, length - 1 - time, time)
+    source = b.where(length < 0, b.extents(-steps - 1), source)
     y = b.apply(ops.GatherND(1), b.transpose(x, order), b.unsqueeze(source, 2))
     return b.transpose(y, order)

@@ -45,8 +45,8 @@ def gemm(
         alpha, beta = (_integer_factor(each, x) for each in (alpha, beta))
     x = b.transpose_matrices(x) if transA and x.rank > 1 else x
     y = b.transpose_matrices(y) if transB else y
-    result = b.mul(matmul(b, x, y), alpha)
-    return b.add(result, b.mul(bias, beta)) if bias and beta else result
+    result = matmul(b, x, y) * alpha
+    return result + bias * beta if bias and beta else result
 
 
 def _integer_factor(factor: float, x: Value) -> int:
@@ -91,8 +91,8 @@ def stashed(b: Builder, x: Value, stash_type: int) -> Value:
 def moments(b: Builder, x: Value, axes: tuple[int, ...]) -> tuple[Value, Value]:
     """The mean and the variance."""
     mean = b.apply(ops.ReduceMean(axes), x)
-    centred = b.sub(x, mean)
-    return mean, b.apply(ops.ReduceMean(axes), b.mul(centred, centred))
+    centred = x - mean
+    return mean, b.apply(ops.ReduceMean(axes), centred * centred)
 
 
 @lowers("LayerNormalization")
@@ -108,11 +108,11 @@ def layer_normalization(
 ) -> tuple[Value, Value, Value]:
     axes = tuple(range(b.need.axis(axis, x.rank), x.rank))
     work = stashed(b, x, stash_type)
-    y = b.mul(b.cast(b.apply(ops.LayerNorm(axes, epsilon), work), x.dtype), scale)
+    y = b.cast(b.apply(ops.LayerNorm(axes, epsilon), work), x.dtype) * scale
     mean, variance = moments(b, work, axes)
-    inverse = b.div(1, b.sqrt(b.add(variance, epsilon)))
+    inverse = 1 / b.sqrt(variance + epsilon)
     stash = element_type(stash_type)
-    return b.add(y, shift) if shift else y, b.cast(mean, stash), b.cast(inverse, stash)
+    return y + shift if shift else y, b.cast(mean, stash), b.cast(inverse, stash)
 
 
 @lowers("RMSNormalization")
@@ -126,7 +126,7 @@ def rms_normalization(
     stash_type: int = 1,
 ) -> Value:
     norm = ops.LayerNorm(tuple(range(b.need.axis(axis, x.rank), x.rank)), epsilon, centred=False)
-    return b.mul(b.cast(b.apply(norm, stashed(b, x, stash_type)), scale.dtype), scale)
+    return b.cast(b.apply(norm, stashed(b, x, stash_type)), scale.dtype) * scale
 
 
 def along_channels(b: Builder, vector: Value, x: Value) -> Value:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from plait import ops
 from plait.frontends.onnx.files import element_type
-from plait.frontends.onnx.operators.positions import flat, less, positions, sole
+from plait.frontends.onnx.operators.positions import flat, positions, sole
 from plait.frontends.onnx.operators.registry import lowers, sizes
 from plait.ir import I64, Value
 from plait.ops import Builder
@@ -13,14 +13,14 @@ from plait.ops import Builder
 def _diagonals(b: Builder, x: Value) -> Value:
     """For each element of x's matrices, how far it lies above the main diagonal."""
     rows, columns = x.shape[-2:]
-    return b.sub(positions(b, columns), positions(b, rows, 0, 2))
+    return positions(b, columns) - positions(b, rows, 0, 2)
 
 
 @lowers("Trilu")
 def trilu(b: Builder, x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
     b.need.that(x.rank >= 2, f"expected matrices, found {x.type}")
     diagonal, edge = _diagonals(b, x), sole(b, k, "k") if k else 0
-    return b.where(less(b, diagonal, edge) if upper else less(b, edge, diagonal), 0, x)
+    return b.where(diagonal < edge if upper else edge < diagonal, 0, x)
 
 
 @lowers("EyeLike")
@@ -39,5 +39,5 @@ def one_hot(b: Builder, indices: Value, depth: Value, values: Value, *, axis: in
     b.need.equal(2, values.type.size, "expected {} values, found {}")
     off, on = (b.apply(ops.Slice(0, i, 1), flat(b, values)) for i in range(2))
     index = b.unsqueeze(b.cast(indices, I64), axis)
-    index = b.where(less(b, index, 0), b.add(index, b.extents(count)), index)
+    index = b.where(index < 0, index + b.extents(count), index)
     return b.where(b.apply(ops.Equal(), index, positions(b, count, axis, index.rank)), on, off)

@@ -42,7 +42,7 @@ def attention(
     widths = widths or [quotient(b, weights.shape[1], 3, "projections")] * 3
     valid = len(widths) == 3 and all(width > 0 for width in qkv_hidden_sizes)
     b.need.that(valid, f"expected 3 positive hidden sizes, found {widths}")
-    projected = pieces(b, biased(b, b.apply(ops.MatMul(), x, weights), bias), widths)
+    projected = pieces(b, biased(b, x @ weights, bias), widths)
     q, k, v = (heads.split_heads(b, "a projection", part, num_heads) for part in projected)
     if past:
         past = shaped(b, "past", past, 2, None, None, None, None)
@@ -89,7 +89,7 @@ def multi_head_attention(
         widths = [num_heads * x.shape[3] for x in (q, k, v)]
         shifts = pieces(b, shaped(b, "the bias", bias, sum(widths)), widths)
         shifted = [
-            b.add(x, b.reshape(shift, (num_heads, 1, x.shape[3])))
+            x + b.reshape(shift, (num_heads, 1, x.shape[3]))
             for x, shift in zip((q, k, v), shifts, strict=True)
         ]
         q, k, v = (shifted[0], k, v) if cached else shifted
@@ -137,7 +137,7 @@ def _visible(b: Builder, mask: Value, batch: Dim, queries: Dim, keys: Dim) -> Va
     if mask.rank == 4:
         raise NoLowering("a mask of 4 axes has no lowering")
     rows = (queries,) if mask.rank == 3 else ()
-    visible = b.elementwise(ops.Less(), 0, shaped(b, "the mask", mask, batch, *rows, keys))
+    visible = shaped(b, "the mask", mask, batch, *rows, keys) > 0
     return b.reshape(visible, (batch, 1, queries if rows else 1, keys))
 
 
@@ -152,4 +152,4 @@ def _spans(b: Builder, offsets: Value, batch: Dim, keys: Dim) -> Value:
     before_end, before_start = (
         heads.leading(b, part, keys) for part in pieces(b, offsets, [batch] * 2)
     )
-    return b.apply(ops.And(), before_end, b.apply(ops.Not(), before_start))
+    return before_end & ~before_start

@@ -110,8 +110,8 @@ def group_query_attention(
     held = shaped(b, "past_key", past_k, None, None, None, None).shape[2] if past_k else 0
     capacity = dims.maximum(total, held)
     b.need.equal(batch, seqlens_k.type.size, "expected {} elements in seqlens_k, found {}")
-    ends = b.add(below(b, b.reshape(seqlens_k, (batch,)), capacity), 1)
-    starts = below(b, b.maximum(b.sub(ends, b.extents(length)), 0), held + 1)
+    ends = below(b, b.reshape(seqlens_k, (batch,)), capacity) + 1
+    starts = below(b, b.maximum(ends - b.extents(length), 0), held + 1)
     positions = heads.positions_from(b, starts, length)
 
     if do_rotary:
@@ -172,7 +172,7 @@ def _compacted(b: Builder, joined: Value, starts: Value, held: Dim, capacity: Di
     batch, groups, count, _ = joined.shape
     slots = b.reshape(b.apply(ops.Iota(capacity)), (capacity, 1))
     starts = b.reshape(starts, (batch, 1, 1, 1))
-    later = b.minimum(b.add(b.sub(slots, starts), b.extents(held)), b.extents(count - 1))
-    indices = b.where(b.apply(ops.Less(), slots, starts), slots, later)
+    later = b.minimum(slots - starts + b.extents(held), b.extents(count - 1))
+    indices = b.where(slots < starts, slots, later)
     indices = b.apply(ops.Expand((batch, groups, capacity, 1)), indices)
     return b.apply(ops.GatherND(2), joined, indices)

@@ -20,7 +20,7 @@ def _per_feature(b: Builder, name: str, vector: Value, x: Value) -> Value:
 
 
 def biased(b: Builder, x: Value, bias: Value | None) -> Value:
-    return b.add(x, _per_feature(b, "the bias", bias, x)) if bias else x
+    return x + _per_feature(b, "the bias", bias, x) if bias else x
 
 
 @lowers_microsoft("Gelu")
@@ -41,7 +41,7 @@ def fast_gelu(b: Builder, x: Value, bias: Value | None = None) -> Value:
 @lowers_microsoft("QuickGelu")
 def quick_gelu(b: Builder, x: Value, *, alpha: float = 1.702) -> Value:
     b.need.kind("f", x.type)
-    return b.mul(x, b.apply(ops.Sigmoid(), b.mul(x, alpha)))
+    return x * b.apply(ops.Sigmoid(), x * alpha)
 
 
 @lowers_microsoft("FusedMatMul")
@@ -63,9 +63,7 @@ def fused_matmul(
         return b.transpose_matrices(m) if transposed and m.rank > 1 else m
 
     b.need.kind("f", x.type, y.type)
-    return b.mul(
-        matmul(b, arranged(x, transBatchA, transA), arranged(y, transBatchB, transB)), alpha
-    )
+    return matmul(b, arranged(x, transBatchA, transA), arranged(y, transBatchB, transB)) * alpha
 
 
 @lowers_microsoft("FusedGemm")
@@ -120,7 +118,7 @@ def fused_conv(
         pads=pads,
         strides=strides,
     )
-    y = b.add(y, shaped(b, "Z", residual, *y.shape)) if residual else y
+    y = y + shaped(b, "Z", residual, *y.shape) if residual else y
     parameters = iter(activation_params)
     return named(activation, parameters, parameters)(b, y) if activation else y
 
@@ -133,20 +131,20 @@ def _normalised(
     axes = (b.need.axis(-1, x.rank),)
     work = x if x.dtype.itemsize >= 4 else b.cast(x, F32)
     y = b.cast(b.apply(ops.LayerNorm(axes, epsilon, centred), work), x.dtype)
-    y = biased(b, b.mul(y, _per_feature(b, "the scale", scale, x)), shift)
+    y = biased(b, y * _per_feature(b, "the scale", scale, x), shift)
     mean = b.apply(ops.ReduceMean(axes), work) if centred else zeros(b, work, *x.shape[:-1], 1)
-    inverse = _inverse_rms(b, b.sub(work, mean), axes, epsilon)
+    inverse = _inverse_rms(b, work - mean, axes, epsilon)
     return y, b.cast(mean, F32), b.cast(inverse, F32)
 
 
 def _inverse_rms(b: Builder, x: Value, axes: tuple[int, ...], epsilon: float) -> Value:
-    return b.div(1, b.sqrt(b.add(b.apply(ops.ReduceMean(axes), b.mul(x, x)), epsilon)))
+    return 1 / b.sqrt(b.apply(ops.ReduceMean(axes), x * x) + epsilon)
 
 
 def _skipped(b: Builder, x: Value, skip: Value, bias: Value | None) -> Value:
     b.need.that(2 <= skip.rank <= x.rank, f"cannot add a skip of {skip.type} to {x.type}")
     # The bias comes first, to join the product that it belongs to.
-    return shaped(b, "the sum with the skip", b.add(biased(b, x, bias), skip), *x.shape)
+    return shaped(b, "the sum with the skip", biased(b, x, bias) + skip, *x.shape)
 
 
 @lowers_microsoft("SkipLayerNormalization")
@@ -219,12 +217,12 @@ def embed_layer_normalization(
     else:
         b.need.at_most(length, positions.shape[0], "{} tokens are more than its {} positions")
         placed = b.apply(ops.Slice(0, 0, length), positions)
-    total = shaped(b, "position_ids", b.add(rows_of(b, words, ids), placed), batch, length, None)
+    total = shaped(b, "position_ids", rows_of(b, words, ids) + placed, batch, length, None)
     b.need.that(bool(segment_ids) == bool(segments), "segment ids and embedding must come together")
     if segment_ids and segments:
         segments = shaped(b, "the segment embedding", segments, None, words.shape[1])
         segment_ids = shaped(b, "segment_ids", segment_ids, batch, length)
-        total = b.add(total, rows_of(b, segments, segment_ids))
+        total = total + rows_of(b, segments, segment_ids)
     counts = zeros(b, b.constant(0, I32), batch)
     if mask:
         ones = b.elementwise(ops.Equal(), shaped(b, "the mask", mask, batch, length), 1)

@@ -216,10 +216,10 @@ def gemm(
 ) -> Value:
     b.need.that(x.rank == y.rank == 2, f"expected matrices, found {x.type} and {y.type}")
     x, y = (b.transpose_matrices(m) if swap else m for m, swap in ((x, transA), (y, transB)))
-    total, x_scale = matmul_integer(b, x, y, x_zero, y_zero), b.mul(x_scale, alpha)
-    total = b.add(total, bias) if bias else total
+    total, x_scale = matmul_integer(b, x, y, x_zero, y_zero), x_scale * alpha
+    total = total + bias if bias else total
     if not scale:
-        return b.mul(b.cast(total, F32), b.mul(x_scale, y_scale))
+        return b.cast(total, F32) * (x_scale * y_scale)
     return requantised(b, total, x_scale, y_scale, scale, zero or b.constant(0, x.dtype))
 
 
@@ -235,8 +235,8 @@ def matmul_to_float(
     bias: Value | None = None,
 ) -> Value:
     total = b.cast(matmul_integer(b, x, y, x_zero, y_zero), F32)
-    result = b.mul(total, b.mul(b.cast(x_scale, F32), b.cast(y_scale, F32)))
-    return b.cast(b.add(result, b.cast(bias, F32)) if bias else result, x_scale.dtype)
+    result = total * (b.cast(x_scale, F32) * b.cast(y_scale, F32))
+    return b.cast(result + b.cast(bias, F32) if bias else result, x_scale.dtype)
 
 
 @lowers_microsoft("DynamicQuantizeMatMul")
@@ -252,8 +252,8 @@ def dynamic_matmul(
     axes = tuple(range(x.rank))
     low = b.minimum(b.reshape(b.apply(ops.ReduceMin(axes), x), ()), 0)
     high = b.maximum(b.reshape(b.apply(ops.ReduceMax(axes), x), ()), 0)
-    scale = b.where(b.apply(ops.Equal(), low, high), 1, b.div(b.sub(high, low), 255))
-    zero = quantize_linear(b, b.sub(0, low), scale, b.constant(0, np.uint8))
+    scale = b.where(b.apply(ops.Equal(), low, high), 1, (high - low) / 255)
+    zero = quantize_linear(b, 0 - low, scale, b.constant(0, np.uint8))
     return matmul_to_float(
         b, quantize_linear(b, x, scale, zero), y, scale, y_scale, zero, y_zero, bias
     )

@@ -65,8 +65,8 @@ def _binary_search(b: Builder, table: Value, count: int, x: Value) -> Value:
     """The last position in a sorted table that holds at most x, or else 0."""
     low = b.constant(0, I64)
     while count > 1:
-        middle = b.add(low, count // 2)
-        reached = b.apply(ops.LessEqual(), b.apply(ops.Gather(0), table, middle), x)
+        middle = low + count // 2
+        reached = b.apply(ops.Gather(0), table, middle) <= x
         low, count = b.where(reached, middle, low), count - count // 2
     return low
 
@@ -168,7 +168,7 @@ def one_hot_encoder(
     count = len(categories)
     if x.dtype.kind == "f":
         # The cast of any other float is unspecified, and might hit a category.
-        fits = b.elementwise(ops.Less(), b.apply(ops.Abs(), x), 2.0**63)
+        fits = b.apply(ops.Abs(), x) < 2.0**63
         place = b.where(fits, _position_among(b, categories, b.cast(x, I64)), count)
     else:
         place = _position_among(b, categories, x)

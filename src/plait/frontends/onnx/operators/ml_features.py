@@ -44,7 +44,7 @@ def array_feature_extractor(b: Builder, x: Value, indices: Value) -> Value:
 @lowers("ai.onnx.ml.Binarizer")
 def binarizer(b: Builder, x: Value, *, threshold: float = 0.0) -> Value:
     """NaN gives 0, where ONNX Runtime fails."""
-    return b.cast(b.elementwise(ops.Less(), threshold, as_floats(b, x)), x.dtype)
+    return b.cast(threshold < as_floats(b, x), x.dtype)
 
 
 @lowers("ai.onnx.ml.FeatureVectorizer")
@@ -100,8 +100,8 @@ def normalizer(b: Builder, x: Value, *, norm: str = "MAX") -> Value:
         case "L1":
             size = b.apply(ops.ReduceSum((1,)), b.apply(ops.Abs(), rows))
         case _:
-            size = b.sqrt(b.apply(ops.ReduceSum((1,)), b.mul(rows, rows)))
-    y = b.div(rows, b.where(b.elementwise(ops.Equal(), size, 0), 1, size))
+            size = b.sqrt(b.apply(ops.ReduceSum((1,)), rows * rows))
+    y = rows / b.where(b.elementwise(ops.Equal(), size, 0), 1, size)
     return b.reshape(b.cast(y, F32), x.shape)
 
 
@@ -110,5 +110,5 @@ def scaler(
     b: Builder, x: Value, *, offset: Sequence[float] = (0.0,), scale: Sequence[float] = (1.0,)
 ) -> Value:
     x = as_floats(b, x)
-    centred = b.sub(x, _per_feature(b, "offset", x, offset, x.dtype))
-    return b.cast(b.mul(centred, _per_feature(b, "scale", x, scale, x.dtype)), F32)
+    centred = x - _per_feature(b, "offset", x, offset, x.dtype)
+    return b.cast(centred * _per_feature(b, "scale", x, scale, x.dtype), F32)

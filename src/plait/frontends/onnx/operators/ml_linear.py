@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from plait import ops
 from plait.frontends.onnx.operators.ml_features import as_rows
 from plait.frontends.onnx.operators.ml_scores import (
     binary_label,
@@ -30,7 +29,7 @@ def matrix_for(b: Builder, name: str, x: Value, numbers: Sequence[float], rows: 
 
 def dot_products(b: Builder, x: Value, matrix: Array) -> Value:
     """Of each row of x with each of the matrix."""
-    return b.apply(ops.MatMul(), x, b.constant(np.ascontiguousarray(matrix.T)))
+    return x @ b.constant(np.ascontiguousarray(matrix.T))
 
 
 def _scores(
@@ -41,7 +40,7 @@ def _scores(
     if not intercepts:
         return scores
     b.need.equal(count, len(intercepts), "expected {} intercepts, found {}")
-    return b.add(scores, b.constant(intercepts, F32))
+    return scores + b.constant(intercepts, F32)
 
 
 @lowers("ai.onnx.ml.LinearClassifier")

@@ -32,31 +32,31 @@ def transformed(b: Builder, scores: Value, transform: str) -> Value:
         case "SOFTMAX" if scores.shape[1] != 1:
             return b.apply(ops.Softmax(1), scores)
         case "SOFTMAX_ZERO" if scores.shape[1] != 1:
-            is_zero = b.elementwise(ops.LessEqual(), b.apply(ops.Abs(), scores), _ZERO)
+            is_zero = b.apply(ops.Abs(), scores) <= _ZERO
             return b.apply(ops.Softmax(1), b.where(is_zero, -math.inf, scores))
     return scores
 
 
 def _probit(b: Builder, p: Value) -> Value:
     """Winitzki's approximation. ONNX gives no formula, and its implementations all use this."""
-    a, x = 0.147, b.sub(b.mul(p, 2), 1)
-    log = b.apply(Log1p(), b.apply(ops.Neg(), b.mul(x, x)))
-    near = b.elementwise(ops.Less(), b.apply(ops.Abs(), x), 0.5)
-    log = b.where(near, log, b.apply(ops.Log(), b.mul(b.sub(1, x), b.add(1, x))))
-    v, w = b.add(b.mul(log, 0.5), 2 / (math.pi * a)), b.div(log, -a)
-    root = b.sqrt(b.add(b.mul(v, v), w))
+    a, x = 0.147, p * 2 - 1
+    log = b.apply(Log1p(), -(x * x))
+    near = b.apply(ops.Abs(), x) < 0.5
+    log = b.where(near, log, b.apply(ops.Log(), (1 - x) * (1 + x)))
+    v, w = log * 0.5 + 2 / (math.pi * a), log / -a
+    root = b.sqrt(v * v + w)
     # Near the middle, root - v would cancel.
-    size = b.sqrt(b.mul(b.where(near, b.div(w, b.add(root, v)), b.sub(root, v)), 2))
+    size = b.sqrt(b.where(near, w / (root + v), root - v) * 2)
     is_end = b.elementwise(ops.Equal(), log, -math.inf)
     size = b.where(is_end, math.inf, size)
-    return b.where(b.elementwise(ops.Less(), x, 0), b.apply(ops.Neg(), size), size)
+    return b.where(x < 0, -size, size)
 
 
 def both_classes(b: Builder, score: Value, transform: str, is_probability: bool) -> Value:
     """Two columns from the one score of a binary classifier, which is that of its second class."""
     one_of(b, "post_transform", transform, TRANSFORMS)
     complements = transform == "PROBIT" or (is_probability and transform != "LOGISTIC")
-    first = b.sub(1, score) if complements else b.apply(ops.Neg(), score)
+    first = 1 - score if complements else -score
     scores = b.apply(ops.Concat(1), first, score)
     return scores if transform.startswith("SOFTMAX") else transformed(b, scores, transform)
 
@@ -75,5 +75,5 @@ def top_label(b: Builder, labels: Array, scores: Value) -> Value:
 
 
 def binary_label(b: Builder, labels: Array, score: Value, threshold: float = 0.0) -> Value:
-    is_second = b.elementwise(ops.Less(), threshold, score)
+    is_second = threshold < score
     return entries_at(b, labels, b.squeeze(b.cast(is_second, I64), 1))

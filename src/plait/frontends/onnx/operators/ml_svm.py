@@ -49,7 +49,7 @@ def svm_regressor(
         x = _kernel(b, x, vectors, kernel_type, kernel_params)
     y = _linear(b, x, coefficients, rho, 1)
     if one_class:
-        y = b.where(b.elementwise(ops.Less(), 0, y), b.constant(1, F32), -1)
+        y = b.where(y > 0, b.constant(1, F32), -1)
     return transformed(b, y, post_transform)
 
 
@@ -84,16 +84,16 @@ def svm_classifier(
     kernel = _kernel(b, x, vectors, kernel_type, kernel_params)
     duals = matrix_for(b, "coefficients", kernel, coefficients, classes - 1)
     biases = _per_pair(b, "rho", rho, classes)
-    margins = b.add(_margins(b, kernel, duals, vectors_per_class), biases)
+    margins = _margins(b, kernel, duals, vectors_per_class) + biases
 
-    wins = _contests(b, b.cast(b.elementwise(ops.Less(), 0, margins), F32), classes)
+    wins = _contests(b, b.cast(margins > 0, F32), classes)
     label = top_label(b, labels, _sum(b, wins, 2))
     if prob_a or prob_b:
         slope, shift = (
             _per_pair(b, "prob_a", prob_a, classes),
             _per_pair(b, "prob_b", prob_b, classes),
         )
-        odds = b.apply(ops.Sigmoid(), b.apply(ops.Neg(), b.add(b.mul(margins, slope), shift)))
+        odds = b.apply(ops.Sigmoid(), -(margins * slope + shift))
         pairwise = _contests(b, b.minimum(b.maximum(odds, _LEAST), 1 - _LEAST), classes)
         return [label, transformed(b, _coupled(b, pairwise, classes), post_transform)]
     if classes == 2:
@@ -105,7 +105,7 @@ def _linear(
     b: Builder, x: Value, coefficients: Sequence[float], rho: Sequence[float], count: int
 ) -> Value:
     b.need.that(len(rho) > 0, "its attribute 'rho' is missing")
-    return b.add(dot_products(b, x, matrix_for(b, "coefficients", x, coefficients, count)), rho[0])
+    return dot_products(b, x, matrix_for(b, "coefficients", x, coefficients, count)) + rho[0]
 
 
 def _kernel(b: Builder, x: Value, vectors: Array, kind: str, parameters: Sequence[float]) -> Value:
@@ -113,11 +113,11 @@ def _kernel(b: Builder, x: Value, vectors: Array, kind: str, parameters: Sequenc
     b.need.equal(3, len(parameters), "expected {} kernel_params, found {}")
     gamma, constant, degree = parameters
     if one_of(b, "kernel_type", kind, ("LINEAR", "POLY", "RBF", "SIGMOID")) == "RBF":
-        return b.exp(b.mul(_squared_distances(b, x, vectors), -gamma))
+        return b.exp(_squared_distances(b, x, vectors) * -gamma)
     products = dot_products(b, x, vectors)
     if kind == "LINEAR":
         return products
-    inner = b.add(b.mul(products, gamma), constant)
+    inner = products * gamma + constant
     return b.elementwise(ops.Pow(), inner, degree) if kind == "POLY" else b.apply(ops.Tanh(), inner)
 
 
@@ -126,8 +126,8 @@ def _squared_distances(b: Builder, x: Value, vectors: Array) -> Value:
     columns = b.constant(np.ascontiguousarray(vectors.T))
 
     def add_feature(b: Builder, feature: Value, total: Value) -> Iteration:
-        gap = b.sub(_column(b, x, feature), b.apply(ops.Gather(0), columns, feature))
-        return Iteration([b.add(total, b.mul(gap, gap))])
+        gap = _column(b, x, feature) - b.apply(ops.Gather(0), columns, feature)
+        return Iteration([total + gap * gap])
 
     return loop(b, vectors.shape[1], [zeros(b, x, x.shape[0], len(vectors))], add_feature)[0][0]
 
@@ -145,7 +145,7 @@ def _margins(b: Builder, kernel: Value, duals: Array, counts: Sequence[int]) -> 
     sides = b.apply(ops.Concat(1), *(dot_products(b, *part) for part in parts))
     others, (i, j) = len(counts) - 1, np.triu_indices(len(counts), 1)
     first, second = (b.constant(each) for each in (i * others + j - 1, j * others + i))
-    return b.add(b.apply(ops.Gather(1), sides, first), b.apply(ops.Gather(1), sides, second))
+    return b.apply(ops.Gather(1), sides, first) + b.apply(ops.Gather(1), sides, second)
 
 
 def _contests(b: Builder, first_wins: Value, classes: int) -> Value:
@@ -154,7 +154,7 @@ def _contests(b: Builder, first_wins: Value, classes: int) -> Value:
     pair[i, j] = pair[j, i] = np.arange(len(i))
     spread = b.apply(ops.Gather(1), first_wins, b.constant(pair))
     above = np.triu(np.ones_like(pair, bool), 1)
-    below = b.where(b.constant(above.T.copy()), b.sub(1, spread), 0)
+    below = b.where(b.constant(above.T.copy()), 1 - spread, 0)
     return b.where(b.constant(above), spread, below)
 
 
@@ -165,24 +165,24 @@ def _coupled(b: Builder, r: Value, classes: int) -> Value:
     minimum, so as to give the same numbers. The loop runs on, so that no row depends on another.
     """
     r_t, place = b.transpose_matrices(r), positions(b, classes)
-    diagonal = _sum(b, b.mul(r_t, r_t), 2)
+    diagonal = _sum(b, r_t * r_t, 2)
     is_diagonal = b.apply(ops.Equal(), b.unsqueeze(place, 1), place)
-    q = b.where(is_diagonal, b.unsqueeze(diagonal, 2), b.apply(ops.Neg(), b.mul(r, r_t)))
+    q = b.where(is_diagonal, b.unsqueeze(diagonal, 2), -(r * r_t))
 
     def sweep(b: Builder, _: Value, p: Value) -> Iteration:
-        qp = _sum(b, b.mul(q, b.unsqueeze(p, 1)), 2)
-        pqp = b.apply(ops.ReduceSum((1,)), b.mul(p, qp))
-        error = b.apply(ops.ReduceMax((1,)), b.apply(ops.Abs(), b.sub(qp, pqp)))
-        is_moving = b.elementwise(ops.LessEqual(), _TOLERANCE / classes, error)
+        qp = _sum(b, q * b.unsqueeze(p, 1), 2)
+        pqp = b.apply(ops.ReduceSum((1,)), p * qp)
+        error = b.apply(ops.ReduceMax((1,)), b.apply(ops.Abs(), qp - pqp))
+        is_moving = _TOLERANCE / classes <= error
 
         def descend(b: Builder, t: Value, p: Value, qp: Value, pqp: Value) -> Iteration:
             q_tt, qp_t = _column(b, diagonal, t), _column(b, qp, t)
-            step = b.where(is_moving, b.div(b.sub(pqp, qp_t), q_tt), 0)
-            total = b.add(step, 1)
-            p = b.add(p, b.where(b.apply(ops.Equal(), place, t), step, 0))
-            qp = b.add(qp, b.mul(step, b.apply(ops.Gather(1), q, t)))
-            pqp = b.add(pqp, b.mul(step, b.add(b.mul(step, q_tt), b.mul(qp_t, 2))))
-            return Iteration([b.div(p, total), b.div(qp, total), b.div(pqp, b.mul(total, total))])
+            step = b.where(is_moving, (pqp - qp_t) / q_tt, 0)
+            total = step + 1
+            p = p + b.where(b.apply(ops.Equal(), place, t), step, 0)
+            qp = qp + step * b.apply(ops.Gather(1), q, t)
+            pqp = pqp + step * (step * q_tt + qp_t * 2)
+            return Iteration([p / total, qp / total, pqp / (total * total)])
 
         return Iteration(loop(b, classes, [p, qp, pqp], descend)[0][:1])
 

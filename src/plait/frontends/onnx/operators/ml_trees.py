@@ -93,7 +93,7 @@ def tree_ensemble_classifier(
     scores = eligible = _plus(b, forest.scores(b, x, len(labels)), base)
     if not base.size and _may_lose_to_no_vote(forest, tables, len(labels)):
         counts = replace(forest, weights=np.ones_like(forest.weights)).scores(b, x, len(labels))
-        eligible = b.where(b.elementwise(ops.Less(), 0, counts), scores, -math.inf)
+        eligible = b.where(counts > 0, scores, -math.inf)
     return [top_label(b, labels, eligible), b.cast(transformed(b, scores, post_transform), F32)]
 
 
@@ -101,14 +101,14 @@ def _aggregated(b: Builder, forest: Forest, x: Value, targets: int | None, funct
     aggregate = _AGGREGATES[one_of(b, "aggregate_function", function, _AGGREGATES)]
     count = int(forest.targets.max(initial=0)) + 1 if targets is None else targets
     scores = forest.scores(b, x, count, aggregate)
-    return b.div(scores, len(forest.roots)) if function == "AVERAGE" else scores
+    return scores / len(forest.roots) if function == "AVERAGE" else scores
 
 
 def _plus(b: Builder, scores: Value, base: Array) -> Value:
     if not base.size:
         return scores
     b.need.equal(scores.shape[1], len(base), "expected {} base_values, found {}")
-    return b.add(scores, b.constant(base, scores.dtype))
+    return scores + b.constant(base, scores.dtype)
 
 
 def _binary(

@@ -25,15 +25,15 @@ Activation: TypeAlias = Callable[[Builder, Value], Value]
 
 
 def _affine(b: Builder, x: Value, alpha: float, beta: float) -> Value:
-    return b.add(b.mul(x, alpha), beta)
+    return x * alpha + beta
 
 
 def _thresholded_relu(b: Builder, x: Value, alpha: float) -> Value:
-    return b.where(b.elementwise(ops.Less(), alpha, x), x, 0)
+    return b.where(alpha < x, x, 0)
 
 
 def _scaled_tanh(b: Builder, x: Value, alpha: float, beta: float) -> Value:
-    return b.mul(b.apply(ops.Tanh(), b.mul(x, beta)), alpha)
+    return b.apply(ops.Tanh(), x * beta) * alpha
 
 
 # Each function, and the defaults of the parameters that it takes after its input.
@@ -49,7 +49,7 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Value], tuple[float, ...]]] = {
     "selu": (lambda b, x, alpha, gamma: selu(b, x, alpha=alpha, gamma=gamma), SELU_DEFAULTS),
     "sigmoid": (lambda b, x: b.apply(ops.Sigmoid(), x), ()),
     "softplus": (softplus, ()),
-    "softsign": (lambda b, x: b.div(x, b.add(b.apply(ops.Abs(), x), 1)), ()),
+    "softsign": (lambda b, x: x / (b.apply(ops.Abs(), x) + 1), ()),
     "tanh": (lambda b, x: b.apply(ops.Tanh(), x), ()),
     "thresholdedrelu": (_thresholded_relu, (1,)),
 }

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from plait import ops
-from plait.frontends.onnx.operators.positions import flat, less, sole
+from plait.frontends.onnx.operators.positions import flat, sole
 from plait.frontends.onnx.operators.registry import lowers, sizes
 from plait.frontends.onnx.operators.selection import unravelled
 from plait.ir import F32, Value, dims
@@ -29,7 +29,7 @@ def non_max_suppression(
     b.need.equal(4, boxes.shape[2], "expected {} numbers for each box, found {}")
     first, second = (b.apply(ops.Slice(2, start, 2), boxes) for start in (0, 2))
     if center_point_box:
-        corners = b.sub(first, b.div(second, 2)), b.add(first, b.div(second, 2))
+        corners = first - second / 2, first + second / 2
     else:
         corners = b.minimum(first, second), b.maximum(first, second)
     (limit,) = sizes(b, sole(b, most, "its limit")) if most else [0]
@@ -39,7 +39,7 @@ def non_max_suppression(
 
     op = Suppress(dims.minimum(dims.maximum(limit, 0), boxes.shape[1]))
     kept = b.apply(op, b.apply(ops.Concat(2), *corners), scores, overlap, *floor)
-    places = nonzero(b, less(b, -1, kept))
+    places = nonzero(b, kept > -1)
     image, kind, _ = unravelled(b, places, kept.shape)
     columns = image, kind, b.apply(ops.Gather(0), flat(b, kept), places)
     return b.apply(ops.Concat(1), *(b.unsqueeze(column, 1) for column in columns))

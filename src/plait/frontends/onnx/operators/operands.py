@@ -56,8 +56,8 @@ def rows_of(b: Builder, table: Value, indices: Value) -> Value:
     """`table[indices]`, where a negative index is an error and does not count from the end."""
     b.need.kind("i", indices.type)
     indices = b.cast(indices, I64)
-    too_low = b.sub(indices, b.extents(table.shape[0]))
-    negative = b.elementwise(ops.Less(), indices, 0)
+    too_low = indices - b.extents(table.shape[0])
+    negative = indices < 0
     return b.apply(ops.Gather(0), table, b.where(negative, too_low, indices))
 
 

@@ -29,11 +29,11 @@ def adagrad(
     norm_coefficient: float = 0.0,
 ) -> list[Value]:
     rate, count = _schedule(b, rate, count)
-    rate = b.div(rate, b.add(b.mul(count, decay_factor), 1))
+    rate = rate / (count * decay_factor + 1)
 
     def update(x: Value, gradient: Value, squares: Value) -> Sequence[Value]:
-        squares = b.add(squares, b.mul(gradient, gradient))
-        return _descend(b, x, rate, b.div(gradient, b.add(b.sqrt(squares), epsilon))), squares
+        squares = squares + gradient * gradient
+        return _descend(b, x, rate, gradient / (b.sqrt(squares) + epsilon)), squares
 
     return _each_variable(b, update, tensors, 3, norm_coefficient)
 
@@ -51,15 +51,15 @@ def adam(
     norm_coefficient_post: float = 0.0,
 ) -> list[Value]:
     rate, count = _schedule(b, rate, count)
-    first, second = (b.sub(1, b.elementwise(ops.Pow(), decay, count)) for decay in (alpha, beta))
-    unbiased = b.div(b.mul(rate, b.sqrt(second)), first)
-    rate = b.where(b.elementwise(ops.Less(), 0, count), unbiased, rate)
+    first, second = (1 - b.elementwise(ops.Pow(), decay, count) for decay in (alpha, beta))
+    unbiased = rate * b.sqrt(second) / first
+    rate = b.where(count > 0, unbiased, rate)
 
     def update(x: Value, gradient: Value, mean: Value, squares: Value) -> Sequence[Value]:
-        mean = b.add(b.mul(mean, alpha), b.mul(gradient, 1 - alpha))
-        squares = b.add(b.mul(squares, beta), b.mul(b.mul(gradient, gradient), 1 - beta))
-        x = _descend(b, x, rate, b.div(mean, b.add(b.sqrt(squares), epsilon)))
-        return b.mul(x, 1 - norm_coefficient_post), mean, squares
+        mean = mean * alpha + gradient * (1 - alpha)
+        squares = squares * beta + gradient * gradient * (1 - beta)
+        x = _descend(b, x, rate, mean / (b.sqrt(squares) + epsilon))
+        return x * (1 - norm_coefficient_post), mean, squares
 
     return _each_variable(b, update, tensors, 4, norm_coefficient)
 
@@ -77,11 +77,11 @@ def momentum(
 ) -> list[Value]:
     looks_ahead = one_of(b, "mode", mode, ("standard", "nesterov")) == "nesterov"
     rate, count = _schedule(b, rate, count)
-    weight = b.where(b.elementwise(ops.Less(), 0, count), b.constant(beta, F64), 1)
+    weight = b.where(count > 0, b.constant(beta, F64), 1)
 
     def update(x: Value, gradient: Value, velocity: Value) -> Sequence[Value]:
-        velocity = b.add(b.mul(velocity, alpha), b.mul(gradient, b.cast(weight, x.dtype)))
-        direction = b.add(gradient, b.mul(velocity, alpha)) if looks_ahead else velocity
+        velocity = velocity * alpha + gradient * b.cast(weight, x.dtype)
+        direction = gradient + velocity * alpha if looks_ahead else velocity
         return _descend(b, x, rate, direction), velocity
 
     return _each_variable(b, update, tensors, 3, norm_coefficient)
@@ -93,7 +93,7 @@ def _schedule(b: Builder, rate: Value, count: Value) -> tuple[Value, Value]:
 
 
 def _descend(b: Builder, x: Value, rate: Value, direction: Value) -> Value:
-    return b.sub(x, b.mul(direction, b.cast(rate, x.dtype)))
+    return x - direction * b.cast(rate, x.dtype)
 
 
 def _each_variable(
@@ -110,5 +110,5 @@ def _each_variable(
     )
     b.need.kind("f", *(tensor.type for tensor in tensors))
     variables = (tensors[i::count] for i in range(count))
-    updated = [update(x, b.add(b.mul(x, weight_decay), g), *state) for x, g, *state in variables]
+    updated = [update(x, x * weight_decay + g, *state) for x, g, *state in variables]
     return [value for kind in zip(*updated, strict=True) for value in kind]

@@ -58,21 +58,21 @@ class _Fields:
 def _linear(fields: _Fields, *, bits: int, has_minimum: bool) -> Value:
     b, scale = fields.b, fields.half()
     minimum = fields.half() if has_minimum else None
-    codes = b.add(b.mul(fields.flags(), 16), fields.nibbles()) if bits == 5 else fields.nibbles()
+    codes = fields.flags() * 16 + fields.nibbles() if bits == 5 else fields.nibbles()
     if minimum:
-        return b.add(b.mul(b.cast(codes, F32), scale), minimum)
-    return b.mul(b.cast(b.sub(codes, 1 << bits - 1), F32), scale)
+        return b.cast(codes, F32) * scale + minimum
+    return b.cast(codes - (1 << bits - 1), F32) * scale
 
 
 def _signed_bytes(fields: _Fields, *, unused: int) -> Value:
     b, scale = fields.b, fields.half()
     fields.take(unused)
-    return b.mul(b.cast(b.cast(fields.take(_BLOCK), np.dtype(np.int8)), F32), scale)
+    return b.cast(b.cast(fields.take(_BLOCK), np.dtype(np.int8)), F32) * scale
 
 
 def _levels(fields: _Fields, scale: Value, levels: Sequence[int]) -> Value:
     b = fields.b
-    return b.mul(b.apply(ops.Gather(0), b.constant(levels, F32), fields.nibbles()), scale)
+    return b.apply(ops.Gather(0), b.constant(levels, F32), fields.nibbles()) * scale
 
 
 def _iq4(fields: _Fields) -> Value:

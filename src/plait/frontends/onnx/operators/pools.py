@@ -83,8 +83,8 @@ def _wins(b: Builder, seen: Value, number: Value, greatest: Value) -> Value:
     """Where a tap holds its window's maximum. Those in the padding have the number -1."""
     wins = b.apply(ops.Equal(), seen, greatest)
     if seen.dtype.kind == "f":
-        wins = b.apply(ops.Or(), wins, b.apply(ops.IsNaN(), seen))
-    return b.apply(ops.And(), wins, b.elementwise(ops.Less(), -1, number))
+        wins = wins | b.apply(ops.IsNaN(), seen)
+    return wins & (number > -1)
 
 
 def _padded(b: Builder, x: Value, window: Sequence[Sweep], fill: int) -> Value:
@@ -172,7 +172,7 @@ def lp_pool(
     window = rounded_up(window) if ceil_mode else window
 
     def total(powers: Value) -> Value:
-        return b.mul(whole_window_mean(b, powers, window), math.prod(kernel_shape))
+        return whole_window_mean(b, powers, window) * math.prod(kernel_shape)
 
     return b.cast(lp_norm(b, x, p, total), x.dtype)
 

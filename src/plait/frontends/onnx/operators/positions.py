@@ -12,16 +12,12 @@ def positions(b: Builder, count: Dim, axis: int = 0, rank: int = 1) -> Value:
     return b.reshape(b.apply(ops.Iota(count)), (count if i == axis else 1 for i in range(rank)))
 
 
-def less(b: Builder, x: Value | int, y: Value | int) -> Value:
-    return b.elementwise(ops.Less(), x, y)
-
-
 def floor_divmod(b: Builder, x: Value, divisor: Value) -> tuple[Value, Value]:
     """Python's `divmod` of integers, for a positive divisor."""
-    quotient = b.div(x, divisor)
-    rest = b.sub(x, b.mul(quotient, divisor))
-    borrow = b.cast(less(b, rest, 0), x.dtype)
-    return b.sub(quotient, borrow), b.add(rest, b.mul(borrow, divisor))
+    quotient = x / divisor
+    rest = x - quotient * divisor
+    borrow = b.cast(rest < 0, x.dtype)
+    return quotient - borrow, rest + borrow * divisor
 
 
 def flat(b: Builder, x: Value) -> Value:

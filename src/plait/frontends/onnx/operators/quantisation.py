@@ -201,7 +201,7 @@ def qlinear_conv(
         auto_pad=auto_pad,
         group=group,
     )
-    total = b.add(total, along_channels(b, bias, total)) if bias else total
+    total = total + along_channels(b, bias, total) if bias else total
     for each in (x_scale, scale, zero):
         b.need.equal(1, each.type.size, "expected {} scale and zero point, found {}")
     parameters = (_along(b, each, total, 1) for each in (x_scale, filter_scale, scale, zero))
@@ -223,6 +223,6 @@ def requantised(
 ) -> Value:
     b.need.kind("f", x_scale.type, y_scale.type, scale.type)
     b.need.that(_is_quantised(zero.dtype), f"cannot quantise to {zero.dtype}")
-    factor = b.div(b.mul(b.cast(x_scale, F32), b.cast(y_scale, F32)), b.cast(scale, F32))
-    y = b.apply(Quantise(F32), b.mul(b.cast(total, F32), factor), b.constant(1, F32), zero)
+    factor = b.cast(x_scale, F32) * b.cast(y_scale, F32) / b.cast(scale, F32)
+    y = b.apply(Quantise(F32), b.cast(total, F32) * factor, b.constant(1, F32), zero)
     return b.reshape(y, total.shape)

@@ -126,10 +126,8 @@ def multinomial(
     # A sample's class is the number of running totals that its draw reaches.
     totals = b.apply(Cumulative(1, ops.Add()), b.apply(ops.Softmax(1), b.cast(logits, F32)))
     whole = b.apply(ops.Slice(1, classes - 1, 1), totals)
-    draws = b.mul(_drawn(b, (batch, sample_size), F32, seed, "random"), whole)
-    reached = b.apply(
-        ops.LessEqual(), b.reshape(totals, (batch, 1, classes)), b.reshape(draws, (*draws.shape, 1))
-    )
+    draws = _drawn(b, (batch, sample_size), F32, seed, "random") * whole
+    reached = b.reshape(totals, (batch, 1, classes)) <= b.reshape(draws, (*draws.shape, 1))
     counts = b.apply(ops.ReduceSum((2,)), b.cast(reached, I64))
     return b.cast(b.reshape(counts, draws.shape), element_type(dtype))
 
@@ -155,21 +153,19 @@ def dropout(
         return x, b.apply(ops.Expand(x.shape), b.constant(True))
     share = b.cast(sole(b, ratio, "ratio"), F64) if isinstance(ratio, Value) else b.constant(0.5)
     op = HostCall((TensorType(F64, x.shape),), label="random", function=_MersenneStream(seed))
-    mask = b.apply(ops.LessEqual(), share, b.host(op, b.extents(x.shape))[0])
+    mask = share <= b.host(op, b.extents(x.shape))[0]
     work = widened(b, x)
-    scale = b.cast(b.div(1, b.sub(1, share)), work.dtype)
-    return b.cast(b.mul(b.mul(work, scale), b.cast(mask, work.dtype)), x.dtype), mask
+    scale = b.cast(1 / (1 - share), work.dtype)
+    return b.cast(work * scale * b.cast(mask, work.dtype), x.dtype), mask
 
 
 def _normal(
     b: Builder, shape: Shape, dtype: DType, mean: float, scale: float, seed: float | None
 ) -> Value:
-    return b.cast(
-        b.add(b.mul(_drawn(b, shape, dtype, seed, "standard_normal"), scale), mean), dtype
-    )
+    return b.cast(_drawn(b, shape, dtype, seed, "standard_normal") * scale + mean, dtype)
 
 
 def _uniform(
     b: Builder, shape: Shape, dtype: DType, low: float, high: float, seed: float | None
 ) -> Value:
-    return b.cast(b.add(b.mul(_drawn(b, shape, dtype, seed, "random"), high - low), low), dtype)
+    return b.cast(_drawn(b, shape, dtype, seed, "random") * (high - low) + low, dtype)

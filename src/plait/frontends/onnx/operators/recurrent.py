@@ -71,7 +71,7 @@ def rnn(
 
     def cell(d: _Direction) -> tuple[Value, Step]:
         def step(b: Builder, projected: Value, h: Value) -> list[Value]:
-            return [d.gate(b, 0, b.add(_product(b, h, d.recurrence), projected))]
+            return [d.gate(b, 0, _product(b, h, d.recurrence) + projected)]
 
         return b.add(d.input_bias, d.recurrent_bias), step
 
@@ -112,17 +112,17 @@ def gru(
         def step(b: Builder, projected: Value, h: Value) -> list[Value]:
             gates, candidate = pieces(b, projected, parts)
             if linear_before_reset:
-                recalled = b.add(_product(b, h, d.recurrence), d.recurrent_bias)
+                recalled = _product(b, h, d.recurrence) + d.recurrent_bias
                 for_gates, for_candidate = pieces(b, recalled, parts)
             else:
                 for_gates = _product(b, h, gate_weights)
-            update, reset = pieces(b, d.gate(b, 0, b.add(for_gates, gates)), [d.size] * 2)
+            update, reset = pieces(b, d.gate(b, 0, for_gates + gates), [d.size] * 2)
             if linear_before_reset:
-                for_candidate = b.mul(reset, for_candidate)
+                for_candidate = reset * for_candidate
             else:
-                for_candidate = _product(b, b.mul(reset, h), candidate_weights)
-            candidate = d.gate(b, 1, b.add(for_candidate, candidate))
-            return [b.add(b.mul(b.sub(1, update), candidate), b.mul(update, h))]
+                for_candidate = _product(b, reset * h, candidate_weights)
+            candidate = d.gate(b, 1, for_candidate + candidate)
+            return [(1 - update) * candidate + update * h]
 
         return d.input_bias if linear_before_reset else b.add(d.input_bias, d.recurrent_bias), step
 
@@ -162,16 +162,16 @@ def lstm(
             holes = pieces(b, layer(b, both, d.index), [d.size] * 3)
 
         def step(b: Builder, projected: Value, h: Value, c: Value) -> list[Value]:
-            sums = pieces(b, b.add(_product(b, h, d.recurrence), projected), [d.size] * 4)
+            sums = pieces(b, _product(b, h, d.recurrence) + projected, [d.size] * 4)
 
             def gate(i: int, seen: Value) -> Value:
-                return d.gate(b, 0, b.add(sums[i], b.mul(holes[i], seen)) if holes else sums[i])
+                return d.gate(b, 0, sums[i] + holes[i] * seen if holes else sums[i])
 
             # ONNX's order is input, output, forget, candidate.
             admit = gate(0, c)
-            keep = b.sub(1, admit) if input_forget else gate(2, c)
-            c = b.add(b.mul(keep, c), b.mul(admit, d.gate(b, 1, sums[3])))
-            return [b.mul(gate(1, c), d.activations[2](b, c)), c]
+            keep = 1 - admit if input_forget else gate(2, c)
+            c = keep * c + admit * d.gate(b, 1, sums[3])
+            return [gate(1, c) * d.activations[2](b, c), c]
 
         return b.add(d.input_bias, d.recurrent_bias), step
 
@@ -182,7 +182,7 @@ def lstm(
 
 
 def _product(b: Builder, x: Value, weights: Value) -> Value:
-    return b.apply(ops.MatMul(), x, weights)
+    return x @ weights
 
 
 def _activations(
@@ -256,7 +256,7 @@ class _Layer:
             shift, step = cell(
                 _Direction(i, size, recurrence, first, second, self.activations[i], self.clip)
             )
-            projected = b.add(_product(b, x, projection), shift)
+            projected = _product(b, x, projection) + shift
             state = [layer(b, part, i) for part in states]
             runs.append(_run(b, step, projected, state, lengths, backwards))
         outputs, *finals = zip(*runs, strict=True)
@@ -276,7 +276,7 @@ def _run(
     steps = projected.shape[0]
 
     def iterate(inner: Builder, iteration: Value, *state: Value) -> Iteration:
-        time = inner.sub(b.extents(steps - 1), iteration) if backwards else iteration
+        time = b.extents(steps - 1) - iteration if backwards else iteration
         if steps == 1:
             now = inner.squeeze(projected, 0, drops_time=True)
         else:
@@ -284,7 +284,7 @@ def _run(
         after = step(inner, now, *state)
         if lengths is None:
             return Iteration(after, after[:1])
-        live = inner.apply(ops.Less(), time, lengths)
+        live = time < lengths
         held = [inner.where(live, *pair) for pair in zip(after, state, strict=True)]
         return Iteration(held, [inner.where(live, after[0], 0)])
 
@@ -294,5 +294,5 @@ def _run(
     else:
         finals, (outputs,) = loop(b, steps, initial, iterate)
     if lengths:
-        finals = [b.where(b.elementwise(ops.Less(), 0, lengths), part, 0) for part in finals]
+        finals = [b.where(lengths > 0, part, 0) for part in finals]
     return [flipped(b, outputs, 0) if backwards else outputs, *finals]

@@ -40,7 +40,7 @@ def _l1(b: Builder, x: Value, axes: Axes) -> Value:
 
 
 def _sum_of_squares(b: Builder, x: Value, axes: Axes) -> Value:
-    return _sum(b, b.mul(x, x), axes)
+    return _sum(b, x * x, axes)
 
 
 def _l2(b: Builder, x: Value, axes: Axes) -> Value:
@@ -56,8 +56,8 @@ def _log_sum_exp(b: Builder, x: Value, axes: Axes) -> Value:
         return x
     x = _as_float(b, x)
     peak = b.apply(ops.ReduceMax(axes), x)
-    is_finite = b.elementwise(ops.Less(), b.apply(ops.Abs(), peak), math.inf)
-    return b.where(is_finite, b.add(peak, log_sum_exp(b, b.sub(x, peak), axes)), peak)
+    is_finite = b.apply(ops.Abs(), peak) < math.inf
+    return b.where(is_finite, peak + log_sum_exp(b, x - peak, axes), peak)
 
 
 def _reduction(

@@ -11,7 +11,7 @@ from plait.frontends.onnx.operators.registry import lowers
 from plait.ir import I64, Dim, Value, dims
 from plait.ops import Builder
 from plait.ops.conversion import widened_float
-from plait.ops.resize import counting, less
+from plait.ops.resize import counting
 from plait.ops.sampling import (
     Taps,
     channels_first,
@@ -43,7 +43,7 @@ def _images(b: Builder, x: Value, numbers: Value, regions: Dim) -> Value:
 
 def _most(b: Builder, counts: Value) -> Dim:
     """The largest count, and at least one. A NaN in one region must not spoil the others."""
-    counts = b.where(less(b, 0, counts), b.minimum(counts, 2.0**62), 0)
+    counts = b.where(counts > 0, b.minimum(counts, 2.0**62), 0)
     most = b.maximum(b.apply(ops.ReduceMax(tuple(range(counts.rank))), counts), 0)
     (count,) = b.read_sizes(b.cast(most, I64), signed=False)
     b.need.at_most(count, _MOST_SAMPLES, "a bin needs {} samples along an axis, more than {}")
@@ -88,28 +88,26 @@ def roi_align(
     b.need.that(fits, "the output's size must be positive, and sampling_ratio not negative")
     shift = 0.5 if coordinate_transformation_mode == "half_pixel" else 0
     left, top, right, bottom = (
-        b.sub(b.mul(column, spatial_scale), shift) for column in _columns(b, x, rois, 4)
+        column * spatial_scale - shift for column in _columns(b, x, rois, 4)
     )
     axes = []
     for i, (start, end, bins) in enumerate(
         [(top, bottom, output_height), (left, right, output_width)]
     ):
         size, dtype = x.shape[2 + i], start.dtype
-        step = b.div(b.sub(end, start) if shift else b.maximum(b.sub(end, start), 1), bins)
+        step = (end - start if shift else b.maximum(end - start, 1)) / bins
         count = b.constant(sampling_ratio, dtype) if sampling_ratio else b.apply(ops.Ceil(), step)
         number = counting(b, sampling_ratio or _most(b, count), dtype)
         divisor = b.maximum(count, 1)
         # A region with fewer samples than others repeats its last: a mean gives that no weight.
-        within = b.div(b.mul(b.add(b.minimum(number, b.sub(divisor, 1)), 0.5), step), divisor)
-        points = b.add(
-            b.add(start, b.mul(b.reshape(counting(b, bins, dtype), (bins, 1)), step)), within
-        )
-        counted = less(b, number if mode == "avg" else 0, count)
-        share = b.div(1, divisor) if mode == "avg" else b.constant(1, dtype)
-        share = b.where(b.apply(ops.And(), counted, is_within(b, points, size, margin=1)), share, 0)
+        within = (b.minimum(number, divisor - 1) + 0.5) * step / divisor
+        points = start + b.reshape(counting(b, bins, dtype), (bins, 1)) * step + within
+        counted = (number if mode == "avg" else 0) < count
+        share = 1 / divisor if mode == "avg" else b.constant(1, dtype)
+        share = b.where(counted & is_within(b, points, size, margin=1), share, 0)
         points, share = (b.reshape(each, (*points.shape, 1)) for each in (points, share))
         places, weights = taps_around(b, clamped(b, points, size), "linear")
-        axes.append(_over_bins(b, i, places, b.mul(weights, share)))
+        axes.append(_over_bins(b, i, places, weights * share))
     return _pooled(b, x, _images(b, x, batch_indices, rois.shape[0]), axes, mode)
 
 
@@ -126,19 +124,19 @@ def max_roi_pool(
     b.need.that(fits, f"expected two positive sizes, found {list(pooled_shape)}")
 
     def rounded(value: Value) -> Value:
-        size = floor(b, b.add(b.apply(ops.Abs(), value), 0.5))
-        return b.where(less(b, value, 0), b.apply(ops.Neg(), size), size)
+        size = floor(b, b.apply(ops.Abs(), value) + 0.5)
+        return b.where(value < 0, -size, size)
 
     images, *corners = _columns(b, x, rois, 5)
-    left, top, right, bottom = (rounded(b.mul(each, spatial_scale)) for each in corners)
+    left, top, right, bottom = (rounded(each * spatial_scale) for each in corners)
     axes = []
     for i, (start, last) in enumerate([(top, bottom), (left, right)]):
         bins, dtype = pooled_shape[i], start.dtype
-        step = b.div(b.maximum(b.add(b.sub(last, start), 1), 1), bins)
+        step = b.maximum(last - start + 1, 1) / bins
         number = b.reshape(counting(b, bins, dtype), (bins, 1))
-        edges = floor(b, b.mul(number, step)), b.apply(ops.Ceil(), b.mul(b.add(number, 1), step))
-        first, end = (clamped(b, b.add(edge, start), x.shape[2 + i] + 1) for edge in edges)
-        places = b.add(first, counting(b, _most(b, b.sub(end, first)), dtype))
-        filled = b.cast(less(b, first, end), dtype)
-        axes.append(_over_bins(b, i, b.minimum(places, b.sub(end, 1)), filled))
+        edges = floor(b, number * step), b.apply(ops.Ceil(), (number + 1) * step)
+        first, end = (clamped(b, edge + start, x.shape[2 + i] + 1) for edge in edges)
+        places = first + counting(b, _most(b, end - first), dtype)
+        filled = b.cast(first < end, dtype)
+        axes.append(_over_bins(b, i, b.minimum(places, end - 1), filled))
     return _pooled(b, x, _images(b, x, b.cast(images, I64), rois.shape[0]), axes, "max")

@@ -16,7 +16,7 @@ from plait.frontends.onnx.operators.registry import axes_of, lowers
 from plait.frontends.onnx.operators.unschemed import lowers_unschemed
 from plait.ir import F32, I64, Dim, Value, dims
 from plait.ops import Builder
-from plait.ops.resize import ALIGNMENTS, RADII, ROUNDINGS, Resize, as_real, less, working_type
+from plait.ops.resize import ALIGNMENTS, RADII, ROUNDINGS, Resize, as_real, working_type
 
 _EITHER = "expected either scales or sizes"
 _POLICIES = ("stretch", "not_larger", "not_smaller")
@@ -120,7 +120,7 @@ def _to_sizes(
     def ratio(n: Dim, d: Dim) -> Value:
         if n == d:
             return b.constant([1], F32)
-        return b.reshape(b.div(as_real(b, n, F32), as_real(b, d, F32)), (1,))
+        return b.reshape(as_real(b, n, F32) / as_real(b, d, F32), (1,))
 
     factors = list(map(ratio, new, old))
     if policy == "stretch":
@@ -142,9 +142,9 @@ def _by_scales(
 ) -> tuple[list[Dim], list[Value]]:
     if any(factor.scalar is None for factor in factors):
         scales = b.apply(ops.Concat(0), *factors)
-        exact = b.mul(b.cast(b.extents(old), F32), scales)
+        exact = b.cast(b.extents(old), F32) * scales
         # A scale that is not positive gives a size that is refused, and so does a huge one.
-        exact = b.where(less(b, 0, scales), b.minimum(exact, 2.0**62), -1)
+        exact = b.where(scales > 0, b.minimum(exact, 2.0**62), -1)
         return b.read_sizes(b.cast(b.apply(ops.Floor(), exact), I64)), factors
     new = []
     for size, factor in zip(old, factors, strict=True):

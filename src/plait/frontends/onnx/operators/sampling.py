@@ -49,10 +49,10 @@ def affine_grid(b: Builder, theta: Value, size: Value, *, align_corners: int = 0
     for axis, count, gain in zip(range(rank, 0, -1), space[::-1], gains, strict=True):
         b.need.at_most(0, count, "expected a size of at least {}, found {}")
         count = dims.maximum(count, 0)
-        twice = b.add(b.mul(positions(b, count, axis, rank + 2), 2), 0 if align_corners else 1)
+        twice = positions(b, count, axis, rank + 2) * 2 + (0 if align_corners else 1)
         steps = b.extents(dims.maximum(count - 1, 1) if align_corners else count)
-        points = b.sub(b.div(b.cast(twice, work.dtype), b.cast(steps, work.dtype)), 1)
-        grid = b.add(grid, b.mul(points, gain))
+        points = b.cast(twice, work.dtype) / b.cast(steps, work.dtype) - 1
+        grid = grid + points * gain
     return b.cast(grid, theta.dtype)
 
 
@@ -83,19 +83,17 @@ def deform_conv(
     axes = []
     for i, places in enumerate(tap_places(b, window, space)):
         moves = b.apply(ops.Slice(rank + 1, i, 1), offsets)
-        points = b.cast(b.sub(places, b.extents(window[i].before)), offsets.dtype)
-        points = b.add(b.reshape(moves, (images, *kernel_shape, *space)), points)
+        points = b.cast(places - b.extents(window[i].before), offsets.dtype)
+        points = b.reshape(moves, (images, *kernel_shape, *space)) + points
         points = b.reshape(points, (images, taps, pixels, 1))
         axes.append(zero_padded(b, points, x.shape[2 + i], "linear"))
     rows, shares = combine_taps(b, grouped, b.apply(ops.Iota(images)), axes)
     if mask:
-        shares = b.mul(
-            shares, b.reshape(widened_float(b, mask), (images, taps, pixels, *[1] * rank))
-        )
+        shares = shares * b.reshape(widened_float(b, mask), (images, taps, pixels, *[1] * rank))
     # With each pixel's taps laid out along an axis, the rest is an ordinary convolution.
     columns = channels_first(b, read_taps(b, grouped, rows, shares, 3), x)
     columns = b.reshape(columns, (batch, x.shape[1], taps, pixels))
     filters = b.reshape(filters, (*filters.shape[:2], taps, 1))
     y = b.apply(ops.Conv((ops.Sweep(taps), ops.Sweep(1)), group), columns, filters)
     y = b.reshape(y, (batch, outputs, *space))
-    return b.add(y, along_channels(b, bias, y)) if bias else y
+    return y + along_channels(b, bias, y) if bias else y

@@ -84,13 +84,13 @@ def range_(b: Builder, start: Value, limit: Value, delta: Value, *, stash_type: 
         first, end, step = (
             b.cast(v, max(dtype, F32, key=lambda t: t.itemsize)) for v in (first, end, step)
         )
-        steps = b.apply(ops.Ceil(), b.div(b.cast(b.sub(end, first), F64), b.cast(step, F64)))
-        finite = b.elementwise(ops.Less(), b.apply(ops.Abs(), steps), 2.0**62)
+        steps = b.apply(ops.Ceil(), b.cast(end - first, F64) / b.cast(step, F64))
+        finite = b.apply(ops.Abs(), steps) < 2.0**62
         (count,) = b.read_sizes(b.cast(b.where(finite, b.maximum(steps, 0), -1), I64))
         b.need.zero(dims.minimum(count, 0), "its length is not finite")
         count = dims.maximum(count, 0)
-    positions = b.mul(b.cast(b.apply(ops.Iota(count)), step.dtype), step)
-    return b.cast(positions if first.scalar == 0 else b.add(positions, first), dtype)
+    positions = b.cast(b.apply(ops.Iota(count)), step.dtype) * step
+    return b.cast(positions if first.scalar == 0 else positions + first, dtype)
 
 
 def _step_count(start: Dim, end: Dim, step: Dim) -> Dim:

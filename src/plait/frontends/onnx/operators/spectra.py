@@ -95,12 +95,12 @@ def stft(
         window = b.reshape(widened_float(b, window), (n,))
     if not (_has_basis(n) and isinstance(parts, int)):
         frames = _frames(b, work, n, stride)
-        frames = b.mul(frames, b.reshape(window, (n, 1))) if window else frames
+        frames = frames * b.reshape(window, (n, 1)) if window else frames
         return b.cast(_on_host(b, frames, n, 2, False, bool(onesided)), x.dtype)
     basis = _basis(n, parts, False, bool(onesided), work.dtype)
     bins = basis.shape[2]
     filters = b.constant(basis.reshape(n, parts, 2 * bins).T)
-    filters = b.mul(filters, window) if window else filters
+    filters = filters * window if window else filters
     y = b.apply(Precise(ops.Conv((ops.Sweep(n, stride),))), b.transpose_matrices(work), filters)
     return b.cast(b.reshape(b.transpose_matrices(y), (x.shape[0], y.shape[2], bins, 2)), x.dtype)
 
@@ -110,8 +110,8 @@ def _frames(b: Builder, x: Value, n: Dim, stride: int) -> Value:
     b.need.that(stride > 0, f"expected a positive step, found {stride}")
     b.need.at_most(n, x.shape[1], "a frame of {} samples is longer than the signal, which has {}")
     count = (x.shape[1] - n) // stride + 1
-    starts = b.mul(b.reshape(b.apply(ops.Iota(count)), (count, 1)), stride)
-    return b.apply(ops.Gather(1), x, b.add(starts, b.apply(ops.Iota(n))))
+    starts = b.reshape(b.apply(ops.Iota(count)), (count, 1)) * stride
+    return b.apply(ops.Gather(1), x, starts + b.apply(ops.Iota(n)))
 
 
 def _on_host(b: Builder, x: Value, n: Dim, axis: int, inverse: bool, onesided: bool) -> Value:

@@ -11,4 +11,4 @@ from plait.ops import Builder
 @lowers_unschemed("Erfc")
 def erfc(b: Builder, x: Value) -> Value:
     """From tf2onnx, for Keras's GELU. It is 1 - erf, so its error is absolute, not relative."""
-    return b.sub(1, b.apply(ops.Erf(), x))
+    return 1 - b.apply(ops.Erf(), x)

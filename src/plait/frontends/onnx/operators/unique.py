@@ -31,9 +31,9 @@ def unique(b: Builder, x: Value, *, axis: int | None = None, sorted: int = 1) ->
     is_first = _opens_run(b, b.apply(ops.Gather(1), keys, order))
     starts = nonzero(b, is_first)
     ends = b.apply(ops.Concat(0), starts, b.extents([length]))
-    counts = b.sub(b.apply(ops.Slice(0, 1, starts.shape[0]), ends), starts)
+    counts = b.apply(ops.Slice(0, 1, starts.shape[0]), ends) - starts
     firsts = _take(b, order, starts)
-    runs = b.sub(b.apply(Cumulative(0, ops.Add()), b.cast(is_first, I64)), 1)
+    runs = b.apply(Cumulative(0, ops.Add()), b.cast(is_first, I64)) - 1
     inverse = _take(b, runs, _inverted(b, order))
     if not sorted:
         arrival = _sorting(b, firsts)
@@ -49,7 +49,7 @@ def _lexical_order(b: Builder, keys: Value) -> Value:
         return _sorting(b, flat(b, keys))
 
     def refine(b: Builder, turn: Value, order: Value) -> Iteration:
-        row = _take(b, keys, b.sub(b.extents(width - 1), turn))
+        row = _take(b, keys, b.extents(width - 1) - turn)
         return Iteration([_take(b, order, _sorting(b, _take(b, row, order)))])
 
     (order,), _ = loop(b, width, [positions(b, length)], refine)
@@ -60,13 +60,13 @@ def _opens_run(b: Builder, keys: Value) -> Value:
     """Whether each column is the first, or differs from the one before it."""
     length = keys.shape[1]
     place = positions(b, length)
-    earlier = b.apply(ops.Gather(1), keys, b.maximum(b.sub(place, 1), 0))
+    earlier = b.apply(ops.Gather(1), keys, b.maximum(place - 1, 0))
     same = b.apply(ops.Equal(), keys, earlier)
     if keys.dtype.kind == "f":
         nans = (b.apply(ops.IsNaN(), side) for side in (keys, earlier))
-        same = b.apply(ops.Or(), same, b.apply(ops.And(), *nans))
-    differs = b.apply(ops.ReduceMax((0,)), b.cast(b.apply(ops.Not(), same), _BYTE))
-    return b.apply(ops.Or(), b.cast(flat(b, differs), BOOL), b.elementwise(ops.Equal(), place, 0))
+        same = same | b.apply(ops.And(), *nans)
+    differs = b.apply(ops.ReduceMax((0,)), b.cast(~same, _BYTE))
+    return b.cast(flat(b, differs), BOOL) | b.elementwise(ops.Equal(), place, 0)
 
 
 def _take(b: Builder, x: Value, indices: Value) -> Value:

@@ -75,7 +75,7 @@ def conv(
         b, x, filter_shape(filters, kernel_shape), strides, dilations, pads, auto_pad
     )
     y = b.apply(ops.Conv(window, group), x, filters)
-    return b.add(y, along_channels(b, bias, y)) if bias else y
+    return y + along_channels(b, bias, y) if bias else y
 
 
 @lowers("ConvTranspose")
@@ -115,7 +115,7 @@ def conv_transpose(
             after = total - before
         window.append(replace(sweep, before=before, after=after - extras[i]))
     y = b.apply(ConvTranspose(tuple(window), group), x, filters_by_output(b, filters, group))
-    return b.add(y, along_channels(b, bias, y)) if bias else y
+    return y + along_channels(b, bias, y) if bias else y
 
 
 @lowers("Col2Im")
@@ -154,10 +154,10 @@ def tap_places(b: Builder, window: Sequence[Sweep], counts: Sequence[Dim]) -> li
 
     def steps(count: Dim, step: int, axis: int) -> Value:
         shape = (count if i == axis else 1 for i in range(2 * len(window)))
-        return b.reshape(b.mul(b.apply(ops.Iota(count)), step), shape)
+        return b.reshape(b.apply(ops.Iota(count)) * step, shape)
 
     return [
-        b.add(steps(sweep.size, sweep.dilation, i), steps(count, sweep.stride, len(window) + i))
+        steps(sweep.size, sweep.dilation, i) + steps(count, sweep.stride, len(window) + i)
         for i, (sweep, count) in enumerate(zip(window, counts, strict=True))
     ]
 
@@ -168,5 +168,5 @@ def flat_places(
     """[*taps, *counts]: the taps' row-major positions in a padded input of these sizes."""
     places = b.constant(0, I64)
     for extent, along in zip(padded, tap_places(b, window, counts), strict=True):
-        places = b.add(b.mul(places, b.extents(extent)), along)
+        places = places * b.extents(extent) + along
     return places

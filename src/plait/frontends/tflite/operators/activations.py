@@ -55,26 +55,26 @@ def gelu(op: Operation) -> Value:
 @plain("ELU")
 def elu(op: Operation) -> Value:
     b, x = op.b, _floats(op)
-    return b.where(b.elementwise(ops.Less(), x, 0), b.apply(Expm1(), x), x)
+    return b.where(x < 0, b.apply(Expm1(), x), x)
 
 
 @plain("LEAKY_RELU", "PRELU")
 def leaky_relu(op: Operation) -> Value:
     b, x = op.b, _floats(op)
     slope = op.input(1) if op.type == "PRELU" else op.options.alpha
-    return b.where(b.elementwise(ops.Less(), x, 0), b.mul(x, slope), x)
+    return b.where(x < 0, x * slope, x)
 
 
 @plain("HARD_SWISH")
 def hard_swish(op: Operation) -> Value:
     b, x = op.b, _floats(op)
-    return b.mul(b.mul(x, clamped(b, b.add(x, 3), 0, 6)), 1 / 6)
+    return x * clamped(b, x + 3, 0, 6) * (1 / 6)
 
 
 @plain("SOFTMAX")
 def softmax(op: Operation) -> Value:
     b, x, beta = op.b, _floats(op), op.options.beta
-    return b.apply(ops.Softmax(_last_axis(op)), x if beta == 1 else b.mul(x, beta))
+    return b.apply(ops.Softmax(_last_axis(op)), x if beta == 1 else x * beta)
 
 
 @plain("LOG_SOFTMAX")
@@ -85,8 +85,8 @@ def log_softmax(op: Operation) -> Value:
 @plain("L2_NORMALIZATION")
 def l2_normalization(op: Operation) -> Value:
     b, x = op.b, _floats(op)
-    norm = b.sqrt(b.apply(ops.ReduceSum((_last_axis(op),)), b.mul(x, x)))
-    return activated(op, b.div(x, b.maximum(norm, _SMALLEST_NORM)))
+    norm = b.sqrt(b.apply(ops.ReduceSum((_last_axis(op),)), x * x))
+    return activated(op, x / b.maximum(norm, _SMALLEST_NORM))
 
 
 @plain("LOCAL_RESPONSE_NORMALIZATION")
@@ -95,12 +95,12 @@ def local_response_normalization(op: Operation) -> Value:
     b, x, options = op.b, _floats(op), op.options
     channels, radius = x.shape[_last_axis(op)], options.radius
     radius = min(radius, channels) if isinstance(channels, int) else radius
-    squares = b.reshape(b.mul(x, x), (1, math.prod(x.shape[:-1]), channels))
+    squares = b.reshape(x * x, (1, math.prod(x.shape[:-1]), channels))
     padded = b.apply(ops.Pad((0, 0, radius), (0, 0, radius)), squares, b.constant(0, x.dtype))
     size = 2 * radius + 1
     means = b.reshape(b.apply(ops.AveragePool((ops.Sweep(size),)), padded), x.shape)
-    base = b.add(b.mul(means, options.alpha * size), options.bias)
-    return b.mul(x, b.elementwise(ops.Pow(), base, -options.beta))
+    base = means * (options.alpha * size) + options.bias
+    return x * b.elementwise(ops.Pow(), base, -options.beta)
 
 
 @plain("FAKE_QUANT")
@@ -115,8 +115,8 @@ def fake_quant(op: Operation) -> Value:
         zero = np.floor(np.clip(first - low / step, first, last) + 0.5)
         low, high, inverse = (first - zero) * step, (last - zero) * step, 1 / step
     b.need.that(0 < float(step) < math.inf, f"{options.min} to {options.max} is no range")
-    steps = b.mul(b.sub(clamped(b, x, float(low), float(high)), float(low)), float(inverse))
-    return b.add(b.mul(b.apply(ops.Floor(), b.add(steps, 0.5)), float(step)), float(low))
+    steps = (clamped(b, x, float(low), float(high)) - float(low)) * float(inverse)
+    return b.apply(ops.Floor(), steps + 0.5) * float(step) + float(low)
 
 
 @plain("DEQUANTIZE")

@@ -65,36 +65,36 @@ def binary_with_activation(op: Operation) -> Value:
 
 @plain("NOT_EQUAL")
 def not_equal(op: Operation) -> Value:
-    return op.b.apply(ops.Not(), op.b.apply(ops.Equal(), op.input(0), op.input(1)))
+    return ~op.b.apply(ops.Equal(), op.input(0), op.input(1))
 
 
 @plain("ADD_N")
 def add_n(op: Operation) -> Value:
     total, *rest = op.inputs
     for term in rest:
-        total = op.b.add(total, term)
+        total = total + term
     return total
 
 
 @plain("SQUARE")
 def square(op: Operation) -> Value:
-    return op.b.mul(op.input(0), op.input(0))
+    return op.input(0) * op.input(0)
 
 
 @plain("SQUARED_DIFFERENCE")
 def squared_difference(op: Operation) -> Value:
-    difference = op.b.sub(op.input(0), op.input(1))
-    return op.b.mul(difference, difference)
+    difference = op.input(0) - op.input(1)
+    return difference * difference
 
 
 @plain("RSQRT")
 def rsqrt(op: Operation) -> Value:
-    return op.b.div(1, op.b.sqrt(op.input(0)))
+    return 1 / op.b.sqrt(op.input(0))
 
 
 @plain("DIV")
 def divide(op: Operation) -> Value:
-    return activated(op, op.b.div(op.input(0), checked_divisor(op.b, op.input(1))))
+    return activated(op, op.input(0) / checked_divisor(op.b, op.input(1)))
 
 
 @plain("FLOOR_MOD")
@@ -106,16 +106,16 @@ def floor_mod(op: Operation) -> Value:
 def floor_div(op: Operation) -> Value:
     b, x, y = op.b, op.input(0), checked_divisor(op.b, op.input(1))
     if elements.kind(x.dtype) == "f":
-        return b.apply(ops.Floor(), b.div(x, y))
+        return b.apply(ops.Floor(), x / y)
     # Taking the remainder from x first could overflow.
     agree = b.apply(ops.Equal(), *(b.apply(Mod(floored), x, y) for floored in (True, False)))
-    return b.where(agree, b.div(x, y), b.sub(b.div(x, y), 1))
+    return b.where(agree, x / y, x / y - 1)
 
 
 @plain("SIGN")
 def sign(op: Operation) -> Value:
     b, x = op.b, op.input(0)
-    return b.where(_less(b, 0, x), 1, b.where(_less(b, x, 0), b.cast(b.constant(-1), x.dtype), x))
+    return b.where(x > 0, 1, b.where(x < 0, b.cast(b.constant(-1), x.dtype), x))
 
 
 @plain("ATAN2")
@@ -124,12 +124,10 @@ def atan2(op: Operation) -> Value:
     b.need.kind("f", y.type, x.type)
     rise, run = b.apply(ops.Abs(), y), b.apply(ops.Abs(), x)
     # Two zeros, or two infinities, have no quotient.
-    slope = b.where(
-        b.apply(ops.Equal(), rise, run), b.cast(_less(b, 0, run), x.dtype), b.div(rise, run)
-    )
+    slope = b.where(b.apply(ops.Equal(), rise, run), b.cast(run > 0, x.dtype), rise / run)
     angle = b.apply(Trigonometric("atan"), slope)
-    angle = b.where(_has_sign_bit(b, x), b.sub(math.pi, angle), angle)
-    return b.where(_has_sign_bit(b, y), b.apply(ops.Neg(), angle), angle)
+    angle = b.where(_has_sign_bit(b, x), math.pi - angle, angle)
+    return b.where(_has_sign_bit(b, y), -angle, angle)
 
 
 @plain("RIGHT_SHIFT")
@@ -176,9 +174,5 @@ def bitcast(op: Operation) -> Value:
     return b.apply(BitCast(dtype), b.cast(bits, elements.bits(dtype)))
 
 
-def _less(b: Builder, x: Value | float, y: Value | float) -> Value:
-    return b.elementwise(ops.Less(), x, y)
-
-
 def _has_sign_bit(b: Builder, x: Value) -> Value:
-    return b.apply(ops.Or(), _less(b, x, 0), _less(b, b.div(1, x), 0))
+    return (x < 0) | (1 / x < 0)

@@ -70,23 +70,23 @@ def _real(op: Operation, index: int, rank: int) -> Value:
     if quantisation is None or quantisation.is_per_channel:
         b.need.kind("f", x.type)
         return b.cast(x, F32)
-    steps = b.sub(b.cast(x, F32), quantisation.zero_points.item())
-    return b.mul(steps, quantisation.scales.item())
+    steps = b.cast(x, F32) - quantisation.zero_points.item()
+    return steps * float(quantisation.scales.item())
 
 
 def _decoded(b: Builder, codes: Value, anchors: Value, settings: _Settings) -> Value:
     """Corners, from centres and sizes that are relative to the anchors'."""
     scales = [settings.y_scale, settings.x_scale, settings.h_scale, settings.w_scale]
-    shift, growth = pieces(b, b.div(cut(b, codes, 1, 0, 4), b.constant(scales, F32)), 1, [2, 2])
+    shift, growth = pieces(b, cut(b, codes, 1, 0, 4) / b.constant(scales, F32), 1, [2, 2])
     place, size = pieces(b, anchors, 1, [2, 2])
-    centre, half = b.add(b.mul(shift, size), place), b.mul(b.mul(b.exp(growth), 0.5), size)
-    return b.apply(ops.Concat(1), b.sub(centre, half), b.add(centre, half))
+    centre, half = shift * size + place, b.exp(growth) * 0.5 * size
+    return b.apply(ops.Concat(1), centre - half, centre + half)
 
 
 def _kept(b: Builder, boxes: Value, scores: Value, limit: Dim, settings: _Settings) -> Value:
     """For each row of scores, the numbers of its best boxes, and then -1s."""
     # A score may equal the threshold, which the op's own floor would not allow.
-    passes = b.elementwise(ops.LessEqual(), settings.nms_score_threshold, scores)
+    passes = settings.nms_score_threshold <= scores
     scores = b.reshape(b.where(passes, scores, math.nan), (1, *scores.shape))
     overlap = b.constant(settings.nms_iou_threshold, F32)
     kept = b.apply(Suppress(limit), b.reshape(boxes, (1, *boxes.shape)), scores, overlap)
@@ -113,12 +113,12 @@ def _regular(b: Builder, boxes: Value, scores: Value, settings: _Settings) -> _D
     by_class = b.transpose_matrices(scores)
     kept = _kept(b, boxes, by_class, each, settings)
     found = b.apply(GatherElements(1), by_class, kept)
-    found = b.where(b.elementwise(ops.Less(), kept, 0), -math.inf, found)
+    found = b.where(kept < 0, -math.inf, found)
     kept, found = (b.reshape(x, (x.type.size, 1)) for x in (kept, found))
     count = dims.minimum(settings.max_detections, found.shape[0])
     order = b.apply(ArgSort(0, count, descending=True), found)
     kept, found = (b.apply(GatherElements(0), x, order) for x in (kept, found))
-    return _Detections(kept, b.div(order, each), found)
+    return _Detections(kept, order / each, found)
 
 
 @on_stored("TFLite_Detection_PostProcess")
@@ -144,8 +144,8 @@ def detection_post_process(op: Operation) -> list[Value]:
     kept, classes, scores = (
         b.reshape(b.apply(padding, x, b.constant(-1, x.dtype)), (1, most * each)) for x in found
     )
-    used = b.elementwise(ops.LessEqual(), 0, kept)
-    firsts = b.elementwise(ops.LessEqual(), 0, cut(b, found.boxes, 1, 0, 1))
+    used = kept >= 0
+    firsts = cut(b, found.boxes, 1, 0, 1) >= 0
     return [
         b.where(b.reshape(used, (*used.shape, 1)), b.apply(ops.Gather(0), boxes, kept), 0),
         b.where(used, b.cast(classes, F32), 0),
@@ -166,12 +166,12 @@ def non_max_suppression(op: Operation) -> list[Value]:
     ordered = b.apply(ops.Concat(2), b.minimum(*corners), b.maximum(*corners))
     overlap, floor = (b.reshape(op.input(index), ()) for index in (3, 4))
     # Here boxes overlap at the threshold itself, so it moves down by one rounding.
-    overlap = b.mul(overlap, 1 - 2**-24)
+    overlap = overlap * (1 - 2**-24)
     kept = b.apply(
         Suppress(limit), ordered, b.reshape(scores, (1, 1, *scores.shape)), overlap, floor
     )
     kept = b.reshape(kept, (limit,))
-    used = b.elementwise(ops.LessEqual(), 0, kept)
+    used = kept >= 0
     numbers = b.cast(b.maximum(kept, 0), I32)
     count = b.reshape(b.apply(ops.ReduceSum((0,)), b.cast(used, I32)), ())
     if not with_scores:

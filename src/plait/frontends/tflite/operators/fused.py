@@ -49,4 +49,4 @@ def along(b: Builder, vector: Value, x: Value, axis: int) -> Value:
 
 
 def biased(b: Builder, x: Value, bias: Value | None, axis: int = -1) -> Value:
-    return x if bias is None else b.add(x, along(b, bias, x, axis))
+    return x if bias is None else x + along(b, bias, x, axis)

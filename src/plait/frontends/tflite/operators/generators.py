@@ -52,11 +52,11 @@ def range_(op: Operation) -> Value:
         count = dims.ceil_div(last - first if stride > 0 else first - last, abs(stride))
     else:
         real = start.dtype if start.dtype.kind == "f" else F64
-        steps = b.apply(ops.Ceil(), b.div(b.cast(b.sub(limit, start), real), b.cast(step, real)))
+        steps = b.apply(ops.Ceil(), b.cast(limit - start, real) / b.cast(step, real))
         b.need.that(math.isfinite(steps.scalar or 0), "it has no end")
         (count,) = b.read_sizes(b.cast(steps, I64))
     b.need.at_most(0, count, "expected at least {} elements, found {}")
-    return b.add(b.mul(b.cast(b.apply(ops.Iota(count)), start.dtype), step), start)
+    return b.cast(b.apply(ops.Iota(count)), start.dtype) * step + start
 
 
 @plain("ONE_HOT")
@@ -99,5 +99,5 @@ def bucketize(op: Operation) -> Value:
     b, x = op.b, op.input(0)
     x = x if x.dtype.kind == "f" else b.cast(x, F32)
     boundaries = b.constant(op.options.boundaries, x.dtype)
-    reached = b.apply(ops.Not(), b.apply(ops.Less(), b.unsqueeze(x, x.rank), boundaries))
+    reached = ~(b.unsqueeze(x, x.rank) < boundaries)
     return b.reshape(b.apply(ops.ReduceSum((x.rank,)), b.cast(reached, I32)), x.shape)

@@ -32,7 +32,7 @@ def from_the_front(b: Builder, indices: Value, sizes: Sequence[Dim] | Dim) -> Va
     if indices.data is not None and (indices.data >= 0).all():
         return b.constant(indices.data, I64)
     indices = b.cast(indices, I64)
-    return b.where(b.elementwise(ops.Less(), indices, 0), b.sub(indices, b.extents(sizes)), indices)
+    return b.where(indices < 0, indices - b.extents(sizes), indices)
 
 
 def _addresses(b: Builder, x: Value, indices: Value) -> Value:
@@ -117,7 +117,7 @@ def dynamic_update_slice(op: Operation) -> Value:
     starts = b.minimum(b.maximum(b.cast(starts, I64), 0), b.extents(room))
     grid = (*update.shape[:depth], 1)
     columns = (b.apply(ops.Expand(grid), positions_along(b, grid, axis)) for axis in range(depth))
-    places = b.add(b.apply(ops.Concat(depth), *columns), b.apply(ops.Slice(0, 0, depth), starts))
+    places = b.apply(ops.Concat(depth), *columns) + b.apply(ops.Slice(0, 0, depth), starts)
     return b.apply(ScatterND(), x, places, update)
 
 
@@ -144,7 +144,7 @@ def unsorted_segments(op: Operation) -> Value:
     limits = np.finfo(x.dtype) if x.dtype.kind == "f" else np.iinfo(x.dtype)
     neutral = {"SUM": 0, "PROD": 1, "MIN": limits.max, "MAX": limits.min}[op.type.split("_")[-1]]
     start = filled(b, b.constant(neutral, x.dtype), (count + 1, *x.shape[ids.rank :]))
-    places = b.unsqueeze(b.maximum(b.add(b.cast(ids, I64), 1), 0), ids.rank)
+    places = b.unsqueeze(b.maximum(b.cast(ids, I64) + 1, 0), ids.rank)
     y = b.apply(ScatterND(combine=_SEGMENTS[op.type]), start, places, x)
     return b.apply(ops.Slice(0, 1, count), y)
 
@@ -157,7 +157,7 @@ def reverse_sequence(op: Operation) -> Value:
     b.need.kind("i", lengths.type)
     lengths = b.reshape(b.cast(lengths, I64), (x.shape[batch], *[1] * (x.rank - batch - 1)))
     steps = positions_along(b, x.shape, time)
-    places = b.where(b.apply(ops.Less(), steps, lengths), b.sub(b.sub(lengths, 1), steps), steps)
+    places = b.where(steps < lengths, lengths - 1 - steps, steps)
     return b.apply(GatherElements(time), x, b.apply(ops.Expand(x.shape), places))
 
 
@@ -165,7 +165,7 @@ def reverse_sequence(op: Operation) -> Value:
 def where(op: Operation) -> Value:
     """The coordinates of the elements that are not zero."""
     b, x = op.b, op.input(0)
-    mask = x if x.dtype.kind == "b" else b.apply(ops.Not(), b.elementwise(ops.Equal(), x, 0))
+    mask = x if x.dtype.kind == "b" else ~b.elementwise(ops.Equal(), x, 0)
     places = b.unsqueeze(nonzero(b, mask), 1)
     strides = [dims.product(x.shape[axis + 1 :]) for axis in range(x.rank)]
-    return b.apply(Mod(floored=False), b.div(places, b.extents(strides)), b.extents(x.shape))
+    return b.apply(Mod(floored=False), places / b.extents(strides), b.extents(x.shape))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from plait import ops
 from plait.frontends.tflite.operation import Operation
 from plait.frontends.tflite.operators.fused import activated, biased
 from plait.frontends.tflite.registry import plain
@@ -43,7 +42,7 @@ def batch_operands(op: Operation) -> tuple[Value, Value]:
 def fully_connected(op: Operation) -> Value:
     b, (x, weights, shape) = op.b, dense_operands(op)
     b.need.kind("f", x.type, weights.type)
-    y = biased(b, b.apply(ops.MatMul(), x, weights), op.optional(2))
+    y = biased(b, x @ weights, op.optional(2))
     return b.reshape(activated(op, y), shape)
 
 
@@ -51,4 +50,4 @@ def fully_connected(op: Operation) -> Value:
 def batch_matmul(op: Operation) -> Value:
     x, y = batch_operands(op)
     op.b.need.kind("f", x.type, y.type)
-    return op.b.apply(ops.MatMul(), x, y)
+    return x @ y

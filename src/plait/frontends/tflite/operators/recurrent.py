@@ -38,7 +38,7 @@ def float_product(op: Operation, b: Builder, x: Value, indices: Sequence[int]) -
     b.need.kind("f", x.type)
     # The outer builder keeps the weights' layout out of a loop's body.
     weights = op.b.apply(ops.Concat(0), *(op.input(index, 2) for index in indices))
-    return b.apply(ops.MatMul(), x, op.b.transpose_matrices(weights))
+    return x @ op.b.transpose_matrices(weights)
 
 
 def state_of(op: Operation, index: int, batch: Dim, width: Dim) -> Value:
@@ -89,7 +89,7 @@ def rnn_layer(op: Operation, first: int = 1, product: Product = float_product) -
     """Its inputs are the weights, the recurrent weights, the bias and the state."""
 
     def step(b: Builder, projected: Value, hidden: Value) -> list[Value]:
-        return [squashed(op, b, b.add(projected, product(op, b, hidden, [first + 1])))]
+        return [squashed(op, b, projected + product(op, b, hidden, [first + 1]))]
 
     def layer(x: Value) -> Value:
         projected = biased(op.b, product(op, op.b, x, [first]), op.input(first + 2))
@@ -113,26 +113,26 @@ def lstm_layer(op: Operation, at: LstmInputs, product: Product = float_product) 
         indices = [first + 4 + gate for gate in gates]
         if not getattr(options, "diagonal_recurrent_tensors", False):
             return product(op, b, hidden, indices)
-        terms = (b.mul(hidden, along(b, op.input(index), hidden, 1)) for index in indices)
+        terms = (hidden * along(b, op.input(index), hidden, 1) for index in indices)
         return b.apply(ops.Concat(1), *terms)
 
     def completed(b: Builder, gate: int, total: Value, cell: Value) -> Value:
         if peephole := peepholes.get(gate):
-            total = b.add(total, b.mul(cell, along(b, peephole, cell, 1)))
+            total = total + cell * along(b, peephole, cell, 1)
         if at.norms and (scale := op.optional(at.norms + gate)):
             total = b.apply(ops.LayerNorm((1,), _NORM_EPSILON), total)
-            total = b.mul(total, along(b, scale, total, 1))
+            total = total * along(b, scale, total, 1)
         total = biased(b, total, op.input(first + 11 + gate))
         return squashed(op, b, total) if gate == 2 else b.apply(ops.Sigmoid(), total)
 
     def step(b: Builder, projected: Value, hidden: Value, cell: Value) -> list[Value]:
-        parts = pieces(b, b.add(projected, recurrence(b, hidden)), 1, [cells] * len(gates))
+        parts = pieces(b, projected + recurrence(b, hidden), 1, [cells] * len(gates))
         totals = dict(zip(gates, parts, strict=True))
         forget = completed(b, 1, totals[1], cell)
-        admit = completed(b, 0, totals[0], cell) if 0 in gates else b.sub(1, forget)
-        cell = b.add(b.mul(forget, cell), b.mul(admit, completed(b, 2, totals[2], cell)))
+        admit = completed(b, 0, totals[0], cell) if 0 in gates else 1 - forget
+        cell = forget * cell + admit * completed(b, 2, totals[2], cell)
         cell = _clipped(b, cell, options.cell_clip)
-        hidden = b.mul(completed(b, 3, totals[3], cell), squashed(op, b, cell))
+        hidden = completed(b, 3, totals[3], cell) * squashed(op, b, cell)
         if projection:
             hidden = biased(b, product(op, b, hidden, [first + 15]), op.optional(first + 16))
             hidden = _clipped(b, hidden, options.proj_clip)
@@ -179,7 +179,7 @@ def svdf_sums(op: Operation, newest: Value, weights: Value) -> Value:
     history = b.reshape(state_of(op, 4, batch, filters * memory), (batch, filters, memory))
     history = b.apply(ops.Concat(2), cut(b, history, 2, 1, memory - 1), b.unsqueeze(newest, 2))
     op.assign(4, history)
-    terms = b.mul(b.cast(history, weights.dtype), weights)
+    terms = b.cast(history, weights.dtype) * weights
     units = b.reshape(terms, (batch, filters // rank, rank * memory))
     return biased(b, b.squeeze(b.apply(ops.ReduceSum((2,)), units), 2), op.optional(3))
 

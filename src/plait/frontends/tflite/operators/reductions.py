@@ -45,7 +45,7 @@ def mean(op: Operation) -> Value:
     if elements.kind(x.dtype) == "f":
         return reduced(op, ops.ReduceMean, x)
     count = b.extents(dims.product(x.shape[axis] for axis in reduced_axes(op)))
-    return b.cast(b.div(reduced(op, ops.ReduceSum, b.cast(x, I64)), count), x.dtype)
+    return b.cast(reduced(op, ops.ReduceSum, b.cast(x, I64)) / count, x.dtype)
 
 
 @plain("REDUCE_ANY", "REDUCE_ALL")
@@ -53,7 +53,7 @@ def any_or_all(op: Operation) -> Value:
     b, x = op.b, op.input(0)
     b.need.kind("b", x.type)
     if op.type == "REDUCE_ANY":
-        return b.elementwise(ops.Less(), 0, reduced(op, ops.ReduceMax, b.cast(x, I32)))
+        return reduced(op, ops.ReduceMax, b.cast(x, I32)) > 0
     return b.cast(reduced(op, ops.ReduceMin, b.cast(x, I32)), BOOL)
 
 

@@ -26,7 +26,7 @@ def resize_bilinear(op: Operation) -> Value:
     b, x, options, pairs = op.b, op.input(0), op.options, old_and_new_sizes(op)
     alignment = "half_pixel" if options.half_pixel_centers else "asymmetric"
     old, new = zip(*pairs, strict=True)
-    scales = b.div(b.cast(b.extents(new), F32), b.cast(b.extents(old), F32))
+    scales = b.cast(b.extents(new), F32) / b.cast(b.extents(old), F32)
     resize = Resize(_AXES, new, "linear", "align_corners" if options.align_corners else alignment)
     return b.apply(resize, x, scales)
 
@@ -37,13 +37,11 @@ def resize_nearest_neighbor(op: Operation) -> Value:
     b, options, tables = op.b, op.options, []
     for old, new in old_and_new_sizes(op):
         ends = dims.minimum(new - 1, 1) if options.align_corners else 0
-        scale = b.div(as_real(b, old - ends, F32), as_real(b, new - ends, F32))
-        places = b.mul(
-            b.add(counting(b, new, F32), 0.5 if options.half_pixel_centers else 0), scale
-        )
+        scale = as_real(b, old - ends, F32) / as_real(b, new - ends, F32)
+        places = (counting(b, new, F32) + (0.5 if options.half_pixel_centers else 0)) * scale
         whole = b.apply(ops.Floor(), places)
         if options.align_corners:
-            rounds_up = b.elementwise(ops.LessEqual(), 0.5, b.sub(places, whole))
-            whole = b.add(whole, b.cast(rounds_up, F32))
+            rounds_up = places - whole >= 0.5
+            whole = whole + b.cast(rounds_up, F32)
         tables.append(b.reshape(b.cast(whole, I64), (new, 1)))
     return b.apply(Resample(_AXES), op.input(0), *tables)

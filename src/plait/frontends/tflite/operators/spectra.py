@@ -26,7 +26,7 @@ _PRODUCT = Precise(ops.MatMul())
 
 def _joined(b: Builder, real: Value, imaginary: Value) -> Value:
     low, high = (b.cast(b.apply(BitCast(_HALF), x), _WHOLE) for x in (real, imaginary))
-    return b.apply(ops.Or(), low, b.elementwise(Shift(left=True), high, 32))
+    return low | b.elementwise(Shift(left=True), high, 32)
 
 
 def _parts(op: Operation) -> list[Value]:
@@ -38,9 +38,9 @@ def _parts(op: Operation) -> list[Value]:
 
 def _basis(b: Builder, rows: Dim, columns: Dim, length: int) -> list[Value]:
     """The real and imaginary parts of exp(-2 pi i row column / length)."""
-    products = b.mul(b.reshape(b.apply(ops.Iota(rows)), (rows, 1)), b.apply(ops.Iota(columns)))
+    products = b.reshape(b.apply(ops.Iota(rows)), (rows, 1)) * b.apply(ops.Iota(columns))
     turns = b.cast(b.elementwise(Mod(floored=False), products, length), F64)
-    angles = b.mul(turns, -2 * math.pi / length)
+    angles = turns * (-2 * math.pi / length)
     return [b.cast(b.apply(function, angles), F32) for function in (ops.Cos(), ops.Sin())]
 
 
@@ -58,7 +58,7 @@ def rfft2d(op: Operation) -> Value:
     if height > 1 or x.shape[-2] != 1:
         down = _basis(b, height, x.shape[-2], height)
         (cr, ci), (sr, si) = ([b.apply(_PRODUCT, m, y) for y in (real, imaginary)] for m in down)
-        real, imaginary = b.sub(cr, si), b.add(ci, sr)
+        real, imaginary = cr - si, ci + sr
     return _joined(b, real, imaginary)
 
 
@@ -82,4 +82,4 @@ def cast(op: Operation) -> Value:
 def magnitude(op: Operation) -> Value:
     b = op.b
     real, imaginary = (b.cast(x, F64) for x in _parts(op))  # In which no square overflows.
-    return b.cast(b.sqrt(b.add(b.mul(real, real), b.mul(imaginary, imaginary))), F32)
+    return b.cast(b.sqrt(real * real + imaginary * imaginary), F32)

@@ -147,4 +147,4 @@ def max_pool(op: Operation) -> Value:
 @plain("L2_POOL_2D")
 def l2_pool(op: Operation) -> Value:
     b, (x, window) = op.b, pool_of(op)
-    return finished(op, b.sqrt(b.apply(ops.AveragePool(window), b.mul(x, x))))
+    return finished(op, b.sqrt(b.apply(ops.AveragePool(window), x * x)))

@@ -49,12 +49,12 @@ def leaky_relu(op: Operation) -> Value:
     steps = source.steps(b, op.input(0))
     if op.type == "PRELU":
         slopes = Coding.of(op.tensor(1), BYTES)  # Under int16 too.
-        leaked, slope = b.mul(steps, slopes.steps(b, op.input(1))), slopes.scale
+        leaked, slope = steps * slopes.steps(b, op.input(1)), slopes.scale
     else:
         leaked, slope = steps, np.float32(op.options.alpha)
     below = scaled(b, leaked, source.multiplier_to(result, slope))
     above = scaled(b, steps, source.multiplier_to(result), signed=False)
-    return result.stored(b, b.where(b.elementwise(ops.Less(), steps, 0), below, above))
+    return result.stored(b, b.where(steps < 0, below, above))
 
 
 def _tabulated(op: Operation, curve: Callable[[Array], Array]) -> Value:
@@ -94,4 +94,4 @@ def root(op: Operation) -> Value:
     b, (source, result) = op.b, codings(op, 1, BYTES)
     roots = np.sqrt(np.arange(source.highest - source.zero, -1, -1) * float(source.scale))
     table = b.constant(result.nearest(roots if op.type == "SQRT" else 1 / roots))
-    return b.apply(ops.Gather(0), table, b.sub(source.highest, b.cast(op.input(0), I32)))
+    return b.apply(ops.Gather(0), table, source.highest - b.cast(op.input(0), I32))

@@ -16,10 +16,8 @@ def _widened(op: Operation, index: int, coding: Coding, bits: int, ratio: float)
     """An input's steps times 2**bits, and then times the ratio."""
     b, steps = op.b, coding.steps(op.b, op.input(index))
     if ratio == 0.5 and bits:
-        return b.mul(steps, 1 << bits - 1)
-    return scaled(
-        b, b.mul(steps, 1 << bits), Multiplier.of(ratio), signed=coding.zero > coding.lowest
-    )
+        return steps * (1 << bits - 1)
+    return scaled(b, steps * (1 << bits), Multiplier.of(ratio), signed=coding.zero > coding.lowest)
 
 
 def _in_one_scale(op: Operation, bits: int) -> tuple[Value, Value, float]:
@@ -58,8 +56,8 @@ def add(op: Operation) -> Value:
 def squared_difference(op: Operation) -> Value:
     b, result = op.b, Coding.of(op.result(), BYTES)
     x, y, step = _in_one_scale(op, 7)
-    difference, by = b.sub(x, y), Multiplier.of(step * step / float(result.scale))
-    return result.rescaled(b, b.mul(difference, difference), by)
+    difference, by = x - y, Multiplier.of(step * step / float(result.scale))
+    return result.rescaled(b, difference * difference, by)
 
 
 @quantised("MUL")
@@ -68,7 +66,7 @@ def mul(op: Operation) -> Value:
         op.b,
         (Coding.of(t) for t in (op.tensor(0), op.tensor(1), op.result())),
     )
-    product = b.mul(first.steps(b, op.input(0)), second.steps(b, op.input(1)))
+    product = first.steps(b, op.input(0)) * second.steps(b, op.input(1))
     by = first.multiplier_to(result, second.scale)
     return result.rescaled(b, product, by, activation_range(op))
 
@@ -77,8 +75,8 @@ def mul(op: Operation) -> Value:
 def div(op: Operation) -> Value:
     """Within a step of the kernel's reciprocal in fixed point. A division by zero saturates."""
     b, (first, second, result) = op.b, codings(op, 2, BYTES)
-    quotient = b.div(first.real(b, op.input(0)), second.real(b, op.input(1)))
-    return result.rounded(b, b.div(quotient, float(result.scale)), activation_range(op))
+    quotient = first.real(b, op.input(0)) / second.real(b, op.input(1))
+    return result.rounded(b, quotient / float(result.scale), activation_range(op))
 
 
 @quantised("MINIMUM", "MAXIMUM")

@@ -109,7 +109,7 @@ class Coding:
         return plus(b, b.cast(x, I32), -self.zero)
 
     def real(self, b: Builder, x: Value) -> Value:
-        return b.mul(b.cast(self.steps(b, x), F32), float(self.scale))
+        return b.cast(self.steps(b, x), F32) * float(self.scale)
 
     def stored(self, b: Builder, steps: Value, within: Range = UNBOUNDED) -> Value:
         """The reverse of `steps`. It saturates."""

@@ -42,7 +42,7 @@ def dequantised(op: Operation, index: int) -> Value:
     if x.data is not None:
         with np.errstate(over="ignore"):
             return b.constant((x.data.astype(F32) - zeros.astype(F32)) * scales)
-    return b.mul(b.cast(plus(b, b.cast(x, I32), -zeros), F32), compact(b, scales, F32))
+    return b.cast(plus(b, b.cast(x, I32), -zeros), F32) * compact(b, scales, F32)
 
 
 @quantised("DEQUANTIZE")
@@ -59,12 +59,12 @@ def quantize(op: Operation) -> Value:
     given, dtype = checked(op.result(), ACTIVATIONS), op.result().dtype
     if not given.is_per_channel:
         new = Coding.of(op.result())
-        return new.rounded(b, b.div(x, float(new.scale)))
+        return new.rounded(b, x / float(new.scale))
     b.need.that(bool(given.scales.all()), "expected positive scales for its output, found a zero")
     scales, zeros = (_per_channel(b, v, x, given.axis) for v in (given.scales, given.zero_points))
     limits = np.iinfo(dtype)
     span = limits.max - limits.min
-    steps = rounded(b, b.div(x, b.constant(scales)), -span, span)
+    steps = rounded(b, x / b.constant(scales), -span, span)
     return b.cast(clamped(b, plus(b, steps, zeros), limits.min, limits.max), dtype)
 
 
@@ -95,7 +95,7 @@ def _matched(b: Builder, x: Value, old: Coding, new: Coding) -> Value:
         return x
     ratio = old.scale * (1 / new.scale)
     b.need.that(bool(np.isfinite(ratio)), "the ratio of its scales is not finite")
-    return new.rounded(b, b.sub(b.mul(b.cast(x, F32), float(ratio)), float(old.zero * ratio)))
+    return new.rounded(b, b.cast(x, F32) * float(ratio) - float(old.zero * ratio))
 
 
 def symmetric_weights(op: Operation, index: int, axis: int) -> Weights:
@@ -115,7 +115,7 @@ def hybrid_embedding_lookup(op: Operation) -> Value:
         places = op.input(0)
         factors = b.apply(ops.Gather(0), factors, places)
         factors = b.reshape(factors, (*places.shape, *[1] * (rows.rank - places.rank)))
-    return b.mul(b.cast(b.cast(rows, weights.dtype), F32), factors)
+    return b.cast(b.cast(rows, weights.dtype), F32) * factors
 
 
 @quantised("EMBEDDING_LOOKUP")

@@ -58,7 +58,7 @@ def compact(b: Builder, data: ArrayLike, dtype: DTypeLike = I32) -> Value:
 
 
 def plus(b: Builder, x: Value, amount: ArrayLike) -> Value:
-    return b.add(x, compact(b, amount, x.dtype)) if np.any(amount) else x
+    return x + compact(b, amount, x.dtype) if np.any(amount) else x
 
 
 def scaled(
@@ -67,7 +67,7 @@ def scaled(
     """x times a multiplier, in int32. The options are those of `divided`."""
     left, right = np.maximum(by.exponent, 0), np.maximum(-by.exponent, 0)
     if left.any():
-        x = b.mul(x, compact(b, 1 << left))
+        x = x * compact(b, 1 << left)
     product = b.apply(FixedMul(), x, compact(b, by.fraction))
     return divided(b, product, right, signed=signed, huge=huge)
 
@@ -77,19 +77,19 @@ def scaled_once(b: Builder, x: Value, by: Multiplier, *, signed: bool = True) ->
     left, right = np.maximum(by.exponent + 1, 0), np.maximum(-by.exponent, 1)
     size, fraction = b.apply(ops.Abs(), x) if signed else x, compact(b, by.fraction)
     if left.any():
-        size = b.mul(size, compact(b, 1 << left))
+        size = size * compact(b, 1 << left)
     # FixedMul has rounded up if bit 30 of the product is set, which a wrapping product still has.
-    carry = b.elementwise(ops.And(), shifted_right(b, b.mul(size, fraction), 30), 1)
-    floor = b.sub(b.apply(FixedMul(), size, fraction), carry)
+    carry = shifted_right(b, size * fraction, 30) & 1
+    floor = b.apply(FixedMul(), size, fraction) - carry
     y = divided(b, floor, right, signed=False, huge=True)
-    return b.where(b.elementwise(ops.Less(), x, 0), b.apply(ops.Neg(), y), y) if signed else y
+    return b.where(x < 0, -y, y) if signed else y
 
 
 def scaled_long(b: Builder, x: Value, by: Multiplier) -> Value:
     """An int64 times a multiplier of 15 bits, as int32, with ties upwards."""
     b.need.that(bool((by.exponent < 15).all()), "the ratio of its scales is too large for int16")
     bits = 15 - by.exponent
-    product = b.mul(x, compact(b, by.short_fraction, I64))
+    product = x * compact(b, by.short_fraction, I64)
     return b.cast(shifted_right(b, plus(b, product, 1 << bits - 1), bits), I32)
 
 
@@ -108,7 +108,7 @@ def divided(
     y = x if huge else plus(b, x, (1 << bits) >> 1)
     if signed:
         sign = shifted_right(b, x, 31)
-        y = b.add(y, sign if rounds.all() else b.apply(ops.And(), sign, compact(b, -1 * rounds)))
+        y = y + (sign if rounds.all() else sign & compact(b, -1 * rounds))
     if huge:
         return shifted_right(b, plus(b, shifted_right(b, y, bits - rounds), rounds), rounds)
     return shifted_right(b, y, bits)
@@ -120,7 +120,7 @@ def shifted_right(b: Builder, x: Value, bits: ArrayLike) -> Value:
 
 def rounded(b: Builder, x: Value, low: int, high: int) -> Value:
     """Floats as int32 within a range, with ties away from zero. NaN gives the lowest."""
-    x = b.minimum(b.where(b.elementwise(ops.Less(), low, x), x, low), high)
+    x = b.minimum(b.where(low < x, x, low), high)
     # A whole half would carry the largest float below one half up to one.
     return truncated(b, x, float(np.nextafter(x.dtype.type(0.5), 0)), signed=low < 0)
 
@@ -128,6 +128,6 @@ def rounded(b: Builder, x: Value, low: int, high: int) -> Value:
 def truncated(b: Builder, x: Value, half: float = 0.5, *, signed: bool = True) -> Value:
     """Floats moved away from zero by `half`, and then cut to int32."""
     if not signed:
-        return b.cast(b.add(x, half), I32)
-    negative = b.elementwise(ops.Less(), x, 0)
-    return b.cast(b.add(x, b.where(negative, -half, b.constant(half, x.dtype))), I32)
+        return b.cast(x + half, I32)
+    negative = x < 0
+    return b.cast(x + b.where(negative, -half, b.constant(half, x.dtype)), I32)

@@ -48,20 +48,20 @@ def _unless_zero(b: Builder, span: Value, instead: float) -> Value:
 
 def _symmetric(b: Builder, x: Value, axes: tuple[int, ...]) -> Measured:
     largest = _unless_zero(b, b.apply(ops.ReduceMax(axes), b.apply(ops.Abs(), x)), 127)
-    steps = rounded(b, b.mul(x, b.div(127, largest)), -127, 127)
-    return Measured(b.cast(steps, _INT8), b.div(largest, 127), b.constant(0, _INT8))
+    steps = rounded(b, x * (127 / largest), -127, 127)
+    return Measured(b.cast(steps, _INT8), largest / 127, b.constant(0, _INT8))
 
 
 def _asymmetric(b: Builder, x: Value, axes: tuple[int, ...]) -> Measured:
     low = b.cast(b.minimum(b.apply(ops.ReduceMin(axes), x), 0), F64)
     high = b.cast(b.maximum(b.apply(ops.ReduceMax(axes), x), 0), F64)
-    step = b.div(_unless_zero(b, b.sub(high, low), 255), 255)
-    below, above = b.div(low, step), b.div(high, step)
+    step = _unless_zero(b, high - low, 255) / 255
+    below, above = low / step, high / step
     # The two ends give the same zero point but for roundings, and the nearer one decides ties.
-    from_below = b.apply(ops.Less(), b.sub(128, below), b.add(above, 127))
-    zeros = rounded(b, b.where(from_below, b.sub(-128, below), b.sub(127, above)), -128, 127)
+    from_below = 128 - below < above + 127
+    zeros = rounded(b, b.where(from_below, -128 - below, 127 - above), -128, 127)
     scales = b.cast(step, F32)
-    steps = rounded(b, b.add(b.mul(x, b.div(1, scales)), b.cast(zeros, F32)), -128, 127)
+    steps = rounded(b, x * (1 / scales) + b.cast(zeros, F32), -128, 127)
     return Measured(b.cast(steps, _INT8), scales, b.cast(zeros, _INT8))
 
 
@@ -69,7 +69,7 @@ def _product(op: Operation, b: Builder, x: Value, matrix: Value, scales: Array) 
     rows = _measured(b, x, (x.rank - 1,), asymmetric=bool(op.options.asymmetric_quantize_inputs))
     matrix, zero = op.b.cast(matrix, _INT8), b.constant(0, _INT8)
     total = b.cast(b.apply(IntegerMatMul(), rows.x, matrix, rows.zeros, zero), F32)
-    return b.mul(total, b.mul(rows.scales, compact(b, scales, F32)))
+    return total * (rows.scales * compact(b, scales, F32))
 
 
 @hybrid("FULLY_CONNECTED")
@@ -94,8 +94,8 @@ def _convolved(
     total = b.cast(b.apply(conv, images.x, filters, images.zeros, zero), F32)
     factors = compact(b, followed_by(scales, 2), F32)
     if asymmetric:
-        return b.mul(b.mul(total, factors), images.scales)
-    return b.mul(total, b.mul(images.scales, factors))
+        return total * factors * images.scales
+    return total * (images.scales * factors)
 
 
 @hybrid("CONV_2D", "DEPTHWISE_CONV_2D")
@@ -135,7 +135,7 @@ def _with_float_vectors(op: Operation) -> Operation:
         if value and outside and op.tensor(index).quantisation:
             scales = symmetric_weights(op, index, 0).scales
             steps = op.b.cast(op.b.cast(value, _INT8), F32)
-            values[index] = op.b.mul(steps, compact(op.b, followed_by(scales, value.rank - 1), F32))
+            values[index] = steps * compact(op.b, followed_by(scales, value.rank - 1), F32)
     return replace(op, values=values)
 
 

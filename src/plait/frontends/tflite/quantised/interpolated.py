@@ -67,15 +67,15 @@ def softmax(op: Operation) -> Value:
     b.need.at_most(x.shape[-1], 2**16, "rows of {} overflow the sum, which takes at most {}")
     by = Multiplier.of(float(source.scale) * op.options.beta / (_EXP_REACH / (2**16 - 1)))
     b.need.that(bool(by.exponent <= 15), "the scale of its input is too large")
-    gaps = b.maximum(scaled(b, b.sub(x, b.apply(ops.ReduceMax(axes), x)), by), LOWEST - HIGHEST)
+    gaps = b.maximum(scaled(b, x - b.apply(ops.ReduceMax(axes), x), by), LOWEST - HIGHEST)
     terms = b.cast(looked_up(b, _table(np.exp, -_EXP_REACH, 0), gaps, LOWEST - HIGHEST), I64)
     sums = b.apply(ops.ReduceSum(axes), terms)
 
     # A sum is 2**bits * (1 + fraction), and the reciprocal of the second factor is in a table.
-    reached = b.apply(ops.LessEqual(), b.constant(2 ** np.arange(1, 31), I64), sums)
+    reached = b.constant(2 ** np.arange(1, 31), I64) <= sums
     bits = b.apply(ops.ReduceSum(axes), b.cast(reached, I64))
-    raised = shifted_right(b, b.add(b.apply(Shift(left=True), sums, b.sub(30, bits)), 2**13), 14)
+    raised = shifted_right(b, b.apply(Shift(left=True), sums, 30 - bits) + 2**13, 14)
     reciprocals = _table(lambda fraction: 1 / (1 + fraction), 0, 1)
     factors = b.cast(looked_up(b, reciprocals, b.minimum(raised, 2**17 - 1), 2**16), I64)
-    doubled = b.apply(Shift(left=False), b.mul(terms, factors), b.sub(bits, 1))
-    return b.cast(b.minimum(shifted_right(b, b.add(doubled, 1), 1), HIGHEST), source.dtype)
+    doubled = b.apply(Shift(left=False), terms * factors, bits - 1)
+    return b.cast(b.minimum(shifted_right(b, doubled + 1, 1), HIGHEST), source.dtype)

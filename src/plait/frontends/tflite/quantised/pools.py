@@ -52,8 +52,8 @@ def average_pool(op: Operation) -> Value:
     sums = _sums(b, b.cast(x, I32), window, 8 * x.dtype.itemsize)
     counts = _sums(b, ones, window, 1)
     half = shifted_right(b, counts, 1)
-    moved = b.where(b.elementwise(ops.Less(), sums, 0), b.sub(sums, half), b.add(sums, half))
-    return _finished(op, b.div(moved, counts))
+    moved = b.where(sums < 0, sums - half, sums + half)
+    return _finished(op, moved / counts)
 
 
 def _sums(b: Builder, x: Value, window: tuple[Sweep, ...], bits: int) -> Value:
@@ -67,8 +67,8 @@ def _sums(b: Builder, x: Value, window: tuple[Sweep, ...], bits: int) -> Value:
     def of_digit(place: int) -> Value:
         digit = shifted_right(b, x, place)
         if place + width < bits:  # The highest keeps the sign.
-            digit = b.elementwise(ops.And(), digit, 2**width - 1)
-        total = truncated(b, b.mul(b.apply(pool, b.cast(digit, F32)), count))
-        return b.mul(b.cast(total, I64), 2**place)
+            digit = digit & ((1 << width) - 1)
+        total = truncated(b, b.apply(pool, b.cast(digit, F32)) * count)
+        return b.cast(total, I64) * (1 << place)
 
     return reduce(b.add, map(of_digit, range(0, bits, width)))

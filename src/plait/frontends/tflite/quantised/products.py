@@ -101,9 +101,7 @@ def fully_connected(op: Operation) -> Value:
     ratios = _ratios(op, source, weights)
     by = Multiplier.of(ratios)
     if total.dtype == I64:
-        return b.reshape(
-            result.rounded(b, b.mul(b.cast(total, F64), b.constant(ratios)), within), shape
-        )
+        return b.reshape(result.rounded(b, b.cast(total, F64) * b.constant(ratios), within), shape)
     steps = scaled_once(b, total, by, signed=result.goes_negative(within))
     return b.reshape(result.stored(b, steps, within), shape)
 

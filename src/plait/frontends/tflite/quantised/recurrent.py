@@ -95,7 +95,7 @@ class _Lstm:
 
     def _step(self, b: Builder, from_input: Value, hidden: Value, cell: Value) -> list[Value]:
         cell = b.cast(cell, I32)
-        sums = _short(b, b.add(from_input, self._to_gates(b, hidden, self.hidden, _RECURRENT)))
+        sums = _short(b, from_input + self._to_gates(b, hidden, self.hidden, _RECURRENT))
         totals = dict(
             zip(self.gates, pieces(b, sums, 1, [self.cells] * len(self.gates)), strict=True)
         )
@@ -103,13 +103,13 @@ class _Lstm:
         if _INPUT in self.gates:
             admit = self._gate(b, _INPUT, totals[_INPUT], cell)
         else:
-            admit = b.sub(HIGHEST, forget)
-        fresh = b.mul(admit, _curve(b, tanh_table(_GATE_WHOLE_BITS), totals[_CELL]))
-        kept = divided(b, b.mul(forget, cell), 15)
-        cell = _short(b, b.add(kept, divided(b, fresh, 15 + self.whole_bits)))
+            admit = HIGHEST - forget
+        fresh = admit * _curve(b, tanh_table(_GATE_WHOLE_BITS), totals[_CELL])
+        kept = divided(b, forget * cell, 15)
+        cell = _short(b, kept + divided(b, fresh, 15 + self.whole_bits))
         cell = _clipped(b, cell, self.op.options.cell_clip, self.cell)
         squashed = _curve(b, tanh_table(self.whole_bits), cell)
-        hidden = self._output(b, b.mul(self._gate(b, _OUTPUT, totals[_OUTPUT], cell), squashed))
+        hidden = self._output(b, self._gate(b, _OUTPUT, totals[_OUTPUT], cell) * squashed)
         return [hidden, b.cast(cell, self.cell.dtype)]
 
     def _to_gates(
@@ -134,8 +134,8 @@ class _Lstm:
     def _gate(self, b: Builder, gate: int, total: Value, cell: Value) -> Value:
         if peephole := self.op.optional(_PEEPHOLES[gate]):
             step = _weight_scale(self.op, _PEEPHOLES[gate], _INT16) * 2.0 ** (self.whole_bits - 15)
-            seen = b.mul(cell, along(b, b.cast(peephole, I32), cell, 1))
-            total = _short(b, b.add(total, scaled(b, seen, Multiplier.of(step / _GATE_SCALE))))
+            seen = cell * along(b, b.cast(peephole, I32), cell, 1)
+            total = _short(b, total + scaled(b, seen, Multiplier.of(step / _GATE_SCALE)))
         return _curve(b, logistic_table(), total)
 
     def _output(self, b: Builder, gated: Value) -> Value:

@@ -29,8 +29,8 @@ def total(op: Operation) -> Value:
     ratio = float(source.scale) / float(result.scale)
     if not isinstance(count, int) or count * (source.highest - source.lowest) > 2**30:
         sums = b.cast(reduced(op, ops.ReduceSum, b.cast(source.steps(b, x), I64)), F64)
-        return result.rounded(b, b.div(b.mul(sums, ratio), b.cast(b.extents(divisor), F64)))
-    sums = b.sub(reduced(op, ops.ReduceSum, b.cast(x, I32)), count * source.zero)
+        return result.rounded(b, sums * ratio / b.cast(b.extents(divisor), F64))
+    sums = reduced(op, ops.ReduceSum, b.cast(x, I32)) - count * source.zero
     by, (whole,) = Multiplier.of(ratio), dims.known([divisor])
     # The division joins the multiplier, whose fraction is cut and not rounded.
     bits = min(whole.bit_length() - 1, 31 + int(by.exponent))
@@ -42,7 +42,7 @@ def _exponentials(op: Operation, beta: float) -> tuple[Value, Value, Value]:
     b, source = op.b, Coding.of(op.tensor(0), BYTES)
     axes = (b.need.axis(-1, op.input(0).rank),)
     largest = b.cast(b.apply(ops.ReduceMax(axes), op.input(0)), I32)
-    gaps = b.sub(largest, b.cast(op.input(0), I32))
+    gaps = largest - b.cast(op.input(0), I32)
     table = nearest(np.exp(-np.arange(256) * beta * float(source.scale)) * 2**_EXP_BITS)
     terms = looked_up(b, table.astype(I32), gaps, 0)
     return gaps, terms, b.apply(ops.ReduceSum(axes), b.cast(terms, I64))
@@ -54,23 +54,23 @@ def softmax(op: Operation) -> Value:
     if op.tensor(0).element == "int16":
         return interpolated.softmax(op)
     b, result, (_, terms, sums) = op.b, Coding.of(op.result()), _exponentials(op, op.options.beta)
-    factors = b.div(1 / float(result.scale), b.cast(sums, F32))
-    return result.rounded(b, b.mul(b.cast(terms, F32), factors), (0, math.inf))
+    factors = 1 / float(result.scale) / b.cast(sums, F32)
+    return result.rounded(b, b.cast(terms, F32) * factors, (0, math.inf))
 
 
 @quantised("LOG_SOFTMAX")
 def log_softmax(op: Operation) -> Value:
     b, (source, result), (gaps, _, sums) = op.b, codings(op, 1, BYTES), _exponentials(op, 1)
     # A backend may approximate the logarithm of a float32.
-    logarithm = b.cast(b.apply(ops.Log(), b.mul(b.cast(sums, F64), 2.0**-_EXP_BITS)), F32)
-    below = b.add(b.mul(b.cast(gaps, F32), float(source.scale)), logarithm)
-    return result.rounded(b, b.div(below, -float(result.scale)))
+    logarithm = b.cast(b.apply(ops.Log(), b.cast(sums, F64) * 2.0**-_EXP_BITS), F32)
+    below = b.cast(gaps, F32) * float(source.scale) + logarithm
+    return result.rounded(b, below / -float(result.scale))
 
 
 @quantised("L2_NORMALIZATION")
 def l2_normalization(op: Operation) -> Value:
     b, (source, result) = op.b, codings(op, 1, BYTES)
     steps = source.steps(b, op.input(0))
-    sums = b.apply(ops.ReduceSum((b.need.axis(-1, steps.rank),)), b.cast(b.mul(steps, steps), I64))
-    factors = b.div(1 / float(result.scale), b.sqrt(b.cast(b.maximum(sums, 1), F32)))
-    return result.rounded(b, b.mul(b.cast(steps, F32), factors), activation_range(op))
+    sums = b.apply(ops.ReduceSum((b.need.axis(-1, steps.rank),)), b.cast(steps * steps, I64))
+    factors = 1 / float(result.scale) / b.sqrt(b.cast(b.maximum(sums, 1), F32))
+    return result.rounded(b, b.cast(steps, F32) * factors, activation_range(op))

@@ -61,12 +61,10 @@ def _taps(
     """The two neighbours of each new element, and their weights."""
     b, kept = op.b, min(bits, _WEIGHT_BITS)
     start = stride // 2 - 2 ** (bits - 1) if op.options.half_pixel_centers else 0
-    places = b.mul(b.reshape(b.apply(ops.Iota(new)), (new, 1)), b.extents(stride))
-    places = b.maximum(b.add(places, b.extents(start)), 0)
+    places = b.reshape(b.apply(ops.Iota(new)), (new, 1)) * b.extents(stride)
+    places = b.maximum(places + b.extents(start), 0)
     places = shifted_right(b, b.minimum(places, b.extents((old - 1) * 2**bits)), bits - kept)
     lower = shifted_right(b, places, kept)
-    share = b.mul(b.cast(b.elementwise(ops.And(), places, 2**kept - 1), dtype), 2.0**-kept)
+    share = b.cast(places & 2**kept - 1, dtype) * 2.0**-kept
     side_by_side = ops.Concat(1)
-    return b.apply(side_by_side, lower, b.add(lower, 1)), b.apply(
-        side_by_side, b.sub(1, share), share
-    )
+    return b.apply(side_by_side, lower, lower + 1), b.apply(side_by_side, 1 - share, share)

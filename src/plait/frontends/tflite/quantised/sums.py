@@ -28,7 +28,7 @@ def summed(b: Builder, x: Value, zero: Value, product: Callable[[Value, Value], 
     wide = b.cast(x, I32)
     halves = b.cast(shifted_right(b, wide, 8), np.dtype("i1")), b.cast(wide, np.dtype("u1"))
     high, low = (b.cast(product(half, b.constant(0, half.dtype)), I64) for half in halves)
-    return b.add(b.mul(high, 256), low)
+    return high * 256 + low
 
 
 class Phases(NamedTuple):

@@ -8,7 +8,6 @@ from plait.frontends.torch.operators.operands import Scalar, decline_if, scaled,
 from plait.frontends.torch.registry import AtenCall, lowers
 from plait.ir import Value
 from plait.ops.elementwise import Expm1
-from plait.ops.resize import less
 
 
 @lowers("relu.default")
@@ -29,7 +28,7 @@ def gelu(c: AtenCall, x: Value, *, approximate: str = "none") -> Value:
 @lowers("leaky_relu.default")
 def leaky_relu(c: AtenCall, x: Value, slope: Scalar = 0.01) -> Value:
     x = working(c, x)
-    return c.operand(c.b.where(less(c.b, 0, x), x, scaled(c, x, slope)))
+    return c.operand(c.b.where(x > 0, x, scaled(c, x, slope)))
 
 
 @lowers("elu.default")
@@ -38,7 +37,7 @@ def elu(
 ) -> Value:
     b, x = c.b, working(c, x)
     negative = scaled(c, b.apply(Expm1(), scaled(c, x, input_scale)), alpha)
-    return c.operand(scaled(c, b.where(less(b, 0, x), x, negative), scale))
+    return c.operand(scaled(c, b.where(x > 0, x, negative), scale))
 
 
 @lowers("native_dropout.default")

@@ -23,7 +23,6 @@ from plait.ir import F64, Op, Poly, Value, elements
 from plait.ops import Builder
 from plait.ops.conversion import BitCast
 from plait.ops.elementwise import Expm1, Log1p, Round, Trigonometric
-from plait.ops.resize import less
 
 _UNARY: dict[str, Op] = {
     "abs": ops.Abs(),
@@ -65,27 +64,27 @@ def rounding(op: Op, c: AtenCall, x: Value) -> Value:
 def logarithm(base: int, c: AtenCall, x: Value) -> Value:
     """In float64, so that the powers of the base give whole numbers."""
     natural = c.b.apply(ops.Log(), c.b.cast(working(c, x), F64))
-    return c.operand(c.b.div(natural, math.log(base)))
+    return c.operand(natural / math.log(base))
 
 
 @lowers("add.Tensor", "add.Scalar")
 def add(c: AtenCall, x: Operand, y: Operand, alpha: Scalar = 1) -> Value:
-    return c.operand(c.b.add(working(c, x), scaled(c, working(c, y), alpha)))
+    return c.operand(working(c, x) + scaled(c, working(c, y), alpha))
 
 
 @lowers("sub.Tensor", "sub.Scalar")
 def subtract(c: AtenCall, x: Operand, y: Operand, alpha: Scalar = 1) -> Value:
-    return c.operand(c.b.sub(working(c, x), scaled(c, working(c, y), alpha)))
+    return c.operand(working(c, x) - scaled(c, working(c, y), alpha))
 
 
 @lowers("mul.Tensor", "mul.Scalar")
 def multiply(c: AtenCall, x: Operand, y: Operand) -> Value:
-    return c.operand(c.b.mul(working(c, x), factor(c, y)))
+    return c.operand(working(c, x) * factor(c, y))
 
 
 @lowers("neg.default")
 def negate(c: AtenCall, x: Value) -> Value:
-    return c.b.sub(0, x) if x.dtype.kind == "u" else c.b.apply(ops.Neg(), x)
+    return 0 - x if x.dtype.kind == "u" else -x
 
 
 @lowers("reciprocal.default")
@@ -95,7 +94,7 @@ def reciprocal(c: AtenCall, x: Value) -> Value:
 
 @lowers("rsqrt.default")
 def inverse_root(c: AtenCall, x: Value) -> Value:
-    return c.operand(c.b.div(1, c.b.sqrt(working(c, x))))
+    return c.operand(1 / c.b.sqrt(working(c, x)))
 
 
 @lowers("exp2.default")
@@ -116,18 +115,18 @@ def power(c: AtenCall, x: Value, exponent: Scalar) -> Value:
 @lowers("sign.default")
 def sign(c: AtenCall, x: Value) -> Value:
     b, x = c.b, widen(c.b, x)
-    return c.operand(b.sub(b.cast(less(b, 0, x), x.dtype), b.cast(less(b, x, 0), x.dtype)))
+    return c.operand(b.cast(x > 0, x.dtype) - b.cast(x < 0, x.dtype))
 
 
 def _has_sign_bit(b: Builder, x: Value) -> Value:
     """True of -0 too."""
     if is_float(x):
         x = b.apply(BitCast(np.dtype(f"i{x.dtype.itemsize}")), x)
-    return less(b, x, 0)
+    return x < 0
 
 
 def _with_sign_of(b: Builder, size: Value, x: Value) -> Value:
-    return b.where(_has_sign_bit(b, x), b.apply(ops.Neg(), size), size)
+    return b.where(_has_sign_bit(b, x), -size, size)
 
 
 @lowers("signbit.default")
@@ -145,13 +144,9 @@ def angle(c: AtenCall, y: Value, x: Value) -> Value:
     b, y, x = c.b, working(c, y), working(c, x)
     rise, run = b.apply(ops.Abs(), y), b.apply(ops.Abs(), x)
     # Two zeros and two infinities have an angle, though they have no quotient.
-    slope = b.where(
-        b.apply(ops.Equal(), rise, run), b.cast(less(b, 0, rise), x.dtype), b.div(rise, run)
-    )
+    slope = b.where(b.apply(ops.Equal(), rise, run), b.cast(rise > 0, x.dtype), rise / run)
     acute = b.apply(Trigonometric("atan"), slope)
-    return c.operand(
-        _with_sign_of(b, b.where(_has_sign_bit(b, x), b.sub(math.pi, acute), acute), y)
-    )
+    return c.operand(_with_sign_of(b, b.where(_has_sign_bit(b, x), math.pi - acute, acute), y))
 
 
 def ignoring_nan(op: Op, c: AtenCall, x: Value, y: Value) -> Value:

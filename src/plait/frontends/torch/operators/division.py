@@ -18,11 +18,10 @@ from plait.ir import Value
 from plait.ops import Builder
 from plait.ops.division import checked_divisor
 from plait.ops.elementwise import Mod, Round, Xor
-from plait.ops.resize import less
 
 
 def _truncated(b: Builder, x: Value) -> Value:
-    return b.where(less(b, x, 0), b.apply(ops.Ceil(), x), b.apply(ops.Floor(), x))
+    return b.where(x < 0, b.apply(ops.Ceil(), x), b.apply(ops.Floor(), x))
 
 
 @lowers("trunc.default")
@@ -39,13 +38,13 @@ def _divisor(c: AtenCall, y: Value) -> Value:
 def _floor_quotient(b: Builder, x: Value, y: Value) -> Value:
     """From the exact remainder, since a rounded quotient may reach the next whole number."""
     rest = b.apply(Mod(floored=False), x, y)
-    quotient = b.div(b.sub(x, rest) if is_float(x) else x, y)
-    is_inexact = b.apply(ops.Not(), b.elementwise(ops.Equal(), rest, 0))
-    is_negative = b.apply(Xor(), less(b, rest, 0), less(b, y, 0))
-    quotient = b.where(b.apply(ops.And(), is_inexact, is_negative), b.sub(quotient, 1), quotient)
+    quotient = (x - rest if is_float(x) else x) / y
+    is_inexact = ~b.elementwise(ops.Equal(), rest, 0)
+    is_negative = b.apply(Xor(), rest < 0, y < 0)
+    quotient = b.where(is_inexact & is_negative, quotient - 1, quotient)
     if not is_float(x):
         return quotient
-    return b.where(b.elementwise(ops.Equal(), y, 0), b.div(x, y), b.apply(Round(), quotient))
+    return b.where(b.elementwise(ops.Equal(), y, 0), x / y, b.apply(Round(), quotient))
 
 
 @lowers("div.Tensor", "div.Scalar", "div.Tensor_mode", "div.Scalar_mode")
@@ -53,7 +52,7 @@ def divide(c: AtenCall, x: Operand, y: Operand, *, rounding_mode: str | None = N
     b, x, divisor = c.b, working(c, x), _divisor(c, factor(c, y))
     if rounding_mode == "floor":
         return c.operand(_floor_quotient(b, x, divisor))
-    quotient = b.div(x, divisor)
+    quotient = x / divisor
     if rounding_mode == "trunc":
         # PyTorch rounds to 16 bits before it truncates, unless the divisor is a scalar.
         quotient = truncate(c, quotient if is_scalar(y) else c.operand(quotient))

@@ -23,7 +23,6 @@ from plait.ir import BOOL, I64, Dim, Value, dims
 from plait.ops import Builder
 from plait.ops.cumulative import Cumulative
 from plait.ops.indexing import GatherElements, ScatterElements, ScatterND
-from plait.ops.resize import less
 
 Combine = ops.Add | ops.Mul | ops.Min | ops.Max
 _COMBINE: dict[str, Combine] = {
@@ -39,7 +38,7 @@ _COMBINE: dict[str, Combine] = {
 def _unwrapped(b: Builder, indices: Value, size: Dim) -> Value:
     """Negative indices are moved out of range, since the IR would count them from the end."""
     indices = b.cast(indices, I64)
-    return b.where(less(b, indices, 0), b.sub(indices, b.extents(size)), indices)
+    return b.where(indices < 0, indices - b.extents(size), indices)
 
 
 @lowers("embedding.default")
@@ -106,7 +105,7 @@ def scatter_reduce(
         decline_if(not is_float(x), "it averages integers")
         total = scatter_reduce(c, x, dim, indices, source, "sum", include_self=include_self)
         counts = expanded(c.b, c.operand(include_self), x.shape)
-        return c.b.div(total, c.b.maximum(scatter(c, counts, dim, indices, 1, reduce="add"), 1))
+        return total / c.b.maximum(scatter(c, counts, dim, indices, 1, reduce="add"), 1)
     if not include_self:
         # An extreme is not changed by meeting one of its own candidates twice.
         neutral = {"sum": 0, "prod": 1}.get(reduce, source)
@@ -156,7 +155,7 @@ def index_put(
             b.need.equal(*sizes, "expected a mask of size {}, found {}")
         mask = b.reshape(mask, mask.shape + (1,) * (x.rank - len(skipped) - mask.rank))
         value = widen(b, b.reshape(values, ()))
-        return b.where(mask, c.operand(b.add(widen(b, x), value) if accumulate else value), x)
+        return b.where(mask, c.operand(widen(b, x) + value if accumulate else value), x)
     source_order, rows, result_order = _addressing(b, x, indices)
     x = b.transpose(x, source_order)
     gathered = ops.GatherND().infer(b.need, x.type, rows.type).shape
@@ -173,7 +172,7 @@ def _diagonal(b: Builder, x: Value, offset: Dim) -> list[Value | None]:
     """The indices of a diagonal of x's first two axes."""
     starts = dims.maximum(-offset, 0), dims.maximum(offset, 0)
     count = dims.minimum(x.shape[0] - starts[0], x.shape[1] - starts[1])
-    return [b.add(positions(b, dims.maximum(count, 0)), b.extents(start)) for start in starts]
+    return [positions(b, dims.maximum(count, 0)) + b.extents(start) for start in starts]
 
 
 def _pair_first(b: Builder, x: Value, first: int, second: int) -> list[int]:

@@ -33,7 +33,7 @@ def compare_reversed(op: Op, c: AtenCall, x: Operand, y: Operand) -> Value:
 
 @lowers("ne.Tensor", "ne.Scalar")
 def not_equal(c: AtenCall, x: Operand, y: Operand) -> Value:
-    return c.b.apply(ops.Not(), compare(ops.Equal(), c, x, y))
+    return ~compare(ops.Equal(), c, x, y)
 
 
 @lowers("isnan.default")
@@ -56,7 +56,7 @@ def where(c: AtenCall, condition: Value, x: Operand, y: Operand) -> Value:
 @lowers("logical_not.default", "bitwise_not.default")
 def invert(c: AtenCall, x: Value) -> Value:
     if c.dtype == BOOL:
-        return c.b.apply(ops.Not(), c.operand(x))
+        return ~c.operand(x)
     return c.b.apply(Xor(), x, c.operand(-1))
 
 

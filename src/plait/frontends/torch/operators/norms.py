@@ -25,12 +25,12 @@ Results = list[Value | None]
 
 
 def _affine(b: Builder, x: Value, weight: Value | None, bias: Value | None) -> Value:
-    x = b.mul(x, b.cast(weight, x.dtype)) if weight else x
-    return b.add(x, b.cast(bias, x.dtype)) if bias else x
+    x = x * b.cast(weight, x.dtype) if weight else x
+    return x + b.cast(bias, x.dtype) if bias else x
 
 
 def _inverse_root(b: Builder, variance: Value, eps: float) -> Value:
-    return b.div(1, b.sqrt(b.add(variance, eps)))
+    return 1 / b.sqrt(variance + eps)
 
 
 def _statistics(c: AtenCall, x: Value, axes: tuple[int, ...], eps: float) -> Results:
@@ -38,8 +38,8 @@ def _statistics(c: AtenCall, x: Value, axes: tuple[int, ...], eps: float) -> Res
     if not any(user.users and user.args[1:] != (0,) for user in c.node.users):
         return [None, None]
     b, average = c.b, ops.ReduceMean(axes)
-    centred = b.sub(x, mean := b.apply(average, x))
-    inverse = _inverse_root(b, b.apply(average, b.mul(centred, centred)), eps)
+    centred = x - (mean := b.apply(average, x))
+    inverse = _inverse_root(b, b.apply(average, centred * centred), eps)
     return [as_result(c, mean, 1), as_result(c, inverse, 2)]
 
 
@@ -104,7 +104,7 @@ def batch_norm(
 ) -> Results:
     b, x = c.b, working(c, x)
     scale = _affine(b, _inverse_root(b, b.cast(variance, x.dtype), eps), weight, None)
-    shift = _affine(b, b.apply(ops.Neg(), b.cast(mean, x.dtype)), scale, bias)
+    shift = _affine(b, -b.cast(mean, x.dtype), scale, bias)
     y = _affine(b, x, along(b, scale, 1, x.rank), along(b, shift, 1, x.rank))
     return [c.operand(y), None, None]
 

@@ -42,7 +42,7 @@ def factor(c: AtenCall, given: Operand) -> Value:
 
 
 def scaled(c: AtenCall, x: Value, by: Scalar) -> Value:
-    return x if by == 1 else c.b.mul(x, factor(c, by))
+    return x if by == 1 else x * factor(c, by)
 
 
 def is_float(x: Value) -> bool:

@@ -20,7 +20,7 @@ from plait.ops.resize import as_real
 
 @lowers("mm.default", "bmm.default")
 def matmul(c: AtenCall, x: Value, y: Value) -> Value:
-    return c.b.apply(ops.MatMul(), x, y)
+    return x @ y
 
 
 @lowers("addmm.default", "baddbmm.default")
@@ -31,7 +31,7 @@ def add_matmul(
     if alpha == 0:  # As in BLAS, not even a NaN in the product counts.
         total = expanded(c.b, c.b.constant(0, total.dtype), total.shape)
     if beta != 0:  # Otherwise not even a NaN in the bias counts.
-        total = c.b.add(total, scaled(c, working(c, bias), beta))
+        total = total + scaled(c, working(c, bias), beta)
     return c.operand(total)
 
 
@@ -51,7 +51,7 @@ def linear(c: AtenCall, x: Value, weight: Value, bias: Value | None = None) -> V
         for each in (x, weight)
     )
     y = b.reshape(matmul(c, rows, b.transpose_matrices(weight)), c.shape)
-    return c.operand(b.add(y, working(c, bias)) if bias else y)
+    return c.operand(y + working(c, bias) if bias else y)
 
 
 @lowers("scaled_dot_product_attention.default")
@@ -76,11 +76,11 @@ def attention(
     masks = [b.reshape(mask, (1,) * (q.rank - mask.rank) + mask.shape) for mask in masks]
     if is_causal:
         keys, queries = positions(b, k.shape[-2]), positions(b, q.shape[-2], 0, 2)
-        masks.append(b.apply(ops.LessEqual(), keys, queries))
+        masks.append(keys <= queries)
     if scale is None and isinstance(features := q.shape[-1], int):
         scale = max(features, 1) ** -0.5
     elif scale is None:
-        q, scale = b.div(q, b.sqrt(as_real(b, q.shape[-1], q.dtype))), 1.0
+        q, scale = q / b.sqrt(as_real(b, q.shape[-1], q.dtype)), 1.0
     if enable_gqa and not q.shape[-3] == k.shape[-3] == v.shape[-3]:
         decline_if(k.shape[-3] != v.shape[-3], "its keys and values differ in their heads")
         q, k, v, *masks = (_grouped(b, each, k) for each in (q, k, v, *masks))

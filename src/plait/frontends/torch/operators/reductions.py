@@ -22,7 +22,7 @@ from plait.ops import Builder
 from plait.ops.cumulative import Cumulative
 from plait.ops.indexing import GatherElements
 from plait.ops.reduce import ReduceProd
-from plait.ops.resize import as_real, less
+from plait.ops.resize import as_real
 from plait.ops.selection import ArgExtreme, ArgSort
 
 Axes = Sequence[int] | int | None
@@ -57,17 +57,15 @@ def truth(every: bool, c: AtenCall, x: Value, dim: Axes = None, keepdim: bool = 
     b = c.b
     axes = () if isinstance(dim, Sequence) and not dim else _axes(b, x, dim)
     op = ops.ReduceMin if every else ops.ReduceMax
-    return as_result(c, less(b, 0, _reduced(b, op, widen(b, b.cast(x, BOOL)), axes)))
+    return as_result(c, _reduced(b, op, widen(b, b.cast(x, BOOL)), axes) > 0)
 
 
 def _moments(c: AtenCall, x: Value, dim: Axes, correction: float | None) -> tuple[Value, Value]:
     b, x, axes = c.b, working(c, x), _axes(c.b, x, dim)
-    centred = b.sub(x, mean := _reduced(b, ops.ReduceMean, x, axes))
+    centred = x - (mean := _reduced(b, ops.ReduceMean, x, axes))
     count = as_real(b, dims.product(x.shape[axis] for axis in axes), x.dtype)
-    freedom = b.maximum(
-        b.sub(count, c.operand(1 if correction is None else correction, x.dtype)), 0
-    )
-    return b.div(_reduced(b, ops.ReduceSum, b.mul(centred, centred), axes), freedom), mean
+    freedom = b.maximum(count - c.operand(1 if correction is None else correction, x.dtype), 0)
+    return _reduced(b, ops.ReduceSum, centred * centred, axes) / freedom, mean
 
 
 @lowers("var.correction")
@@ -111,7 +109,7 @@ def vector_norm(
     elif math.isinf(order):
         y = _reduced(b, ops.ReduceMax if order > 0 else ops.ReduceMin, sizes, axes)
     elif order == 2:
-        y = b.sqrt(total(b.mul(x, x)))
+        y = b.sqrt(total(x * x))
     else:
         y = b.elementwise(ops.Pow(), total(b.elementwise(ops.Pow(), sizes, order)), 1 / order)
     return as_result(c, y)

@@ -31,15 +31,15 @@ def _axes(c: AtenCall, x: Value, scales: Scales) -> list[tuple[int, Dim, Dim, fl
 
 
 def _ratio(b: Builder, old: Dim, new: Dim, dtype: DType) -> Value:
-    return b.div(as_real(b, old, dtype), as_real(b, new, dtype))
+    return as_real(b, old, dtype) / as_real(b, new, dtype)
 
 
 def _points(
     b: Builder, old: Dim, new: Dim, scale: float | None, offset: float, dtype: DType
 ) -> Value:
     """A column of coordinates, computed in `dtype`."""
-    places = b.reshape(b.add(counting(b, new, dtype), offset), (new, 1))
-    return b.mul(places, 1 / scale if scale else _ratio(b, old, new, dtype))
+    places = b.reshape(counting(b, new, dtype) + offset, (new, 1))
+    return places * (1 / scale if scale else _ratio(b, old, new, dtype))
 
 
 def nearest(offset: float, c: AtenCall, x: Value, size: object, scales: Scales) -> Value:
@@ -49,9 +49,9 @@ def nearest(offset: float, c: AtenCall, x: Value, size: object, scales: Scales) 
         # The other kernel fuses a multiplication and a subtraction, which doubles imitate.
         dtype = F64 if x.dtype == F64 else F32
         step = b.constant(1 / scale, dtype) if scale else _ratio(b, old, new, dtype)
-        places = b.reshape(b.add(counting(b, new, F64), offset), (new, 1))
-        centres = b.cast(b.sub(b.mul(places, b.cast(step, F64)), offset), dtype)
-        general = b.cast(b.add(b.maximum(centres, 0), offset), F32)
+        places = b.reshape(counting(b, new, F64) + offset, (new, 1))
+        centres = b.cast(places * b.cast(step, F64) - offset, dtype)
+        general = b.cast(b.maximum(centres, 0) + offset, F32)
         points = b.where(is_vectorised, _points(b, old, new, scale, offset, F32), general)
         tables.append(b.cast(points, I64))
     return b.apply(Resample(tuple(range(2, x.rank))), x, *tables)
@@ -61,10 +61,10 @@ def _takes_vectorised_kernel(c: AtenCall, x: Value) -> Value:
     """That is for over three channels that lie last, and for small images."""
     b, example = c.b, c.node.all_input_nodes[0].meta["val"]
     is_last = x.rank > 3 and statically_known_true(example.stride(1) == 1)
-    many = b.elementwise(ops.Less(), 3, b.extents(x.shape[1] if is_last else 0))
+    many = b.extents(x.shape[1] if is_last else 0) > 3
     if x.rank != 4:
         return many
-    return b.apply(ops.Or(), many, b.elementwise(ops.LessEqual(), b.extents(sum(c.shape[2:])), 128))
+    return many | (b.extents(sum(c.shape[2:])) <= 128)
 
 
 def interpolated(
@@ -76,10 +76,10 @@ def interpolated(
     for _, old, new, scale in _axes(c, x, None if align_corners else scales):
         if align_corners:
             gaps = as_real(b, dims.maximum(new - 1, 1), x.dtype)
-            step = b.div(as_real(b, old - 1, x.dtype), gaps)
-            points = b.mul(b.reshape(counting(b, new, x.dtype), (new, 1)), step)
+            step = as_real(b, old - 1, x.dtype) / gaps
+            points = b.reshape(counting(b, new, x.dtype), (new, 1)) * step
         else:
-            points = b.sub(_points(b, old, new, scale, 0.5, x.dtype), 0.5)
+            points = _points(b, old, new, scale, 0.5, x.dtype) - 0.5
         taps.append(taps_around(b, points, mode))
     # Taps multiply across the axes of one pass, so only short filters share one.
     together = 2 if mode == "linear" else 1
@@ -114,8 +114,8 @@ def grid_sampler(
     b = c.b
     if x.rank == 4 and (mode == "cubic" or (mode, border) == ("linear", "zeros")):
         # These kernels give NaN at a point that is not finite.
-        spoiler = b.transpose(b.apply(ops.ReduceSum((3,)), b.sub(grid, grid)), (0, 3, 1, 2))
-        return b.add(sample_grid(b, x, grid, mode, border, align_corners), spoiler)
+        spoiler = b.transpose(b.apply(ops.ReduceSum((3,)), grid - grid), (0, 3, 1, 2))
+        return sample_grid(b, x, grid, mode, border, align_corners) + spoiler
     if border != "zeros":  # PyTorch's documentation reads NaN as -1.
         grid = b.where(b.apply(ops.IsNaN(), grid), -1, grid)
     return sample_grid(b, x, grid, mode, border, align_corners)

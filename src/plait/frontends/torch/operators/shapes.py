@@ -92,17 +92,17 @@ def flip(c: AtenCall, x: Value, axes: Sequence[int]) -> Value:
 def _heights(c: AtenCall, diagonal: Dim) -> Value:
     """How far each element of the result's matrices lies above a diagonal."""
     b, (rows, columns) = c.b, c.shape[-2:]
-    return b.sub(positions(b, columns), b.add(positions(b, rows, 0, 2), b.extents(diagonal)))
+    return positions(b, columns) - (positions(b, rows, 0, 2) + b.extents(diagonal))
 
 
 @lowers("tril.default")
 def lower_triangle(c: AtenCall, x: Value, diagonal: Dim = 0) -> Value:
-    return c.b.where(c.b.elementwise(ops.LessEqual(), _heights(c, diagonal), 0), x, 0)
+    return c.b.where(_heights(c, diagonal) <= 0, x, 0)
 
 
 @lowers("triu.default")
 def upper_triangle(c: AtenCall, x: Value, diagonal: Dim = 0) -> Value:
-    return c.b.where(c.b.elementwise(ops.LessEqual(), 0, _heights(c, diagonal)), x, 0)
+    return c.b.where(_heights(c, diagonal) >= 0, x, 0)
 
 
 @lowers("full.default", "full_like.default", "fill.Scalar", "fill.Tensor")
@@ -129,8 +129,8 @@ def arange(c: AtenCall, start: Scalar, end: Scalar, step: Scalar = 1, **placemen
     decline_if(not is_real and not is_whole, "it counts in integers with fractional bounds")
     dtype = F64 if reals and is_real else I64
     y = b.cast(positions(b, c.shape[0]), dtype)
-    y = y if step == 1 else b.mul(y, c.operand(step, dtype))
-    return c.operand(y if start == 0 else b.add(y, c.operand(start, dtype)))
+    y = y if step == 1 else y * c.operand(step, dtype)
+    return c.operand(y if start == 0 else y + c.operand(start, dtype))
 
 
 @lowers("arange.default")

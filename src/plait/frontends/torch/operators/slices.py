@@ -105,7 +105,7 @@ def _replaced(c: AtenCall, x: Value, part: ops.Slice, source: Value) -> Value:
         before = b.apply(ops.Slice(axis, 0, part.start), x)
         after = b.apply(ops.Slice(axis, end, x.shape[axis] - end), x)
         return _joined(c, [before, source, after], axis)
-    places = b.add(b.mul(positions(b, part.count, axis, x.rank), part.step), b.extents(part.start))
+    places = positions(b, part.count, axis, x.rank) * part.step + b.extents(part.start)
     return b.apply(ScatterElements(axis=axis), x, expanded(b, places, source.shape), source)
 
 
@@ -134,8 +134,8 @@ def select_scatter(c: AtenCall, x: Value, source: Value, dim: int, index: Dim) -
 def unfold(c: AtenCall, x: Value, dim: int, size: Dim, step: Dim) -> Value:
     b, x, axis = c.b, with_axis(c.b, x), axis_of(c.b, dim, x.rank)
     b.need.at_most(size, x.shape[axis], "a window of {} does not fit into {}")
-    starts = b.mul(positions(b, (x.shape[axis] - size) // step + 1, 0, 2), b.extents(step))
-    y = b.apply(ops.Gather(axis), x, b.add(starts, positions(b, size)))
+    starts = positions(b, (x.shape[axis] - size) // step + 1, 0, 2) * b.extents(step)
+    y = b.apply(ops.Gather(axis), x, starts + positions(b, size))
     return as_result(c, b.transpose(y, (*range(axis + 1), *range(axis + 2, y.rank), axis + 1)))
 
 
@@ -164,10 +164,10 @@ def border_pad(reflect: bool, c: AtenCall, x: Value, amounts: Sequence[Dim]) -> 
             continue
         size = x.shape[axis]
         last = b.extents(size - 1)
-        places = b.sub(positions(b, before + size + after), b.extents(before))
+        places = positions(b, before + size + after) - b.extents(before)
         if reflect:
             b.need.at_most(dims.maximum(before, after), size - 1, "cannot reflect {} out of {}")
-            places = b.sub(last, b.apply(ops.Abs(), b.sub(last, b.apply(ops.Abs(), places))))
+            places = last - b.apply(ops.Abs(), last - b.apply(ops.Abs(), places))
         else:
             places = b.minimum(b.maximum(places, 0), last)
         x = b.apply(ops.Gather(axis), x, places)

@@ -59,7 +59,7 @@ def convolution(
         y = b.apply(ConvTranspose(longer, groups), x, filters_by_output(b, filters, groups))
     else:
         y = b.apply(ops.Conv(tuple(window), groups), x, filters)
-    return c.operand(b.add(y, along(b, working(c, bias), 1, y.rank)) if bias else y)
+    return c.operand(y + along(b, working(c, bias), 1, y.rank) if bias else y)
 
 
 def _batched(c: AtenCall, x: Value, rank: int) -> Value:
@@ -110,7 +110,7 @@ def average_pool(
         window = [replace(s, before=0, after=s.after - done.after) for s, done in pairs]
     y = b.apply(ops.AveragePool(tuple(window)), x)
     if divisor_override:
-        y = b.mul(y, math.prod(sweep.size for sweep in window) / divisor_override)
+        y = y * (math.prod(sweep.size for sweep in window) / divisor_override)
     return as_result(c, y)
 
 
@@ -120,10 +120,10 @@ def _bins(b: Builder, x: Value, axis: int, count: Dim) -> tuple[Value, Value]:
     A short bin repeats its last element.
     """
     size, bins = x.shape[axis], positions(b, count, 0, 2)
-    starts = b.div(b.mul(bins, b.extents(size)), b.extents(count))
-    lasts = b.div(b.sub(b.mul(b.add(bins, 1), b.extents(size)), 1), b.extents(count))
-    places = b.add(starts, positions(b, dims.ceil_div(size, count) + 1))
-    belongs = b.apply(ops.LessEqual(), places, lasts)
+    starts = bins * b.extents(size) / b.extents(count)
+    lasts = ((bins + 1) * b.extents(size) - 1) / b.extents(count)
+    places = starts + positions(b, dims.ceil_div(size, count) + 1)
+    belongs = places <= lasts
     belongs = b.reshape(belongs, (*belongs.shape, *[1] * (x.rank - axis - 1)))
     return b.apply(ops.Gather(axis), x, b.minimum(places, lasts)), belongs
 
@@ -144,7 +144,7 @@ def _adaptive(c: AtenCall, x: Value, counts: Sequence[Dim], *, average: bool) ->
         taps, belongs = _bins(b, x, axis, count)
         if average:
             total = b.apply(ops.ReduceSum((axis + 1,)), b.where(belongs, taps, 0))
-            y = b.div(total, b.apply(ops.ReduceSum((1,)), b.cast(belongs, x.dtype)))
+            y = total / b.apply(ops.ReduceSum((1,)), b.cast(belongs, x.dtype))
         else:
             y = b.apply(ops.ReduceMax((axis + 1,)), taps)
         x = b.reshape(y, y.shape[: axis + 1] + y.shape[axis + 2 :])
