@@ -141,7 +141,7 @@ def test_one_batch_is_spread_over_the_workers(monkeypatch, declared):
     asked, ask = [], process.Process.ask
     source = model("y = x @ W", x=f"float32[{declared},8]", W=W)
     with plait.load(source, workers=2, threads=5) as loaded:
-        assert [post.origin.options.threads for post in loaded._workers._posts] == [3, 2]
+        assert [post.load[-1].threads for post in loaded._workers._posts] == [3, 2]
         for rows in range(8):
             check(loaded, rows)
         monkeypatch.setattr(

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from plait.frontends.tflite import operators, quantised  # noqa: F401  They register the lowerings.
 from plait.frontends.tflite.contents import Contents, Signature, Tensor
 from plait.frontends.tflite.flatbuffer import damaged
 from plait.frontends.tflite.reader import read
