@@ -29,6 +29,10 @@ __all__ = [
     "load",
 ]
 
+# Tracebacks and pickles give the public names, which outlast any move of the code.
+for _name in __all__:
+    globals()[_name].__module__ = __name__
+
 
 def __getattr__(name: str) -> ModuleType:
     """`plait.data` and `plait.ray` load when they are first used."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copyreg
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self, TypeVar
@@ -216,7 +217,14 @@ class Model:
         The copy of a stateful model starts from the present state, and then goes its own way.
         """
         origin, _ = self._origin, self._open()
-        return _unpickled, (origin, self._held())
+        assert origin
+        plain = origin.to_dict() | {"state": list(self._held())}
+        return copyreg.__newobj__, (type(self),), plain  # type: ignore[attr-defined]
+
+    def __setstate__(self, plain: dict[str, Any]) -> None:
+        vars(self).update(vars(open_model(ModelSource.from_dict(plain).elsewhere())))
+        if self._state:
+            self._state.replace(plain["state"])
 
     def __enter__(self) -> Self:
         return self
@@ -270,10 +278,3 @@ def open_model(origin: ModelSource) -> Model:
         remedy = "" if program.interface.first_state else " without batch_axes"
         warn(f"batch_size has no effect{remedy}, since {reason}")
     return Model(program, origin, workers)
-
-
-def _unpickled(origin: ModelSource, state: Sequence[Array]) -> Model:
-    model = open_model(origin.elsewhere())
-    if model._state:
-        model._state.replace(state)
-    return model

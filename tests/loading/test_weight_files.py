@@ -153,3 +153,10 @@ def test_another_user_starts_from_roots_weights(folder, compilations, hashed, is
     finally:
         os.seteuid(0)
     assert len(compilations) == 2 and len(hashed) == 2 - is_recorded
+
+
+def test_a_program_reports_its_size_with_its_weights(cache):
+    origin = check()._origin
+    cache.clear()
+    sizes = {origin.obtain().size for _ in range(2)}
+    assert sizes == {sum(file.size for file in cache.files() if file.kind != "verified")}

@@ -24,8 +24,7 @@ def compile_model(
     program, path, is_new, trouble, total = origin.obtain()
     if not path:
         raise BackendError(f"the model compiles, but cannot be cached: {trouble}")
-    if is_new:
-        origin.obtain()  # This verifies the weights, for users who cannot record that they have.
+    origin.obtain()  # A start verifies the weights, which other users could not record.
     if shape:
         # Imported here, because it brings in the ops, which are slow to load.
         from plait.tools.sample_inputs import feeds_for

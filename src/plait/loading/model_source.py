@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -42,6 +42,21 @@ class ModelSource:
                 "so Plait takes it only as a path that ends in .pt2, or as an ExportedProgram"
             )
         return ModelSource(kept, _identity(kept, options), options, address)
+
+    @staticmethod
+    def from_dict(plain: Mapping[str, Any]) -> ModelSource:
+        source = Frozen(*kept) if isinstance(kept := plain["source"], tuple) else kept
+        source = Path(source) if isinstance(source, str) else source
+        options = Options.of(**plain["options"])
+        return ModelSource(source, Identity(*plain["identity"]), options, plain["address"])
+
+    def to_dict(self) -> dict[str, Any]:
+        """In built-in types, for pickles. Options that this machine has chosen are left out."""
+        source = astuple(self.source) if isinstance(self.source, Frozen) else self.source
+        given = vars(self.options) | {"cache_dir": str(self.options.cache_dir or "") or False}
+        options = {k: given[k] for k in given if k not in {*given["automatic"], "automatic"}}
+        source = str(source) if isinstance(source, Path) else source
+        return vars(self) | {"source": source, "identity": tuple(self.identity), "options": options}
 
     @property
     def digest(self) -> str:

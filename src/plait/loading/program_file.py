@@ -8,6 +8,7 @@ from __future__ import annotations
 import json
 import logging
 import mmap
+import stat
 from dataclasses import replace
 from typing import Any
 
@@ -19,7 +20,6 @@ from plait.loading.serialisation import Encoder, Supplied, Unstorable, decode
 from plait.support.cache_folder import Folder, hash_of
 from plait.support.code_digest import is_code_current
 from plait.support.interrupts import reraise_interrupt
-from plait.support.permissions import others_read
 
 logger = logging.getLogger("plait.cache")
 
@@ -36,29 +36,24 @@ def store(folder: Folder, key: str, program: object, supplied: Supplied) -> int:
     encoder.encode(program)
     least = max(_LEAST_WEIGHT_BYTES, sum(map(len, encoder.arrays)) // _MOST_WEIGHT_FILES)
     places: list[str | tuple[int, int]] = []
-    pieces: list[Any] = []
-    weights, end = {}, 0
+    weights, content = {}, bytearray()
     for array in encoder.arrays:
         if array.size >= least:
             places.append(name := xxhash.xxh3_128_hexdigest(array.data))
-            weights[name] = array
+            weights[name] = array.data
         else:
-            places.append((end, end + array.size))
-            pieces += array, bytes(padding := -array.size % _ALIGNMENT)
-            end += array.size + padding
+            places.append((len(content), len(content) + array.size))
+            content += array.tobytes() + bytes(-array.size % _ALIGNMENT)
     text = json.dumps([places, encoder.rows], separators=(",", ":")).encode()
-    pieces += text, end.to_bytes(_WORD, "little")
-    checksum = xxhash.xxh3_128(key.encode())
-    for piece in pieces:
-        checksum.update(piece)
-    pieces.append(checksum.digest())
+    content += text + len(content).to_bytes(_WORD, "little")
+    content += xxhash.xxh3_128_digest(key.encode() + content)
 
     present = {name for name in weights if weight_files.is_stored(_sharing(folder), name)}
-    size = sum(map(len, [*pieces, *weights.values()]))
+    size = sum(map(len, [content, *weights.values()]))
     folder.make_room(size, sum(len(weights[name]) for name in present))
     for name in weights.keys() - present:
-        folder.write("weights", name, [weights[name]])
-    folder.write("programs", key, pieces)
+        folder.write("weights", name, weights[name])
+    folder.write("programs", key, content)
     return size
 
 
@@ -66,7 +61,8 @@ def fetch(folder: Folder, key: str, supplied: Supplied) -> tuple[Any, int] | Non
     """The program, and its size with its weights. None is a miss."""
     try:
         # The weights of a model that was public follow it, if it no longer is.
-        shared = folder if others_read(folder.path("programs", key).stat()) else _sharing(folder)
+        was_public = folder.path("programs", key).stat().st_mode & stat.S_IROTH
+        shared = folder if was_public else _sharing(folder)
         with folder.open("programs", key) as file:
             content = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
             if hash_of(file, key.encode(), content.size - _CHECKSUM) != file.read():

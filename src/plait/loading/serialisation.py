@@ -2,7 +2,7 @@
 
 A row is a kind and its parts. A part is a plain value, or `[n]` for the object of an earlier row.
 An object is stored as its attributes, unless it has a `recipe`: a function that makes it anew, and
-that function's arguments. Only Plait's own classes and functions can be named.
+that function's arguments. Only code that the cache's key covers can be named.
 """
 
 from __future__ import annotations
@@ -15,6 +15,8 @@ from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any, TypeAlias
 
 import numpy as np
+
+from plait.support.code_digest import COVERED
 
 Row: TypeAlias = list[Any]
 # Objects of these types are not stored: the reader has its own, such as its options.
@@ -111,7 +113,7 @@ def _name_of(thing: Any) -> tuple[str, str]:
     if thing in _OTHER_FUNCTIONS.values():
         return "", thing.__name__
     module, name = thing.__module__ or "", thing.__qualname__
-    if not module.startswith("plait.") or "<" in name:
+    if not _is_covered(module, name) or "<" in name:
         raise Unstorable(f"it holds {module}.{name}")
     return module, name
 
@@ -119,11 +121,16 @@ def _name_of(thing: Any) -> tuple[str, str]:
 def _named(module: str, name: str) -> Any:
     if not module:
         return _OTHER_FUNCTIONS[name]
-    if module.startswith("plait."):
+    if _is_covered(module, name):
         found: Any = reduce(getattr, name.split("."), import_module(module))
         if found.__module__ == module:
             return found
-    raise ValueError(f"{module}.{name} is not Plait's own")
+    raise ValueError(f"{module}.{name} is not among the code that shapes programs")
+
+
+def _is_covered(module: str, name: str) -> bool:
+    is_public = module == "plait" and (name == "TensorSpec" or name.endswith("Error"))
+    return is_public or (module.startswith("plait.") and module.split(".")[1] in COVERED)
 
 
 def _object(kind: type, *attributes: Any) -> object:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import mmap
 import os
+import stat
 import time
 import weakref
 from contextlib import suppress
@@ -13,24 +14,25 @@ from dataclasses import replace
 import numpy as np
 
 from plait.ir import Array
-from plait.support import permissions
 from plait.support.cache_folder import Folder, hash_of
 
-# File systems keep times by the kernel's tick, or else to one or two whole seconds.
-_TICK, _COARSE_TICK = 0.02, 2.0
+_TICK, _COARSE_TICK = 0.02, 2.0  # Of files' times: the kernel's, or else whole seconds.
 
 
 def fetch(folder: Folder, key: str) -> Array:
     """Raises `OSError`. It is hashed once, and again only if it is no longer the same file."""
     with folder.open("weights", key) as file:
         status = os.fstat(file.fileno())
-        folder = replace(folder, is_public=permissions.others_read(status))
+        folder = replace(folder, is_public=bool(status.st_mode & stat.S_IROTH))
         identity = [status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
         if folder.read_json("verified", key) != identity:
-            is_settled = _settle(status)
+            # A write within the tick of the last one would leave the times as they are.
+            tick = _TICK if status.st_ctime_ns % 10**9 else _COARSE_TICK
+            if 0 < (wait := status.st_ctime + tick - time.time()) <= _TICK:
+                time.sleep(wait)
             if hash_of(file).hex() != key:
                 raise OSError(f"{file.name} is damaged")
-            if is_settled:
+            if wait <= _TICK:
                 with suppress(OSError):
                     os.fsync(file.fileno())  # Or a power cut could keep only the record.
                     folder.write_json("verified", key, identity, evicts=False)
@@ -41,14 +43,6 @@ def is_stored(folder: Folder, key: str) -> bool:
     with suppress(OSError):
         return fetch(folder, key) is not None
     return False
-
-
-def _settle(status: os.stat_result) -> bool:
-    """Whether any further write would alter its times, which one in the same tick would not."""
-    settled = status.st_ctime + (_TICK if status.st_ctime_ns % 10**9 else _COARSE_TICK)
-    if 0 < (wait := settled - time.time()) <= _TICK:
-        time.sleep(wait)
-    return wait <= _TICK
 
 
 def _mapped(descriptor: int, size: int) -> Array:

@@ -8,7 +8,7 @@ import math
 import os
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -77,8 +77,7 @@ class Folder:
         for each in (path.parent, path):
             permissions.require_trusted(each, status := each.lstat())
         with suppress(OSError):
-            # Weights keep their times, which show that they are unchanged.
-            if kind != "weights":
+            if kind != "weights":  # Their times show that they are unchanged.
                 os.utime(path)
             is_outdated = self.is_public is not None and status.st_mode & 0o777 != self._mode
             if is_outdated and permissions.is_own(status):
@@ -89,7 +88,7 @@ class Folder:
             raise OSError(f"{path} was replaced meanwhile")
         return file
 
-    def write(self, kind: Kind, key: str, pieces: Iterable[Any]) -> None:
+    def write(self, kind: Kind, key: str, content: bytes | bytearray | memoryview) -> None:
         """Raises `OSError`. Writers of one key may race, since all write the same thing."""
         path = self.path(kind, key)
         self.root.mkdir(permissions.FOLDER, parents=True, exist_ok=True)
@@ -97,8 +96,7 @@ class Folder:
         partial = path.with_name(f"{key}.{os.urandom(8).hex()}{_PARTIAL}")
         try:
             partial.touch(self._mode, exist_ok=False)
-            with partial.open("wb") as file:
-                file.writelines(pieces)
+            partial.write_bytes(content)
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
@@ -118,7 +116,7 @@ class Folder:
         try:
             if evicts:
                 self.make_room(len(whole))
-            self.write(kind, key, [whole])
+            self.write(kind, key, whole)
         except OSError as error:
             logger.debug("not cached: %s", error)
 

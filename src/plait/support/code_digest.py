@@ -10,12 +10,14 @@ import xxhash
 
 from plait.support.cache_folder import key_of
 
+# The packages that shape a program. A stored one can name nothing else.
+COVERED = "backends compiler frontends ir loading ops passes runtime support".split()  # noqa: SIM905
 _IMPORTED_AT = time.time()
 
 
 @cache
 def _sources() -> list[Path]:
-    return sorted(Path(__file__).parent.parent.rglob("*.py"))
+    return sorted(x for name in COVERED for x in (Path(__file__).parents[1] / name).rglob("*.py"))
 
 
 def is_code_current() -> bool:
@@ -28,5 +30,5 @@ def is_code_current() -> bool:
 
 @cache
 def code_digest() -> str:
-    """Of all Plait's source. It stands in for a version of the format, and of everything stored."""
+    """It stands in for a version of the format, and of everything stored."""
     return key_of([xxhash.xxh3_128_hexdigest(file.read_bytes()) for file in _sources()])

@@ -23,10 +23,6 @@ def is_public(path: Path) -> bool:
         return False  # Importing it says what is wrong.
 
 
-def others_read(status: os.stat_result) -> bool:
-    return bool(status.st_mode & _OTHERS_READ)
-
-
 def is_own(status: os.stat_result) -> bool:
     return os.name == "posix" and status.st_uid == os.geteuid()
 
