@@ -11,24 +11,21 @@ from tokenizers import Tokenizer
 
 import plait
 import plait.data
+from plait.tasks.postprocessing.pooling import Pool, normalized, pooled
+from plait.tasks.text.batching import TextInputs
 
 REPOSITORY = "Xenova/all-MiniLM-L6-v2"
 
 
 def embed(texts, tokenizer, model):
     """Unit vectors: the mean of each text's states, without its padding."""
-
-    def tokenise(text):
-        ids = np.array(tokenizer.encode(text).ids)
-        return {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": 0 * ids}
-
-    def pool(batch):
-        sums = (model(**batch) * batch["attention_mask"][..., None]).sum(axis=1)
-        return sums / np.linalg.norm(sums, axis=1, keepdims=True)
-
-    return np.concatenate(
-        list(plait.data.from_items(texts).map(tokenise).padded_batch(32).map(pool))
-    )
+    inputs, tokens = TextInputs(model.inputs), tokenizer.encode_batch(texts)
+    vectors = {}
+    # Texts of similar length share a batch, so that little of it is padding.
+    for batch in inputs.batches([len(each) for each in tokens], most_rows=lambda length: 32):
+        feeds, mask = inputs.feeds([tokens[index] for index in batch], pad_id=0)
+        vectors.update(zip(batch, pooled(model(**feeds), mask, Pool.MEAN), strict=True))
+    return normalized(np.stack([vectors[index] for index in range(len(texts))]))
 
 
 def main():

@@ -14,7 +14,7 @@ from pyarrow import parquet
 
 import plait
 from plait.ray import _Inference, infer
-from plait.tasks.connection import CLUSTER_SWITCH, local_ray
+from plait.tasks.batch_job.ray_connection import CLUSTER_SWITCH, local_ray
 from tests import manual
 from tests.models import model, noise
 from tests.tflite_models import counter

@@ -3,6 +3,7 @@ import onnx
 import pytest
 
 from plait import BackendError
+from plait.cli.messages import as_flags
 from plait.compiler import pipeline
 from plait.tools.bench import engines
 from plait.tools.bench.worker import Worker
@@ -70,3 +71,8 @@ def test_a_flag_may_say_the_same_twice(plait):
     plait(f"{COMMANDS[0]} -o y.npz --overwrite --overwrite")
     axes = "--batch-axes x=0 --batch-axes x=none"
     assert "gives 'x' two different axes" in plait.error(f"{COMMANDS[0]} {axes}")
+
+
+def test_arguments_become_flags_except_in_the_users_own_text():
+    message = "the model's 'a `b=`.csv' needs `max_length=`, or `delimiter=';'`"
+    assert as_flags(message) == "the model's 'a `b=`.csv' needs --max-length, or --delimiter ';'"

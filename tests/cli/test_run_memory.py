@@ -14,8 +14,10 @@ from PIL import Image
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from plait import Model
-from plait.tasks import decoding, images, readers, tensors, text, writers
-from plait.tasks.journal import Journal
+from plait.tasks.batch_job import readers, tensor_job, writers
+from plait.tasks.batch_job.journal import Journal
+from plait.tasks.images import decoding, image_job
+from plait.tasks.text import text_job
 from tests.models import model, noise
 
 RNG = np.random.default_rng(0)
@@ -66,8 +68,8 @@ class TestText:
     def test_large_results_make_small_batches_and_windows(self, plait, monkeypatch, calls):
         append, saved = Journal.append, []
         monkeypatch.setattr(Journal, "append", lambda *a: saved.append(len(a[1])) or append(*a))
-        monkeypatch.setattr(text, "BATCH_BYTES", 8_000)
-        monkeypatch.setattr(text, "WINDOW_BYTES", 20_000)
+        monkeypatch.setattr(text_job, "BATCH_BYTES", 8_000)
+        monkeypatch.setattr(text_job, "WINDOW_BYTES", 20_000)
         ids = RNG.integers(0, 3, (40, 4))
         Path("in.txt").write_text("\n".join(" ".join("abc"[i] for i in row) for row in ids))
         plait("run model.onnx in.txt -o out.npz")
@@ -180,8 +182,8 @@ class TestImages:
         assert message in plait.error(f"{self.RUN} {flags}")
 
     def test_batches_count_inputs_and_outputs(self, plait, monkeypatch, calls):
-        monkeypatch.setattr(images, "BATCH_BYTES", 5000)
-        monkeypatch.setattr(images, "PARALLEL_PIXELS", 99)
+        monkeypatch.setattr(image_job, "BATCH_BYTES", 5000)
+        monkeypatch.setattr(image_job, "PARALLEL_PIXELS", 99)
         saved = [self.save(side, side, f"{n}.png") for n, side in enumerate([10] * 5 + [2] * 3)]
         plait("run model.onnx *.png -o out.parquet --rescale 1")
         assert [shape[0] for shape in calls] == [2, 2, 1, 3]
@@ -193,7 +195,7 @@ class TestTensors:
 
     @pytest.fixture(autouse=True)
     def files(self, plait, monkeypatch):
-        monkeypatch.setattr(tensors, "PART_BYTES", 2000)
+        monkeypatch.setattr(tensor_job, "PART_BYTES", 2000)
 
     @pytest.mark.parametrize(
         ("save", "name", "output"),
@@ -223,7 +225,7 @@ class TestTensors:
         np.testing.assert_allclose(column("out.npz"), (self.X @ w).sum(1), atol=1e-5)
 
     def test_memory_does_not_grow_with_the_file(self, plait, monkeypatch):
-        monkeypatch.setattr(tensors, "PART_BYTES", 1 << 20)
+        monkeypatch.setattr(tensor_job, "PART_BYTES", 1 << 20)
         monkeypatch.setenv("PLAIT_MEMORY_GB", "0.01")
         onnx.save(model("y = Neg(x)", x="float32[batch, 1000]"), "model.onnx")
         np.save("x.npy", np.ones((6000, 1000), np.float32))

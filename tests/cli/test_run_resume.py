@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from plait.tasks import text
+from plait.tasks.text import text_job
 from tests.models import model, noise
 
 # The package gives this name to the command itself.
@@ -61,7 +61,7 @@ def files(plait):
 @pytest.fixture
 def stopped(plait, monkeypatch):
     """A run that a bad row has stopped, after two windows."""
-    monkeypatch.setattr(text, "WINDOW_ROWS", 4)
+    monkeypatch.setattr(text_job, "WINDOW_ROWS", 4)
     Path("in.txt").write_bytes(b"1 2 3\n" * 9 + b"\xff\n4\n")
     assert "line 10" in plait.error(RUN)
 

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from plait.tasks.readers import Reader
-from plait.tasks.request import Request
+from plait.tasks.batch_job.readers import Reader
+from plait.tasks.batch_job.request import Request
 
 TEXT = "run text.onnx in.csv --column text --delimiter ; --max-length 3 -o text.jsonl --resume"
 IMAGES = "run images.onnx photos --resize 1 --std 0.5 --top 1 --labels labels.txt -o images.jsonl"

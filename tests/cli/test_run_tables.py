@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from plait.tasks import text
+from plait.tasks.text import text_job
 from tests.models import model, noise
 
 WORDS = ["[UNK]", "a", "b,", "é", "beyond"]
@@ -119,7 +119,7 @@ def test_several_files_in_a_folder_that_takes_the_output(plait):
 
 
 def test_order_is_kept_across_windows(plait, monkeypatch):
-    monkeypatch.setattr(text, "WINDOW_ROWS", 16)
+    monkeypatch.setattr(text_job, "WINDOW_ROWS", 16)
     rng = np.random.default_rng(0)
     lines = [" ".join(rng.choice(WORDS[:4], rng.integers(1, 40))) for _ in range(100)]
     Path("in.txt").write_text("\n".join(lines), "utf-8")
@@ -130,7 +130,7 @@ def test_order_is_kept_across_windows(plait, monkeypatch):
 @pytest.mark.parametrize("suffix", ["jsonl", "parquet", "npz"])
 def test_skipped_rows_keep_their_places(plait, monkeypatch, suffix):
     # The first window holds no good row, so nothing tells the outputs' types.
-    monkeypatch.setattr(text, "WINDOW_ROWS", 2)
+    monkeypatch.setattr(text_job, "WINDOW_ROWS", 2)
     Path("in.csv").write_bytes(b"id,text\n1,\n2,\xff\n3,a\n4,beyond\n5,a 007\n")
     printed = plait(
         f"run model.onnx in.csv --column text --pool mean --skip-errors -o out.{suffix}"

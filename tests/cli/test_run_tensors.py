@@ -9,7 +9,7 @@ import onnx
 import pyarrow.parquet as pq
 import pytest
 
-from plait.tasks import writers
+from plait.tasks.batch_job import writers
 from tests.models import model, noise, run_onnxruntime
 
 X = noise(5, 3, 2)

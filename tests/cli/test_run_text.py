@@ -10,8 +10,6 @@ import pytest
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
-from plait.runtime.inputs import TensorSpec
-from plait.tasks.batches import BATCH_TOKENS, MAX_PADDING, TextInputs
 from tests.models import model, noise, run_onnxruntime
 
 WORDS = ["[PAD]", "[CLS]", "[SEP]", "[UNK]", "a", "b", "c", "é"]
@@ -118,16 +116,6 @@ def test_a_model_without_a_mask_is_never_padded(plait):
     save_model("y = ReduceSum(Gather(E, input_ids), [1], keepdims=0)", mask=False)
     plait(RUN)
     np.testing.assert_allclose(result()["y"], [vectors(x).sum(0) for x in LINES], atol=1e-4)
-
-
-def test_batches_hold_little_padding():
-    specs = [TensorSpec(n, np.dtype("i8"), ("b", "n")) for n in ("input_ids", "attention_mask")]
-    lengths = np.random.default_rng(0).geometric(0.03, 2000)
-    batches = list(TextInputs(specs).batches(lengths.tolist(), lambda _: 2000))
-    sizes = [len(batch) * lengths[batch].max() for batch in batches]
-    assert sorted(np.concatenate(batches)) == list(range(2000))
-    assert max(sizes) <= BATCH_TOKENS < 2 * np.median(sizes)
-    assert lengths.sum() >= (1 - MAX_PADDING) * sum(sizes)
 
 
 @pytest.mark.parametrize(

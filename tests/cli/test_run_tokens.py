@@ -13,7 +13,8 @@ import pytest
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
 
 from plait.loading.hub import HubModel, Snapshot
-from plait.tasks import long_text, request, tokenizer_overrides
+from plait.tasks.batch_job import request
+from plait.tasks.text import long_text, tokenizer_overrides
 from tests.cli.text_models import configure
 from tests.models import model
 

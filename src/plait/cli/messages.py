@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import re
 import sys
 import time
 import warnings
@@ -14,10 +15,19 @@ from plait.support.text_tables import printable_lines
 
 # Seconds between two lines of progress in a log, where a bar cannot be redrawn.
 LOG_INTERVAL = 10.0
+# Quoted text is matched only to be left alone, since it is the user's.
+_ARGUMENT = re.compile(r"""`(\w+)=([^`]*)`|(?<!\w)(['"])(?:\\.|(?!\3)[^\\\n])*\3""")
+
+
+def as_flags(message: str) -> str:
+    """The library's `max_length=` becomes --max-length, and its `pool=none` --pool none."""
+    return _ARGUMENT.sub(
+        lambda m: f"--{m[1].replace('_', '-')} {m[2]}".rstrip() if m[1] else m[0], message
+    )
 
 
 def say(message: str) -> None:
-    print(printable_lines(message), file=sys.stderr, flush=True)
+    print(printable_lines(as_flags(message)), file=sys.stderr, flush=True)
 
 
 class _Notices(logging.Handler):

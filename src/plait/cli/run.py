@@ -12,19 +12,19 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from plait.cli import flags
-from plait.cli.messages import progress, say
+from plait.cli.messages import as_flags, progress, say
 from plait.support.errors import InputError
 from plait.support.options import Options
-from plait.tasks.delimited import Quoting
-from plait.tasks.destination import claim
-from plait.tasks.inputs import TABLES, TEXTS, Inputs, Kind, find_inputs
-from plait.tasks.labels import Scores
-from plait.tasks.pooling import Pool
-from plait.tasks.preparation import Resample, parse_overrides
-from plait.tasks.readers import Reader, parse_delimiter
-from plait.tasks.reporting import counted
-from plait.tasks.request import Request
-from plait.tasks.stream import run_here, run_on_ray
+from plait.tasks.batch_job.csv_records import Quoting
+from plait.tasks.batch_job.destination import claim
+from plait.tasks.batch_job.input_files import TABLES, TEXTS, Inputs, Kind, find_inputs
+from plait.tasks.batch_job.readers import Reader
+from plait.tasks.batch_job.request import Request
+from plait.tasks.batch_job.stream import run_here, run_on_ray
+from plait.tasks.images.preprocessing import Resample
+from plait.tasks.postprocessing.pooling import Pool
+from plait.tasks.postprocessing.top_k import Scores
+from plait.tasks.reporting import Reporter, counted
 
 _RAY_ADDRESS = re.compile(r"auto|local|ray://.+|[^-/][^/]*:\d+")
 
@@ -110,7 +110,15 @@ def run(
 
     with claim(output, overwrite, resume) as destination:
         inputs = find_inputs(data, output, destination.journal.folder)
-        overrides = parse_overrides(resize, resample, crop, rescale, mean, std)
+        given = {
+            "resize": resize and _size("--resize", resize),
+            "resample": resample,
+            "crop": crop and _size("--crop", crop, square=True),
+            "rescale": rescale,
+            "mean": mean and _numbers("--mean", mean),
+            "std": std and _numbers("--std", std),
+        }
+        overrides = {name: value for name, value in given.items() if value not in (None, "")}
         by_row = {"skip-errors": skip_errors or None, "ray": ray}
         _require(inputs, "text and images", (*TEXTS, Kind.IMAGES), by_row)
         _require(inputs, "text", TEXTS, {"max-length": max_length, "tokenizer": tokenizer})
@@ -123,9 +131,7 @@ def run(
             model=model,
             options=options,
             inputs=inputs,
-            reader=Reader(
-                tuple(column or ()), encoding or "utf-8", parse_delimiter(delimiter), quoting
-            ),
+            reader=Reader(tuple(column or ()), encoding or "utf-8", _delimiter(delimiter), quoting),
             tokenizer=tokenizer,
             max_length=max_length,
             prompt=prompt,
@@ -139,7 +145,7 @@ def run(
             scores=scores,
             skip_errors=skip_errors,
             runner=run_here if ray is None else partial(run_on_ray, ray or None),
-            progress=progress,
+            reporter=Reporter(progress, as_flags),
         ).fulfil(destination)
     written = "the outputs" if rows is None else counted(rows, "row")
     say(f"Wrote {written} to {output} in {time.perf_counter() - started:.1f} s.")
@@ -154,3 +160,23 @@ def _require(
             raise InputError(
                 f"--{flag} is for {purpose}, but {inputs.paths[0]!r} holds {inputs.kind}"
             )
+
+
+def _delimiter(flag: str | None) -> str | None:
+    delimiter = "\t" if flag in ("tab", r"\t") else flag
+    if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n'):
+        raise InputError(f"--delimiter takes one character, or 'tab'; found {flag!r}")
+    return delimiter
+
+
+def _size(flag: str, text: str, square: bool = False) -> tuple[int, int] | int:
+    if not (match := re.fullmatch(r"([1-9]\d*)(?:[xX,]([1-9]\d*))?", text)):
+        raise InputError(f"{flag} takes a size like 224, or 480x640 (height first); found {text!r}")
+    return (int(match[1]), int(match[2] or match[1])) if match[2] or square else int(match[1])
+
+
+def _numbers(flag: str, text: str) -> tuple[float, ...]:
+    try:
+        return tuple(map(float, text.split(",")))
+    except ValueError:
+        raise InputError(f"{flag} takes numbers like 0.5,0.5,0.5; found {text!r}") from None

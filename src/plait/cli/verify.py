@@ -43,7 +43,7 @@ def verify(
     if not 0 <= tolerance < math.inf:
         raise InputError(f"--tolerance must be finite and not negative, found {tolerance}")
     # Imported here, because it brings in onnx and LLVM, which are slow to load.
-    from plait.tools.verify.inquiry import verify_model
+    from plait.tools.verify.verdict import verify_model
 
     report = verify_model(model, shape, inputs, options, against, tolerance)
     print(json.dumps(report, indent=2) if as_json else "\n".join(map(printable, _lines(report))))

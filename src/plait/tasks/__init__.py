@@ -1,1 +1,1 @@
-"""The steps of `plait run`, from reading its input to writing its table."""
+"""What surrounds a model's call: tokenising, images, postprocessing, and the batch job."""

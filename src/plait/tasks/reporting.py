@@ -1,13 +1,19 @@
-"""How a task reports to its caller. Notices go to the logger `plait.tasks`."""
+"""How a task reports to its caller. Messages name arguments as `max_length=` or `pool=none`."""
 
 import logging
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-
-# Given the total and the unit, it gives a function to call with the units that were just finished.
-Progress = Callable[[int | None, str], AbstractContextManager[Callable[[int], None]]]
+from dataclasses import dataclass
 
 logger = logging.getLogger("plait.tasks")
+
+
+@dataclass(frozen=True)
+class Reporter:
+    # Given the total and the unit, it gives a function to call with the units just finished.
+    progress: Callable[[int | None, str], AbstractContextManager[Callable[[int], None]]]
+    # Puts a bad row's error in the caller's terms, before it is stored.
+    reword: Callable[[str], str] = str
 
 
 def counted(count: int, noun: str) -> str:

@@ -30,9 +30,9 @@ _USUAL = {("i", 2): (1, 128), ("b", 2): (1, 128), ("f", 4): (1, 3, 224, 224)}
 def feeds_for(
     module: Module, shapes: Sequence[str] | None, inputs: Path | None
 ) -> dict[str, Array]:
-    """What the flags `--shape` and `--inputs` ask for."""
+    """Read from the file `inputs`, or made up in `shapes` such as "input_ids=1,128"."""
     if shapes and inputs:
-        raise InputError("--inputs fixes the shapes, so it cannot be used with --shape")
+        raise InputError("`inputs=` fixes the shapes, so it cannot be used with `shape=`")
     if inputs:
         return npy_files.as_feeds(npy_files.read_arrays(inputs), input_specs(module))
     return generate_feeds(module, parse_shapes(shapes or ()))
@@ -56,9 +56,9 @@ def parse_shapes(arguments: Sequence[str]) -> Shapes:
         name, _, listing = argument.rpartition("=")
         sizes = [size.strip() for size in listing.split(",")] if listing else []
         if not name or not all(size.isdecimal() for size in sizes):
-            raise InputError(f"expected a shape like --shape input_ids=1,128, found {argument!r}")
+            raise InputError(f"expected a shape like `shape=input_ids=1,128`, found {argument!r}")
         if name in shapes:
-            raise InputError(f"--shape names input {name!r} twice")
+            raise InputError(f"`shape=` names input {name!r} twice")
         shapes[name] = tuple(map(int, sizes))
     return shapes
 
@@ -89,7 +89,7 @@ def complete_shapes(specs: Sequence[RankedSpec], given: Shapes) -> Shapes:
             if axis >= len(usual):
                 raise InputError(
                     f"input {spec.name!r} has the shape {format_shape(spec.shape)}: "
-                    f"give its sizes with --shape {printable(spec.name)}=..."
+                    f"give its sizes with `shape={printable(spec.name)}=...`"
                 )
             sizes[declared] = usual[axis]
         return sizes[declared]
@@ -109,7 +109,7 @@ def _form(spec: RankedSpec) -> list[int | None]:
 def _with_rank(spec: TensorSpec, given: Shapes) -> RankedSpec:
     if spec.kind == "tensor" and spec.shape is None:
         if spec.name not in given:
-            raise InputError(f"input {spec.name!r} has no shape: give --shape {spec.name}=...")
+            raise InputError(f"input {spec.name!r} has no shape: give `shape={spec.name}=...`")
         spec = replace(spec, shape=given[spec.name])
     return ranked(spec, "input")
 
@@ -124,7 +124,7 @@ def generate_feeds(module: Module, given: Shapes) -> dict[str, Array]:
     def values(spec: RankedSpec) -> Array:
         name, shape = spec.name.lower(), shapes[spec.name]
         if spec.dtype.kind == "O":
-            raise InputError(f"input {spec.name!r} takes strings: give real ones with --inputs")
+            raise InputError(f"input {spec.name!r} takes strings: give real ones with `inputs=`")
         if spec.scale is not None:
             return random.integers(*integer_range(spec.dtype), shape, endpoint=True)
         if "mask" in name or spec.dtype.kind == "b":

@@ -134,7 +134,7 @@ def _checked_error(
             raise BackendError(
                 f"{engine} and {reference} disagree on output {name!r}: the relative L2 error is "
                 f"{error:.1e}, above {TOLERANCE:.0e}, so nothing was timed. If generated inputs "
-                "do not suit the model, give real ones with --inputs"
+                "do not suit the model, give real ones with `inputs=`"
             )
         worst = max(worst, error)
     return worst

@@ -55,7 +55,7 @@ class Standard:
                     f"plait and {self.reference} disagree on output {name!r}: the error is "
                     f"{errors[PLAIT]:.1e}, where {self.yardstick}'s is {drift:.1e} and "
                     f"{allowed:.1e} is allowed, so nothing was timed. If generated inputs do not "
-                    f"suit the model, give real ones with --inputs{self.advice}"
+                    f"suit the model, give real ones with `inputs=`{self.advice}"
                 )
             worst = {key: max(error, errors[key]) for key, error in worst.items()}
         return worst
@@ -70,14 +70,14 @@ def standard_for(
     exact = replace(job, options=replace(job.options, precision="f32"))
     if original:
         if is_tflite(job.path) or is_tflite(original):
-            raise InputError("--original is for a quantised ONNX model, and names an ONNX file")
+            raise InputError("`original=` is for a quantised ONNX model, and names an ONNX file")
         source = replace(exact, path=original, sizes={})
         standard = Standard("the f32 original", own, source, own, 1.5, specs)
     elif _is_quantised(module) or "litert" in peers:
         plain = replace(exact, is_plain=True)
         standard = Standard("LiteRT's reference kernels", own, plain, own, 2, specs)
         if own == "onnxruntime":
-            advice = ". To judge by the model's f32 source instead, name it with --original"
+            advice = ". To judge by the model's f32 source instead, name it with `original=`"
             standard = replace(standard, reference="unoptimised onnxruntime", advice=advice)
     elif is_lowered:
         standard = Standard(f"{peers[0]} in f32", peers[0], exact, own, 2, specs)

@@ -1,0 +1,152 @@
+"""What a run has finished so far, kept on disk so that it can be resumed after a kill.
+
+`run.json` holds the format's version, and the settings that the results depend on. `0.part`,
+`1.part` and so on hold consecutive rows. Each is a `.npz` file: `index` is UTF-8 JSON, with the
+rows and their outputs' shapes, and `arr_N` holds output N of all the good rows, flattened. A file
+gets its name only once it is whole and on disk, so whatever has a name counts exactly once.
+
+Every later release must resume such a folder. So the settings' names, their fingerprints and the
+fields of `Row` stay as they are, and a new flag must be null or false unless it is asked for. A
+change to what the rows hold needs a new version. Version 2 added pairs of texts, and the settings
+that `migration.py` lists.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import zipfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import accumulate
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from plait.support.errors import InputError
+from plait.tasks.batch_job.table import joined, storable
+from plait.tasks.rows import Result, Row
+
+VERSION = 2
+INPUT = "the input"
+
+Settings = Mapping[str, Any]
+
+_PARTS = "[0-9]*.part"
+_START_AGAIN = "pass `overwrite=` without `resume=` to start again"
+
+
+class Journal:
+    """Its folder exists, and is locked."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self._header = folder, folder / "run.json"
+        self._scratch = folder / "writing"
+        self._parts = len(list(folder.glob(_PARTS))) if self._header.exists() else 0
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._parts
+
+    def start(self, settings: Settings) -> None:
+        self.clear()
+        self._describe(settings)
+
+    def resume(self, settings: Settings, as_version_1: Callable[[], Settings]) -> None:
+        """Refuse other settings. Rows that an earlier release got wrong are dropped."""
+        with self._reading(self._header):
+            header = json.loads(self._header.read_bytes())
+            if (version := header["version"]) not in (1, VERSION):
+                raise self._refusal(f"its format is {version}, and Plait's {VERSION}")
+            recorded = dict(header["settings"])
+        if version == VERSION:
+            self._check_same(recorded, settings)
+            return
+        earlier = as_version_1()
+        self._check_same(recorded, earlier)
+        if any((earlier.get(name) or None) != (value or None) for name, value in settings.items()):
+            self.truncate(0)
+        self._describe(settings)
+
+    def truncate(self, parts: int) -> None:
+        """The last goes first, so that there is no gap if this is cut short."""
+        while self._parts > parts:
+            self._part(self._parts - 1).unlink(missing_ok=True)
+            self._parts -= 1
+
+    def append(self, results: Sequence[Result]) -> None:
+        good = [outputs for row, outputs in results if not row.error]
+        shapes = {name: [each[name].shape for each in good] for name in (good[0] if good else ())}
+        index = {"rows": [vars(row) for row, _ in results], "shapes": shapes}
+        # A path that is not Unicode holds surrogates.
+        spelt = json.dumps(index, ensure_ascii=False).encode(errors="surrogatepass")
+        values = [storable(joined([each[name] for each in good])) for name in shapes]
+        with self.whole_file(self._part(self._parts)) as file:
+            np.savez(file, *values, index=np.frombuffer(spelt, np.uint8))
+        self._parts += 1
+
+    def __iter__(self) -> Iterator[list[Result]]:
+        for path in map(self._part, range(self._parts)):
+            with self._reading(path), path.open("rb") as file:
+                results = _unpacked(np.lib.npyio.NpzFile(file))
+            yield results
+
+    def clear(self) -> None:
+        # The header goes first: parts without one are ignored, should this be cut short.
+        for path in (self._header, self._scratch, *self.folder.glob(_PARTS)):
+            path.unlink(missing_ok=True)
+        self._parts = 0
+
+    @contextmanager
+    def whole_file(self, path: Path) -> Iterator[BinaryIO]:
+        """A file that appears at `path`, in the same file system, whole or not at all."""
+        try:
+            with self._scratch.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            self._scratch.replace(path)
+        finally:
+            self._scratch.unlink(missing_ok=True)
+
+    def _describe(self, settings: Settings) -> None:
+        with self.whole_file(self._header) as file:
+            file.write(json.dumps({"version": VERSION, "settings": settings}).encode())
+
+    def _check_same(self, recorded: Settings, settings: Settings) -> None:
+        """Settings that are named like flags are shown. The others are fingerprints."""
+        if settings[INPUT] is None:
+            raise self._refusal("a pipe may not give the same input twice")
+        for name, value in json.loads(json.dumps(settings)).items():
+            if name not in recorded and not name.startswith("-"):
+                continue  # An earlier release did not take this fingerprint.
+            if (before := recorded.get(name) or None) != (value or None):
+                shown = f"was {before or 'not set'}, and is now {value or 'not set'}"
+                argument = f"`{name[2:].replace('-', '_')}=` {shown}"
+                raise self._refusal(argument if name.startswith("-") else f"{name} has changed")
+
+    def _part(self, number: int) -> Path:
+        return self.folder / f"{number}.part"
+
+    @contextmanager
+    def _reading(self, path: Path) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, EOFError, ValueError, KeyError, TypeError, zipfile.BadZipFile) as error:
+            raise self._refusal(f"{path.name} is damaged ({error})") from None
+
+    def _refusal(self, reason: str) -> InputError:
+        return InputError(f"cannot resume from {str(self.folder)!r}: {reason}; {_START_AGAIN}")
+
+
+def _unpacked(part: Mapping[str, Any]) -> list[Result]:
+    index = json.loads(part["index"].tobytes())
+    results: list[Result] = [(Row(**fields), {}) for fields in index["rows"]]
+    good = [outputs for row, outputs in results if not row.error]
+    for number, (name, shapes) in enumerate(index["shapes"].items()):
+        values, sizes = part[f"arr_{number}"], list(map(math.prod, shapes))
+        for outputs, shape, size, end in zip(good, shapes, sizes, accumulate(sizes), strict=True):
+            outputs[name] = values[end - size : end].reshape(shape)
+    return results

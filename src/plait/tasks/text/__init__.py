@@ -1,0 +1,1 @@
+"""Text into batches of tokens, as the model's own libraries would make them."""
