@@ -96,6 +96,7 @@ def damaged_cache(seed):
 
 
 def _damaged_bytes(content, chance):
+    content = content.ljust(8)  # Earlier damage may have left too little to damage.
     start, stop = sorted(chance.randrange(len(content)) for _ in range(2))
     middle = chance.choice([b"", bytes(stop - start), content[start:stop] * 2])
     spliced = content[:start] + middle + content[stop:]
