@@ -1,17 +1,17 @@
-"""Readers of model files. Versions and format quirks end here.
-
-Each importer is slow to load, and so is loaded only for a model of its own format.
-"""
+"""Readers of model files. Versions and format quirks end here."""
 
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
+from typing import TYPE_CHECKING, TypeAlias
 
+from plait.frontends.common.detection import is_exported, is_pt2, is_tflite
+from plait.frontends.formats import format_of
 from plait.support.errors import InputError, reporting_memory
+
+__all__ = ["import_model", "is_address", "is_exported", "is_pt2", "is_tflite", "rereadable"]
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -31,51 +31,15 @@ def import_model(
     signature: str | None = None,
 ) -> Module:
     """`outputs` names tensors of the outermost graph, to give in place of the model's own."""
-    content: Any = rereadable(source) if isinstance(source, str | os.PathLike) else source
-    if isinstance(content, Path | bytes) and is_tflite(content):
-        from plait.frontends import tflite
-
-        return tflite.import_model(content, outputs, pins, signature)
-
-    from plait.frontends.torch import frozen
-
-    if is_pt2(content) or is_exported(content) or isinstance(content, frozen.Frozen):
-        kind, module = "an exported program", frozen.imported(content, pins).giving(outputs)
-    else:
-        from plait.frontends import onnx
-
-        kind, module = "an ONNX model", onnx.import_model(content, outputs, pins)
+    content = rereadable(source) if isinstance(source, str | os.PathLike) else source
+    found = format_of(content)
+    module = found.importer(content, outputs, pins, signature)
     # Only now is it known to be such a model, and not a damaged or missing file.
-    if signature is not None:
+    if signature is not None and not found.has_signatures:
         raise InputError(
-            f"signature is {signature!r}, but {kind} has one entry point: leave it out"
+            f"signature is {signature!r}, but {found.name} has one entry point: leave it out"
         )
     return module
-
-
-def is_pt2(source: object) -> bool:
-    """A file counts by its name alone: reading one can run code, so it must not be disguised."""
-    return isinstance(source, Path) and source.suffix.lower() == ".pt2"
-
-
-def is_exported(source: object) -> TypeGuard[ExportedProgram]:
-    export = sys.modules.get("torch.export")
-    return export is not None and isinstance(source, export.ExportedProgram)
-
-
-def is_tflite(source: Path | bytes) -> bool:
-    """By its content. A file's name counts too, so that a damaged one is refused as what it was."""
-    if isinstance(source, bytes):
-        return source[4:8] == b"TFL3"
-    if source.suffix.lower() == ".tflite":
-        return True
-    if not os.path.isfile(source):
-        return False
-    try:
-        with source.open("rb") as file:
-            return is_tflite(file.read(8))
-    except OSError:
-        return False  # Importing it says what is wrong.
 
 
 def rereadable(name: str | os.PathLike[str]) -> Path | bytes:

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import xxhash
 
-from plait.frontends import is_pt2, is_tflite
 from plait.frontends.common.external_data import data_file
+from plait.frontends.formats import format_of
 from plait.support.cache_folder import Folder, hash_of, key_of
 from plait.support.permissions import is_public
 
@@ -40,7 +40,7 @@ def identify(source: Path | bytes, cache_dir: Path | None) -> Identity:
 def data_locations(path: Path) -> list[str]:
     """The files of a model's external data, relative to its folder."""
     # A search for the key spares a model that holds its own weights a second parse.
-    if not path.stat().st_size or is_tflite(path) or is_pt2(path):
+    if not path.stat().st_size or not format_of(path).has_external_data:
         return []
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
         if content.find(_LOCATION_KEY) < 0:

@@ -68,10 +68,10 @@ class Loop(Nested):
 
     While `go` holds, at most `limit` times: (go, *carried, *scanned) = body(iteration, *carried).
     Each scanned value is stacked along a new first axis. If the results' types have more rows than
-    there were trips, the rest are undefined.
+    there were iterations, the rest are undefined.
     """
 
-    # For each stacked value, what stands in for all that only a trip would have told of it.
+    # For each stacked value, what stands in for all that only an iteration would have told of it.
     empty: Sequence[Array] = field(default=(), repr=False)
 
     own_operands, own_parameters = 2, 1
@@ -124,8 +124,8 @@ def loop(
     """The carried values at the end, and the stacked ones.
 
     `body` takes a builder, the iteration's number and the carried values. It may be called again,
-    with wider types, so it must do nothing but build. `empty` is what no trips stack, for a body
-    from a model: its types may not be known, and it may not fit at all unless it never runs.
+    with wider types, so it must do nothing but build. `empty` is what no iterations stack, for a
+    body from a model: its types may not be known, and it may not fit unless it never runs.
     """
     limit = b.cast(_scalar(b, limit, "i"), I64) if isinstance(limit, Value) else b.extents(limit)
     go = _scalar(b, go, "b") if go else b.constant(True)
@@ -172,7 +172,7 @@ class _Body:
         self.graph = inner.graph(parameters, [go, *step.carried, *step.scanned])
         self.scanned = [value.type for value in step.scanned]
         self._operands = *initial, *inner.captures
-        # The symbols whose values may differ from one trip to the next.
+        # The symbols whose values may differ from one iteration to the next.
         self._inside = set(_names(self._varying)).union(*map(_defined_by, self.graph.definitions))
         self.is_stable = not self._inside and all(v.type != BOX for v in self.graph.outputs)
 
@@ -210,18 +210,22 @@ def _in_chunks(
 ) -> Looped:
     """A loop that stacks an unknown number of rows, as a loop around one with fixed shapes.
 
-    A backend can run the inner loop whole, which leaves the host one trip for each chunk.
+    A backend can run the inner loop whole, which leaves the host one iteration for each chunk.
     """
     yes = b.constant(True)
 
-    def one_trip(inner: Builder, _: Value, done: Value, going: Value, *carried: Value) -> Iteration:
+    def one_iteration(
+        inner: Builder, _: Value, done: Value, going: Value, *carried: Value
+    ) -> Iteration:
         step = body(inner, done, *carried)
         going = _scalar(inner, step.go, "b") if step.go else yes
         return Iteration([done + 1, going, *step.carried], step.scanned, going)
 
     def one_chunk(outer: Builder, _: Value, done: Value, *carried: Value) -> Iteration:
-        trips = outer.minimum(limit - done, outer.extents(rows))
-        state, stacked = _Body(outer, [done, yes, *carried], one_trip).run(trips, yes, rows)
+        iterations = outer.minimum(limit - done, outer.extents(rows))
+        state, stacked = _Body(outer, [done, yes, *carried], one_iteration).run(
+            iterations, yes, rows
+        )
         done, going, *rest = state
         more = going & (done < limit)
         return Iteration([done, *rest], stacked, more)

@@ -1,4 +1,4 @@
-"""Exact arithmetic on quantised tensors: products of bytes, and of fixed-point numbers.
+"""Exact arithmetic on quantised tensors: int8 products, and of fixed-point numbers.
 
 A product's decomposition runs in float32, over so few terms at a time that no sum is rounded. So
 every backend can run one, and gives the same integers.
@@ -103,7 +103,7 @@ def in_blocks(b: Builder, x: Value, axis: int, size: int, length: Dim | None = N
 
 
 def _centred(b: Builder, x: Value, zero: Value) -> Value:
-    """Bytes less their zero point, as floats."""
+    """Int8 or uint8 less its zero point, as floats."""
     b.need.that(x.dtype.char in "bB", f"expected int8 or uint8 elements, found {x.dtype}")
     b.need.that(zero.dtype == x.dtype, f"expected a zero point of {x.dtype}, found {zero.dtype}")
     return b.reshape(b.cast(x, F32) - b.cast(zero, F32), x.shape)

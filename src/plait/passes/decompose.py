@@ -17,7 +17,7 @@ def decompose(graph: Graph, keep: Callable[[Node], bool] = lambda node: False) -
         assert root.node
         if keep(root.node):
             return None
-        # One on halves rounds once, and not at each of its steps.
+        # One on float16 rounds once, and not at each of its steps.
         return in_float32(b, root) or composite.decompose(b, *root.node.inputs)
 
     return rewrite(graph, [open_composite])

@@ -1,4 +1,4 @@
-"""Rules for graphs whose images have their channels last, as TensorFlow's do.
+"""Rules for graphs whose images are NHWC (channels last), as TensorFlow's do.
 
 Each convolution and pool of such a graph stands between two transposes. The one after it sinks
 until it meets the one before the next, so that what lies between can be absorbed or fused.

@@ -1,6 +1,6 @@
 """Rules that find the integer arithmetic in float ops between Dequantise and Quantise.
 
-They are for backends that have kernels for bytes. Others match such pairs themselves.
+They are for backends that have int8 kernels. Others match such pairs themselves.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from plait.ops.quantise import Dequantise, Quantise
 from plait.passes.patterns import Pattern, const, op, scalar, var
 from plait.passes.rewrite import rule
 
-# Sums of more products of two bytes may not fit int32.
+# Sums of more int8 products may not fit int32.
 _DEEPEST = 2**31 // 255**2
 
 x, scale, zero = var("x"), scalar("scale"), scalar("zero")
@@ -24,7 +24,7 @@ _weights = op(Dequantise, const("weights"), const("weight_scale"), const("weight
 
 
 def _are_plain(x: Value, scale: Value, zero: Value) -> bool:
-    """Whether they are bytes on a rising grid, with parameters that add no axes."""
+    """Whether they are int8 or uint8 on a rising grid, with parameters that add no axes."""
     assert scale.data is not None
     rises = scale.dtype == F32 and bool(np.all((scale.data > 2**-60) & (scale.data < 2**60)))
     return rises and zero.dtype.char in "bB" and max(scale.rank, zero.rank) <= x.rank
@@ -35,7 +35,7 @@ def _product(kind: type[ops.Primitive]) -> Pattern:
 
 
 @rule(_product(ops.MatMul) | _product(ops.Conv))
-def multiply_bytes(
+def multiply_int8(
     b: Builder,
     product: ops.MatMul | ops.Conv,
     x: Value,
@@ -79,9 +79,7 @@ def _move(kind: type[ops.Primitive]) -> Pattern:
 
 
 @rule(_move(ops.Reshape) | _move(ops.Transpose) | _move(ops.Slice) | _move(ops.MaxPool))
-def move_bytes(
-    b: Builder, move: ops.Primitive, x: Value, scale: Value, zero: Value
-) -> Value | None:
+def move_int8(b: Builder, move: ops.Primitive, x: Value, scale: Value, zero: Value) -> Value | None:
     if not _are_plain(x, scale, zero) or (isinstance(move, ops.MaxPool) and _may_be_empty(move)):
         return None
     return b.apply(Dequantise(), b.apply(move, x), b.reshape(scale, ()), b.reshape(zero, ()))
@@ -94,7 +92,7 @@ def _may_be_empty(pool: ops.Pool) -> bool:
 
 
 @rule(op(ops.AveragePool, _activations, name="pool"))
-def average_bytes(
+def average_int8(
     b: Builder, pool: ops.AveragePool, x: Value, scale: Value, zero: Value
 ) -> Value | None:
     if not _are_plain(x, scale, zero):
@@ -155,5 +153,5 @@ def requantise_by_one_factor(
 
 
 # These need the weights as they are stored, so they run before any is turned into floats.
-PRODUCTS = (multiply_bytes, transpose_weights, move_bytes, average_bytes, drop_round_trip)
+PRODUCTS = (multiply_int8, transpose_weights, move_int8, average_int8, drop_round_trip)
 EPILOGUES = (requantise_by_one_factor, quantise_parts, drop_round_trip)

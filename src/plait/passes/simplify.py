@@ -25,7 +25,7 @@ def fold_constants(b: Builder, root: Value) -> Value | None:
     inputs = root.node.inputs
     sizes = [value.data.size for value in inputs if value.data is not None]
     if isinstance(root.op, ops.Composite) and len(sizes) == len(inputs):
-        # One on halves is widened first, or each of its steps would round and might overflow.
+        # One on float16 is widened first, or each of its steps would round and might overflow.
         waits = isinstance(root.op, Dequantise) or any(elements.is_half(v.dtype) for v in inputs)
         return None if waits else root.op.decompose(b, *inputs)
     limit = max(MAX_FOLDED_FROM_FEW, min(sum(sizes), MAX_FOLDED_FROM_PARTS), *sizes)

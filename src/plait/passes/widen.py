@@ -33,7 +33,7 @@ def compute_in_float32(b: Builder, root: Value) -> Value | None:
 
 
 def in_float32(b: Builder, root: Value) -> Value | None:
-    """None unless its op computes on halves."""
+    """None unless its op computes on float16."""
     assert root.node
     computation, inputs = root.node.op, root.node.inputs
     if not any(elements.is_half(value.dtype) for value in inputs) or not _computes(computation):

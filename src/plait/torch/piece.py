@@ -15,7 +15,7 @@ import torch
 import xxhash
 from torch import fx
 
-from plait.frontends.torch.operators.operands import inverse
+from plait.frontends.common.movement import inverse_order
 from plait.frontends.torch.scope import AtenScope, is_number, source_of
 from plait.frontends.torch.sizes import Symbols
 from plait.frontends.torch.tensors import array_of, tensor_of
@@ -48,7 +48,7 @@ class Piece:
             program,
             [(i, x.name, _order(x)) for i, x in enumerate(self.reads) if i not in weights],
             [(i, name) for i, name in enumerate(self.symbols) if name in names],
-            [(inverse(_order(x)), stride_order(x.meta["val"])) for x in self.writes],
+            [(inverse_order(_order(x)), stride_order(x.meta["val"])) for x in self.writes],
         )
 
     def _imported(self, weights: Mapping[int, torch.Tensor], pins: Mapping[str, str]) -> Module:
@@ -65,7 +65,7 @@ class Piece:
                 for n in shape
             )
             inputs.append(Value(expected.with_shape(tuple(named)), name=node.name))
-            scope.values[node] = b.transpose(b.reshape(inputs[-1], shape), inverse(order))
+            scope.values[node] = b.transpose(b.reshape(inputs[-1], shape), inverse_order(order))
 
         def is_known(node: fx.Node) -> bool:
             return node in scope.values or node.op != "call_function" or is_number(node)

@@ -1,9 +1,9 @@
 """Keeps float32 between the operators of a float16 or bfloat16 model, as ONNX Runtime's CPU does.
 
 Rounding after each operator would overflow wherever an intermediate passes 65,504, as the squares
-in a spelt-out norm do. So while a model is imported, a tensor of halves is a *pending* cast: it has
-the type that the model gives it, but each operator looks through it to the float32 value. The cast
-is live only where the tensor is stored: as an output, or in a sequence.
+in a spelt-out norm do. So while a model is imported, a tensor of float16 is a *pending* cast: it
+has the type that the model gives it, but each operator looks through it to the float32 value. The
+cast is live only where the tensor is stored: as an output, or in a sequence.
 """
 
 from __future__ import annotations
@@ -40,7 +40,7 @@ def pending(b: Builder, x: Value, dtype: DType | None) -> Value:
 
 
 def unrounded(b: Builder, x: Value) -> Value:
-    """The float32 form of a tensor of halves. Any other value is left as it is."""
+    """The float32 form of a tensor of float16. Any other value is left as it is."""
     if not is_half(x):
         return x
     if x.node and isinstance(x.op, ops.Cast) and x.node.inputs[0].dtype == F32:
@@ -54,7 +54,7 @@ def rounded(b: Builder, x: Value, dtype: DType) -> Value:
 
 
 def stored(b: Builder, x: Value) -> Value:
-    """A constant of halves is widened where it is defined, so that all its readers share that."""
+    """A constant of float16 is widened where it is defined, so that all its readers share that."""
     if x.data is None or not is_half(x):
         return x
     return pending(b, b.constant(x.data.astype(F32)), x.dtype)

@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 import onnx
 
+from plait.frontends.common.lowering import lowering_node
 from plait.frontends.onnx import files, float16, ml_doubles, opaque
 from plait.frontends.onnx.catalogue import (
     Catalogue,
@@ -30,10 +31,10 @@ from plait.frontends.onnx.functions import bound_nodes
 from plait.frontends.onnx.operators.maps import typed_map
 from plait.frontends.onnx.operators.registry import NoLowering, NotYetKnown, Subgraph
 from plait.frontends.onnx.structure import names_read, ordered_nodes, subgraphs
-from plait.ir import BOX, F32, Array, DType, Graph, Sources, TensorType, Value, describe, dims
+from plait.ir import BOX, F32, Array, DType, Graph, Sources, TensorType, Value, dims
 from plait.ops import Builder, Extents
 from plait.ops.host import Deferred, Knowledge
-from plait.support.errors import ModelError, PlaitError, UnsupportedError
+from plait.support.errors import ModelError, UnsupportedError
 
 # These look at the type in which a tensor is stored.
 _CASTS = ("Cast", "CastLike", "BitCast")
@@ -56,7 +57,7 @@ class OnnxScope:
         self.live: Sequence[onnx.NodeProto] = ()  # The nodes that were imported, in order.
         self.not_tensors: set[Value] = set()  # Boxes that a call has shown to hold something else.
         self._types: dict[Hashable, list[DType]] = {}
-        self._widened: dict[str, Value] = {}  # The halves that a Cast to float32 has read.
+        self._widened: dict[str, Value] = {}  # The float16 tensors that a Cast to float32 has read.
 
     def import_graph(self, graph: onnx.GraphProto, outputs: Sequence[str]) -> list[Value]:
         folder = self.catalogue.folder
@@ -108,18 +109,13 @@ class OnnxScope:
                     aside._import(node)
 
     def _import(self, node: onnx.NodeProto) -> None:
-        self.b.sources = sources = self.caller or (self.catalogue.source(node),)
-        try:
+        with lowering_node(self.b, self.caller or (self.catalogue.source(node),)):
             if not self.catalogue.local_function(node):
                 check_against_schema(node, self.opsets)
             with self.b.tally.inside_node():
                 inputs = [self.values[name] if name else None for name in node.input]
                 inputs = ml_doubles.operands(self.b, self.opsets, node.op_type, inputs)
                 results = self._lower_in_float32(node, inputs)
-        except PlaitError as error:
-            if str(error).startswith("node "):
-                raise
-            raise type(error)(f"{describe(sources)}: {error}") from None
         self._define(node.output, results)
 
     def _define(self, names: Iterable[str], values: Iterable[Value]) -> None:
@@ -150,7 +146,7 @@ class OnnxScope:
         return [float16.pending(b, *each) for each in zip(results, dtypes, strict=False)]
 
     def _lower_cast(self, node: onnx.NodeProto, inputs: list[Value | None]) -> Sequence[Value]:
-        """A half that is cast to float32 and straight back is not rounded by that."""
+        """A float16 that is cast to float32 and straight back is not rounded by that."""
         if node.op_type == "BitCast":
             return self._lower(node, inputs)
         x = self._widened.get(node.input[0], inputs[0])
@@ -162,7 +158,7 @@ class OnnxScope:
     def _result_types(
         self, node: onnx.NodeProto, inputs: list[Value | None], wide: list[Value | None]
     ) -> list[DType]:
-        """The model's own element types, which a lowering on the halves themselves tells."""
+        """The model's own element types, which a lowering on float16 itself tells."""
         attributes = (attribute.SerializeToString() for attribute in node.attribute)
         key = (
             full_name(node),
@@ -172,7 +168,8 @@ class OnnxScope:
         )
         if key not in self._types:
             typed = [x and w and float16.stand_in(x, w) for x, w in zip(inputs, wide, strict=True)]
-            self._types[key] = [y.dtype for y in self._aside()._lower(node, typed)]
+            with (aside := self._aside()).b.active():
+                self._types[key] = [y.dtype for y in aside._lower(node, typed)]
         return self._types[key]
 
     def _aside(self) -> OnnxScope:
@@ -197,8 +194,7 @@ class OnnxScope:
                 raise NoLowering("complex numbers have no lowering")
             if lowering:
                 attributes = {a.name: self._attribute(a, border) for a in node.attribute}
-                with self.b.active():
-                    results = lowering(self.b, inputs, attributes, len(node.output))
+                results = lowering(self.b, inputs, attributes, len(node.output))
                 if not any(node.output[len(results) :]):
                     return results
                 # Of the operators that get here, `onnx.reference` gives these outputs for none.

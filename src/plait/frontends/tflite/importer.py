@@ -9,9 +9,11 @@ import numpy as np
 
 from plait.frontends.tflite import operators, quantised  # noqa: F401  They register the lowerings.
 from plait.frontends.tflite.contents import Contents, Signature, Tensor
+from plait.frontends.tflite.context import Context, State
 from plait.frontends.tflite.flatbuffer import damaged
 from plait.frontends.tflite.reader import read
-from plait.frontends.tflite.scope import Context, State, TfliteScope, check_usable
+from plait.frontends.tflite.registry import refuse_unknown
+from plait.frontends.tflite.scope import TfliteScope, check_usable
 from plait.frontends.tflite.state import initial_state
 from plait.frontends.tflite.structure import Structure, wiring_of
 from plait.ir import Declared, Module, TensorType, Value, dims
@@ -31,7 +33,7 @@ def import_model(
     wanted = _wanted(entry, outputs)
     structure = Structure(contents.subgraphs, entry.subgraph)
     live = structure.live(entry.subgraph, list(wanted.values()))
-    structure.refuse_unknown(live)
+    refuse_unknown(structure, live)
 
     declared = {name: _declared(name, t) for name, t in (wanted | entry.inputs).items()}
     inputs = {tensor: _input(name, tensor) for name, tensor in entry.inputs.items()}

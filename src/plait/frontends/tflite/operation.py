@@ -5,16 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import TYPE_CHECKING
 
 from plait.frontends.tflite.contents import Operator, Tensor
+from plait.frontends.tflite.context import Caller
 from plait.ir import Array, Dim, Value
 from plait.ir.builder import SMALL
 from plait.ops import Builder, Concat, Reshape
 from plait.support.errors import ModelError, UnsupportedError
-
-if TYPE_CHECKING:
-    from plait.frontends.tflite.scope import TfliteScope
 
 
 @dataclass(frozen=True)
@@ -27,7 +24,7 @@ class Operation:
     b: Builder
     operator: Operator
     values: Sequence[Value | None]
-    scope: TfliteScope
+    scope: Caller
 
     @property
     def type(self) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
-from plait.frontends import is_tflite
+from plait.frontends.common.detection import is_tflite
 from plait.frontends.tflite import schema
 from plait.frontends.tflite.contents import Contents, Operator, Signature, Subgraph, Tensor
 from plait.frontends.tflite.flatbuffer import Flatbuffer, Table, damaged

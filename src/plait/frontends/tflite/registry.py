@@ -5,9 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Literal, TypeAlias, TypeVar
 
-from plait.frontends.tflite.contents import Operator
+from plait.frontends.tflite.contents import Operator, Subgraph
 from plait.frontends.tflite.operation import Operation
+from plait.frontends.tflite.structure import Structure
 from plait.ir import Value
+from plait.ir.source import by_kind
+from plait.support.errors import UnsupportedError
 
 Lowering: TypeAlias = Callable[[Operation], Value | Sequence[Value]]
 Form: TypeAlias = Literal["plain", "quantised", "hybrid", "stored", "complex"]
@@ -72,3 +75,28 @@ def lowering_of(operator: Operator) -> Lowering | None:
         return None
     forms = LOWERINGS.get(operator.type, {})
     return forms.get(form_of(operator)) or forms.get("stored")
+
+
+def refuse_unknown(structure: Structure, operators: Sequence[Operator]) -> None:
+    """One error for all that lack a lowering, here or in the subgraphs that they run."""
+    unknown: list[tuple[str, str]] = []
+    pending, seen = list(operators), set[Subgraph]()
+    for operator in pending:
+        if lowering_of(operator) is None:
+            unknown.append((_described(operator), operator.name))
+        for subgraph in structure.called_by(operator):
+            if subgraph not in seen:
+                seen.add(subgraph)
+                pending += structure.live(subgraph, subgraph.outputs)
+    if unknown:
+        raise UnsupportedError(f"these TFLite operators are not supported:{by_kind(unknown)}")
+
+
+def _described(operator: Operator) -> str:
+    if operator.is_custom:
+        return f"{operator.type} ({'TensorFlow' if operator.type.startswith('Flex') else 'custom'})"
+    if operator.type not in LOWERINGS:
+        return operator.type
+    forms = {"plain": "unquantised tensors", "hybrid": "quantised weights under floats"}
+    form = form_of(operator)
+    return f"{operator.type} on {forms.get(form, f'{form} tensors')}"

@@ -4,32 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import TypeAlias
 
 import numpy as np
 
-from plait.frontends.tflite.contents import Operator, Subgraph, Tensor
+from plait.frontends.common.lowering import lowering_node
+from plait.frontends.tflite.contents import Operator, Tensor
+from plait.frontends.tflite.context import Context, State, Variable
 from plait.frontends.tflite.operation import Operation
 from plait.frontends.tflite.registry import lowering_of
-from plait.frontends.tflite.structure import Structure
-from plait.ir import BOX, Value, describe
+from plait.ir import BOX, Value
 from plait.ops import Builder
-from plait.support.errors import ModelError, PlaitError, UnsupportedError
-
-# A variable tensor, or the number of a resource variable.
-Variable: TypeAlias = Tensor | int
-State: TypeAlias = dict[Variable, Value]
-
-
-@dataclass
-class Context:
-    """What all the scopes of one import share."""
-
-    structure: Structure
-    pins: Mapping[str, str]
-    resources: list[tuple[str, str]] = field(default_factory=list)  # Containers and names.
-    initialisers: set[Subgraph] = field(default_factory=set)  # Those that have run.
+from plait.support.errors import ModelError, UnsupportedError
 
 
 class TfliteScope:
@@ -76,26 +61,19 @@ class TfliteScope:
 
     def _import(self, operator: Operator) -> None:
         source = operator.source
-        self.b.sources = sources = (
-            source._replace(pin=source.choice_among(self.context.pins) or ""),
-        )
+        pin = source.choice_among(self.context.pins) or ""
         lowering = lowering_of(operator)
         assert lowering is not None
-        try:
+        with lowering_node(self.b, (source._replace(pin=pin),)):
             for tensor in operator.outputs:
                 check_usable(tensor)
             values = [self._value(tensor) if tensor else None for tensor in operator.inputs]
-            with self.b.active():
-                lowered = lowering(Operation(self.b, operator, values, self))
+            lowered = lowering(Operation(self.b, operator, values, self))
             results = [lowered] if isinstance(lowered, Value) else lowered
             if len(results) != len(operator.outputs):
                 raise ModelError(f"expected {len(results)} outputs, found {len(operator.outputs)}")
             for tensor, value in zip(operator.outputs, results, strict=True):
                 self._define(tensor, value)
-        except PlaitError as error:
-            if str(error).startswith("node "):
-                raise
-            raise type(error)(f"{describe(sources)}: {error}") from None
 
     def _define(self, tensor: Tensor, value: Value) -> None:
         _check_type(tensor, value)

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from plait.frontends.tflite.contents import Operator, Tensor
-from plait.frontends.tflite.scope import Context, State, TfliteScope, Variable, check_usable
+from plait.frontends.tflite.context import Context, State, Variable
+from plait.frontends.tflite.scope import TfliteScope, check_usable
 from plait.ir import Array, Graph, Value, describe, dims
 from plait.ops import Builder, Composite, IndexOutOfRange, Primitive
 from plait.support.errors import ModelError, UnsupportedError

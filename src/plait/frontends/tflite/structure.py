@@ -6,9 +6,8 @@ from collections.abc import Sequence
 
 from plait.frontends.common.size_limits import check_extent
 from plait.frontends.tflite.contents import Operator, Subgraph, Tensor
-from plait.frontends.tflite.registry import LOWERINGS, form_of, lowering_of
-from plait.ir.source import Wiring, by_kind
-from plait.support.errors import ModelError, UnsupportedError
+from plait.ir.source import Wiring
+from plait.support.errors import ModelError
 
 
 class Structure:
@@ -43,20 +42,6 @@ class Structure:
                 needed.update(filter(None, operator.inputs))
         return found[::-1]
 
-    def refuse_unknown(self, operators: Sequence[Operator]) -> None:
-        """One error for all that lack a lowering, here or in the subgraphs that they run."""
-        unknown: list[tuple[str, str]] = []
-        pending, seen = list(operators), set[Subgraph]()
-        for operator in pending:
-            if lowering_of(operator) is None:
-                unknown.append((_described(operator), operator.name))
-            for subgraph in self.called_by(operator):
-                if subgraph not in seen:
-                    seen.add(subgraph)
-                    pending += self.live(subgraph, subgraph.outputs)
-        if unknown:
-            raise UnsupportedError(f"these TFLite operators are not supported:{by_kind(unknown)}")
-
     def _run_by(self, subgraph: Subgraph) -> list[Subgraph]:
         return [inner for operator in subgraph.operators for inner in self.called_by(operator)]
 
@@ -67,16 +52,6 @@ class Structure:
             for inner in self._run_by(subgraph):
                 self._visit(inner, (*callers, subgraph))
             self._writes_state[subgraph] = any(map(self.writes_state, subgraph.operators))
-
-
-def _described(operator: Operator) -> str:
-    if operator.is_custom:
-        return f"{operator.type} ({'TensorFlow' if operator.type.startswith('Flex') else 'custom'})"
-    if operator.type not in LOWERINGS:
-        return operator.type
-    forms = {"plain": "unquantised tensors", "hybrid": "quantised weights under floats"}
-    form = form_of(operator)
-    return f"{operator.type} on {forms.get(form, f'{form} tensors')}"
 
 
 def wiring_of(operator: Operator) -> Wiring:

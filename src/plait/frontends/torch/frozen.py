@@ -4,41 +4,18 @@ from __future__ import annotations
 
 import io
 import pickle
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from plait.ir import Graph, Module, dims
-from plait.support.errors import ModelError, UnsupportedError, closest
+from plait.frontends.torch.imported import Imported
+from plait.ir import Graph, dims
+from plait.support.errors import UnsupportedError
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
-
-
-@dataclass(frozen=True)
-class Imported:
-    """A module that gives every tensor of the outermost graph, and the names of its own outputs."""
-
-    whole: Module
-    own: tuple[str, ...]
-
-    def giving(self, outputs: Sequence[str]) -> Module:
-        graph, names = self.whole.graph, self.whole.output_names
-        known, wanted = dict(zip(names, graph.outputs, strict=False)), tuple(outputs or self.own)
-        for name in wanted:
-            if name not in known:
-                raise ModelError(f"nothing defines the output {name!r}{closest(name, known)}")
-        results = (*(known[name] for name in wanted), *graph.outputs[len(names) :])
-        graph = replace(graph, outputs=results)
-        live = {source.name for node in graph.nodes for source in node.sources}
-        needed, wiring = set(wanted), []
-        for node in reversed(self.whole.wiring):
-            if node.source.name in live or needed.intersection(node.writes):
-                needed.update(node.reads)
-                wiring.append(node)
-        return replace(self.whole, graph=graph, output_names=wanted, wiring=tuple(wiring[::-1]))
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
 from plait.frontends.common.size_limits import check_extent
-from plait.frontends.torch.frozen import Imported
+from plait.frontends.torch.imported import Imported
 from plait.frontends.torch.inputs import Inputs
 from plait.frontends.torch.names import name_of_path, output_paths
 from plait.frontends.torch.registry import lowering_of

@@ -1,23 +1,21 @@
 """The table of lowerings, and what one is given.
 
-A lowering takes a `AtenCall` and then the operator's own arguments, with a `Value` for each tensor and
-a dimension for each symbolic integer. It declines a form by raising `UnsupportedError`.
+A lowering takes an `AtenCall` and then the operator's own arguments, with a `Value` for each tensor
+and a dimension for each symbolic integer. It declines a form by raising `UnsupportedError`.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import fx
 
+from plait.frontends.torch.sizes import Symbols
 from plait.ir import DType, Poly, Shape, TensorType, Value
 from plait.ops import Builder
-
-if TYPE_CHECKING:
-    from plait.frontends.torch.scope import AtenScope
 
 # It gives a value, or a sequence in which None stands for a result that it does not compute.
 Lowering = Callable[..., Any]
@@ -58,16 +56,14 @@ def lowering_of(target: Any) -> Lowering | None:
 class AtenCall:
     """One node. PyTorch has worked out its results' types already."""
 
-    scope: AtenScope
+    b: Builder
+    symbols: Symbols
     node: fx.Node
-
-    @property
-    def b(self) -> Builder:
-        return self.scope.b
+    run_region: Callable[[Builder, Symbols, fx.GraphModule, Sequence[Any]], Any]
 
     def result(self, index: int = 0) -> TensorType:
         example = self.node.meta["val"]
-        return self.scope.symbols.type_of(
+        return self.symbols.type_of(
             example[index] if isinstance(example, list | tuple) else example
         )
 

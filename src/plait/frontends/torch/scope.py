@@ -12,6 +12,7 @@ import torch
 from torch import fx
 
 import plait.frontends.torch.operators  # noqa: F401
+from plait.frontends.common.lowering import lowering_node
 from plait.frontends.torch import fast_paths
 from plait.frontends.torch.reals import TAKING_REALS, real_of
 from plait.frontends.torch.registry import AtenCall, lowering_of, name_of
@@ -21,7 +22,7 @@ from plait.frontends.torch.truths import truth_of
 from plait.ir import Value
 from plait.ir.source import Source
 from plait.ops import Builder
-from plait.support.errors import PlaitError, UnsupportedError
+from plait.support.errors import UnsupportedError
 
 _SYMBOLIC = torch.SymInt | torch.SymFloat | torch.SymBool
 _signature = cache(inspect.signature)
@@ -57,6 +58,11 @@ class AtenScope:
                 self.lower(node)
         return fx.node.map_arg(graph.output_node().args[0], self.read)
 
+    def _run_region(
+        self, b: Builder, symbols: Symbols, module: fx.GraphModule, arguments: Sequence[Any]
+    ) -> Any:
+        return AtenScope(b, symbols, self.pins).run(module, arguments)
+
     def read(self, node: fx.Node) -> Any:
         if node in self.values:
             return self.values[node]
@@ -84,14 +90,8 @@ class AtenScope:
         return self.b.constant(array_of(tensor))
 
     def lower(self, node: fx.Node) -> None:
-        self.b.sources = (source := source_of(node, self.pins),)
-        try:
-            with self.b.active():
-                self.values[node] = self._lowered(node)
-        except PlaitError as error:
-            if str(error).startswith("node "):
-                raise
-            raise type(error)(f"node {source}: {error}") from None
+        with lowering_node(self.b, (source_of(node, self.pins),)):
+            self.values[node] = self._lowered(node)
 
     def _lowered(self, node: fx.Node) -> Any:
         if node.target is operator.getitem:
@@ -99,7 +99,7 @@ class AtenScope:
             return results[index]  # type: ignore[index]
         if not (lowering := lowering_of(node.target)):
             raise UnsupportedError("it has no lowering")
-        call, example = AtenCall(self, node), node.meta.get("val")
+        call, example = AtenCall(self.b, self.symbols, node, self._run_region), node.meta.get("val")
         takes_reals = name_of(node.target).partition(".")[0] in TAKING_REALS
         read = self._read_real if takes_reals else self.read
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), read)

@@ -7,12 +7,13 @@ on the opset. These forms need neither.
 from __future__ import annotations
 
 from plait import ops
+from plait.frontends.common.formulas import exponential_linear, leaky
 from plait.frontends.onnx.operators.arithmetic import clip
 from plait.frontends.onnx.operators.registry import lowers
 from plait.ir import Value
 from plait.ops import Builder
 from plait.ops.conversion import widened_float
-from plait.ops.elementwise import Expm1, Log1p
+from plait.ops.elementwise import Log1p
 
 SELU_DEFAULTS = 1.6732631921768188, 1.0507010221481323
 
@@ -22,15 +23,13 @@ def relu(b: Builder, x: Value) -> Value:
     return b.maximum(x, 0)
 
 
-@lowers("PRelu")
-def parametric_relu(b: Builder, x: Value, slope: Value | float) -> Value:
-    return b.where(x < 0, x * slope, x)
+lowers("PRelu")(leaky)
 
 
 @lowers("LeakyRelu")
 def leaky_relu(b: Builder, x: Value, *, alpha: float = 0.01) -> Value:
     b.need.kind("f", x.type)
-    return parametric_relu(b, x, alpha)
+    return leaky(b, x, alpha)
 
 
 @lowers("HardSigmoid")
@@ -52,9 +51,7 @@ def gelu(b: Builder, x: Value, *, approximate: str = "none") -> Value:
 
 @lowers("Elu")
 def elu(b: Builder, x: Value, *, alpha: float = 1.0) -> Value:
-    work = widened_float(b, x)
-    negative = b.apply(Expm1(), work) * alpha
-    return b.cast(b.where(work < 0, negative, work), x.dtype)
+    return b.cast(exponential_linear(b, widened_float(b, x), alpha), x.dtype)
 
 
 @lowers("Selu")
@@ -66,9 +63,7 @@ def selu(
 
 @lowers("Celu")
 def celu(b: Builder, x: Value, *, alpha: float = 1.0) -> Value:
-    work = widened_float(b, x)
-    negative = b.apply(Expm1(), work / alpha) * alpha
-    return b.cast(b.where(work < 0, negative, work), x.dtype)
+    return b.cast(exponential_linear(b, widened_float(b, x), alpha, alpha), x.dtype)
 
 
 @lowers("Softplus")

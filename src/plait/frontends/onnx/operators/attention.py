@@ -8,7 +8,7 @@ from functools import partial
 import onnx
 
 from plait import ops
-from plait.frontends.onnx.operators import heads
+from plait.frontends.onnx.operators import heads, kv_cache
 from plait.frontends.onnx.operators.operands import shaped
 from plait.frontends.onnx.operators.registry import NoLowering, lowers
 from plait.ir import I64, Dim, Value
@@ -51,7 +51,7 @@ def attention(
         return heads.split_heads(b, name, x, count or 0)
 
     q = by_head("Q", q, q_num_heads)
-    k, v = heads.with_past(
+    k, v = kv_cache.append(
         b, by_head("K", k, kv_num_heads), by_head("V", v, kv_num_heads), past_k, past_v
     )
     batch, _, queries, _ = q.shape

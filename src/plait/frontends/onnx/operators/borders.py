@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from plait import ops
-from plait.frontends.onnx.operators.positions import floor_divmod, positions, sole
+from plait.frontends.common.positions import floor_divmod, positions
+from plait.frontends.onnx.operators.operands import sole
 from plait.frontends.onnx.operators.registry import Ints, axes_of, lowers, sizes
 from plait.ir import Dim, Value, dims
 from plait.ops import Builder

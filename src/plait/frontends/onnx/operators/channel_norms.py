@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from functools import partial, reduce
 
 from plait import ops
-from plait.frontends.onnx.operators.layers import along_channels, moments, stashed
+from plait.frontends.common.formulas import moments
+from plait.frontends.onnx.operators.layers import along_channels, stashed
 from plait.frontends.onnx.operators.operands import shaped
 from plait.frontends.onnx.operators.registry import axes_of, lowers
 from plait.frontends.onnx.operators.unschemed import lowers_unschemed

@@ -8,8 +8,8 @@ from functools import partial, reduce
 import numpy as np
 
 from plait import ops
+from plait.frontends.common.movement import flipped
 from plait.frontends.onnx.operators import containers
-from plait.frontends.onnx.operators.positions import flipped
 from plait.frontends.onnx.operators.registry import Subgraph, lowers
 from plait.ir import BOX, F32, I64, Array, Declared, Dim, Value, dims
 from plait.ops import Builder
@@ -46,9 +46,9 @@ def loop_(
         inner.counter = Counter(iteration, safe_iterations)
         return iterate(inner, iteration, *carried)
 
-    def build(trip: Callable[..., Iteration], outer: Builder) -> list[Value]:
+    def build(iterate: Callable[..., Iteration], outer: Builder) -> list[Value]:
         empty = _empty(body.outputs[1 + len(initial) :])
-        finals, stacked = loop(outer, limit or FOREVER, initial, trip, go, empty)
+        finals, stacked = loop(outer, limit or FOREVER, initial, iterate, go, empty)
         return [*finals, *stacked]
 
     bounded, general = partial(build, iterate_within_bounds), partial(build, iterate)
@@ -150,7 +150,7 @@ def batched_scan(
 
 
 def _empty(rows: Sequence[Declared]) -> list[Array]:
-    """What no trips stack, as far as the file says."""
+    """What no iterations stack, as far as the file says."""
     shapes = ([n if isinstance(n, int) else 0 for n in row.shape or ()] for row in rows)
     return [
         np.empty((0, *shape), F32 if row.dtype is None else row.dtype)

@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from plait import ops
-from plait.frontends.onnx.operators.positions import positions
+from plait.frontends.common.positions import positions
 from plait.frontends.onnx.operators.registry import lowers
 from plait.ir import Dim, Value, dims
 from plait.ops import Builder

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from plait import ops
-from plait.frontends.onnx.operators.operands import pieces, quotient, shaped, stack
+from plait.frontends.common.attention import grouped_heads, scaled_queries
+from plait.frontends.common.movement import pieces, stack
+from plait.frontends.onnx.operators.operands import quotient, shaped
 from plait.ir import F32, Dim, Value
 from plait.ops import Builder
 from plait.ops.composites import zero_blind_queries
@@ -21,17 +23,6 @@ def split_heads(b: Builder, name: str, x: Value, heads: Dim) -> Value:
 def merge_heads(b: Builder, x: Value) -> Value:
     batch, heads, positions, features = x.shape
     return b.reshape(b.transpose(x, (0, 2, 1, 3)), (batch, positions, heads * features))
-
-
-def with_past(
-    b: Builder, k: Value, v: Value, past_k: Value | None, past_v: Value | None
-) -> tuple[Value, Value]:
-    b.need.that((past_k is None) == (past_v is None), "past keys and values must come together")
-    if past_k is None or past_v is None:
-        return k, v
-    past_k = shaped(b, "the past keys", past_k, *k.shape[:2], None, k.shape[3])
-    past_v = shaped(b, "the past values", past_v, *v.shape[:2], past_k.shape[2], v.shape[3])
-    return b.apply(ops.Concat(2), past_k, k), b.apply(ops.Concat(2), past_v, v)
 
 
 def positions_from(b: Builder, start: Value | Dim, count: Dim) -> Value:
@@ -66,10 +57,7 @@ def attend(
     *,
     may_see_nothing: bool = False,
 ) -> Value:
-    """Masks are as `ops.Attention` takes them, and a query that sees no key gives zeros.
-
-    Query heads that share a key head get an axis of their own, along which the keys broadcast.
-    """
+    """Masks are as `ops.Attention` takes them, and a query that sees no key gives zeros."""
     b.need.kind("f", q.type, k.type)
     b.need.kind("f", v.type)
     batch, heads, queries, features = q.shape
@@ -81,7 +69,7 @@ def attend(
 
     def grouped(x: Value, outer: Dim, inner: Dim) -> Value:
         x = x if x.dtype.kind == "b" else b.cast(x, work)
-        return x if share == 1 else b.reshape(x, (x.shape[0], outer, inner, *x.shape[2:]))
+        return x if share == 1 else grouped_heads(b, x, outer, inner)
 
     def fitted(mask: Value) -> Value:
         b.need.that(mask.rank <= 4, f"expected a mask of at most 4 axes, found {mask.type}")
@@ -94,10 +82,7 @@ def attend(
         return grouped(mask, *((1, 1) if shape[1] == 1 else (groups, share)))
 
     q, k, v = grouped(q, groups, share), grouped(k, groups, 1), grouped(v, groups, 1)
-    if scale is None and isinstance(features, int):
-        scale = max(features, 1) ** -0.5
-    elif scale is None:
-        q, scale = q / b.sqrt(b.cast(b.extents(features), work)), 1
+    q, scale = scaled_queries(b, q, scale)
     op, masks = ops.Attention(scale), [fitted(mask) for mask in masks]
     y = _capped(b, op, softcap, q, k, v, *masks) if softcap > 0 else b.apply(op, q, k, v, *masks)
     if may_see_nothing:

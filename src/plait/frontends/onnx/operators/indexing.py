@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from plait import ops
-from plait.frontends.onnx.operators.positions import floor_divmod, positions
+from plait.frontends.common.positions import floor_divmod, positions
 from plait.frontends.onnx.operators.registry import lowers
 from plait.frontends.onnx.operators.unschemed import lowers_unschemed
 from plait.ir import F64, I64, Poly, Value
@@ -110,40 +110,6 @@ def _scatter_mean(b: Builder, add: Scatter, x: Value, indices: Value, updates: V
         for start, share in zip(floor_divmod(b, x, counts), shares, strict=True)
     )
     return b.cast(whole + rest / counts, dtype)
-
-
-@lowers("TensorScatter")
-def tensor_scatter(
-    b: Builder,
-    cache: Value,
-    update: Value,
-    starts: Value | None = None,
-    *,
-    axis: int = -2,
-    mode: str = "linear",
-) -> Value:
-    axis = b.need.axis(axis, cache.rank)
-    b.need.that(axis > 0, "its axis is the batch axis")
-    b.need.that(mode in ("linear", "circular"), f"{mode!r} is not a mode")
-    b.need.that(update.rank == cache.rank, f"{update.type} cannot update {cache.type}")
-    batch, capacity, length = cache.shape[0], cache.shape[axis], update.shape[axis]
-    b.need.at_most(length, capacity, "{} steps do not fit a cache of {}")
-    steps = positions(b, length, 1, 3)
-    if starts:
-        b.need.equal(batch, starts.type.size, "expected {} write indices, found {}")
-        steps = steps + b.reshape(b.cast(starts, I64), (batch, 1, 1))
-    if mode == "circular":
-        _, steps = floor_divmod(b, steps, b.extents(capacity))
-    else:  # A negative index would count from the end, so it is moved out of range.
-        steps = b.where(steps < 0, steps - b.extents(capacity), steps)
-    columns = (
-        b.apply(ops.Expand((batch, length, 1)), column)
-        for column in (positions(b, batch, 0, 3), steps)
-    )
-    order = [0, axis, *(i for i in range(1, cache.rank) if i != axis)]
-    indices = b.apply(ops.Concat(2), *columns)
-    y = b.apply(ScatterND(), b.transpose(cache, order), indices, b.transpose(update, order))
-    return b.transpose(y, map(order.index, range(cache.rank)))
 
 
 @lowers("ReverseSequence")

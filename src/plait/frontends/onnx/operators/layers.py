@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from plait import ops
+from plait.frontends.common.formulas import inverse_deviation, moments
 from plait.frontends.onnx.files import element_type
 from plait.frontends.onnx.operators.registry import lowers
 from plait.frontends.onnx.operators.shapes import flatten
@@ -88,13 +89,6 @@ def stashed(b: Builder, x: Value, stash_type: int) -> Value:
     return x if x.dtype == F64 else b.cast(x, element_type(stash_type))
 
 
-def moments(b: Builder, x: Value, axes: tuple[int, ...]) -> tuple[Value, Value]:
-    """The mean and the variance."""
-    mean = b.apply(ops.ReduceMean(axes), x)
-    centred = x - mean
-    return mean, b.apply(ops.ReduceMean(axes), centred * centred)
-
-
 @lowers("LayerNormalization")
 def layer_normalization(
     b: Builder,
@@ -110,7 +104,7 @@ def layer_normalization(
     work = stashed(b, x, stash_type)
     y = b.cast(b.apply(ops.LayerNorm(axes, epsilon), work), x.dtype) * scale
     mean, variance = moments(b, work, axes)
-    inverse = 1 / b.sqrt(variance + epsilon)
+    inverse = inverse_deviation(b, variance, epsilon)
     stash = element_type(stash_type)
     return y + shift if shift else y, b.cast(mean, stash), b.cast(inverse, stash)
 

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from plait import ops
+from plait.frontends.common.movement import flat
+from plait.frontends.common.positions import positions
 from plait.frontends.onnx.files import element_type
-from plait.frontends.onnx.operators.positions import flat, positions, sole
+from plait.frontends.onnx.operators.operands import sole
 from plait.frontends.onnx.operators.registry import lowers, sizes
 from plait.ir import I64, Value
 from plait.ops import Builder

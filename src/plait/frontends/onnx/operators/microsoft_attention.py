@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from plait import ops
-from plait.frontends.onnx.operators import heads
+from plait.frontends.common.movement import pieces, stack
+from plait.frontends.onnx.operators import heads, kv_cache
 from plait.frontends.onnx.operators.microsoft_layers import biased
-from plait.frontends.onnx.operators.operands import layer, pieces, quotient, shaped, stack
+from plait.frontends.onnx.operators.operands import layer, quotient, shaped
 from plait.frontends.onnx.operators.registry import NoLowering
 from plait.frontends.onnx.operators.unschemed import lowers_microsoft
 from plait.ir import Dim, Value, elements
@@ -46,7 +47,7 @@ def attention(
     q, k, v = (heads.split_heads(b, "a projection", part, num_heads) for part in projected)
     if past:
         past = shaped(b, "past", past, 2, None, None, None, None)
-        k, v = heads.with_past(b, k, v, layer(b, past, 0), layer(b, past, 1))
+        k, v = kv_cache.append(b, k, v, layer(b, past, 0), layer(b, past, 1))
     y = _attend(b, q, k, v, mask, mask_filter_value, attention_bias, unidirectional, scale)
     # Keys and values of different sizes cannot share one tensor.
     return [y, stack(b, [k, v], 0)] if widths[1] == widths[2] else [y]
@@ -95,7 +96,7 @@ def multi_head_attention(
         q, k, v = (shifted[0], k, v) if cached else shifted
     if unidirectional:
         b.need.equal(q.shape[2], k.shape[2], "unidirectional, it has {} queries but {} new keys")
-    k, v = heads.with_past(b, k, v, past_k, past_v)
+    k, v = kv_cache.append(b, k, v, past_k, past_v)
     return _attend(b, q, k, v, mask, mask_filter_value, attention_bias, unidirectional, scale), k, v
 
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from plait import ops
-from plait.frontends.onnx.operators import heads
-from plait.frontends.onnx.operators.operands import below, pieces, quotient, rows_of, shaped
+from plait.frontends.common.movement import pieces
+from plait.frontends.onnx.operators import heads, kv_cache
+from plait.frontends.onnx.operators.operands import below, quotient, rows_of, shaped
 from plait.frontends.onnx.operators.registry import NoLowering
 from plait.frontends.onnx.operators.unschemed import lowers_microsoft
 from plait.ir import I64, Dim, Value, dims
@@ -120,8 +121,8 @@ def group_query_attention(
         )
         cos, sin = (rows_of(b, table, turns) for table in _tables(b, cos, sin))
         q, k = (heads.rotate(b, x, cos, sin, bool(rotary_interleaved)) for x in (q, k))
-    k, v = heads.with_past(b, _with_blank(b, k), _with_blank(b, v), past_k, past_v)
-    k, v = (_compacted(b, x, starts, held, capacity) for x in (k, v))
+    k, v = kv_cache.append(b, kv_cache.with_blank(b, k), kv_cache.with_blank(b, v), past_k, past_v)
+    k, v = (kv_cache.compacted(b, x, starts, held, capacity) for x in (k, v))
 
     masks = heads.band(b, positions, capacity, max(local_window_size - 1, -1), 0)
     masks = [b.apply(ops.And(), *masks, heads.leading(b, ends, capacity))]
@@ -161,18 +162,3 @@ def _rotary_positions(b: Builder, ids: Value, batch: Dim, length: Dim, total: Di
     first = b.apply(ops.Slice(1, 0, 1), b.apply(ops.Slice(0, 0, 1), ids))
     is_prompt = b.apply(ops.Equal(), b.extents(length), b.extents(total))
     return b.where(is_prompt, heads.positions_from(b, first, length), ids)
-
-
-def _with_blank(b: Builder, x: Value) -> Value:
-    return b.apply(ops.Pad((0, 0, 0, 0), (0, 0, 1, 0)), x, b.constant(0, x.dtype))
-
-
-def _compacted(b: Builder, joined: Value, starts: Value, held: Dim, capacity: Dim) -> Value:
-    """Each row's first `starts` positions, and then those after `held`, the last repeating."""
-    batch, groups, count, _ = joined.shape
-    slots = b.reshape(b.apply(ops.Iota(capacity)), (capacity, 1))
-    starts = b.reshape(starts, (batch, 1, 1, 1))
-    later = b.minimum(slots - starts + b.extents(held), b.extents(count - 1))
-    indices = b.where(slots < starts, slots, later)
-    indices = b.apply(ops.Expand((batch, groups, capacity, 1)), indices)
-    return b.apply(ops.GatherND(2), joined, indices)

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from plait import ops
+from plait.frontends.common.formulas import inverse_deviation
+from plait.frontends.common.movement import zeros
 from plait.frontends.onnx.files import element_type
 from plait.frontends.onnx.operators.layers import gemm, matmul, rms_normalization
 from plait.frontends.onnx.operators.named_activations import named
-from plait.frontends.onnx.operators.operands import rows_of, shaped, zeros
+from plait.frontends.onnx.operators.operands import rows_of, shaped
 from plait.frontends.onnx.operators.unschemed import lowers_microsoft, lowers_unschemed
 from plait.frontends.onnx.operators.windows import conv
 from plait.ir import F32, I32, Value
@@ -138,7 +140,7 @@ def _normalised(
 
 
 def _inverse_rms(b: Builder, x: Value, axes: tuple[int, ...], epsilon: float) -> Value:
-    return 1 / b.sqrt(b.apply(ops.ReduceMean(axes), x * x) + epsilon)
+    return inverse_deviation(b, b.apply(ops.ReduceMean(axes), x * x), epsilon)
 
 
 def _skipped(b: Builder, x: Value, skip: Value, bias: Value | None) -> Value:

@@ -7,9 +7,9 @@ import sys
 import numpy as np
 
 from plait import ops
+from plait.frontends.common.movement import stack
 from plait.frontends.onnx.operators.layers import matmul
 from plait.frontends.onnx.operators.microsoft_layers import biased
-from plait.frontends.onnx.operators.operands import stack
 from plait.frontends.onnx.operators.registry import NoLowering
 from plait.frontends.onnx.operators.unschemed import lowers_microsoft
 from plait.ir import I32, Dim, DType, Op, Value

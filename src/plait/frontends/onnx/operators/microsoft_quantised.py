@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from plait import ops
+from plait.frontends.common.movement import to_nchw, to_nhwc
 from plait.frontends.onnx.operators import layers
 from plait.frontends.onnx.operators.activations import leaky_relu
 from plait.frontends.onnx.operators.pools import global_average_pool, rounded_up, whole_window_mean
@@ -142,13 +143,9 @@ def concat(b: Builder, *inputs: Value, axis: int | None = None) -> Value:
     return _like(b, rest[0], joined, scale, zero)
 
 
-def _channels_first(b: Builder, x: Value) -> Value:
+def _from_nhwc(b: Builder, x: Value) -> Value:
     b.need.that(x.rank > 2, f"expected an input with spatial axes, found {x.type}")
-    return b.transpose(x, (0, x.rank - 1, *range(1, x.rank - 1)))
-
-
-def _channels_last(b: Builder, x: Value) -> Value:
-    return b.transpose(x, (0, *range(2, x.rank), 1))
+    return to_nchw(b, x)
 
 
 @lowers_microsoft("QLinearGlobalAveragePool")
@@ -162,9 +159,9 @@ def global_pool(
     *,
     channels_last: int = 0,
 ) -> Value:
-    x = _channels_first(b, x) if channels_last else x
+    x = _from_nhwc(b, x) if channels_last else x
     y = _like(b, x, global_average_pool(b, _real(b, x, x_scale, x_zero)), scale, zero)
-    return _channels_last(b, y) if channels_last else y
+    return to_nhwc(b, y) if channels_last else y
 
 
 @lowers_microsoft("QLinearAveragePool")
@@ -185,7 +182,7 @@ def pool(
     channels_last: int = 0,
 ) -> Value:
     """Unlike in AveragePool, `count_include_pad` also counts what `ceil_mode` adds."""
-    x = _channels_first(b, x) if channels_last else x
+    x = _from_nhwc(b, x) if channels_last else x
     window = window_of(b, x, kernel_shape, strides, None, pads, auto_pad)
     window = rounded_up(window) if ceil_mode else window
     real = _real(b, x, x_scale, x_zero)
@@ -194,7 +191,7 @@ def pool(
     else:
         mean = b.apply(ops.AveragePool(window), real)
     y = _like(b, x, mean, scale, zero)
-    return _channels_last(b, y) if channels_last else y
+    return to_nhwc(b, y) if channels_last else y
 
 
 @lowers_microsoft("QGemm")

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from plait import ops
+from plait.frontends.common.positions import positions
 from plait.frontends.onnx.operators.host_calls import STRING, array_of, call
 from plait.frontends.onnx.operators.operands import below
-from plait.frontends.onnx.operators.positions import positions
 from plait.frontends.onnx.operators.registry import lowers
 from plait.frontends.onnx.operators.string_codes import decoded
 from plait.ir import F32, I64, Array, DType, TensorType, Value

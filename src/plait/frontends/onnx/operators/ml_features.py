@@ -6,8 +6,8 @@ import math
 from collections.abc import Sequence
 
 from plait import ops
+from plait.frontends.common.movement import flat
 from plait.frontends.onnx.operators.operands import one_of
-from plait.frontends.onnx.operators.positions import flat
 from plait.frontends.onnx.operators.registry import lowers
 from plait.ir import F32, F64, I64, DType, Value, dims
 from plait.ops import Builder

@@ -8,6 +8,8 @@ from itertools import accumulate
 import numpy as np
 
 from plait import ops
+from plait.frontends.common.movement import pieces, zeros
+from plait.frontends.common.positions import positions
 from plait.frontends.onnx.operators.ml_features import as_rows
 from plait.frontends.onnx.operators.ml_linear import dot_products, matrix_for
 from plait.frontends.onnx.operators.ml_scores import (
@@ -16,8 +18,7 @@ from plait.frontends.onnx.operators.ml_scores import (
     top_label,
     transformed,
 )
-from plait.frontends.onnx.operators.operands import one_of, pieces, zeros
-from plait.frontends.onnx.operators.positions import positions
+from plait.frontends.onnx.operators.operands import one_of
 from plait.frontends.onnx.operators.registry import lowers
 from plait.ir import F32, Array, Value
 from plait.ops import Builder

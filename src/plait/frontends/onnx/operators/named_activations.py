@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
 from plait import ops
+from plait.frontends.common.formulas import leaky
 from plait.frontends.onnx.operators.activations import (
     SELU_DEFAULTS,
     elu,
     hard_sigmoid,
     hard_swish,
-    parametric_relu,
     relu,
     selu,
     softplus,
@@ -43,7 +43,7 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Value], tuple[float, ...]]] = {
     "elu": (lambda b, x, alpha: elu(b, x, alpha=alpha), (1,)),
     "hardsigmoid": (lambda b, x, a, c: hard_sigmoid(b, x, alpha=a, beta=c), (0.2, 0.5)),
     "hardswish": (hard_swish, ()),
-    "leakyrelu": (parametric_relu, (0.01,)),
+    "leakyrelu": (leaky, (0.01,)),
     "relu": (relu, ()),
     "scaledtanh": (_scaled_tanh, (1, 1)),
     "selu": (lambda b, x, alpha, gamma: selu(b, x, alpha=alpha, gamma=gamma), SELU_DEFAULTS),

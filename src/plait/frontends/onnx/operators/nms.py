@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from plait import ops
-from plait.frontends.onnx.operators.positions import flat, sole
+from plait.frontends.common.movement import flat
+from plait.frontends.onnx.operators.operands import sole
 from plait.frontends.onnx.operators.registry import lowers, sizes
 from plait.frontends.onnx.operators.selection import unravelled
 from plait.ir import F32, Value, dims

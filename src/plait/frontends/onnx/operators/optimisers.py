@@ -9,8 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from plait import ops
-from plait.frontends.onnx.operators.operands import one_of
-from plait.frontends.onnx.operators.positions import sole
+from plait.frontends.onnx.operators.operands import one_of, sole
 from plait.frontends.onnx.operators.registry import lowers
 from plait.ir import F64, Value
 from plait.ops import Builder

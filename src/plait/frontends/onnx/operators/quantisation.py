@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from plait import ops
@@ -180,27 +182,9 @@ def qlinear_conv(
     scale: Value,
     zero: Value,
     bias: Value | None = None,
-    *,
-    kernel_shape: Attribute = None,
-    strides: Attribute = None,
-    dilations: Attribute = None,
-    pads: Attribute = None,
-    auto_pad: str = "NOTSET",
-    group: int = 1,
+    **attributes: Any,
 ) -> Value:
-    total = conv_integer(
-        b,
-        x,
-        filters,
-        x_zero,
-        filter_zero,
-        kernel_shape=kernel_shape,
-        strides=strides,
-        dilations=dilations,
-        pads=pads,
-        auto_pad=auto_pad,
-        group=group,
-    )
+    total = conv_integer(b, x, filters, x_zero, filter_zero, **attributes)
     total = total + along_channels(b, bias, total) if bias else total
     for each in (x_scale, scale, zero):
         b.need.equal(1, each.type.size, "expected {} scale and zero point, found {}")

@@ -10,7 +10,7 @@ import numpy as np
 
 from plait import ops
 from plait.frontends.onnx.files import element_type
-from plait.frontends.onnx.operators.positions import sole
+from plait.frontends.onnx.operators.operands import sole
 from plait.frontends.onnx.operators.registry import known, lowers
 from plait.ir import F32, F64, I64, Array, DType, Shape, TensorType, Value
 from plait.ops import Builder

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from plait import ops
+from plait.frontends.common.movement import flipped, pieces, stack, zeros
 from plait.frontends.onnx.operators.named_activations import Activation, named
-from plait.frontends.onnx.operators.operands import below, layer, pieces, shaped, stack, zeros
-from plait.frontends.onnx.operators.positions import flipped
+from plait.frontends.onnx.operators.operands import below, layer, shaped
 from plait.frontends.onnx.operators.registry import lowers
 from plait.ir import Dim, Value
 from plait.ops import Builder
@@ -71,7 +71,7 @@ def rnn(
 
     def cell(d: _Direction) -> tuple[Value, Step]:
         def step(b: Builder, projected: Value, h: Value) -> list[Value]:
-            return [d.gate(b, 0, _product(b, h, d.recurrence) + projected)]
+            return [d.gate(b, 0, h @ d.recurrence + projected)]
 
         return b.add(d.input_bias, d.recurrent_bias), step
 
@@ -112,15 +112,15 @@ def gru(
         def step(b: Builder, projected: Value, h: Value) -> list[Value]:
             gates, candidate = pieces(b, projected, parts)
             if linear_before_reset:
-                recalled = _product(b, h, d.recurrence) + d.recurrent_bias
+                recalled = h @ d.recurrence + d.recurrent_bias
                 for_gates, for_candidate = pieces(b, recalled, parts)
             else:
-                for_gates = _product(b, h, gate_weights)
+                for_gates = h @ gate_weights
             update, reset = pieces(b, d.gate(b, 0, for_gates + gates), [d.size] * 2)
             if linear_before_reset:
                 for_candidate = reset * for_candidate
             else:
-                for_candidate = _product(b, reset * h, candidate_weights)
+                for_candidate = (reset * h) @ candidate_weights
             candidate = d.gate(b, 1, for_candidate + candidate)
             return [(1 - update) * candidate + update * h]
 
@@ -162,7 +162,7 @@ def lstm(
             holes = pieces(b, layer(b, both, d.index), [d.size] * 3)
 
         def step(b: Builder, projected: Value, h: Value, c: Value) -> list[Value]:
-            sums = pieces(b, _product(b, h, d.recurrence) + projected, [d.size] * 4)
+            sums = pieces(b, h @ d.recurrence + projected, [d.size] * 4)
 
             def gate(i: int, seen: Value) -> Value:
                 return d.gate(b, 0, sums[i] + holes[i] * seen if holes else sums[i])
@@ -179,10 +179,6 @@ def lstm(
     functions = _activations(b, activations, usual, activation_alpha, activation_beta, direction)
     recurrent = _Layer(4, hidden_size, direction, layout, functions, clip)
     return recurrent.build(b, cell, x, w, r, bias, lengths, [initial_h, initial_c])
-
-
-def _product(b: Builder, x: Value, weights: Value) -> Value:
-    return x @ weights
 
 
 def _activations(
@@ -256,7 +252,7 @@ class _Layer:
             shift, step = cell(
                 _Direction(i, size, recurrence, first, second, self.activations[i], self.clip)
             )
-            projected = _product(b, x, projection) + shift
+            projected = x @ projection + shift
             state = [layer(b, part, i) for part in states]
             runs.append(_run(b, step, projected, state, lengths, backwards))
         outputs, *finals = zip(*runs, strict=True)

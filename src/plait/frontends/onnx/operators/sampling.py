@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 
 from plait import ops
+from plait.frontends.common.movement import pieces
+from plait.frontends.common.positions import positions
 from plait.frontends.onnx.operators.layers import along_channels
-from plait.frontends.onnx.operators.operands import one_of, pieces, shaped
-from plait.frontends.onnx.operators.positions import positions
+from plait.frontends.onnx.operators.operands import one_of, shaped
 from plait.frontends.onnx.operators.registry import lowers, sizes
 from plait.frontends.onnx.operators.windows import Attribute, filter_shape, tap_places, window_of
 from plait.ir import Value, dims

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from plait import ops
-from plait.frontends.onnx.operators.positions import flat, floor_divmod, positions, sole
+from plait.frontends.common.movement import flat
+from plait.frontends.common.positions import floor_divmod, positions
+from plait.frontends.onnx.operators.operands import sole
 from plait.frontends.onnx.operators.registry import lowers, sizes
 from plait.frontends.onnx.operators.shapes import flatten
 from plait.ir import BOOL, Shape, Value, dims

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from itertools import accumulate
 
 import numpy as np
 
 from plait import ops
+from plait.frontends.common.movement import pieces
 from plait.frontends.onnx.operators.registry import (
     Ints,
     NotYetKnown,
@@ -212,11 +212,7 @@ def split(
     else:
         counts = [extent // output_count] * output_count
     b.need.that(len(counts) == output_count, f"{len(counts)} sizes for {output_count} outputs")
-    for count in counts:
-        b.need.at_most(0, count, "expected a size of at least {}, found {}")
-    *starts, total = accumulate(counts, initial=0)
-    b.need.equal(total, extent, "parts of {} in all do not split an axis of size {}")
-    return [b.apply(ops.Slice(axis, *part), x) for part in zip(starts, counts, strict=True)]
+    return pieces(b, x, counts, axis)
 
 
 @lowers("Slice")

@@ -14,8 +14,10 @@ from typing import TypeGuard
 import numpy as np
 
 from plait import ops
+from plait.frontends.common.dft import constant_basis
+from plait.frontends.common.positions import positions
 from plait.frontends.onnx.operators.registry import integers, lowers
-from plait.ir import Array, Dim, DType, TensorType, Value, dims
+from plait.ir import Array, Dim, TensorType, Value, dims
 from plait.ops import Builder
 from plait.ops.conversion import widened_float
 from plait.ops.host import HostCall
@@ -57,7 +59,9 @@ def dft(
     b.need.at_most(1, n, "expected a length of at least {}, found {}")
     if not (_has_basis(n) and isinstance(parts, int)):
         return _on_host(b, x, n, along, bool(inverse), bool(onesided))
-    basis = _basis(n, parts, bool(inverse), bool(onesided), (work := widened_float(b, x)).dtype)
+    basis = constant_basis(
+        n, parts, bool(inverse), bool(onesided), (work := widened_float(b, x)).dtype
+    )
     used, _, *results = basis.shape
     # A signal that is too short is padded with zeros, which the rest of the basis would meet.
     used = dims.minimum(used, size)
@@ -97,7 +101,7 @@ def stft(
         frames = _frames(b, work, n, stride)
         frames = frames * b.reshape(window, (n, 1)) if window else frames
         return b.cast(_on_host(b, frames, n, 2, False, bool(onesided)), x.dtype)
-    basis = _basis(n, parts, False, bool(onesided), work.dtype)
+    basis = constant_basis(n, parts, False, bool(onesided), work.dtype)
     bins = basis.shape[2]
     filters = b.constant(basis.reshape(n, parts, 2 * bins).T)
     filters = filters * window if window else filters
@@ -110,7 +114,7 @@ def _frames(b: Builder, x: Value, n: Dim, stride: int) -> Value:
     b.need.that(stride > 0, f"expected a positive step, found {stride}")
     b.need.at_most(n, x.shape[1], "a frame of {} samples is longer than the signal, which has {}")
     count = (x.shape[1] - n) // stride + 1
-    starts = b.reshape(b.apply(ops.Iota(count)), (count, 1)) * stride
+    starts = positions(b, count, 0, 2) * stride
     return b.apply(ops.Gather(1), x, starts + b.apply(ops.Iota(n)))
 
 
@@ -151,21 +155,3 @@ def _parts(b: Builder, x: Value) -> Dim:
 
 def _has_basis(n: Dim) -> TypeGuard[int]:
     return isinstance(n, int) and n <= _LONGEST
-
-
-def _basis(n: int, parts: int, inverse: bool, onesided: bool, dtype: DType) -> Array:
-    """[inputs, their parts, results, their parts]."""
-    every, half = np.arange(n), np.arange(n // 2 + 1)
-    roots = np.exp((2j if inverse else -2j) * np.pi * every / n)
-    # Rounding makes the zeros at the quarter turns exact.
-    roots = roots.round(15) / (n if inverse else 1)
-    inputs, results = (
-        (every, every) if not onesided else (half, every) if inverse else (every, half)
-    )
-    turned = np.stack([roots, roots * 1j][:parts]).view(np.float64).reshape(parts, n, 2)
-    basis: Array = turned.astype(dtype)[:, np.outer(inputs, results) % n].swapaxes(0, 1)
-    if inverse and onesided:
-        # Each frequency but the two ends stands for its conjugate too, so the result is real.
-        basis = basis[..., :1]
-        basis[1 : (n + 1) // 2] *= 2
-    return np.ascontiguousarray(basis)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from plait import ops
-from plait.frontends.onnx.operators.positions import flat, positions
+from plait.frontends.common.movement import flat
+from plait.frontends.common.positions import positions
 from plait.frontends.onnx.operators.registry import lowers
 from plait.ir import BOOL, I64, Value, dims
 from plait.ops import Builder

@@ -7,12 +7,12 @@ import math
 import numpy as np
 
 from plait import ops
+from plait.frontends.common.formulas import exponential_linear, leaky
 from plait.frontends.tflite.operation import Operation
 from plait.frontends.tflite.operators.fused import activated, clamped
 from plait.frontends.tflite.registry import plain
 from plait.ir import F32, Value
 from plait.ops.composites import LogSoftmax
-from plait.ops.elementwise import Expm1
 
 RECTIFIERS = {
     "RELU": (0.0, math.inf),
@@ -54,15 +54,12 @@ def gelu(op: Operation) -> Value:
 
 @plain("ELU")
 def elu(op: Operation) -> Value:
-    b, x = op.b, _floats(op)
-    return b.where(x < 0, b.apply(Expm1(), x), x)
+    return exponential_linear(op.b, _floats(op))
 
 
 @plain("LEAKY_RELU", "PRELU")
 def leaky_relu(op: Operation) -> Value:
-    b, x = op.b, _floats(op)
-    slope = op.input(1) if op.type == "PRELU" else op.options.alpha
-    return b.where(x < 0, x * slope, x)
+    return leaky(op.b, _floats(op), op.input(1) if op.type == "PRELU" else op.options.alpha)
 
 
 @plain("HARD_SWISH")

@@ -10,7 +10,6 @@ from plait.frontends.tflite.operators.fused import activated, clamped
 from plait.frontends.tflite.registry import on_stored, plain
 from plait.frontends.tflite.schema import PACKED_BITS
 from plait.ir import F32, Value, elements
-from plait.ops import Builder
 from plait.ops.conversion import BitCast
 from plait.ops.division import checked_divisor
 from plait.ops.elementwise import Mod, Round, Shift, Trigonometric, Xor
@@ -126,8 +125,8 @@ def atan2(op: Operation) -> Value:
     # Two zeros, or two infinities, have no quotient.
     slope = b.where(b.apply(ops.Equal(), rise, run), b.cast(run > 0, x.dtype), rise / run)
     angle = b.apply(Trigonometric("atan"), slope)
-    angle = b.where(_has_sign_bit(b, x), math.pi - angle, angle)
-    return b.where(_has_sign_bit(b, y), -angle, angle)
+    angle = b.where(_has_sign_bit(x), math.pi - angle, angle)
+    return b.where(_has_sign_bit(y), -angle, angle)
 
 
 @plain("RIGHT_SHIFT")
@@ -174,5 +173,5 @@ def bitcast(op: Operation) -> Value:
     return b.apply(BitCast(dtype), b.cast(bits, elements.bits(dtype)))
 
 
-def _has_sign_bit(b: Builder, x: Value) -> Value:
+def _has_sign_bit(x: Value) -> Value:
     return (x < 0) | (1 / x < 0)

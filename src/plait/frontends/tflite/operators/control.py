@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 
+from plait.frontends.tflite.context import State
 from plait.frontends.tflite.operation import Operation
 from plait.frontends.tflite.registry import on_stored
-from plait.frontends.tflite.scope import State
 from plait.ir import I32, Value
 from plait.ops import Builder
 from plait.ops.control import FOREVER, Iteration, branch, loop
@@ -46,7 +46,7 @@ def if_(op: Operation) -> Sequence[Value]:
 
 @on_stored("WHILE")
 def while_(op: Operation) -> Sequence[Value]:
-    """The condition runs once before the loop, and then at the end of each trip."""
+    """The condition runs once before the loop, and then at the end of each iteration."""
     scope, options, initial = op.scope, op.options, _arguments(op)
     body = scope.context.structure.subgraphs[options.body_subgraph_index]
     if not len(body.inputs) == len(body.outputs) == len(initial):
@@ -66,7 +66,7 @@ def while_(op: Operation) -> Sequence[Value]:
     def to_carry(values: Sequence[Value], state: State) -> list[Value]:
         return [*(values[i] for i in changing), *(state[variable] for variable in variables)]
 
-    def trip(b: Builder, _: Value, *carried: Value) -> Iteration:
+    def iterate(b: Builder, _: Value, *carried: Value) -> Iteration:
         state = scope.state | dict(zip(variables, carried[len(changing) :], strict=True))
         values = scope.call(options.body_subgraph_index, b, state, with_changes(carried))
         go = holds(b, state, values)
@@ -74,7 +74,7 @@ def while_(op: Operation) -> Sequence[Value]:
 
     go = holds(op.b, scope.state, initial)
     variables = list(scope.state) if _may_write_state(op) else []
-    final, _ = loop(op.b, FOREVER, to_carry(initial, scope.state), trip, go, empty=())
+    final, _ = loop(op.b, FOREVER, to_carry(initial, scope.state), iterate, go, empty=())
     scope.state.update(zip(variables, final[len(changing) :], strict=True))
     return with_changes(final)
 

@@ -9,8 +9,8 @@ from typing import NamedTuple
 from flatbuffers import flexbuffers  # type: ignore[import-untyped]
 
 from plait import ops
+from plait.frontends.common.movement import pieces
 from plait.frontends.tflite.operation import Operation
-from plait.frontends.tflite.operators.shapes import pieces
 from plait.frontends.tflite.operators.slices import cut
 from plait.frontends.tflite.registry import on_stored, plain
 from plait.ir import F32, I32, Dim, Value, dims
@@ -70,15 +70,15 @@ def _real(op: Operation, index: int, rank: int) -> Value:
     if quantisation is None or quantisation.is_per_channel:
         b.need.kind("f", x.type)
         return b.cast(x, F32)
-    steps = b.cast(x, F32) - quantisation.zero_points.item()
+    steps = b.cast(x, F32) - int(quantisation.zero_points.item())
     return steps * float(quantisation.scales.item())
 
 
 def _decoded(b: Builder, codes: Value, anchors: Value, settings: _Settings) -> Value:
     """Corners, from centres and sizes that are relative to the anchors'."""
     scales = [settings.y_scale, settings.x_scale, settings.h_scale, settings.w_scale]
-    shift, growth = pieces(b, cut(b, codes, 1, 0, 4) / b.constant(scales, F32), 1, [2, 2])
-    place, size = pieces(b, anchors, 1, [2, 2])
+    shift, growth = pieces(b, cut(b, codes, 1, 0, 4) / b.constant(scales, F32), [2, 2], 1)
+    place, size = pieces(b, anchors, [2, 2], 1)
     centre, half = shift * size + place, b.exp(growth) * 0.5 * size
     return b.apply(ops.Concat(1), centre - half, centre + half)
 
@@ -162,7 +162,7 @@ def non_max_suppression(op: Operation) -> list[Value]:
     if with_scores and op.input(5).scalar != 0:
         raise UnsupportedError("soft suppression is not supported: sigma must be a constant zero")
     b.need.at_most(0, limit, "expected a limit of at least {}, found {}")
-    corners = pieces(b, b.reshape(boxes, (1, *boxes.shape)), 2, [2, 2])
+    corners = pieces(b, b.reshape(boxes, (1, *boxes.shape)), [2, 2], 2)
     ordered = b.apply(ops.Concat(2), b.minimum(*corners), b.maximum(*corners))
     overlap, floor = (b.reshape(op.input(index), ()) for index in (3, 4))
     # Here boxes overlap at the threshold itself, so it moves down by one rounding.

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 
 from plait import ops
+from plait.frontends.common.positions import positions, positions_along
 from plait.frontends.tflite.operation import Operation
 from plait.frontends.tflite.operators.shapes import require_one_scale
 from plait.frontends.tflite.registry import on_stored, plain
@@ -15,12 +16,6 @@ from plait.ops import Builder
 
 def filled(b: Builder, element: Value, shape: Sequence[Dim]) -> Value:
     return b.apply(ops.Expand(tuple(shape)), b.reshape(element, ()))
-
-
-def positions_along(b: Builder, shape: Shape, axis: int) -> Value:
-    """0, 1, ... along one axis, shaped to broadcast against `shape`."""
-    column = (shape[axis], *[1] * (len(shape) - axis - 1))
-    return b.reshape(b.apply(ops.Iota(shape[axis])), column)
 
 
 @on_stored("FILL")
@@ -65,13 +60,13 @@ def one_hot(op: Operation) -> Value:
     b.need.kind("i", indices.type)
     b.need.at_most(0, depth, "expected a depth of at least {}, found {}")
     axis = b.need.axis(op.options.axis, indices.rank + 1)
-    classes = positions_along(b, (*indices.shape[:axis], depth, *indices.shape[axis:]), axis)
+    classes = positions_along(b, depth, axis, indices.rank + 1)
     hot = b.apply(ops.Equal(), b.unsqueeze(b.cast(indices, I64), axis), classes)
     return b.where(hot, b.reshape(op.input(2), ()), b.reshape(op.input(3), ()))
 
 
 def _diagonal(b: Builder, shape: Shape) -> Value:
-    return b.apply(ops.Equal(), positions_along(b, shape, 0), positions_along(b, shape, 1))
+    return b.apply(ops.Equal(), positions(b, shape[0], 0, 2), positions(b, shape[1]))
 
 
 @plain("MATRIX_DIAG")

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from plait import ops
+from plait.frontends.common.positions import positions_along, unwrapped
 from plait.frontends.tflite.operation import Operation
-from plait.frontends.tflite.operators.generators import filled, positions_along
+from plait.frontends.tflite.operators.generators import filled
 from plait.frontends.tflite.operators.shapes import require_one_scale
 from plait.frontends.tflite.registry import on_stored, plain
 from plait.ir import I32, I64, Dim, Value, dims
@@ -27,12 +28,11 @@ _SEGMENTS: dict[str, ops.Add | ops.Mul | ops.Min | ops.Max] = {
 
 
 def from_the_front(b: Builder, indices: Value, sizes: Sequence[Dim] | Dim) -> Value:
-    """The IR counts negative indices from the end, so these move out of its range too."""
+    """A negative index is an error, and does not count from the end."""
     b.need.kind("i", indices.type)
     if indices.data is not None and (indices.data >= 0).all():
         return b.constant(indices.data, I64)
-    indices = b.cast(indices, I64)
-    return b.where(indices < 0, indices - b.extents(sizes), indices)
+    return unwrapped(b, indices, sizes)
 
 
 def _addresses(b: Builder, x: Value, indices: Value) -> Value:
@@ -116,7 +116,9 @@ def dynamic_update_slice(op: Operation) -> Value:
         return update
     starts = b.minimum(b.maximum(b.cast(starts, I64), 0), b.extents(room))
     grid = (*update.shape[:depth], 1)
-    columns = (b.apply(ops.Expand(grid), positions_along(b, grid, axis)) for axis in range(depth))
+    columns = (
+        b.apply(ops.Expand(grid), positions_along(b, grid[i], i, depth + 1)) for i in range(depth)
+    )
     places = b.apply(ops.Concat(depth), *columns) + b.apply(ops.Slice(0, 0, depth), starts)
     return b.apply(ScatterND(), x, places, update)
 
@@ -156,7 +158,7 @@ def reverse_sequence(op: Operation) -> Value:
     b.need.that(time != batch, "its sequences lie along its batch axis")
     b.need.kind("i", lengths.type)
     lengths = b.reshape(b.cast(lengths, I64), (x.shape[batch], *[1] * (x.rank - batch - 1)))
-    steps = positions_along(b, x.shape, time)
+    steps = positions_along(b, x.shape[time], time, x.rank)
     places = b.where(steps < lengths, lengths - 1 - steps, steps)
     return b.apply(GatherElements(time), x, b.apply(ops.Expand(x.shape), places))
 

@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
 from plait import ops
+from plait.frontends.common.movement import flipped, pieces
 from plait.frontends.tflite.operation import Operation
 from plait.frontends.tflite.operators.fused import along, biased, clamped, squashed
-from plait.frontends.tflite.operators.shapes import pieces
-from plait.frontends.tflite.operators.slices import cut, flipped
+from plait.frontends.tflite.operators.slices import cut
 from plait.frontends.tflite.registry import plain
 from plait.ir import Dim, Value
 from plait.ops import Builder
@@ -51,7 +51,7 @@ def over_time(op: Operation, inputs: Value, state: dict[int, Value], step: Step)
     """Run `step` along the first axis, and leave the last state in the inputs that it came from."""
     b = op.b
 
-    def trip(inner: Builder, time: Value, *carried: Value) -> Iteration:
+    def iterate(inner: Builder, time: Value, *carried: Value) -> Iteration:
         following = step(inner, inner.apply(ops.Gather(0), inputs, time), *carried)
         pairs = zip(following, carried, strict=True)
         following = [inner.reshape(new, old.shape) for new, old in pairs]
@@ -61,7 +61,7 @@ def over_time(op: Operation, inputs: Value, state: dict[int, Value], step: Step)
         final = step(b, b.squeeze(inputs, 0), *state.values())
         outputs = b.unsqueeze(final[0], 0)
     else:
-        final, (outputs,) = loop(b, inputs.shape[0], list(state.values()), trip)
+        final, (outputs,) = loop(b, inputs.shape[0], list(state.values()), iterate)
     for index, value in zip(state, final, strict=True):
         op.assign(index, value)
     return outputs
@@ -126,7 +126,7 @@ def lstm_layer(op: Operation, at: LstmInputs, product: Product = float_product) 
         return squashed(op, b, total) if gate == 2 else b.apply(ops.Sigmoid(), total)
 
     def step(b: Builder, projected: Value, hidden: Value, cell: Value) -> list[Value]:
-        parts = pieces(b, projected + recurrence(b, hidden), 1, [cells] * len(gates))
+        parts = pieces(b, projected + recurrence(b, hidden), [cells] * len(gates), 1)
         totals = dict(zip(gates, parts, strict=True))
         forget = completed(b, 1, totals[1], cell)
         admit = completed(b, 0, totals[0], cell) if 0 in gates else 1 - forget

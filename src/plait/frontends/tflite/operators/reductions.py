@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from plait import ops
+from plait.frontends.common.formulas import running
+from plait.frontends.common.movement import flipped
 from plait.frontends.tflite.operation import Operation
 from plait.frontends.tflite.operators.shapes import require_one_scale
-from plait.frontends.tflite.operators.slices import flipped
 from plait.frontends.tflite.registry import on_stored, plain
 from plait.ir import BOOL, I32, I64, Value, dims, elements
 from plait.ops.cumulative import Cumulative
@@ -81,11 +82,7 @@ def cumsum(op: Operation) -> Value:
     b, x = op.b, op.input(0)
     axis = b.need.axis(op.integers(1, 1)[0], x.rank)
     y = flipped(b, x, axis) if op.options.reverse else x
-    if op.options.exclusive:
-        before = tuple(int(each == axis) for each in range(x.rank))
-        y = b.apply(ops.Pad(before, (0,) * x.rank), y, b.constant(0, x.dtype))
-        y = b.apply(ops.Slice(axis, 0, x.shape[axis]), y)
-    y = b.apply(Cumulative(axis, ops.Add()), y)
+    y = running(b, Cumulative(axis, ops.Add()), y, op.options.exclusive)
     return flipped(b, y, axis) if op.options.reverse else y
 
 

@@ -3,24 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import accumulate
 
 from plait import ops
+from plait.frontends.common.movement import pieces, stack
 from plait.frontends.tflite.operation import Operation
 from plait.frontends.tflite.operators.fused import activated
 from plait.frontends.tflite.registry import on_stored, plain
 from plait.ir import Dim, Value, dims
 from plait.ops import Builder
 from plait.support.errors import ModelError, UnsupportedError
-
-
-def pieces(b: Builder, x: Value, axis: int, sizes: Sequence[Dim]) -> list[Value]:
-    """Consecutive parts of an axis, which they fill."""
-    b.need.equal(sum(sizes), x.shape[axis], "parts of {} in all do not fill an axis of {}")
-    for size in sizes:
-        b.need.at_most(0, size, "expected a size of at least {}, found {}")
-    starts = accumulate(sizes, initial=0)
-    return [b.apply(ops.Slice(axis, *part), x) for part in zip(starts, sizes, strict=False)]
 
 
 def require_one_scale(op: Operation, inputs: Sequence[int]) -> None:
@@ -106,14 +97,14 @@ def pack(op: Operation) -> Value:
     b, parts = op.b, op.inputs
     require_one_scale(op, range(len(parts)))
     axis = b.need.axis(op.options.axis, parts[0].rank + 1)
-    return b.apply(ops.Concat(axis), *(b.unsqueeze(part, axis) for part in parts))
+    return stack(b, parts, axis)
 
 
 @on_stored("UNPACK")
 def unpack(op: Operation) -> list[Value]:
     b, x = op.b, op.input(0)
     axis = b.need.axis(op.options.axis, x.rank)
-    parts = pieces(b, x, axis, [1] * _count_of_outputs(op, op.options.num))
+    parts = pieces(b, x, [1] * _count_of_outputs(op, op.options.num), axis)
     return [b.squeeze(part, axis) for part in parts]
 
 
@@ -121,7 +112,7 @@ def unpack(op: Operation) -> list[Value]:
 def split(op: Operation) -> list[Value]:
     b, x, count = op.b, op.input(1), _count_of_outputs(op, op.options.num_splits)
     axis = b.need.axis(op.integers(0, 1)[0], x.rank)
-    return pieces(b, x, axis, [x.shape[axis] // count] * count)
+    return pieces(b, x, [x.shape[axis] // count] * count, axis)
 
 
 @on_stored("SPLIT_V")
@@ -133,7 +124,7 @@ def split_v(op: Operation) -> list[Value]:
     sizes = b.read_sizes(given)
     _check_wildcards(b, sizes)
     rest = x.shape[axis] - sum(dims.maximum(size, 0) for size in sizes)
-    return pieces(b, x, axis, _completed(sizes, rest))
+    return pieces(b, x, _completed(sizes, rest), axis)
 
 
 def _count_of_outputs(op: Operation, count: int) -> int:

@@ -5,16 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from plait import ops
+from plait.frontends.common.movement import flipped
+from plait.frontends.common.positions import is_negative
 from plait.frontends.tflite.operation import Operation
 from plait.frontends.tflite.operators.shapes import require_one_scale
 from plait.frontends.tflite.registry import on_stored
 from plait.ir import Dim, Value, dims
 from plait.ops import Builder
 from plait.support.errors import ModelError
-
-
-def flipped(b: Builder, x: Value, axis: int) -> Value:
-    return b.apply(ops.Slice(axis, x.shape[axis] - 1, x.shape[axis], -1), x)
 
 
 def cut(b: Builder, x: Value, axis: int, start: Dim, count: Dim) -> Value:
@@ -31,11 +29,6 @@ def stored_zero(op: Operation) -> Value:
     return op.b.cast(op.b.constant(zero), op.input(0).dtype)
 
 
-def _if_negative(number: Dim) -> Dim:
-    """One or zero, as a dimension, since data may decide the sign."""
-    return dims.minimum(dims.maximum(-number, 0), 1)
-
-
 @on_stored("SLICE")
 def slice_(op: Operation) -> Value:
     b, x = op.b, op.input(0)
@@ -43,7 +36,7 @@ def slice_(op: Operation) -> Value:
         zip(op.sizes(1, x.rank), op.sizes(2, x.rank), strict=True)
     ):
         b.need.at_most(-1, size, "expected a size of at least {}, found {}")
-        count = dims.maximum(size, 0) + _if_negative(size) * (x.shape[axis] - start)
+        count = dims.maximum(size, 0) + is_negative(size) * (x.shape[axis] - start)
         x = cut(b, x, axis, start, count)
     return x
 
@@ -75,7 +68,7 @@ def strided_slice(op: Operation) -> Value:
         size = x.shape[axis]
         begin = None if i in entries(options.begin_mask) else begins[i]
         if i in entries(options.shrink_axis_mask):
-            x = cut(b, x, axis, 0 if begin is None else begin + _if_negative(begin) * size, 1)
+            x = cut(b, x, axis, 0 if begin is None else begin + is_negative(begin) * size, 1)
         else:
             end = None if i in entries(options.end_mask) else ends[i]
             start, count = _strided_range(begin, end, step, size, bool(options.offset))
@@ -95,7 +88,7 @@ def _strided_range(
     low, high = (0, size) if step > 0 else (-1, size - 1)
 
     def within(index: Dim) -> Dim:
-        return dims.minimum(dims.maximum(index + _if_negative(index) * size, low), high)
+        return dims.minimum(dims.maximum(index + is_negative(index) * size, low), high)
 
     first, last = (low, high) if step > 0 else (high, low)
     start = first if begin is None else within(begin)

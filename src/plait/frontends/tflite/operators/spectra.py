@@ -5,16 +5,15 @@ A complex number is held as 64 bits: those of its real part, and above them its 
 
 from __future__ import annotations
 
-import math
-
 from plait import ops
+from plait.frontends.common.dft import computed_basis
 from plait.frontends.tflite.operation import Operation
 from plait.frontends.tflite.operators.slices import cut
 from plait.frontends.tflite.registry import on_complex
-from plait.ir import F32, F64, Dim, Value, dims, elements
+from plait.ir import F32, F64, Value, dims, elements
 from plait.ops import Builder
 from plait.ops.conversion import BitCast
-from plait.ops.elementwise import Mod, Shift
+from plait.ops.elementwise import Shift
 from plait.ops.precise import Precise
 from plait.support.errors import UnsupportedError
 
@@ -36,14 +35,6 @@ def _parts(op: Operation) -> list[Value]:
     return [b.apply(BitCast(F32), b.cast(half, _HALF)) for half in halves]
 
 
-def _basis(b: Builder, rows: Dim, columns: Dim, length: int) -> list[Value]:
-    """The real and imaginary parts of exp(-2 pi i row column / length)."""
-    products = b.reshape(b.apply(ops.Iota(rows)), (rows, 1)) * b.apply(ops.Iota(columns))
-    turns = b.cast(b.elementwise(Mod(floored=False), products, length), F64)
-    angles = turns * (-2 * math.pi / length)
-    return [b.cast(b.apply(function, angles), F32) for function in (ops.Cos(), ops.Sin())]
-
-
 @on_complex("RFFT2D")
 def rfft2d(op: Operation) -> Value:
     """The last two axes are cut, or padded with zeros, to the lengths given."""
@@ -53,10 +44,10 @@ def rfft2d(op: Operation) -> Value:
         raise UnsupportedError(f"transforms longer than {_MAX_LENGTH} are not supported")
     for axis, length in ((b.need.axis(-2, x.rank), height), (x.rank - 1, width)):
         x = cut(b, x, axis, 0, dims.minimum(x.shape[axis], length))
-    across = _basis(b, x.shape[-1], width // 2 + 1, width)
+    across = computed_basis(b, x.shape[-1], width // 2 + 1, width)
     real, imaginary = (b.apply(_PRODUCT, x, part) for part in across)
     if height > 1 or x.shape[-2] != 1:
-        down = _basis(b, height, x.shape[-2], height)
+        down = computed_basis(b, height, x.shape[-2], height)
         (cr, ci), (sr, si) = ([b.apply(_PRODUCT, m, y) for y in (real, imaginary)] for m in down)
         real, imaginary = cr - si, ci + sr
     return _joined(b, real, imaginary)

@@ -8,11 +8,12 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from plait import ops
+from plait.frontends.common.movement import to_nchw, to_nhwc
 from plait.frontends.tflite.operation import Operation
 from plait.frontends.tflite.operators.fused import activated, biased
 from plait.frontends.tflite.registry import plain
 from plait.ir import Dim, Value, dims
-from plait.ops import Builder, Sweep
+from plait.ops import Sweep
 from plait.ops.window import ConvTranspose
 from plait.support.errors import ModelError, UnsupportedError
 
@@ -26,14 +27,6 @@ class Convolution(NamedTuple):
     filters: Value  # [outputs, channels / groups, *window]
     window: tuple[Sweep, ...]
     groups: int = 1
-
-
-def channels_first(b: Builder, x: Value) -> Value:
-    return b.transpose(x, (0, x.rank - 1, *range(1, x.rank - 1)))
-
-
-def channels_last(b: Builder, x: Value) -> Value:
-    return b.transpose(x, (0, *range(2, x.rank), 1))
 
 
 def window_of(op: Operation, space: Sequence[Dim], sizes: Sequence[Dim]) -> tuple[Sweep, ...]:
@@ -57,7 +50,7 @@ def convolution_of(op: Operation) -> Convolution:
     """Of CONV_2D, DEPTHWISE_CONV_2D or CONV_3D, whatever their element types."""
     b, rank = op.b, 5 if op.type == "CONV_3D" else 4
     orders = {"CONV_2D": (0, 3, 1, 2), "DEPTHWISE_CONV_2D": (3, 0, 1, 2)}
-    x = channels_first(b, op.input(0, rank))
+    x = to_nchw(b, op.input(0, rank))
     filters = b.transpose(op.input(1, rank), orders.get(op.type, (4, 3, 0, 1, 2)))
     outputs, depth = filters.shape[0], _fixed(filters.shape[1])
     b.need.that(depth > 0, "its filters are empty")
@@ -73,7 +66,7 @@ def convolution_of(op: Operation) -> Convolution:
 def transposed_convolution_of(op: Operation) -> Convolution:
     """Of TRANSPOSE_CONV or CONV_3D_TRANSPOSE, whose first input is the shape of the result."""
     b, order = op.b, (0, 3, 1, 2) if op.type == "TRANSPOSE_CONV" else (3, 4, 0, 1, 2)
-    x = channels_first(b, op.input(2, len(order)))
+    x = to_nchw(b, op.input(2, len(order)))
     filters = b.transpose(op.input(1, len(order)), order)
     _, *space, channels = op.sizes(0, len(order))
     b.need.equal(channels, filters.shape[0], "expected {} filters, found {}")
@@ -88,13 +81,13 @@ def transposed_convolution_of(op: Operation) -> Convolution:
 
 def pool_of(op: Operation) -> tuple[Value, tuple[Sweep, ...]]:
     """The input with its channels first, and the window."""
-    x = channels_first(op.b, op.input(0, 4))
+    x = to_nchw(op.b, op.input(0, 4))
     return x, window_of(op, x.shape[2:], (op.options.filter_height, op.options.filter_width))
 
 
 def finished(op: Operation, y: Value, bias: Value | None = None) -> Value:
     """Bias and activation come before the transpose, where a backend fuses them."""
-    return channels_last(op.b, activated(op, biased(op.b, y, bias, axis=1)))
+    return to_nhwc(op.b, activated(op, biased(op.b, y, bias, axis=1)))
 
 
 def _fixed(size: Dim) -> int:
@@ -122,14 +115,14 @@ def mediapipe_transposed_convolution(op: Operation) -> Value:
     b.need.that(len(stored) >= 12, f"expected 12 bytes of options, found {len(stored)}")
     padding, across, down = struct.unpack_from("<3i", stored)
     b.need.that(padding in (1, 2) and min(across, down) > 0, "its options are out of range")
-    x, filters = (channels_first(b, op.input(index, 4)) for index in (0, 1))
+    x, filters = (to_nchw(b, op.input(index, 4)) for index in (0, 1))
     window = []
     for size, stride in zip(map(_fixed, filters.shape[2:]), (down, across), strict=True):
         overlap = size - stride if padding == 1 else 0
         before = max(overlap, 0) // 2
         window.append(Sweep(size, stride, 1, before, overlap - before))
     y = b.apply(ConvTranspose(tuple(window)), x, filters)
-    return channels_last(b, biased(b, y, op.input(2), axis=1))
+    return to_nhwc(b, biased(b, y, op.input(2), axis=1))
 
 
 @plain("AVERAGE_POOL_2D")

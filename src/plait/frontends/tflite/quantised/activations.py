@@ -11,7 +11,13 @@ from plait import ops
 from plait.frontends.tflite.operation import Operation
 from plait.frontends.tflite.operators.activations import RECTIFIERS
 from plait.frontends.tflite.quantised import interpolated, short_curves
-from plait.frontends.tflite.quantised.coding import BYTES, Coding, codings, looked_up, quantised
+from plait.frontends.tflite.quantised.coding import (
+    INT8_TYPES,
+    Coding,
+    codings,
+    looked_up,
+    quantised,
+)
 from plait.frontends.tflite.quantised.fixed_point import scaled
 from plait.ir import F32, F64, I32, Array, Value
 
@@ -48,7 +54,7 @@ def leaky_relu(op: Operation) -> Value:
     b, (source, result) = op.b, codings(op, 1)
     steps = source.steps(b, op.input(0))
     if op.type == "PRELU":
-        slopes = Coding.of(op.tensor(1), BYTES)  # Under int16 too.
+        slopes = Coding.of(op.tensor(1), INT8_TYPES)  # Under int16 too.
         leaked, slope = steps * slopes.steps(b, op.input(1)), slopes.scale
     else:
         leaked, slope = steps, np.float32(op.options.alpha)
@@ -58,7 +64,7 @@ def leaky_relu(op: Operation) -> Value:
 
 
 def _tabulated(op: Operation, curve: Callable[[Array], Array]) -> Value:
-    source, result = codings(op, 1, BYTES)
+    source, result = codings(op, 1, INT8_TYPES)
     real = (source.all_steps.astype(F32) * source.scale).astype(F64)
     return looked_up(op.b, result.nearest(np.nan_to_num(curve(real))), op.input(0), source.lowest)
 
@@ -83,7 +89,7 @@ def gelu(op: Operation) -> Value:
 
 @quantised("HARD_SWISH")
 def hard_swish(op: Operation) -> Value:
-    source, result = codings(op, 1, BYTES)
+    source, result = codings(op, 1, INT8_TYPES)
     steps = short_curves.hard_swish(source.all_steps, source.scale, result.scale)
     return looked_up(op.b, result.saturated(steps), op.input(0), source.lowest)
 
@@ -91,7 +97,7 @@ def hard_swish(op: Operation) -> Value:
 @quantised("SQRT", "RSQRT")
 def root(op: Operation) -> Value:
     """The table runs down to zero, so a negative number fails the call, as it does in LiteRT."""
-    b, (source, result) = op.b, codings(op, 1, BYTES)
+    b, (source, result) = op.b, codings(op, 1, INT8_TYPES)
     roots = np.sqrt(np.arange(source.highest - source.zero, -1, -1) * float(source.scale))
     table = b.constant(result.nearest(roots if op.type == "SQRT" else 1 / roots))
     return b.apply(ops.Gather(0), table, source.highest - b.cast(op.input(0), I32))

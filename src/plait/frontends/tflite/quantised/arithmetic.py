@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from plait.frontends.tflite.operation import Operation
 from plait.frontends.tflite.operators.fused import activation_range
-from plait.frontends.tflite.quantised.coding import BYTES, Coding, codings, quantised
+from plait.frontends.tflite.quantised.coding import INT8_TYPES, Coding, codings, quantised
 from plait.frontends.tflite.quantised.fixed_point import Multiplier, divided, scaled
 from plait.frontends.tflite.registry import LOWERINGS
 from plait.ir import Value
@@ -54,7 +54,7 @@ def add(op: Operation) -> Value:
 
 @quantised("SQUARED_DIFFERENCE")
 def squared_difference(op: Operation) -> Value:
-    b, result = op.b, Coding.of(op.result(), BYTES)
+    b, result = op.b, Coding.of(op.result(), INT8_TYPES)
     x, y, step = _in_one_scale(op, 7)
     difference, by = x - y, Multiplier.of(step * step / float(result.scale))
     return result.rescaled(b, difference * difference, by)
@@ -74,7 +74,7 @@ def mul(op: Operation) -> Value:
 @quantised("DIV")
 def div(op: Operation) -> Value:
     """Within a step of the kernel's reciprocal in fixed point. A division by zero saturates."""
-    b, (first, second, result) = op.b, codings(op, 2, BYTES)
+    b, (first, second, result) = op.b, codings(op, 2, INT8_TYPES)
     quotient = first.real(b, op.input(0)) / second.real(b, op.input(1))
     return result.rounded(b, quotient / float(result.scale), activation_range(op))
 
@@ -89,7 +89,7 @@ def extreme(op: Operation) -> Value:
 @quantised("EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL")
 def comparison(op: Operation) -> Value:
     """The kernels compare the real numbers, rounded to eight bits below the point."""
-    pair = [Coding.of(op.tensor(index), BYTES) for index in (0, 1)]
+    pair = [Coding.of(op.tensor(index), INT8_TYPES) for index in (0, 1)]
     values = [_widened(op, i, coding, 8, float(coding.scale)) for i, coding in enumerate(pair)]
     return _as_plain(replace(op, values=values))
 

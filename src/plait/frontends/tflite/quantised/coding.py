@@ -26,9 +26,9 @@ from plait.ir import F32, I32, Array, DType, Value
 from plait.ops import Builder
 from plait.support.errors import ModelError, UnsupportedError
 
-BYTES = ("int8", "uint8")
-ACTIVATIONS = (*BYTES, "int16")
-WEIGHTS = (*BYTES, "int4", "int2")
+INT8_TYPES = ("int8", "uint8")
+ACTIVATIONS = (*INT8_TYPES, "int16")
+WEIGHTS = (*INT8_TYPES, "int4", "int2")
 
 Range: TypeAlias = tuple[float, float]
 UNBOUNDED: Range = (-math.inf, math.inf)

@@ -7,16 +7,17 @@ from dataclasses import replace
 from functools import reduce
 
 from plait import ops
+from plait.frontends.common.movement import to_nhwc
 from plait.frontends.tflite.operation import Operation
 from plait.frontends.tflite.operators.fused import activation_range
-from plait.frontends.tflite.operators.windows import channels_last, pool_of
+from plait.frontends.tflite.operators.windows import pool_of
 from plait.frontends.tflite.quantised.coding import codings, quantised
 from plait.frontends.tflite.quantised.fixed_point import shifted_right, truncated
 from plait.ir import F32, I32, I64, Value
 from plait.ops import Builder, Sweep
 from plait.support.errors import UnsupportedError
 
-# Up to here, the errors of a float32 mean of bytes are under a quarter of 1 / count.
+# Up to here, the errors of a float32 mean of int8 are under a quarter of 1 / count.
 _LARGEST_DIRECT_WINDOW = 4500
 # A sum of so many bits can be told exactly from its float32 mean.
 _SUM_BITS = 20
@@ -27,7 +28,7 @@ def _finished(op: Operation, y: Value) -> Value:
     low, high = result.limits(activation_range(op))
     y = b.maximum(y, low) if low > result.lowest else y
     y = b.minimum(y, high) if high < result.highest else y
-    return channels_last(b, b.cast(y, result.dtype))
+    return to_nhwc(b, b.cast(y, result.dtype))
 
 
 @quantised("MAX_POOL_2D")

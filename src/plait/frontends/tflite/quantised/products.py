@@ -5,12 +5,13 @@ from __future__ import annotations
 import numpy as np
 
 from plait import ops
+from plait.frontends.common.movement import to_nhwc
 from plait.frontends.tflite.operation import Operation
 from plait.frontends.tflite.operators.fused import activation_range, biased
 from plait.frontends.tflite.operators.products import batch_operands, dense_operands
-from plait.frontends.tflite.operators.windows import channels_last, convolution_of
+from plait.frontends.tflite.operators.windows import convolution_of
 from plait.frontends.tflite.quantised.coding import (
-    BYTES,
+    INT8_TYPES,
     Coding,
     Weights,
     followed_by,
@@ -57,10 +58,10 @@ def _finished(op: Operation, total: Value, bias: Value | None, ratios: Array) ->
     b, result, within = op.b, Coding.of(op.result()), activation_range(op)
     total, by = _with_bias(op, total, bias, 1), Multiplier.of(followed_by(ratios, 2))
     if total.dtype == I64:
-        return channels_last(b, result.stored(b, scaled_long(b, total, by), within))
+        return to_nhwc(b, result.stored(b, scaled_long(b, total, by), within))
     known = np.zeros(1) if bias is None else bias.data
     huge = known is None or np.abs(known.astype(I64)).max(initial=0) > _HUGE_BIAS
-    return channels_last(b, result.rescaled(b, total, by, within, huge=bool(huge)))
+    return to_nhwc(b, result.rescaled(b, total, by, within, huge=bool(huge)))
 
 
 @quantised("CONV_2D", "DEPTHWISE_CONV_2D")
@@ -109,7 +110,7 @@ def fully_connected(op: Operation) -> Value:
 @quantised("BATCH_MATMUL")
 def batch_matmul(op: Operation) -> Value:
     b, (x, y) = op.b, batch_operands(op)
-    left, right = Coding.of(op.tensor(0), BYTES), Coding.of(op.tensor(1), BYTES)
+    left, right = Coding.of(op.tensor(0), INT8_TYPES), Coding.of(op.tensor(1), INT8_TYPES)
     total = b.apply(IntegerMatMul(), x, y, left.zero_point(b), right.zero_point(b))
     if op.result().element == "int32":
         if left.zero or right.zero:

@@ -10,6 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from plait import ops
+from plait.frontends.common.movement import pieces
 from plait.frontends.tflite.operation import Operation
 from plait.frontends.tflite.operators.fused import along, biased, clamped
 from plait.frontends.tflite.operators.recurrent import (
@@ -18,7 +19,6 @@ from plait.frontends.tflite.operators.recurrent import (
     state_of,
     svdf_sums,
 )
-from plait.frontends.tflite.operators.shapes import pieces
 from plait.frontends.tflite.quantised.coding import Coding, looked_up, quantised
 from plait.frontends.tflite.quantised.fixed_point import Multiplier, divided, scaled
 from plait.frontends.tflite.quantised.short_curves import (
@@ -97,7 +97,7 @@ class _Lstm:
         cell = b.cast(cell, I32)
         sums = _short(b, from_input + self._to_gates(b, hidden, self.hidden, _RECURRENT))
         totals = dict(
-            zip(self.gates, pieces(b, sums, 1, [self.cells] * len(self.gates)), strict=True)
+            zip(self.gates, pieces(b, sums, [self.cells] * len(self.gates), 1), strict=True)
         )
         forget = self._gate(b, _FORGET, totals[_FORGET], cell)
         if _INPUT in self.gates:

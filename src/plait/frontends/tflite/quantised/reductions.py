@@ -14,7 +14,13 @@ from plait.frontends.tflite.operation import Operation
 from plait.frontends.tflite.operators.fused import activation_range
 from plait.frontends.tflite.operators.reductions import reduced, reduced_axes
 from plait.frontends.tflite.quantised import interpolated
-from plait.frontends.tflite.quantised.coding import BYTES, Coding, codings, looked_up, quantised
+from plait.frontends.tflite.quantised.coding import (
+    INT8_TYPES,
+    Coding,
+    codings,
+    looked_up,
+    quantised,
+)
 from plait.frontends.tflite.quantised.fixed_point import Multiplier, nearest
 from plait.ir import F32, F64, I32, I64, Value, dims
 
@@ -39,7 +45,7 @@ def total(op: Operation) -> Value:
 
 def _exponentials(op: Operation, beta: float) -> tuple[Value, Value, Value]:
     """Steps below the largest of a row, their exponentials in fixed point, and the sum of those."""
-    b, source = op.b, Coding.of(op.tensor(0), BYTES)
+    b, source = op.b, Coding.of(op.tensor(0), INT8_TYPES)
     axes = (b.need.axis(-1, op.input(0).rank),)
     largest = b.cast(b.apply(ops.ReduceMax(axes), op.input(0)), I32)
     gaps = largest - b.cast(op.input(0), I32)
@@ -60,7 +66,7 @@ def softmax(op: Operation) -> Value:
 
 @quantised("LOG_SOFTMAX")
 def log_softmax(op: Operation) -> Value:
-    b, (source, result), (gaps, _, sums) = op.b, codings(op, 1, BYTES), _exponentials(op, 1)
+    b, (source, result), (gaps, _, sums) = op.b, codings(op, 1, INT8_TYPES), _exponentials(op, 1)
     # A backend may approximate the logarithm of a float32.
     logarithm = b.cast(b.apply(ops.Log(), b.cast(sums, F64) * 2.0**-_EXP_BITS), F32)
     below = b.cast(gaps, F32) * float(source.scale) + logarithm
@@ -69,7 +75,7 @@ def log_softmax(op: Operation) -> Value:
 
 @quantised("L2_NORMALIZATION")
 def l2_normalization(op: Operation) -> Value:
-    b, (source, result) = op.b, codings(op, 1, BYTES)
+    b, (source, result) = op.b, codings(op, 1, INT8_TYPES)
     steps = source.steps(b, op.input(0))
     sums = b.apply(ops.ReduceSum((b.need.axis(-1, steps.rank),)), b.cast(steps * steps, I64))
     factors = 1 / float(result.scale) / b.sqrt(b.cast(b.maximum(sums, 1), F32))

@@ -7,6 +7,7 @@ does not depend on the order in which a backend adds, nor on whether it fuses mu
 from __future__ import annotations
 
 from plait import ops
+from plait.frontends.common.positions import positions
 from plait.frontends.tflite.operation import Operation
 from plait.frontends.tflite.operators.resize import old_and_new_sizes
 from plait.frontends.tflite.quantised.coding import codings, quantised
@@ -61,7 +62,7 @@ def _taps(
     """The two neighbours of each new element, and their weights."""
     b, kept = op.b, min(bits, _WEIGHT_BITS)
     start = stride // 2 - 2 ** (bits - 1) if op.options.half_pixel_centers else 0
-    places = b.reshape(b.apply(ops.Iota(new)), (new, 1)) * b.extents(stride)
+    places = positions(b, new, 0, 2) * b.extents(stride)
     places = b.maximum(places + b.extents(start), 0)
     places = shifted_right(b, b.minimum(places, b.extents((old - 1) * 2**bits)), bits - kept)
     lower = shifted_right(b, places, kept)

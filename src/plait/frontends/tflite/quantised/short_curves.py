@@ -38,7 +38,7 @@ def tanh_table(whole: int) -> Array:
 
 
 def hard_swish(steps: Array, scale: np.float32, output_scale: np.float32) -> Array:
-    """x * relu6(x + 3) / 6, from bytes less their zero point to steps of the output."""
+    """x * relu6(x + 3) / 6, from int8 less their zero point to steps of the output."""
     fine, fine_scale = steps * 128, scale / np.float32(128)
     to_output = Multiplier.of(fine_scale / output_scale)
     # The gate is first x / 3, which saturates at one either way.

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from plait import ops
+from plait.frontends.common.movement import flat
 from plait.frontends.tflite.operation import Operation
 from plait.frontends.tflite.operators.windows import transposed_convolution_of
 from plait.frontends.tflite.quantised.coding import Weights, followed_by
@@ -79,7 +80,7 @@ class Phases(NamedTuple):
             return None
         if bias.data is not None:
             return b.constant(np.tile(bias.data.reshape(-1), self.number))
-        return b.apply(ops.Concat(0), *[b.reshape(bias, (bias.type.size,))] * self.number)
+        return b.apply(ops.Concat(0), *[flat(b, bias)] * self.number)
 
     def interleaved(self, b: Builder, y: Value) -> Value:
         """From [batch, height, width, phases * outputs] to the operator's result."""

@@ -48,20 +48,20 @@ def _received(b: Builder, symbols: Symbols, example: Any, given: Any) -> Any:
 
 def _run(call: AtenCall, module: fx.GraphModule, arguments: Sequence[Any], b: Builder) -> Any:
     # A copy, since a region's own symbols mean something else each time that it is built.
-    symbols, sources = OpenSymbols(call.scope.symbols), b.sources
+    symbols, sources = OpenSymbols(call.symbols), b.sources
     parameters = module.graph.find_nodes(op="placeholder")
     arguments = [
         _received(b, symbols, parameter.meta.get("val"), argument)
         for parameter, argument in zip(parameters, arguments, strict=True)
     ]
-    results = type(call.scope)(b, symbols, call.scope.pins).run(module, arguments)
+    results = call.run_region(b, symbols, module, arguments)
     b.sources = sources
     return results
 
 
 def _results(call: AtenCall, values: Sequence[Value]) -> list[Any]:
     pairs = zip(call.node.meta["val"], values, strict=True)
-    return [_received(call.b, call.scope.symbols, example, value) for example, value in pairs]
+    return [_received(call.b, call.symbols, example, value) for example, value in pairs]
 
 
 def _truth(b: Builder, given: Value | Dim) -> Value:
@@ -92,25 +92,25 @@ def while_loop(
     initial: Sequence[Any],
     captured: Sequence[Any],
 ) -> list[Any]:
-    """The condition runs once before the loop, and then at the end of each trip."""
+    """The condition runs once before the loop, and then at the end of each iteration."""
 
     def holds(b: Builder, carried: Sequence[Any]) -> Value:
         answer = _run(call, condition, [*carried, *captured], b)
         return _truth(b, answer[0] if isinstance(answer, list | tuple) else answer)
 
-    def trip(b: Builder, _: Value, *carried: Value) -> Iteration:
+    def iterate(b: Builder, _: Value, *carried: Value) -> Iteration:
         results = _run(call, body, [*carried, *captured], b)
         return Iteration([_as_tensor(b, x) for x in results], go=holds(b, results))
 
     b = call.b
     first = [_as_tensor(b, x) for x in initial]
-    final, _ = loop(b, FOREVER, first, trip, holds(b, initial), empty=())
+    final, _ = loop(b, FOREVER, first, iterate, holds(b, initial), empty=())
     return _results(call, final)
 
 
 @lowers("_local_scalar_dense", "item")
 def item(call: AtenCall, x: Value) -> Dim:
-    b, symbols, example = call.b, call.scope.symbols, call.node.meta["val"]
+    b, symbols, example = call.b, call.symbols, call.node.meta["val"]
     if x.dtype.kind not in "biu":
         raise UnsupportedError("it takes a float out of a tensor: keep the tensor instead")
     number = _as_number(b, x)

@@ -6,15 +6,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from plait import ops
+from plait.frontends.common.movement import expanded, flat, inverse_order
+from plait.frontends.common.positions import positions, unwrapped
 from plait.frontends.torch.operators.operands import (
     Operand,
     as_result,
     axis_of,
     decline_if,
-    expanded,
-    inverse,
     is_float,
-    positions,
     widen,
     with_axis,
 )
@@ -35,21 +34,15 @@ _COMBINE: dict[str, Combine] = {
 }
 
 
-def _unwrapped(b: Builder, indices: Value, size: Dim) -> Value:
-    """Negative indices are moved out of range, since the IR would count them from the end."""
-    indices = b.cast(indices, I64)
-    return b.where(indices < 0, indices - b.extents(size), indices)
-
-
 @lowers("embedding.default")
 def embedding(c: AtenCall, table: Value, indices: Value, *for_gradients: object) -> Value:
-    return c.b.apply(ops.Gather(0), table, _unwrapped(c.b, indices, table.shape[0]))
+    return c.b.apply(ops.Gather(0), table, unwrapped(c.b, indices, table.shape[0]))
 
 
 @lowers("index_select.default")
 def index_select(c: AtenCall, x: Value, dim: int, indices: Value) -> Value:
     b, x, axis = c.b, with_axis(c.b, x), axis_of(c.b, dim, x.rank)
-    return as_result(c, b.apply(ops.Gather(axis), x, _unwrapped(b, indices, x.shape[axis])))
+    return as_result(c, b.apply(ops.Gather(axis), x, unwrapped(b, indices, x.shape[axis])))
 
 
 @lowers("gather.default")
@@ -57,7 +50,7 @@ def gather(c: AtenCall, x: Value, dim: int, indices: Value, *, sparse_grad: bool
     if 0 in indices.shape:  # Then its shape need not fit.
         return expanded(c.b, c.operand(0), c.shape)
     b, x, axis = c.b, with_axis(c.b, x), axis_of(c.b, dim, x.rank)
-    indices = _unwrapped(b, with_axis(b, indices), x.shape[axis])
+    indices = unwrapped(b, with_axis(b, indices), x.shape[axis])
     return as_result(c, b.apply(GatherElements(axis), x, indices))
 
 
@@ -67,7 +60,7 @@ def _scattered(
     if 0 in indices.shape:
         return x
     b, x, axis = c.b, with_axis(c.b, x), axis_of(c.b, dim, x.rank)
-    indices, updates = _unwrapped(b, with_axis(b, indices), x.shape[axis]), c.operand(source)
+    indices, updates = unwrapped(b, with_axis(b, indices), x.shape[axis]), c.operand(source)
     for i, (size, used) in enumerate(zip(updates.shape, indices.shape, strict=False)):
         if size != used:
             b.need.at_most(used, size, "the indices span {}, and the source only {}")
@@ -161,11 +154,11 @@ def index_put(
     gathered = ops.GatherND().infer(b.need, x.type, rows.type).shape
     values = b.reshape(values, values.shape[max(values.rank - len(gathered), 0) :])
     values = expanded(b, values, [gathered[axis] for axis in result_order])
-    values = b.transpose(values, inverse(result_order))
+    values = b.transpose(values, inverse_order(result_order))
     if accumulate:
         x, values = widen(b, x), widen(b, values)
     y = b.apply(ScatterND(combine=ops.Add() if accumulate else None), x, rows, values)
-    return c.operand(b.transpose(y, inverse(source_order)))
+    return c.operand(b.transpose(y, inverse_order(source_order)))
 
 
 def _diagonal(b: Builder, x: Value, offset: Dim) -> list[Value | None]:
@@ -193,14 +186,14 @@ def diagonal_scatter(
 ) -> Value:
     b, order = c.b, _pair_first(c.b, x, first, second)
     x, source = b.transpose(x, order), b.transpose(source, (source.rank - 1, *range(x.rank - 2)))
-    return b.transpose(index_put(c, x, _diagonal(b, x, offset), source), inverse(order))
+    return b.transpose(index_put(c, x, _diagonal(b, x, offset), source), inverse_order(order))
 
 
 @lowers("masked_scatter.default")
 def masked_scatter(c: AtenCall, x: Value, mask: Value, source: Value) -> Value:
     """A source that is too short is an index out of range."""
     b, mask = c.b, expanded(c.b, mask, c.shape)
-    taken = b.apply(Cumulative(0, ops.Add()), b.cast(b.reshape(mask, (mask.type.size,)), I64))
+    taken = b.apply(Cumulative(0, ops.Add()), b.cast(flat(b, mask), I64))
     # Elements before the mask's first read a filler.
-    table = b.apply(ops.Pad((1,), (0,)), b.reshape(source, (source.type.size,)), c.operand(0))
+    table = b.apply(ops.Pad((1,), (0,)), flat(b, source), c.operand(0))
     return b.where(mask, b.reshape(b.apply(ops.Gather(0), table, taken), c.shape), x)

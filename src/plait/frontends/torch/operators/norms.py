@@ -8,8 +8,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from plait import ops
+from plait.frontends.common.formulas import inverse_deviation, moments
+from plait.frontends.common.movement import along_axis
 from plait.frontends.torch.operators.operands import (
-    along,
     as_result,
     axis_of,
     decline_if,
@@ -29,18 +30,12 @@ def _affine(b: Builder, x: Value, weight: Value | None, bias: Value | None) -> V
     return x + b.cast(bias, x.dtype) if bias else x
 
 
-def _inverse_root(b: Builder, variance: Value, eps: float) -> Value:
-    return 1 / b.sqrt(variance + eps)
-
-
 def _statistics(c: AtenCall, x: Value, axes: tuple[int, ...], eps: float) -> Results:
     """The mean and the inverse deviation, if the graph reads either."""
     if not any(user.users and user.args[1:] != (0,) for user in c.node.users):
         return [None, None]
-    b, average = c.b, ops.ReduceMean(axes)
-    centred = x - (mean := b.apply(average, x))
-    inverse = _inverse_root(b, b.apply(average, centred * centred), eps)
-    return [as_result(c, mean, 1), as_result(c, inverse, 2)]
+    mean, variance = moments(c.b, x, axes)
+    return [as_result(c, mean, 1), as_result(c, inverse_deviation(c.b, variance, eps), 2)]
 
 
 @lowers("native_layer_norm.default")
@@ -103,9 +98,9 @@ def batch_norm(
     eps: float,
 ) -> Results:
     b, x = c.b, working(c, x)
-    scale = _affine(b, _inverse_root(b, b.cast(variance, x.dtype), eps), weight, None)
+    scale = _affine(b, inverse_deviation(b, b.cast(variance, x.dtype), eps), weight, None)
     shift = _affine(b, -b.cast(mean, x.dtype), scale, bias)
-    y = _affine(b, x, along(b, scale, 1, x.rank), along(b, shift, 1, x.rank))
+    y = _affine(b, x, along_axis(b, scale, 1, x.rank), along_axis(b, shift, 1, x.rank))
     return [c.operand(y), None, None]
 
 
@@ -123,7 +118,7 @@ def batch_norm_by_own_statistics(
     decline_if(not training, "it has no statistics")
     b, x = c.b, working(c, x)
     axes = tuple(axis for axis in range(x.rank) if axis > 1 or (axis == 0 and x.shape[0] != 1))
-    weight, bias = (each and along(b, each, 1, x.rank) for each in (weight, bias))
+    weight, bias = (each and along_axis(b, each, 1, x.rank) for each in (weight, bias))
     y = _affine(b, b.apply(ops.LayerNorm(axes, eps), x), weight, bias)
     return [c.operand(y), *_statistics(c, x, axes, eps)]
 

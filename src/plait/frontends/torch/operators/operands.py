@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from plait import ops
 from plait.frontends.torch.registry import AtenCall
 from plait.ir import BOOL, F32, I32, Dim, DType, Poly, Value, dims, elements
 from plait.ops import Builder
@@ -65,25 +64,8 @@ def axis_of(b: Builder, dim: int, rank: int) -> int:
     return b.need.axis(axis, max(rank, 1))
 
 
-def inverse(order: Sequence[int]) -> list[int]:
-    return sorted(range(len(order)), key=order.__getitem__)
-
-
 def with_axis(b: Builder, x: Value) -> Value:
     return b.reshape(x, x.shape or (1,))
-
-
-def along(b: Builder, vector: Value, axis: int, rank: int) -> Value:
-    """Shaped to broadcast along one axis."""
-    return b.reshape(vector, (vector.type.size, *[1] * (rank - axis - 1)))
-
-
-def positions(b: Builder, count: Dim, axis: int = 0, rank: int = 1) -> Value:
-    return along(b, b.apply(ops.Iota(count)), axis, rank)
-
-
-def expanded(b: Builder, x: Value, shape: Sequence[Dim]) -> Value:
-    return x if x.shape == tuple(shape) else b.apply(ops.Expand(tuple(shape)), x)
 
 
 def as_result(c: AtenCall, y: Value, index: int = 0) -> Value:

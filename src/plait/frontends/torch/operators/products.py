@@ -3,19 +3,14 @@
 from __future__ import annotations
 
 from plait import ops
-from plait.frontends.torch.operators.operands import (
-    Scalar,
-    decline_if,
-    expanded,
-    positions,
-    scaled,
-    working,
-)
+from plait.frontends.common.attention import grouped_heads, scaled_queries
+from plait.frontends.common.movement import expanded
+from plait.frontends.common.positions import positions
+from plait.frontends.torch.operators.operands import Scalar, decline_if, scaled, working
 from plait.frontends.torch.registry import AtenCall, lowers
 from plait.ir import BOOL, Value
 from plait.ops import Builder
 from plait.ops.composites import zero_blind_queries
-from plait.ops.resize import as_real
 
 
 @lowers("mm.default", "bmm.default")
@@ -77,10 +72,7 @@ def attention(
     if is_causal:
         keys, queries = positions(b, k.shape[-2]), positions(b, q.shape[-2], 0, 2)
         masks.append(keys <= queries)
-    if scale is None and isinstance(features := q.shape[-1], int):
-        scale = max(features, 1) ** -0.5
-    elif scale is None:
-        q, scale = q / b.sqrt(as_real(b, q.shape[-1], q.dtype)), 1.0
+    q, scale = scaled_queries(b, q, scale)
     if enable_gqa and not q.shape[-3] == k.shape[-3] == v.shape[-3]:
         decline_if(k.shape[-3] != v.shape[-3], "its keys and values differ in their heads")
         q, k, v, *masks = (_grouped(b, each, k) for each in (q, k, v, *masks))
@@ -91,11 +83,10 @@ def attention(
 
 
 def _grouped(b: Builder, x: Value, keys: Value) -> Value:
-    """The heads that share a key head get an axis of their own."""
     if x.rank < 3:
         return x
     groups = 1 if x.shape[-3] == 1 else keys.shape[-3]
-    return b.reshape(x, (*x.shape[:-3], groups, x.shape[-3] // groups, *x.shape[-2:]))
+    return grouped_heads(b, x, groups, x.shape[-3] // groups)
 
 
 @lowers("_scaled_dot_product_flash_attention_for_cpu.default")

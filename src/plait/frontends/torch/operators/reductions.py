@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from plait import ops
+from plait.frontends.common.movement import flat
 from plait.frontends.torch.operators.operands import (
     as_result,
     axis_of,
@@ -116,7 +117,7 @@ def vector_norm(
 
 
 def _position(b: Builder, x: Value, dim: int | None, greatest: bool) -> Value:
-    x = b.reshape(x, (x.type.size,)) if dim is None else with_axis(b, x)
+    x = flat(b, x) if dim is None else with_axis(b, x)
     return b.apply(ArgExtreme(axis_of(b, dim or 0, x.rank), greatest), widen(b, x))
 
 

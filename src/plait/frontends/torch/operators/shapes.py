@@ -7,17 +7,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from plait import ops
-from plait.frontends.torch.operators.operands import (
-    Operand,
-    Scalar,
-    axis_of,
-    decline_if,
-    expanded,
-    positions,
-)
+from plait.frontends.common.movement import expanded, flipped
+from plait.frontends.common.positions import positions
+from plait.frontends.torch.operators.operands import Operand, Scalar, axis_of, decline_if
 from plait.frontends.torch.registry import AtenCall, lowers
-from plait.ir import F64, I64, Dim, Value, dims, elements
+from plait.ir import F64, I64, Dim, Value, elements
 from plait.ops.conversion import BitCast
 
 _RECURRENT = {f"aten.{name}.input" for name in ("lstm", "gru", "rnn_tanh", "rnn_relu")}
@@ -84,8 +78,7 @@ def repeat(c: AtenCall, x: Value, counts: Sequence[Dim]) -> Value:
 @lowers("flip.default")
 def flip(c: AtenCall, x: Value, axes: Sequence[int]) -> Value:
     for axis in (axis_of(c.b, dim, x.rank) for dim in axes if x.rank):
-        size = x.shape[axis]
-        x = c.b.apply(ops.Slice(axis, dims.maximum(size - 1, 0), size, -1), x)
+        x = flipped(c.b, x, axis)
     return x
 
 

@@ -6,15 +6,9 @@ from collections.abc import Sequence
 from functools import partial
 
 from plait import ops
-from plait.frontends.torch.operators.operands import (
-    Scalar,
-    as_result,
-    axis_of,
-    expanded,
-    fixed,
-    positions,
-    with_axis,
-)
+from plait.frontends.common.movement import expanded, pieces
+from plait.frontends.common.positions import is_negative, positions, positions_along
+from plait.frontends.torch.operators.operands import Scalar, as_result, axis_of, fixed, with_axis
 from plait.frontends.torch.registry import AtenCall, lowers
 from plait.ir import Dim, Value, dims
 from plait.ops import Builder
@@ -27,7 +21,7 @@ _ENDLESS = 2**62
 def _from_front(index: Dim, size: Dim) -> Dim:
     if dims.at_most(0, index):
         return index
-    return index + size * dims.minimum(dims.maximum(-index, 0), 1)
+    return index + size * is_negative(index)
 
 
 def _bound(index: Dim | None, size: Dim, default: Dim) -> Dim:
@@ -78,11 +72,7 @@ def select(c: AtenCall, x: Value, dim: int, index: Dim) -> Value:
 
 @lowers("split_with_sizes.default")
 def split(c: AtenCall, x: Value, sizes: Sequence[Dim], dim: int = 0) -> list[Value]:
-    b, axis = c.b, axis_of(c.b, dim, x.rank)
-    b.need.equal(sum(sizes), x.shape[axis], "parts of {} in all cannot split {} elements")
-    for size in sizes:
-        b.need.at_most(0, size, "expected a part of at least {}, found {}")
-    return [b.apply(ops.Slice(axis, sum(sizes[:i]), size), x) for i, size in enumerate(sizes)]
+    return pieces(c.b, x, sizes, axis_of(c.b, dim, x.rank))
 
 
 def _joined(c: AtenCall, parts: Sequence[Value], axis: int) -> Value:
@@ -105,7 +95,7 @@ def _replaced(c: AtenCall, x: Value, part: ops.Slice, source: Value) -> Value:
         before = b.apply(ops.Slice(axis, 0, part.start), x)
         after = b.apply(ops.Slice(axis, end, x.shape[axis] - end), x)
         return _joined(c, [before, source, after], axis)
-    places = positions(b, part.count, axis, x.rank) * part.step + b.extents(part.start)
+    places = positions_along(b, part.count, axis, x.rank) * part.step + b.extents(part.start)
     return b.apply(ScatterElements(axis=axis), x, expanded(b, places, source.shape), source)
 
 

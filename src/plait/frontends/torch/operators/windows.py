@@ -8,15 +8,9 @@ from dataclasses import replace
 from functools import partial
 
 from plait import ops
-from plait.frontends.torch.operators.operands import (
-    along,
-    as_result,
-    decline_if,
-    fixed,
-    is_float,
-    positions,
-    working,
-)
+from plait.frontends.common.movement import along_axis
+from plait.frontends.common.positions import positions
+from plait.frontends.torch.operators.operands import as_result, decline_if, fixed, is_float, working
 from plait.frontends.torch.registry import AtenCall, lowers
 from plait.ir import Dim, Value, dims
 from plait.ops import Builder, Sweep
@@ -59,7 +53,7 @@ def convolution(
         y = b.apply(ConvTranspose(longer, groups), x, filters_by_output(b, filters, groups))
     else:
         y = b.apply(ops.Conv(tuple(window), groups), x, filters)
-    return c.operand(y + along(b, working(c, bias), 1, y.rank) if bias else y)
+    return c.operand(y + along_axis(b, working(c, bias), 1, y.rank) if bias else y)
 
 
 def _batched(c: AtenCall, x: Value, rank: int) -> Value:

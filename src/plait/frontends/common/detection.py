@@ -1,0 +1,38 @@
+"""Tells the formats apart, without loading any importer."""
+
+from __future__ import annotations
+
+import os
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeGuard
+
+if TYPE_CHECKING:
+    from torch.export import ExportedProgram
+
+
+def is_pt2(source: object) -> bool:
+    """A file counts by its name alone: reading one can run code, so it must not be disguised."""
+    return isinstance(source, Path) and source.suffix.lower() == ".pt2"
+
+
+def is_exported(source: object) -> TypeGuard[ExportedProgram]:
+    export = sys.modules.get("torch.export")
+    return export is not None and isinstance(source, export.ExportedProgram)
+
+
+def is_tflite(source: object) -> bool:
+    """By its content. A file's name counts too, so that a damaged one is refused as what it was."""
+    if isinstance(source, bytes):
+        return source[4:8] == b"TFL3"
+    if not isinstance(source, Path):
+        return False
+    if source.suffix.lower() == ".tflite":
+        return True
+    if not os.path.isfile(source):
+        return False
+    try:
+        with source.open("rb") as file:
+            return is_tflite(file.read(8))
+    except OSError:
+        return False  # Importing it says what is wrong.
