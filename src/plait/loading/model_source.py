@@ -54,9 +54,9 @@ class ModelSource:
         """In built-in types, for pickles. Options that this machine has chosen are left out."""
         source = astuple(self.source) if isinstance(self.source, Frozen) else self.source
         given = vars(self.options) | {"cache_dir": str(self.options.cache_dir or "") or False}
-        options = {k: given[k] for k in given if k not in {*given["automatic"], "automatic"}}
+        chosen = {k: given[k] for k in given if k not in self.options.automatic | {"automatic"}}
         source = str(source) if isinstance(source, Path) else source
-        return vars(self) | {"source": source, "identity": tuple(self.identity), "options": options}
+        return vars(self) | {"source": source, "identity": tuple(self.identity), "options": chosen}
 
     @property
     def digest(self) -> str:
