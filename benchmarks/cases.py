@@ -21,9 +21,8 @@ class Case:
     threads: int = THREADS
 
     def matches(self, word: str) -> bool:
-        return word.lower().replace("×", "x") in f"{self.model} {self.label}".lower().replace(
-            "×", "x"
-        )
+        title = f"{self.model} {self.label}"
+        return word.lower().replace("×", "x") in title.lower().replace("×", "x")
 
 
 def chosen(cases: Sequence[Case], description: str | None) -> list[Case]:

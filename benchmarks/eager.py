@@ -37,10 +37,8 @@ def results() -> Iterator[Sequence[object]]:
     yield "Inside torch.compile", "Error", "Arithmetic in Plait", "Clusters"
     for name, (kind, feeds) in MODELS.items():
         torch.compiler.reset()
-        model, given = (
-            kind.from_pretrained(name),
-            {k: torch.as_tensor(v) for k, v in feeds().items()},
-        )
+        model = kind.from_pretrained(name)
+        given = {k: torch.as_tensor(v) for k, v in feeds().items()}
         compiled, expected = torch.compile(model, backend="plait"), model(**given)[0]
         error = float((compiled(**given)[0] - expected).norm() / expected.norm())
         report = explain(compiled, **given).to_dict()
@@ -51,10 +49,8 @@ def results() -> Iterator[Sequence[object]]:
 
 def generation() -> Iterator[Sequence[object]]:
     yield "Greedy generation", "The same tokens", "Graphs compiled"
-    model, counts = (
-        tf.AutoModelForCausalLM.from_pretrained(exports.GPT2),
-        torch._dynamo.utils.counters["stats"],
-    )
+    model = tf.AutoModelForCausalLM.from_pretrained(exports.GPT2)
+    counts = torch._dynamo.utils.counters["stats"]
     settings = {"do_sample": False, "max_new_tokens": NEW_TOKENS, "min_new_tokens": NEW_TOKENS}
     expected, before = model.generate(_prompt(), **settings), counts["unique_graphs"]
     model.forward = torch.compile(model.forward, backend="plait", options={"strict": True})

@@ -7,12 +7,8 @@ import sys
 
 import numpy as np
 
-engine, path, feeds, threads = (
-    sys.argv[1],
-    sys.argv[2],
-    dict(np.load(sys.argv[3])),
-    int(sys.argv[4]),
-)
+engine, path, stored, count = sys.argv[1:]
+feeds, threads = dict(np.load(stored)), int(count)
 if engine == "plait":
     import plait
 

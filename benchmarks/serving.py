@@ -59,6 +59,8 @@ def start() -> Iterator[Sequence[object]]:
     """All the files are in the system's page cache."""
     compileall.compile_dir(Path(plait.__file__).parent, quiet=1)  # As pip does when it installs.
     titles = "Cached", "ONNX Runtime", "Cold", "OpenVINO"
+    # In this order, so that the cold start fills the cache.
+    engines = {"Cold": "plait", "OpenVINO": "openvino", "Cached": "plait", titles[1]: "onnxruntime"}
     yield "Process to first result", *titles, "Cached / ONNX Runtime", "Cold / OpenVINO"
     for case in (case for case in CASES if case.label in STARTED):
         runs: dict[str, list[tuple[float, ...]]] = {title: [] for title in titles}
@@ -66,10 +68,7 @@ def start() -> Iterator[Sequence[object]]:
             with TemporaryDirectory() as folder:
                 np.savez(feeds := Path(folder, "feeds.npz"), **case.feeds())
                 arguments = zoo.model_path(case.model), feeds, THREADS
-                engines = {"Cold": "plait", "OpenVINO": "openvino"}
-                for title, engine in (
-                    engines | {"Cached": "plait", titles[1]: "onnxruntime"}
-                ).items():
+                for title, engine in engines.items():
                     runs[title].append(_first_result(engine, arguments, folder))
         seconds, peaks, sums = ([[run[i] for run in runs[t]] for t in titles] for i in range(3))
         if not math.isclose(np.min(sums), np.max(sums), rel_tol=TOLERANCE):
@@ -123,13 +122,8 @@ def batches() -> Iterator[Sequence[object]]:
         cut, ratio = report["batch"], median_ratio(times["16"], seconds)
         shards = f"{cut['shards']} of {cut['shard_size']}, {cut['at_once']} at once"
         memory = report["arena_bytes"] * cut["at_once"] / 1e6
-        yield (
-            rows,
-            f"{256 / statistics.median(seconds):.1f}",
-            f"{ratio:.2f}",
-            shards,
-            f"{memory:.1f}",
-        )
+        rate = 256 / statistics.median(seconds)
+        yield rows, f"{rate:.1f}", f"{ratio:.2f}", shards, f"{memory:.1f}"
 
 
 def workers() -> Iterator[Sequence[object]]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import pytest
 
 from plait.cli import main
+from plait.tools.bench import rounds
 
 
 @dataclass
@@ -27,5 +28,7 @@ class Command:
 
 @pytest.fixture
 def plait(capsys, tmp_path, monkeypatch):
+    for name, value in {"ROUNDS": 3, "TURN": 0.002, "PAUSE": 0}.items():
+        monkeypatch.setattr(rounds, name, value)
     monkeypatch.chdir(tmp_path)
     return Command(capsys)

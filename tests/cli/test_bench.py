@@ -5,16 +5,13 @@ import numpy as np
 import onnx
 import pytest
 
-from plait.tools.bench import rounds
 from plait.tools.bench.worker import Worker
 from tests.models import model, noise
 from tests.tools.test_standards import FLOAT, QUANTISED
 
 
 @pytest.fixture(autouse=True)
-def quick(plait, monkeypatch):
-    for name, value in {"ROUNDS": 3, "TURN": 0.002, "PAUSE": 0}.items():
-        monkeypatch.setattr(rounds, name, value)
+def quick(plait):
     inputs = dict.fromkeys(("ids", "unused"), "int64[batch, n]")
     source = model("y = Gather(E, ids) @ W", E=noise(11, 32), W=noise(32, 8), **inputs)
     onnx.save(onnx.shape_inference.infer_shapes(source), "model.onnx")

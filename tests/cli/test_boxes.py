@@ -7,7 +7,6 @@ import pytest
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 
-from plait.tools.bench import rounds
 from plait.tools.bench.agreement import relative_error
 
 X = np.array([[1, -2], [3, 4]], np.float32)
@@ -16,9 +15,7 @@ BENCH = "bench model.onnx --against onnxruntime"
 
 
 @pytest.fixture(autouse=True)
-def files(plait, monkeypatch):
-    for name, value in {"ROUNDS": 1, "TURN": 0.002, "PAUSE": 0}.items():
-        monkeypatch.setattr(rounds, name, value)
+def files(plait):
     np.save("x.npy", X)
 
 

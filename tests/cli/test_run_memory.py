@@ -11,17 +11,16 @@ import onnx
 import pyarrow.parquet as pq
 import pytest
 from PIL import Image
-from tokenizers import Tokenizer, models, pre_tokenizers
 
 from plait import Model
 from plait.tasks.batch_job import readers, tensor_job, writers
 from plait.tasks.batch_job.journal import Journal
 from plait.tasks.images import decoding, image_job
 from plait.tasks.text import text_job
+from tests.cli.text_models import save_embedding, save_tokenizer
 from tests.models import model, noise
 
 RNG = np.random.default_rng(0)
-TOKENS = dict.fromkeys(["input_ids", "attention_mask"], "int64[batch, length]")
 
 
 @pytest.fixture
@@ -60,10 +59,8 @@ class TestText:
 
     @pytest.fixture(autouse=True)
     def files(self, plait):
-        tokenizer = Tokenizer(models.WordLevel({"a": 0, "b": 1, "c": 2}, "a"))
-        tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-        tokenizer.save("tokenizer.json")
-        onnx.save(model("y = Gather(E, input_ids)", E=self.TABLE, **TOKENS), "model.onnx")
+        save_tokenizer("abc", "a")
+        save_embedding(self.TABLE)
 
     def test_large_results_make_small_batches_and_windows(self, plait, monkeypatch, calls):
         append, saved = Journal.append, []

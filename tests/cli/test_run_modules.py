@@ -5,21 +5,18 @@ import shutil
 from pathlib import Path
 
 import numpy as np
-import onnx
 import pytest
 import torch
-from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from torch import nn
 
-from tests.cli.text_models import configure, save_modules
-from tests.models import model, noise
+from tests.cli.text_models import configure, save_embedding, save_modules, save_tokenizer
+from tests.models import noise
 
 WORDS = ["[PAD]", "[CLS]", "[SEP]", "a", "b", "c"]
 TABLE = noise(len(WORDS), 4)
 # Close enough in length to share a batch, which then has padding.
 LINES = ["a b c " * 4 + "a", "c c b " * 4, "b"]
 RUN = "run model.onnx in.txt -o out.jsonl --overwrite"
-INPUTS = dict.fromkeys(["input_ids", "attention_mask"], "int64[batch, length]")
 MODES = {
     "cls": lambda x, first: x[first],
     "max": lambda x, first: x[first:].amax(0),
@@ -34,11 +31,8 @@ MODES = {
 
 @pytest.fixture(autouse=True)
 def files(plait):
-    tokenizer = Tokenizer(models.WordLevel({word: i for i, word in enumerate(WORDS)}, "[PAD]"))
-    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    tokenizer.post_processor = processors.BertProcessing(("[SEP]", 2), ("[CLS]", 1))
-    tokenizer.save("tokenizer.json")
-    onnx.save(model("y = Gather(E, input_ids)", E=TABLE, **INPUTS), "model.onnx")
+    save_tokenizer(WORDS, "[PAD]")
+    save_embedding(TABLE)
     Path("in.txt").write_text("\n".join(LINES))
     torch.manual_seed(0)
 
@@ -137,7 +131,7 @@ def test_a_transformer_in_a_folder_of_its_own(plait, path):
 
 
 def test_a_model_that_pools_by_itself(plait):
-    onnx.save(model("y = Gather(Gather(E, input_ids), 1, axis=1)", E=TABLE, **INPUTS), "model.onnx")
+    save_embedding(TABLE, "y = Gather(Gather(E, input_ids), 1, axis=1)")
     save_modules({})
     assert "taken to be part of the model" in plait(RUN).err
     assert_rows(lambda x: x[1])

@@ -10,13 +10,12 @@ from importlib import import_module
 from pathlib import Path
 
 import numpy as np
-import onnx
 import pyarrow.parquet as pq
 import pytest
-from tokenizers import Tokenizer, models, pre_tokenizers
 
 from plait.tasks.text import text_job
-from tests.models import model, noise
+from tests.cli.text_models import save_embedding, save_tokenizer
+from tests.models import noise
 
 # The package gives this name to the command itself.
 run = import_module("plait.cli.run")
@@ -24,11 +23,6 @@ run = import_module("plait.cli.run")
 TABLE = noise(50, 4)
 RUN = "run model.onnx in.txt --pool mean -o out.parquet"
 PARTIAL = Path("out.parquet.partial")
-
-
-def save_model(table=TABLE):
-    inputs = dict.fromkeys(["input_ids", "attention_mask"], "int64[batch, length]")
-    onnx.save(model("y = Gather(E, input_ids)", E=table, **inputs), "model.onnx")
 
 
 def save_lines(count):
@@ -51,11 +45,8 @@ def stored():
 
 @pytest.fixture(autouse=True)
 def files(plait):
-    vocabulary = {str(number): number for number in range(len(TABLE))}
-    tokenizer = Tokenizer(models.WordLevel(vocabulary, "0"))
-    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    tokenizer.save("tokenizer.json")
-    save_model()
+    save_tokenizer(list(map(str, range(len(TABLE)))), "0")
+    save_embedding(TABLE)
 
 
 @pytest.fixture
@@ -107,7 +98,7 @@ def configure(name, **settings):
     ("change", "flags", "message"),
     [
         (lambda: save_lines(11), "", "the input has changed"),
-        (lambda: save_model(-TABLE), "", "the model has changed"),
+        (lambda: save_embedding(-TABLE), "", "the model has changed"),
         (lambda: configure("config", pad_token_id=1), "", "the padding token has changed"),
         (lambda: configure("tokenizer_config", truncation_side="left"), "", "is cut has changed"),
         (lambda: None, "--normalize", "--normalize was not set, and is now True"),

@@ -4,14 +4,13 @@ import json
 from pathlib import Path
 
 import numpy as np
-import onnx
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from tokenizers import Tokenizer, models, pre_tokenizers
 
 from plait.tasks.text import text_job
-from tests.models import model, noise
+from tests.cli.text_models import save_embedding, save_tokenizer
+from tests.models import noise
 
 WORDS = ["[UNK]", "a", "b,", "é", "beyond"]
 TABLE = noise(4, 3)
@@ -19,11 +18,6 @@ TEXTS = ["a é", "b, a\na", "007"]
 CSV = 'id,text\n1,a é\n2,"b, a\na"\n3,007\n'
 JSON_LINES = "".join(json.dumps({"id": 1, "text": cell}) + "\n" for cell in TEXTS)
 RUN = "run model.onnx --pool mean -o out.jsonl"
-
-
-def save_model(text="y = Gather(E, input_ids)"):
-    inputs = dict.fromkeys(["input_ids", "attention_mask"], "int64[batch, length]")
-    onnx.save(model(text, E=TABLE, **inputs), "model.onnx")
 
 
 def vector(line):
@@ -43,10 +37,8 @@ def assert_texts(texts):
 
 @pytest.fixture(autouse=True)
 def files(plait):
-    tokenizer = Tokenizer(models.WordLevel({word: i for i, word in enumerate(WORDS)}, "[UNK]"))
-    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    tokenizer.save("tokenizer.json")
-    save_model()
+    save_tokenizer(WORDS, "[UNK]")
+    save_embedding(TABLE)
 
 
 @pytest.mark.parametrize(
@@ -149,7 +141,7 @@ def test_skipped_rows_keep_their_places(plait, monkeypatch, suffix):
 
 
 def test_json_has_null_for_what_is_not_finite(plait):
-    save_model("y = Gather(E, input_ids) * [nan, inf, 1.0]")
+    save_embedding(TABLE, "y = Gather(E, input_ids) * [nan, inf, 1.0]")
     Path("in.txt").write_text("a")
     plait(f"{RUN} in.txt")
     assert result()["y"] == [[None, None, TABLE[1, 2]]]
@@ -187,7 +179,7 @@ def test_top_refuses_what_would_mislead(plait):
     assert "each number from 0" in plait.error(run)
     Path("labels.json").write_text('["x", "y", "z"]')
     assert "[batch, classes]" in plait.error(run.replace("--pool mean", ""))
-    save_model("y = Softmax(Gather(E, input_ids))")
+    save_embedding(TABLE, "y = Softmax(Gather(E, input_ids))")
     assert "--scores raw" in plait.error(run)
 
 

@@ -8,8 +8,9 @@ import onnx
 import pyarrow.parquet as pq
 import pytest
 from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer, models, pre_tokenizers, processors
+from tokenizers import Tokenizer, pre_tokenizers
 
+from tests.cli.text_models import save_tokenizer
 from tests.models import model, noise, run_onnxruntime
 
 WORDS = ["[PAD]", "[CLS]", "[SEP]", "[UNK]", "a", "b", "c", "é"]
@@ -46,9 +47,7 @@ def assert_tokens(lines, limit=None):
 
 @pytest.fixture(autouse=True)
 def files(plait):
-    tokenizer = Tokenizer(models.WordLevel({word: i for i, word in enumerate(WORDS)}, "[UNK]"))
-    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    tokenizer.post_processor = processors.BertProcessing(("[SEP]", 2), ("[CLS]", 1))
+    tokenizer = save_tokenizer(WORDS, "[UNK]")
     tokenizer.enable_padding(length=6)
     tokenizer.enable_truncation(6)
     tokenizer.save("tokenizer.json")

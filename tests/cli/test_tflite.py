@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from plait.tools.bench import rounds
 from tests.tflite_models import FIRST, counter, flattener, unary
 
 PIXELS = np.array([[[0, 1, 127]], [[128, 200, 255]]], np.uint8)
@@ -17,9 +16,7 @@ RUN = "run model.tflite a.png -o out.npz"
 
 
 @pytest.fixture(autouse=True)
-def files(plait, monkeypatch):
-    for name, value in {"ROUNDS": 1, "TURN": 0.002, "PAUSE": 0}.items():
-        monkeypatch.setattr(rounds, name, value)
+def files(plait):
     Image.fromarray(PIXELS).save("a.png")
     Path("labels.txt").write_text("\n".join("abcdef"))
 

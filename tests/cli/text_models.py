@@ -3,7 +3,26 @@
 import json
 from pathlib import Path
 
+import onnx
 from safetensors.torch import save_file
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
+
+from tests.models import model
+
+
+def save_tokenizer(words, unknown):
+    """A token for each word, between [CLS] and [SEP] if they are among the words."""
+    tokenizer = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, unknown))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    if "[CLS]" in words:
+        tokenizer.post_processor = processors.BertProcessing(("[SEP]", 2), ("[CLS]", 1))
+    tokenizer.save("tokenizer.json")
+    return tokenizer
+
+
+def save_embedding(table, text="y = Gather(E, input_ids)"):
+    inputs = dict.fromkeys(["input_ids", "attention_mask"], "int64[batch, length]")
+    onnx.save(model(text, E=table, **inputs), "model.onnx")
 
 
 def configure(name, **settings):

@@ -12,5 +12,3 @@ def test_batches_hold_little_padding():
     assert sorted(np.concatenate(batches)) == list(range(2000))
     assert max(sizes) <= BATCH_TOKENS < 2 * np.median(sizes)
     assert lengths.sum() >= (1 - MAX_PADDING) * sum(sizes)
-
-

@@ -19,8 +19,7 @@ import pytest
 import plait
 from plait.loading.model_source import ModelSource
 from plait.support.options import Options
-from plait.tasks.batch_job import ray_actors
-from plait.tasks.batch_job import ray_connection
+from plait.tasks.batch_job import ray_actors, ray_connection
 from plait.tasks.batch_job.ray_actors import mapped_on_ray
 from tests.models import model, noise
 

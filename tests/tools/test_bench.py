@@ -1,9 +1,6 @@
-import json
 import math
-import sys
 
 import numpy as np
-import onnx
 import pytest
 
 from plait import BackendError, InputError
@@ -20,8 +17,6 @@ def test_a_crash_is_an_error_and_not_a_hang():
         worker._process.kill()
         with pytest.raises(BackendError, match="onnxruntime crashed"):
             worker.time(1)
-
-
 
 
 def test_generated_inputs_are_valid():

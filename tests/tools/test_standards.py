@@ -1,16 +1,13 @@
 """The limits that `plait bench` sets on quantised and bf16 results."""
 
-import json
 from pathlib import Path
 
 import numpy as np
-import onnx
 import pytest
 
 from plait import BackendError
 from plait.frontends import import_model
 from plait.support.options import Options
-from plait.tools.bench import rounds
 from plait.tools.bench.engines import Job
 from plait.tools.bench.standards import standard_for
 from tests.models import model, noise

@@ -13,11 +13,7 @@ from plait.support.options import Options
 from plait.support.text_tables import size
 
 
-def compile_model(
-    options: Options,
-    model: flags.Source,
-    shape: flags.Shape = None,
-) -> None:
+def compile_model(options: Options, model: flags.Source, shape: flags.Shape = None) -> None:
     """Compile a model into the cache. With --shape, also check that it takes those sizes."""
     started = time.perf_counter()
     origin = ModelSource.of(locate(model).path, options)

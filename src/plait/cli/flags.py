@@ -42,8 +42,7 @@ Executor = Annotated[
     Option(metavar="|".join(EXECUTORS), help="How clusters are run. By default, Plait chooses."),
 ]
 Precision = Annotated[
-    str,
-    Option(metavar="|".join(PRECISIONS), help="Of products. f32 keeps the model's own types."),
+    str, Option(metavar="|".join(PRECISIONS), help="Of products. f32 keeps the model's own types.")
 ]
 EntryPoint = Annotated[
     str | None, Option(metavar="NAME", help="The entry point of a TFLite file that has several.")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -17,15 +17,16 @@ from plait.model import Model, open_model
 from plait.support.options import Options
 
 
+def _output(help: str) -> Any:
+    return Option("--output", "-o", metavar="FILE", help=help)
+
+
 def explain(
     options: Options,
     model: flags.Source,
     shape: flags.Shape = None,
     inputs: flags.Inputs = None,
-    output: Annotated[
-        Path | None,
-        Option("--output", "-o", metavar="FILE", help="Also save it: .json, .txt, or .dot."),
-    ] = None,
+    output: Annotated[Path | None, _output("Also save it: .json, .txt, or .dot.")] = None,
     as_json: flags.Json = False,
 ) -> None:
     """Show a model's clusters, their backends, and the reason for each choice."""
@@ -38,10 +39,7 @@ def profile(
     model: flags.Source,
     shape: flags.Shape = None,
     inputs: flags.Inputs = None,
-    output: Annotated[
-        Path | None,
-        Option("--output", "-o", metavar="FILE", help="Save a Chrome trace, for Perfetto."),
-    ] = None,
+    output: Annotated[Path | None, _output("Save a Chrome trace, for Perfetto.")] = None,
     as_json: flags.Json = False,
 ) -> None:
     """Time one call, by cluster and by kernel."""

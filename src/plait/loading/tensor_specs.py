@@ -30,14 +30,7 @@ def ranked(spec: TensorSpec, role: str) -> RankedSpec:
     require_tensors([spec], role)
     if spec.dtype is None or spec.shape is None:
         raise _refusal(spec, role, "has a type or a rank that only a call can tell")
-    return RankedSpec(
-        spec.name,
-        spec.dtype,
-        spec.shape,
-        optional=spec.optional,
-        scale=spec.scale,
-        zero_point=spec.zero_point,
-    )
+    return RankedSpec(**vars(spec))
 
 
 def as_found(spec: TensorSpec, role: str, value: object) -> RankedSpec:

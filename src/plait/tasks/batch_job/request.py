@@ -19,11 +19,10 @@ from plait.support.options import Options
 from plait.tasks.batch_job.destination import Destination, writing
 from plait.tasks.batch_job.input_files import Inputs, Kind
 from plait.tasks.batch_job.journal import INPUT
-from plait.tasks.batch_job.journal_tables import JournalTables
 from plait.tasks.batch_job.migration import version_1_settings
 from plait.tasks.batch_job.readers import Reader
 from plait.tasks.batch_job.stream import Job, Runner, Tally, stream
-from plait.tasks.batch_job.table import Spool
+from plait.tasks.batch_job.table import JournalTables, Spool
 from plait.tasks.batch_job.tensor_job import TensorJob
 from plait.tasks.images.image_job import ImageJob, preparation_for
 from plait.tasks.postprocessing.embedding_head import load_head, transformer_places
@@ -104,14 +103,12 @@ class Request:
         if tally.first_failed and tally.failed == tally.rows:
             destination.journal.clear()
             raise InputError(f"every row is bad; the first: {tally.first_failed.error}")
-        tables = JournalTables(
-            destination.journal,
-            has_paths=has_images or len(paths) > 1,
-            has_pairs=len(self.reader.columns) == 2,
-            has_tokens=isinstance(job, TextJob) and job.is_by_token,
-            has_errors=self.skip_errors or tally.failed > 0,
+        has_paths, has_pairs = has_images or len(paths) > 1, len(self.reader.columns) == 2
+        has_tokens = isinstance(job, TextJob) and job.is_by_token
+        has_errors = self.skip_errors or tally.failed > 0
+        destination.write(
+            JournalTables(destination.journal, has_paths, has_pairs, has_tokens, has_errors)
         )
-        destination.write(tables)
         self._report(tally, job)
         return tally.rows
 

@@ -51,17 +51,14 @@ class ImageInput:
         if {len(preparation.mean), len(preparation.std)} - {1, self.channels}:
             raise InputError(
                 f"`mean=` and `std=` take one number, or {self.channels} for this model's "
-                "channels; "
-                f"found {preparation.mean} and {preparation.std}"
+                f"channels; found {preparation.mean} and {preparation.std}"
             )
         if self._bytes:
             self._bytes.check(preparation)
 
     def shape(self, height: int, width: int) -> tuple[int, ...]:
-        sizes = (
-            (self.channels, height, width) if self._is_planar else (height, width, self.channels)
-        )
-        return 1, *sizes
+        channels = self.channels
+        return (1, channels, height, width) if self._is_planar else (1, height, width, channels)
 
     def feeds(self, batch: Sequence[Array]) -> Feeds:
         # A fixed batch is filled with repeats, whose results the caller drops.
@@ -160,11 +157,10 @@ def preparation_for(
 
 
 def _image_spec(model: Model) -> RankedSpec:
-    match specs := [ranked(spec, "input") for spec in model.inputs]:
-        case [spec] if len(spec.shape) == 4 and (
-            kind(spec.dtype) == "f" or QuantizedInput.of(spec)
-        ):
-            return spec
+    specs = [ranked(spec, "input") for spec in model.inputs]
+    match specs:
+        case [s] if len(s.shape) == 4 and (kind(s.dtype) == "f" or QuantizedInput.of(s)):
+            return s
     found = ", ".join(f"{printable(s.name)} {s.dtype} {format_shape(s.shape)}" for s in specs)
     raise InputError(
         "images need a model that takes only floats or bytes of shape [batch, channels, height, "

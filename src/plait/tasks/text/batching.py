@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from plait.support.errors import InputError
 from plait.support.text_tables import printable
 from plait.tasks.text.special_tokens import Tokens
 
+T = TypeVar("T")
 IDS, MASK, TYPES, POSITIONS = "input_ids", "attention_mask", "token_type_ids", "position_ids"
 # Enough rows for matrix products to reach full speed, while activations stay in the cache.
 BATCH_TOKENS = 2048
@@ -80,3 +82,19 @@ class TextInputs:
         types[mask] = np.concatenate([tokens.type_ids for tokens in rows])
         arrays = {IDS: ids, MASK: mask, TYPES: types, POSITIONS: positions * mask}
         return {spec.name: as_input(spec, arrays[spec.name]) for spec in self._specs}, mask
+
+
+def chunks(
+    items: Iterable[T], size_of: Callable[[T], int], size: int, count: int | None = None
+) -> Iterator[list[T]]:
+    """Each ends with the item that brings it to `size`, or to `count` items."""
+    chunk: list[T] = []
+    total = 0
+    for item in items:
+        chunk.append(item)
+        total += size_of(item)
+        if total >= size or len(chunk) == count:
+            yield chunk
+            chunk, total = [], 0
+    if chunk:
+        yield chunk

@@ -19,8 +19,7 @@ from plait.tasks.postprocessing.outputs import Postprocessing, find_token_axes
 from plait.tasks.postprocessing.top_k import Ranking
 from plait.tasks.reporting import counted
 from plait.tasks.rows import Example, Row
-from plait.tasks.text.batching import MASK, POSITIONS, TYPES, TextInputs
-from plait.tasks.text.chunks import chunks
+from plait.tasks.text.batching import MASK, POSITIONS, TYPES, TextInputs, chunks
 from plait.tasks.text.config import TextConfig
 from plait.tasks.text.special_tokens import Tokens
 from plait.tasks.text.tokenizer import Tokenizer

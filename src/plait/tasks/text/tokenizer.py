@@ -13,7 +13,7 @@ import xxhash
 from plait.loading.model_files import Place, find_file, interpreting
 from plait.support.errors import InputError, ModelError, warn
 from plait.tasks.text import long_text
-from plait.tasks.text.chunks import chunks
+from plait.tasks.text.batching import chunks
 from plait.tasks.text.config import TextConfig
 from plait.tasks.text.special_tokens import Template, Tokens, longest_first
 

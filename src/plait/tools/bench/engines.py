@@ -25,11 +25,7 @@ from plait.tools.bench import litert
 PLAIT = "plait"
 # Those that read each format, with its own runtime first.
 PEERS, TFLITE_PEERS = ("onnxruntime", "openvino"), ("litert", "openvino")
-DISTRIBUTIONS = {
-    "onnxruntime": "onnxruntime",
-    "openvino": "openvino",
-    "litert": litert.DISTRIBUTION,
-}
+DISTRIBUTIONS = {name: name for name in PEERS} | {"litert": litert.DISTRIBUTION}
 # Seconds for which each of an engine's candidate settings is tried.
 TRIAL = 0.15
 
@@ -112,13 +108,8 @@ def start(name: str, job: Job) -> Engine:
     os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENVINO_TELEMETRY_OPTOUT="1")
     if job.script:
         job.script.set_up(name)
-    starters = {
-        PLAIT: _plait,
-        "onnxruntime": _onnxruntime,
-        "openvino": _openvino,
-        "litert": _litert,
-    }
-    return starters[name](job)
+    peers = {"onnxruntime": _onnxruntime, "openvino": _openvino, "litert": _litert}
+    return (_plait if name == PLAIT else peers[name])(job)
 
 
 def median_time(call: Callable[[], object], duration: float) -> float:

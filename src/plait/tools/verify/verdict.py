@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -23,12 +23,8 @@ from plait.tools.verify.search import Finding, Search
 
 _RANDOM = ("RandomNormal", "RandomUniform", "Multinomial", "Bernoulli")
 
-
-@dataclass(frozen=True)
-class Outcome:
-    verdict: Literal["agrees", "rounding", "diverges"]
-    finding: Finding | None
-    outputs: Sequence[Gap]  # Of the real plan, if it ran to its end.
+# The verdict, its cause, and the gaps in the real plan's outputs, if it ran to its end.
+Outcome = tuple[Literal["agrees", "rounding", "diverges"], Finding | None, Sequence[Gap]]
 
 
 def verify_model(
@@ -64,17 +60,17 @@ def verify_model(
         search = Search(Cutter(proto, module.wiring, tensors), oracle, tolerance)
         if lacking := [name for name in module.output_names if name not in search.expected]:
             raise UnsupportedError(f"{against} gives no array for the output {lacking[0]!r}")
-        outcome = inquire(real, tensors, Subject(folder, options, module.sources), search)
-    finding = outcome.finding
+        subject = Subject(folder, options, module.sources)
+        verdict, finding, outputs = _judge(real, tensors, subject, search)
     worst = max(search.compared, key=lambda gap: gap.error, default=None)
     return {
         "model": model,
         "shapes": {name: array.shape for name, array in tensors.items()},
         "against": against,
-        "verdict": outcome.verdict,
+        "verdict": verdict,
         "node": finding and finding.nodes[-1]._asdict() | _measure(finding.gap),
         "group": [node._asdict() for node in finding.nodes] if finding else [],
-        "outputs": [_measure(gap) for gap in outcome.outputs],
+        "outputs": [_measure(gap) for gap in outputs],
         "compared": len(search.compared),
         "worst": worst and _measure(worst),
     }
@@ -85,7 +81,7 @@ def _measure(gap: Gap) -> dict[str, Any]:
     return {"tensor": gap.tensor, "error": error, "allowed": gap.allowed, "detail": gap.detail}
 
 
-def inquire(model: Model, feeds: Tensors, subject: Subject, search: Search) -> Outcome:
+def _judge(model: Model, feeds: Tensors, subject: Subject, search: Search) -> Outcome:
     """`model` is the real plan, and `subject` runs pieces of the model with the same options."""
     try:
         cold = search.gaps(tensors_among(model.run(feeds)))
@@ -95,20 +91,20 @@ def inquire(model: Model, feeds: Tensors, subject: Subject, search: Search) -> O
         # The oracle took these inputs, so it is a wrong value that a later node has refused.
         fault = _gravest(search.span_by_span(replace(subject, warm=True)))
         if fault and fault.is_fault:
-            return Outcome("diverges", fault, ())
+            return "diverges", fault, ()
         raise
     outputs = [max(pair, key=lambda gap: gap.error) for pair in zip(cold, warm, strict=True)]
     finding = _gravest(search.node_by_node(subject))
     if finding and finding.is_fault:
-        return Outcome("diverges", finding, outputs)
+        return "diverges", finding, outputs
     # Warming up may change the plan. If it changes no error, one search serves for both.
     for is_warm, gaps in [(False, cold), (True, [] if warm == cold else warm)]:
         if any(gap.is_wide for gap in gaps):
             fused = _gravest(search.span_by_span(replace(subject, warm=is_warm)))
             if fused is None or fused.is_fault:
-                return Outcome("diverges", fused, outputs)
+                return "diverges", fused, outputs
             finding = finding or fused
-    return Outcome("rounding" if finding else "agrees", finding, outputs)
+    return "rounding" if finding else "agrees", finding, outputs
 
 
 def _gravest(findings: Iterable[Finding]) -> Finding | None:
