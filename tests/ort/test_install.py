@@ -13,7 +13,7 @@ import importlib.util, sys
 from pathlib import Path
 import numpy as np
 import plait.ort
-from plait import real_onnxruntime
+from plait.support import real_onnxruntime
 from plait.tools.bench import engines
 
 {before}
@@ -42,7 +42,7 @@ check_stand_in()
 ALONE = """
 import sys
 import plait.ort
-from plait import real_onnxruntime
+from plait.support import real_onnxruntime
 sys.path.clear()
 plait.ort.install()
 import onnxruntime

@@ -190,7 +190,7 @@ def test_an_interrupt_of_a_models_ending_leaves_no_worker(ending):
     origin, pools = ModelSource.of(PRODUCT, Options.of(workers=2)), []
 
     def start():
-        pools.append(Workers(origin))
+        pools.append(Workers("plait.loading.replica:Replica", origin, origin.options))
         for post in pools[0]._posts:
             post.fill(None)
 
