@@ -29,14 +29,11 @@ from tests.models import model, noise
 
 STARTS = 7
 STARTED = ("MiniLM-L6, 1×16", "ResNet-50, 1", "BERT-base, 1×128")
+_seconds = partial(median_time, duration=0)
 
 
 def _load(name: str, **options: object) -> plait.Model:
     return plait.load(zoo.model_path(name), threads=THREADS, **options)
-
-
-def _seconds(call: Callable[[], object]) -> float:
-    return median_time(call, 0)
 
 
 def _after_pauses(call: Callable[[], object], duration: float) -> float:

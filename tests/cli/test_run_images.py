@@ -1,4 +1,3 @@
-import json
 import struct
 from pathlib import Path
 
@@ -8,6 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
+from tests.cli.text_models import configure
 from tests.models import model
 
 RUN = "run model.onnx photos -o out.npz"
@@ -17,10 +17,6 @@ PIXELS = np.random.default_rng(0).integers(0, 256, (37, 50, 3), np.uint8)
 
 def save_model(shape="batch, 3, height, width"):
     onnx.save(model("y = Identity(x)", x=f"float32[{shape}]"), "model.onnx")
-
-
-def configure(**config):
-    Path("preprocessor_config.json").write_text(json.dumps(config))
 
 
 def result():
@@ -52,7 +48,7 @@ def test_preparation_agrees_with_transformers(plait, family, config):
     import transformers
 
     Image.fromarray(PIXELS.transpose(1, 0, 2)).save("photos/b.png")
-    configure(image_processor_type=f"{family}ImageProcessor", **config)
+    configure("preprocessor_config", image_processor_type=f"{family}ImageProcessor", **config)
     plait(RUN)
     processor = getattr(transformers, f"{family}ImageProcessorPil")(**config)
     expected = processor([Image.open(f"photos/{name}.png") for name in "ab"])["pixel_values"]
@@ -60,7 +56,7 @@ def test_preparation_agrees_with_transformers(plait, family, config):
 
 
 def test_the_model_type_stands_in_for_the_processor(plait):
-    configure(size=16, crop_pct=0.5)
+    configure("preprocessor_config", size=16, crop_pct=0.5)
     assert "without an image_processor_type" in plait.error(RUN)
     Path("config.json").write_text('{"model_type": "resnet"}')
     plait(RUN)
@@ -144,5 +140,5 @@ def test_globs_sizes_and_bad_images(plait):
 def test_refusals(plait, config, flags, message):
     save_model("batch, 3, 224, 224")
     if config is not None:
-        configure(**config)
+        configure("preprocessor_config", **config)
     assert message in plait.error(f"{RUN} {flags}")

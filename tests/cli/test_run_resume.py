@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from plait.tasks.text import text_job
-from tests.cli.text_models import save_embedding, save_tokenizer
+from tests.cli.text_models import configure, save_embedding, save_tokenizer
 from tests.models import noise
 
 # The package gives this name to the command itself.
@@ -88,10 +88,6 @@ def test_overwrite_starts_again(plait, stopped):
     assert stored() == before
     plait(f"{RUN} --overwrite")
     assert_finished(expected)
-
-
-def configure(name, **settings):
-    Path(f"{name}.json").write_text(json.dumps(settings))
 
 
 @pytest.mark.parametrize(
