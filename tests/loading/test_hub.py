@@ -22,7 +22,7 @@ from tests.models import model, noise
 CLIENT = """
 import json, sys
 from plait import PlaitError
-from plait.frontends import hub
+from plait.loading import hub
 try:
     found = hub.open_model(sys.argv[1])
     sides = [found.side_file(name) for name in sys.argv[2:]]
