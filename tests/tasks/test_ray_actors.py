@@ -127,9 +127,9 @@ def address(monkeypatch):
     """Of a Ray that another process holds until its input ends."""
     program = f"""if True:
         import sys, ray
-        from plait.tasks import connection
-        connection._LOCAL_TOKEN = {ray_connection._LOCAL_TOKEN!r}
-        with connection.local_ray(cpus=1):
+        from plait.tasks.batch_job import ray_connection
+        ray_connection._LOCAL_TOKEN = {ray_connection._LOCAL_TOKEN!r}
+        with ray_connection.local_ray(cpus=1):
             print(ray.get_runtime_context().gcs_address, flush=True)
             sys.stdin.read()
     """
