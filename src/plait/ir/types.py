@@ -10,9 +10,9 @@ import numpy as np
 
 from plait.ir import dims
 from plait.ir.dims import Dim, Shape
+from plait.support.host_memory import Array as Array
 from plait.support.limits import MAX_FOOTPRINT, MAX_RANK
 
-Array: TypeAlias = np.ndarray[Any, Any]
 DType: TypeAlias = np.dtype[Any]
 
 BOOL: DType = np.dtype(np.bool_)
