@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
+from typing import Any
 
 from plait import ops
 from plait.frontends.common.formulas import moments
 from plait.frontends.onnx.operators.layers import along_channels, stashed
 from plait.frontends.onnx.operators.operands import shaped
-from plait.frontends.onnx.operators.registry import axes_of, lowers
+from plait.frontends.onnx.operators.registry import axes_of, lowers, passes_on
 from plait.frontends.onnx.operators.unschemed import lowers_unschemed
 from plait.ir import F32, F64, Value
 from plait.ops import Builder
@@ -72,50 +73,40 @@ def _affine(b: Builder, x: Value, scale: Value, shift: Value) -> Value:
     return x * along_channels(b, scale, x) + along_channels(b, shift, x)
 
 
+def _normalised_groups(
+    b: Builder, x: Value, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
+) -> Value:
+    """[batch, groups, channels / groups, *space]."""
+    b.need.kind("f", x.type)
+    b.need.that(x.rank >= 2, f"expected an input with a channel axis, found {x.type}")
+    b.need.that(num_groups > 0, f"expected at least one group, found {num_groups}")
+    batch, channels, *space = x.shape
+    b.need.zero(channels % num_groups, "{} channels do not make {} groups", channels, num_groups)
+    work = stashed(b, x, stash_type)
+    work = b.reshape(work, (batch, num_groups, channels // num_groups, *space))
+    return b.cast(b.apply(ops.LayerNorm(tuple(range(2, work.rank)), epsilon), work), x.dtype)
+
+
 @lowers_unschemed("GroupNormalization")
+@passes_on(_normalised_groups)
 def group_normalization(
-    b: Builder,
-    x: Value,
-    scale: Value,
-    shift: Value,
-    *,
-    num_groups: int,
-    epsilon: float = 1e-5,
-    stash_type: int = 1,
+    b: Builder, x: Value, scale: Value, shift: Value, **attributes: Any
 ) -> Value:
     """Before opset 21, the scale and the bias have a number for each group, not each channel."""
-    y = _normalised_groups(b, x, num_groups, epsilon, stash_type)
+    y = _normalised_groups(b, x, **attributes)
     return b.reshape(_affine(b, y, scale, shift), x.shape)
 
 
 @lowers("GroupNormalization", since=21)
+@passes_on(_normalised_groups)
 def group_normalization_by_channel(
-    b: Builder,
-    x: Value,
-    scale: Value,
-    shift: Value,
-    *,
-    num_groups: int,
-    epsilon: float = 1e-5,
-    stash_type: int = 1,
+    b: Builder, x: Value, scale: Value, shift: Value, **attributes: Any
 ) -> Value:
-    y = _normalised_groups(b, x, num_groups, epsilon, stash_type)
+    y = _normalised_groups(b, x, **attributes)
     # Scaling while the groups are apart keeps it in the norm's own loop.
     shape = (*y.shape[1:3], *[1] * (x.rank - 2))
     scale, shift = (b.reshape(along_channels(b, each, x), shape) for each in (scale, shift))
     return b.reshape(y * scale + shift, x.shape)
-
-
-def _normalised_groups(b: Builder, x: Value, groups: int, epsilon: float, stash_type: int) -> Value:
-    """[batch, groups, channels / groups, *space]."""
-    b.need.kind("f", x.type)
-    b.need.that(x.rank >= 2, f"expected an input with a channel axis, found {x.type}")
-    b.need.that(groups > 0, f"expected at least one group, found {groups}")
-    batch, channels, *space = x.shape
-    b.need.zero(channels % groups, "{} channels do not make {} groups", channels, groups)
-    work = stashed(b, x, stash_type)
-    work = b.reshape(work, (batch, groups, channels // groups, *space))
-    return b.cast(b.apply(ops.LayerNorm(tuple(range(2, work.rank)), epsilon), work), x.dtype)
 
 
 def lp_norm(b: Builder, x: Value, p: int, total: Callable[[Value], Value]) -> Value:

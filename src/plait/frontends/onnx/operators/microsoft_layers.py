@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from plait import ops
 from plait.frontends.common.formulas import inverse_deviation
@@ -11,6 +12,7 @@ from plait.frontends.onnx.files import element_type
 from plait.frontends.onnx.operators.layers import gemm, matmul, rms_normalization
 from plait.frontends.onnx.operators.named_activations import named
 from plait.frontends.onnx.operators.operands import rows_of, shaped
+from plait.frontends.onnx.operators.registry import passes_on
 from plait.frontends.onnx.operators.unschemed import lowers_microsoft, lowers_unschemed
 from plait.frontends.onnx.operators.windows import conv
 from plait.ir import F32, I32, Value
@@ -69,6 +71,7 @@ def fused_matmul(
 
 
 @lowers_microsoft("FusedGemm")
+@passes_on(gemm)
 def fused_gemm(
     b: Builder,
     x: Value,
@@ -79,19 +82,16 @@ def fused_gemm(
     activation_alpha: float | None = None,
     activation_beta: float | None = None,
     activation_gamma: float | None = None,
-    alpha: float = 1.0,
-    beta: float = 1.0,
-    transA: int = 0,
-    transB: int = 0,
+    **attributes: Any,
 ) -> Value:
     b.need.kind("f", x.type)
     firsts = (value for value in [activation_alpha] if value is not None)
     seconds = (value for value in [activation_beta, activation_gamma] if value is not None)
-    product = gemm(b, x, y, bias, alpha=alpha, beta=beta, transA=transA, transB=transB)
-    return named(activation, firsts, seconds)(b, product)
+    return named(activation, firsts, seconds)(b, gemm(b, x, y, bias, **attributes))
 
 
 @lowers_microsoft("FusedConv")
+@passes_on(conv)
 def fused_conv(
     b: Builder,
     x: Value,
@@ -101,25 +101,9 @@ def fused_conv(
     *,
     activation: str = "",
     activation_params: Sequence[float] = (),
-    auto_pad: str = "NOTSET",
-    dilations: Sequence[int] | None = None,
-    group: int = 1,
-    kernel_shape: Sequence[int] | None = None,
-    pads: Sequence[int] | None = None,
-    strides: Sequence[int] | None = None,
+    **attributes: Any,
 ) -> Value:
-    y = conv(
-        b,
-        x,
-        filters,
-        bias,
-        auto_pad=auto_pad,
-        dilations=dilations,
-        group=group,
-        kernel_shape=kernel_shape,
-        pads=pads,
-        strides=strides,
-    )
+    y = conv(b, x, filters, bias, **attributes)
     y = y + shaped(b, "Z", residual, *y.shape) if residual else y
     parameters = iter(activation_params)
     return named(activation, parameters, parameters)(b, y) if activation else y

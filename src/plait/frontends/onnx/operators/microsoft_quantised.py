@@ -183,7 +183,7 @@ def pool(
 ) -> Value:
     """Unlike in AveragePool, `count_include_pad` also counts what `ceil_mode` adds."""
     x = _from_nhwc(b, x) if channels_last else x
-    window = window_of(b, x, kernel_shape, strides, None, pads, auto_pad)
+    window = window_of(b, x, kernel_shape, strides=strides, pads=pads, auto_pad=auto_pad)
     window = rounded_up(window) if ceil_mode else window
     real = _real(b, x, x_scale, x_zero)
     if count_include_pad:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from itertools import repeat
 from typing import Any
 
@@ -112,30 +113,21 @@ def class_encoder(
     return category_mapper(b, x, cats_int64s=numbers, cats_strings=classes_strings, **defaults)
 
 
-@lowers("ai.onnx.ml.LabelEncoder", since=2, takes_strings=True)
-def early_label_encoder(b: Builder, x: Value, **attributes: Any) -> Value:
-    return _encode_labels(b, x, last_wins=False, **attributes)
-
-
 @lowers("ai.onnx.ml.LabelEncoder", since=4, takes_strings=True)
-def label_encoder(b: Builder, x: Value, **attributes: Any) -> Value:
-    """As specified, a NaN key matches NaN in every version, and from version 4 the last of equal
-    keys wins. In ONNX Runtime NaN matches only from version 4, and the first key wins.
-    """
-    return _encode_labels(b, x, last_wins=True, **attributes)
-
-
-def _encode_labels(
+def label_encoder(
     b: Builder,
     x: Value,
     *,
-    last_wins: bool,
+    last_wins: bool = True,
     default_float: float = -0.0,
     default_int64: int = -1,
     default_string: str = "_Unused",
     default_tensor: Array | None = None,
     **tables: Sequence[Any] | Array,
 ) -> Value:
+    """As specified, a NaN key matches NaN in every version, and from version 4 the last of equal
+    keys wins. In ONNX Runtime NaN matches only from version 4, and the first key wins.
+    """
     forms = {"floats": F32, "int64s": I64, "strings": STRING, "tensor": None}
     keys, values = (
         one_table(
@@ -152,6 +144,10 @@ def _encode_labels(
         b.need.that(fits, f"default_tensor must be one {_name(values.dtype)}")
         default = default_tensor.item()
     return _mapped(b, x, keys, values, default, last_wins)
+
+
+_first_wins = partial(label_encoder, last_wins=False)
+lowers("ai.onnx.ml.LabelEncoder", since=2, takes_strings=True)(_first_wins)
 
 
 @lowers("ai.onnx.ml.OneHotEncoder", takes_strings=True)

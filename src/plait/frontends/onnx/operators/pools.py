@@ -6,13 +6,14 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from plait import ops
 from plait.frontends.onnx.operators.channel_norms import lp_norm
-from plait.frontends.onnx.operators.registry import lowers, sizes
-from plait.frontends.onnx.operators.windows import Attribute, flat_places, window_of
+from plait.frontends.onnx.operators.registry import lowers, passes_on, sizes
+from plait.frontends.onnx.operators.windows import flat_places, window_of
 from plait.ir import F32, I32, I64, Value, dims
 from plait.ops import Builder, Sweep
 from plait.ops.indexing import GatherElements, ScatterElements
@@ -26,25 +27,23 @@ def rounded_up(window: tuple[Sweep, ...]) -> tuple[Sweep, ...]:
     return tuple(replace(s, after=dims.minimum(s.after + s.stride - 1, s.span - 1)) for s in window)
 
 
+@passes_on(window_of)
+def _pool_window(
+    b: Builder, x: Value, *, kernel_shape: Sequence[int], ceil_mode: int = 0, **attributes: Any
+) -> tuple[Sweep, ...]:
+    window = window_of(b, x, kernel_shape, **attributes)
+    return rounded_up(window) if ceil_mode else window
+
+
 @lowers("MaxPool")
+@passes_on(_pool_window)
 def max_pool(
-    b: Builder,
-    x: Value,
-    *,
-    kernel_shape: Sequence[int],
-    strides: Attribute = None,
-    dilations: Attribute = None,
-    pads: Attribute = None,
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    storage_order: int = 0,
-    output_count: int,
+    b: Builder, x: Value, *, storage_order: int = 0, output_count: int, **attributes: Any
 ) -> list[Value]:
     """Indices point at the first of equal maxima. As in ONNX Runtime, `ceil_mode` applies under
     `auto_pad="VALID"` too, in every pool.
     """
-    window = window_of(b, x, kernel_shape, strides, dilations, pads, auto_pad)
-    window = rounded_up(window) if ceil_mode else window
+    window = _pool_window(b, x, **attributes)
     work = b.cast(x, F32) if x.dtype.kind in "iu" and x.dtype.itemsize == 1 else x
     y = b.cast(b.apply(ops.MaxPool(window), work), x.dtype)
     return [y] if output_count == 1 else [y, _indices(b, x, y, window, bool(storage_order))]
@@ -93,17 +92,11 @@ def _padded(b: Builder, x: Value, window: Sequence[Sweep], fill: int) -> Value:
 
 
 @lowers("MaxUnpool")
+@passes_on(_pool_window)
 def max_unpool(
-    b: Builder,
-    x: Value,
-    indices: Value,
-    output_shape: Value | None = None,
-    *,
-    kernel_shape: Sequence[int],
-    strides: Attribute = None,
-    pads: Attribute = None,
+    b: Builder, x: Value, indices: Value, output_shape: Value | None = None, **attributes: Any
 ) -> Value:
-    window = window_of(b, x, kernel_shape, strides, None, pads, "NOTSET")
+    window = _pool_window(b, x, **attributes)
     space = (s.reach(n) - s.before - s.after for s, n in zip(window, x.shape[2:], strict=True))
     shape = sizes(b, output_shape) if output_shape else [*x.shape[:2], *space]
     b.need.that(len(shape) == x.rank, f"expected {x.rank} sizes, found {len(shape)}")
@@ -113,19 +106,11 @@ def max_unpool(
 
 
 @lowers("AveragePool")
+@passes_on(_pool_window)
 def average_pool(
-    b: Builder,
-    x: Value,
-    *,
-    kernel_shape: Sequence[int],
-    strides: Attribute = None,
-    dilations: Attribute = None,
-    pads: Attribute = None,
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    count_include_pad: int = 0,
+    b: Builder, x: Value, *, ceil_mode: int = 0, count_include_pad: int = 0, **attributes: Any
 ) -> Value:
-    declared = window_of(b, x, kernel_shape, strides, dilations, pads, auto_pad)
+    declared = _pool_window(b, x, **attributes)
     window = rounded_up(declared) if ceil_mode else declared
     if count_include_pad:
         # The declared padding counts as data. What `ceil_mode` adds to it does not.
@@ -156,23 +141,12 @@ def global_max_pool(b: Builder, x: Value) -> Value:
 
 
 @lowers("LpPool")
-def lp_pool(
-    b: Builder,
-    x: Value,
-    *,
-    kernel_shape: Sequence[int],
-    strides: Attribute = None,
-    dilations: Attribute = None,
-    pads: Attribute = None,
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    p: int = 2,
-) -> Value:
-    window = window_of(b, x, kernel_shape, strides, dilations, pads, auto_pad)
-    window = rounded_up(window) if ceil_mode else window
+@passes_on(_pool_window)
+def lp_pool(b: Builder, x: Value, *, p: int = 2, **attributes: Any) -> Value:
+    window = _pool_window(b, x, **attributes)
 
     def total(powers: Value) -> Value:
-        return whole_window_mean(b, powers, window) * math.prod(kernel_shape)
+        return whole_window_mean(b, powers, window) * math.prod(sweep.size for sweep in window)
 
     return b.cast(lp_norm(b, x, p, total), x.dtype)
 

@@ -9,8 +9,8 @@ import numpy as np
 from plait import ops
 from plait.frontends.onnx.files import element_type
 from plait.frontends.onnx.operators.layers import along_channels, matmul, product
-from plait.frontends.onnx.operators.registry import lowers
-from plait.frontends.onnx.operators.windows import Attribute, filter_shape, window_of
+from plait.frontends.onnx.operators.registry import lowers, passes_on
+from plait.frontends.onnx.operators.windows import convolution
 from plait.ir import F32, I32, DType, Op, Value, elements
 from plait.ops import Builder
 from plait.ops.conversion import widened
@@ -148,23 +148,17 @@ def _real(b: Builder, x: Value, scale: Value, zero: Value) -> Value:
 
 
 @lowers("ConvInteger")
+@passes_on(convolution)
 def conv_integer(
     b: Builder,
     x: Value,
     filters: Value,
     x_zero: Value | None = None,
     filter_zero: Value | None = None,
-    *,
-    kernel_shape: Attribute = None,
-    strides: Attribute = None,
-    dilations: Attribute = None,
-    pads: Attribute = None,
-    auto_pad: str = "NOTSET",
-    group: int = 1,
+    **attributes: Any,
 ) -> Value:
     b.need.that(x.rank == filters.rank > 2, f"{filters.type} are not filters for {x.type}")
-    sizes = filter_shape(filters, kernel_shape)
-    conv = ops.Conv(window_of(b, x, sizes, strides, dilations, pads, auto_pad), group)
+    conv = convolution(b, x, filters, **attributes)
     x_zero = _byte_zero(b, x_zero and _along(b, x_zero, x, 1), x)
     filter_zero = _byte_zero(b, filter_zero and _along(b, filter_zero, filters, 0), filters)
     return b.apply(IntegerConv(conv), x, filters, x_zero, filter_zero)

@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from plait import ops
 from plait.frontends.onnx.files import element_type
 from plait.frontends.onnx.operators.operands import sole
-from plait.frontends.onnx.operators.registry import known, lowers
+from plait.frontends.onnx.operators.registry import known, lowers, passes_on
 from plait.ir import F32, F64, I64, Array, DType, Shape, TensorType, Value
 from plait.ops import Builder
 from plait.ops.conversion import widened
@@ -62,57 +63,53 @@ def _drawn(b: Builder, shape: Shape, dtype: DType, seed: float | None, draw: str
     return b.host(op, b.extents(shape))[0]
 
 
-@lowers("RandomNormal")
-def normal(
+def _normal(
     b: Builder,
+    shape: Shape,
+    dtype: DType,
     *,
-    shape: Sequence[int],
-    dtype: int = 1,
     mean: float = 0.0,
     scale: float = 1.0,
     seed: float | None = None,
 ) -> Value:
+    return b.cast(_drawn(b, shape, dtype, seed, "standard_normal") * scale + mean, dtype)
+
+
+def _uniform(
+    b: Builder,
+    shape: Shape,
+    dtype: DType,
+    *,
+    low: float = 0.0,
+    high: float = 1.0,
+    seed: float | None = None,
+) -> Value:
+    return b.cast(_drawn(b, shape, dtype, seed, "random") * (high - low) + low, dtype)
+
+
+@lowers("RandomNormal")
+@passes_on(_normal)
+def normal(b: Builder, *, shape: Sequence[int], dtype: int = 1, **attributes: Any) -> Value:
     """Drawn by NumPy on the host, like all random numbers. `strict` allows that."""
-    return _normal(b, tuple(shape), element_type(dtype), mean, scale, seed)
+    return _normal(b, tuple(shape), element_type(dtype), **attributes)
 
 
 @lowers("RandomNormalLike")
-def normal_like(
-    b: Builder,
-    x: Value,
-    *,
-    dtype: int = 0,
-    mean: float = 0.0,
-    scale: float = 1.0,
-    seed: float | None = None,
-) -> Value:
-    return _normal(b, x.shape, element_type(dtype) if dtype else x.dtype, mean, scale, seed)
+@passes_on(_normal)
+def normal_like(b: Builder, x: Value, *, dtype: int = 0, **attributes: Any) -> Value:
+    return _normal(b, x.shape, element_type(dtype) if dtype else x.dtype, **attributes)
 
 
 @lowers("RandomUniform")
-def uniform(
-    b: Builder,
-    *,
-    shape: Sequence[int],
-    dtype: int = 1,
-    low: float = 0.0,
-    high: float = 1.0,
-    seed: float | None = None,
-) -> Value:
-    return _uniform(b, tuple(shape), element_type(dtype), low, high, seed)
+@passes_on(_uniform)
+def uniform(b: Builder, *, shape: Sequence[int], dtype: int = 1, **attributes: Any) -> Value:
+    return _uniform(b, tuple(shape), element_type(dtype), **attributes)
 
 
 @lowers("RandomUniformLike")
-def uniform_like(
-    b: Builder,
-    x: Value,
-    *,
-    dtype: int = 0,
-    low: float = 0.0,
-    high: float = 1.0,
-    seed: float | None = None,
-) -> Value:
-    return _uniform(b, x.shape, element_type(dtype) if dtype else x.dtype, low, high, seed)
+@passes_on(_uniform)
+def uniform_like(b: Builder, x: Value, *, dtype: int = 0, **attributes: Any) -> Value:
+    return _uniform(b, x.shape, element_type(dtype) if dtype else x.dtype, **attributes)
 
 
 @lowers("Multinomial")
@@ -157,15 +154,3 @@ def dropout(
     work = widened(b, x)
     scale = b.cast(1 / (1 - share), work.dtype)
     return b.cast(work * scale * b.cast(mask, work.dtype), x.dtype), mask
-
-
-def _normal(
-    b: Builder, shape: Shape, dtype: DType, mean: float, scale: float, seed: float | None
-) -> Value:
-    return b.cast(_drawn(b, shape, dtype, seed, "standard_normal") * scale + mean, dtype)
-
-
-def _uniform(
-    b: Builder, shape: Shape, dtype: DType, low: float, high: float, seed: float | None
-) -> Value:
-    return b.cast(_drawn(b, shape, dtype, seed, "random") * (high - low) + low, dtype)

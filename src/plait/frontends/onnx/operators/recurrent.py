@@ -9,13 +9,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from plait import ops
 from plait.frontends.common.movement import flipped, pieces, stack, zeros
 from plait.frontends.onnx.operators.named_activations import Activation, named
 from plait.frontends.onnx.operators.operands import below, layer, shaped
-from plait.frontends.onnx.operators.registry import lowers
+from plait.frontends.onnx.operators.registry import lowers, passes_on
 from plait.ir import Dim, Value
 from plait.ops import Builder
 from plait.ops.control import Iteration, loop
@@ -32,6 +32,7 @@ class _Direction:
     """What one direction of a layer has to itself."""
 
     index: int
+    count: int  # Of the layer's directions.
     size: Dim
     recurrence: Value  # [size, gates * size]
     input_bias: Value
@@ -49,7 +50,70 @@ class _Direction:
 Cell: TypeAlias = Callable[[_Direction], tuple[Value, Step]]
 
 
+def _recur(
+    b: Builder,
+    cell: Cell,
+    gates: int,
+    usual: list[str],
+    x: Value,
+    w: Value,
+    r: Value,
+    bias: Value | None,
+    lengths: Value | None,
+    initial: Sequence[Value | None],
+    *,
+    activations: Sequence[str] = (),
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
+    clip: float | None = None,
+    direction: str = "forward",
+    hidden_size: int | None = None,
+    layout: int = 0,
+) -> list[Value]:
+    """The outputs of all steps, and then each part of the final state."""
+    functions = _activations(b, activations, usual, activation_alpha, activation_beta, direction)
+    b.need.that(layout in (0, 1), f"{layout} is not a layout")
+    b.need.that(clip is None or clip > 0, f"cannot clip to {clip}")
+    b.need.kind("f", *(value.type for value in (x, w, r, bias, *initial) if value))
+
+    def batch_second(name: str, value: Value) -> Value:
+        value = shaped(b, name, value, None, None, None)
+        return b.transpose(value, (1, 0, 2)) if layout else value
+
+    x, count = batch_second("X", x), len(functions)
+    steps, batch, features = x.shape
+    size = shaped(b, "R", r, count, None, hidden_size).shape[2]
+    width = gates * size
+    r, w = shaped(b, "R", r, count, width, size), shaped(b, "W", w, count, width, None)
+    b.need.equal(w.shape[2], features, "expected {} input features, found {}")
+    bias = shaped(b, "B", bias, count, 2 * width) if bias else zeros(b, x, count, 2 * width)
+    states = [
+        shaped(b, "a state", batch_second("a state", state), count, batch, size)
+        if state
+        else zeros(b, x, count, batch, size)
+        for state in initial
+    ]
+    if lengths:
+        lengths = below(b, shaped(b, "sequence_lens", lengths, batch), steps + 1)
+        lengths = b.reshape(lengths, (batch, 1))
+
+    runs = []
+    for i, backwards in enumerate(_DIRECTIONS[direction]):
+        projection, recurrence = (b.transpose_matrices(layer(b, m, i)) for m in (w, r))
+        first, second = pieces(b, layer(b, bias, i), [width] * 2)
+        shift, step = cell(
+            _Direction(i, count, size, recurrence, first, second, functions[i], clip)
+        )
+        projected = x @ projection + shift
+        state = [layer(b, part, i) for part in states]
+        runs.append(_run(b, step, projected, state, lengths, backwards))
+    outputs, *finals = zip(*runs, strict=True)
+    y = b.transpose(stack(b, outputs, 1), (2, 0, 1, 3) if layout else range(4))
+    return [y, *(stack(b, final, layout) for final in finals)]
+
+
 @lowers("RNN")
+@passes_on(_recur)
 def rnn(
     b: Builder,
     x: Value,
@@ -60,12 +124,8 @@ def rnn(
     initial_h: Value | None = None,
     *,
     activations: Sequence[str] = (),
-    activation_alpha: Sequence[float] = (),
-    activation_beta: Sequence[float] = (),
-    clip: float | None = None,
     direction: str = "forward",
-    hidden_size: int | None = None,
-    layout: int = 0,
+    **attributes: Any,
 ) -> list[Value]:
     """As in ONNX Runtime, a sequence of length 0 ends in a state of zeros."""
 
@@ -73,18 +133,17 @@ def rnn(
         def step(b: Builder, projected: Value, h: Value) -> list[Value]:
             return [d.gate(b, 0, h @ d.recurrence + projected)]
 
-        return b.add(d.input_bias, d.recurrent_bias), step
+        return d.input_bias + d.recurrent_bias, step
 
     # The schema's default names two activations, whatever the direction.
-    names = (
-        activations if direction == "bidirectional" or len(activations) != 2 else activations[:1]
-    )
-    functions = _activations(b, names, ["Tanh"], activation_alpha, activation_beta, direction)
-    recurrent = _Layer(1, hidden_size, direction, layout, functions, clip)
-    return recurrent.build(b, cell, x, w, r, bias, lengths, [initial_h])
+    if direction != "bidirectional" and len(activations) == 2:
+        activations = activations[:1]
+    attributes.update(activations=activations, direction=direction)
+    return _recur(b, cell, 1, ["Tanh"], x, w, r, bias, lengths, [initial_h], **attributes)
 
 
 @lowers("GRU")
+@passes_on(_recur)
 def gru(
     b: Builder,
     x: Value,
@@ -94,14 +153,8 @@ def gru(
     lengths: Value | None = None,
     initial_h: Value | None = None,
     *,
-    activations: Sequence[str] = (),
-    activation_alpha: Sequence[float] = (),
-    activation_beta: Sequence[float] = (),
-    clip: float | None = None,
-    direction: str = "forward",
-    hidden_size: int | None = None,
-    layout: int = 0,
     linear_before_reset: int = 0,
+    **attributes: Any,
 ) -> list[Value]:
     """As in ONNX Runtime, a sequence of length 0 ends in a state of zeros."""
 
@@ -124,15 +177,14 @@ def gru(
             candidate = d.gate(b, 1, for_candidate + candidate)
             return [(1 - update) * candidate + update * h]
 
-        return d.input_bias if linear_before_reset else b.add(d.input_bias, d.recurrent_bias), step
+        return d.input_bias if linear_before_reset else d.input_bias + d.recurrent_bias, step
 
     usual = ["Sigmoid", "Tanh"]
-    functions = _activations(b, activations, usual, activation_alpha, activation_beta, direction)
-    recurrent = _Layer(3, hidden_size, direction, layout, functions, clip)
-    return recurrent.build(b, cell, x, w, r, bias, lengths, [initial_h])
+    return _recur(b, cell, 3, usual, x, w, r, bias, lengths, [initial_h], **attributes)
 
 
 @lowers("LSTM")
+@passes_on(_recur)
 def lstm(
     b: Builder,
     x: Value,
@@ -144,21 +196,15 @@ def lstm(
     initial_c: Value | None = None,
     peepholes: Value | None = None,
     *,
-    activations: Sequence[str] = (),
-    activation_alpha: Sequence[float] = (),
-    activation_beta: Sequence[float] = (),
-    clip: float | None = None,
-    direction: str = "forward",
-    hidden_size: int | None = None,
     input_forget: int = 0,
-    layout: int = 0,
+    **attributes: Any,
 ) -> list[Value]:
     """As in ONNX Runtime, `clip` spares the cell state, and an empty sequence ends in zeros."""
 
     def cell(d: _Direction) -> tuple[Value, Step]:
         holes: list[Value] = []
         if peepholes:
-            both = shaped(b, "P", peepholes, len(_DIRECTIONS[direction]), 3 * d.size)
+            both = shaped(b, "P", peepholes, d.count, 3 * d.size)
             holes = pieces(b, layer(b, both, d.index), [d.size] * 3)
 
         def step(b: Builder, projected: Value, h: Value, c: Value) -> list[Value]:
@@ -173,12 +219,10 @@ def lstm(
             c = keep * c + admit * d.gate(b, 1, sums[3])
             return [gate(1, c) * d.activations[2](b, c), c]
 
-        return b.add(d.input_bias, d.recurrent_bias), step
+        return d.input_bias + d.recurrent_bias, step
 
     usual = ["Sigmoid", "Tanh", "Tanh"]
-    functions = _activations(b, activations, usual, activation_alpha, activation_beta, direction)
-    recurrent = _Layer(4, hidden_size, direction, layout, functions, clip)
-    return recurrent.build(b, cell, x, w, r, bias, lengths, [initial_h, initial_c])
+    return _recur(b, cell, 4, usual, x, w, r, bias, lengths, [initial_h, initial_c], **attributes)
 
 
 def _activations(
@@ -197,67 +241,6 @@ def _activations(
     parameters = iter(alphas), iter(betas)
     functions = [named(name, *parameters) for name in names]
     return [functions[i : i + len(usual)] for i in range(0, len(names), len(usual))]
-
-
-@dataclass(frozen=True)
-class _Layer:
-    gates: int
-    hidden_size: int | None
-    direction: str
-    layout: int
-    activations: Sequence[Sequence[Activation]]
-    clip: float | None
-
-    def build(
-        self,
-        b: Builder,
-        cell: Cell,
-        x: Value,
-        w: Value,
-        r: Value,
-        bias: Value | None,
-        lengths: Value | None,
-        initial: Sequence[Value | None],
-    ) -> list[Value]:
-        """The outputs of all steps, and then each part of the final state."""
-        b.need.that(self.layout in (0, 1), f"{self.layout} is not a layout")
-        b.need.that(self.clip is None or self.clip > 0, f"cannot clip to {self.clip}")
-        b.need.kind("f", *(value.type for value in (x, w, r, bias, *initial) if value))
-
-        def batch_second(name: str, value: Value) -> Value:
-            value = shaped(b, name, value, None, None, None)
-            return b.transpose(value, (1, 0, 2)) if self.layout else value
-
-        x, count = batch_second("X", x), len(self.activations)
-        steps, batch, features = x.shape
-        size = shaped(b, "R", r, count, None, self.hidden_size).shape[2]
-        width = self.gates * size
-        r, w = shaped(b, "R", r, count, width, size), shaped(b, "W", w, count, width, None)
-        b.need.equal(w.shape[2], features, "expected {} input features, found {}")
-        bias = shaped(b, "B", bias, count, 2 * width) if bias else zeros(b, x, count, 2 * width)
-        states = [
-            shaped(b, "a state", batch_second("a state", state), count, batch, size)
-            if state
-            else zeros(b, x, count, batch, size)
-            for state in initial
-        ]
-        if lengths:
-            lengths = below(b, shaped(b, "sequence_lens", lengths, batch), steps + 1)
-            lengths = b.reshape(lengths, (batch, 1))
-
-        runs = []
-        for i, backwards in enumerate(_DIRECTIONS[self.direction]):
-            projection, recurrence = (b.transpose_matrices(layer(b, m, i)) for m in (w, r))
-            first, second = pieces(b, layer(b, bias, i), [width] * 2)
-            shift, step = cell(
-                _Direction(i, size, recurrence, first, second, self.activations[i], self.clip)
-            )
-            projected = x @ projection + shift
-            state = [layer(b, part, i) for part in states]
-            runs.append(_run(b, step, projected, state, lengths, backwards))
-        outputs, *finals = zip(*runs, strict=True)
-        y = b.transpose(stack(b, outputs, 1), (2, 0, 1, 3) if self.layout else range(4))
-        return [y, *(stack(b, final, self.layout) for final in finals)]
 
 
 def _run(

@@ -1,7 +1,8 @@
 """The table of lowerings, and how a node's inputs and attributes reach one.
 
 A lowering takes the builder, the inputs by position and the attributes by name. Where a later
-opset turned an attribute into an input, one parameter serves both.
+opset turned an attribute into an input, one parameter serves both. Attributes that several
+operators share are declared once, by the helper that reads them: see `passes_on`.
 """
 
 from __future__ import annotations
@@ -23,6 +24,7 @@ from plait.ops.host import Knowledge
 from plait.support.errors import ModelError
 
 Function = TypeVar("Function", bound=Callable[..., Value | Sequence[Value]])
+Helper = TypeVar("Helper", bound=Callable[..., object])
 Ints: TypeAlias = Value | Sequence[int]
 
 
@@ -112,6 +114,19 @@ def lowers(
         return function
 
     return register
+
+
+def passes_on(helper: Callable[..., object]) -> Callable[[Helper], Helper]:
+    """The function's `**attributes` are the keyword-only parameters of `helper`, and no others."""
+
+    def declare(function: Helper) -> Helper:
+        own, shared = (inspect.signature(each).parameters for each in (function, helper))
+        parameters = [p for p in own.values() if p.kind is not p.VAR_KEYWORD]
+        parameters += (p for p in shared.values() if p.kind is p.KEYWORD_ONLY and p.name not in own)
+        function.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        return function
+
+    return declare
 
 
 def find_lowering(name: str, opset: int = sys.maxsize) -> Lowering | None:

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 from plait import ops
 from plait.frontends.common.movement import pieces
 from plait.frontends.common.positions import positions
 from plait.frontends.onnx.operators.layers import along_channels
 from plait.frontends.onnx.operators.operands import one_of, shaped
-from plait.frontends.onnx.operators.registry import lowers, sizes
-from plait.frontends.onnx.operators.windows import Attribute, filter_shape, tap_places, window_of
+from plait.frontends.onnx.operators.registry import lowers, passes_on, sizes
+from plait.frontends.onnx.operators.windows import convolution, tap_places
 from plait.ir import Value, dims
 from plait.ops import Builder
 from plait.ops.conversion import widened_float
@@ -58,6 +59,7 @@ def affine_grid(b: Builder, theta: Value, size: Value, *, align_corners: int = 0
 
 
 @lowers("DeformConv")
+@passes_on(convolution)
 def deform_conv(
     b: Builder,
     x: Value,
@@ -66,16 +68,12 @@ def deform_conv(
     bias: Value | None = None,
     mask: Value | None = None,
     *,
-    kernel_shape: Attribute = None,
-    strides: Attribute = None,
-    dilations: Attribute = None,
-    pads: Attribute = None,
-    group: int = 1,
     offset_group: int = 1,
+    **attributes: Any,
 ) -> Value:
-    kernel_shape = filter_shape(filters, kernel_shape)
-    window = window_of(b, x, kernel_shape, strides, dilations, pads, "NOTSET")
-    batch, outputs, *space = ops.Conv(window, group).infer(b.need, x.type, filters.type).shape
+    conv = convolution(b, x, filters, **attributes)
+    window, kernel_shape = conv.window, [sweep.size for sweep in conv.window]
+    batch, outputs, *space = conv.infer(b.need, x.type, filters.type).shape
     b.need.that(offset_group > 0, f"expected at least one offset group, found {offset_group}")
     rank, taps, pixels = len(window), math.prod(kernel_shape), dims.product(space)
     images, channels = batch * offset_group, x.shape[1] // offset_group
@@ -95,6 +93,6 @@ def deform_conv(
     columns = channels_first(b, read_taps(b, grouped, rows, shares, 3), x)
     columns = b.reshape(columns, (batch, x.shape[1], taps, pixels))
     filters = b.reshape(filters, (*filters.shape[:2], taps, 1))
-    y = b.apply(ops.Conv((ops.Sweep(taps), ops.Sweep(1)), group), columns, filters)
+    y = b.apply(ops.Conv((ops.Sweep(taps), ops.Sweep(1)), conv.groups), columns, filters)
     y = b.reshape(y, (batch, outputs, *space))
     return y + along_channels(b, bias, y) if bias else y

@@ -8,36 +8,22 @@ Complex numbers are a last axis of size two.
 from __future__ import annotations
 
 import math
-from functools import partial
-from typing import TypeGuard
+from typing import Any, TypeGuard
 
 import numpy as np
 
 from plait import ops
 from plait.frontends.common.dft import constant_basis
 from plait.frontends.common.positions import positions
-from plait.frontends.onnx.operators.registry import integers, lowers
+from plait.frontends.onnx.operators.host_calls import call
+from plait.frontends.onnx.operators.registry import integers, lowers, passes_on
 from plait.ir import Array, Dim, TensorType, Value, dims
 from plait.ops import Builder
 from plait.ops.conversion import widened_float
-from plait.ops.host import HostCall
 from plait.ops.precise import Precise
 from plait.support.limits import require_memory
 
 _LONGEST = 4096
-
-
-@lowers("DFT")
-def dft_along_attribute(
-    b: Builder,
-    x: Value,
-    length: Value | None = None,
-    *,
-    axis: int = 1,
-    inverse: int = 0,
-    onesided: int = 0,
-) -> Value:
-    return dft(b, x, length, b.constant(axis), inverse=inverse, onesided=onesided)
 
 
 @lowers("DFT", since=20)
@@ -59,9 +45,8 @@ def dft(
     b.need.at_most(1, n, "expected a length of at least {}, found {}")
     if not (_has_basis(n) and isinstance(parts, int)):
         return _on_host(b, x, n, along, bool(inverse), bool(onesided))
-    basis = constant_basis(
-        n, parts, bool(inverse), bool(onesided), (work := widened_float(b, x)).dtype
-    )
+    work = widened_float(b, x)
+    basis = constant_basis(n, parts, bool(inverse), bool(onesided), work.dtype)
     used, _, *results = basis.shape
     # A signal that is too short is padded with zeros, which the rest of the basis would meet.
     used = dims.minimum(used, size)
@@ -76,6 +61,14 @@ def dft(
     )
     y = b.transpose(b.reshape(y, (*others, *results)), np.argsort(order).tolist())
     return b.cast(y, x.dtype)
+
+
+@lowers("DFT")
+@passes_on(dft)
+def dft_along_attribute(
+    b: Builder, x: Value, length: Value | None = None, *, axis: int = 1, **attributes: Any
+) -> Value:
+    return dft(b, x, length, b.constant(axis), **attributes)
 
 
 @lowers("STFT")
@@ -122,22 +115,21 @@ def _on_host(b: Builder, x: Value, n: Dim, axis: int, inverse: bool, onesided: b
     work, shape = widened_float(b, x), list(x.shape)
     shape[axis] = n // 2 + 1 if onesided and not inverse else n
     shape[-1] = 1 if onesided and inverse else 2
-    function = partial(_fft, axis, inverse, onesided)
-    op = HostCall((TensorType(work.dtype, tuple(shape)),), label="fft", function=function)
-    return b.cast(b.host(op, work, b.extents(n))[0], x.dtype)
+    settings, result = (axis, inverse, onesided), TensorType(work.dtype, tuple(shape))
+    return b.cast(call(b, _fft, work, b.extents(n), settings=settings, result=result), x.dtype)
 
 
-def _fft(axis: int, inverse: bool, onesided: bool, x: Array, length: Array) -> list[Array]:
+def _fft(axis: int, inverse: bool, onesided: bool, x: Array, length: Array) -> Array:
     n, is_real = int(length), x.shape[-1] == 1
     others = math.prod(x.shape[:axis] + x.shape[axis + 1 : -1])
     require_memory(2 * others * n * x.itemsize, "its spectrum")
     signal = x[..., 0] if is_real else x[..., 0] + 1j * x[..., 1]
     if inverse and onesided:
-        return [np.fft.irfft(signal, n, axis)[..., None].astype(x.dtype)]
+        return np.fft.irfft(signal, n, axis)[..., None].astype(x.dtype)
     forward = np.fft.rfft if onesided and is_real else np.fft.fft
     y = (np.fft.ifft if inverse else forward)(signal, n, axis)
     y = y.take(np.arange(n // 2 + 1), axis) if onesided else y
-    return [np.stack([y.real, y.imag], -1, dtype=x.dtype)]
+    return np.stack([y.real, y.imag], -1, dtype=x.dtype)
 
 
 def _scalar(b: Builder, given: Value) -> int:

@@ -25,6 +25,7 @@ _KINDS: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "float": ("a float", lambda value: isinstance(value, float)),
     "str": ("a string", lambda value: isinstance(value, str)),
     "Sequence[int]": ("a list of integers", _list_of(int)),
+    "Attribute": ("a list of integers", _list_of(int)),
     "Sequence[float]": ("a list of floats", _list_of(float)),
 }
 

@@ -5,10 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from plait import ops
+from plait.frontends.common.movement import zeros
 from plait.frontends.onnx.operators.layers import along_channels
-from plait.frontends.onnx.operators.registry import NotYetKnown, integers, lowers, sizes
+from plait.frontends.onnx.operators.registry import NotYetKnown, integers, lowers, passes_on, sizes
 from plait.ir import I64, Dim, Poly, Value, dims
 from plait.ops import Builder, Sweep
 from plait.ops.indexing import ScatterElements
@@ -18,20 +20,15 @@ Attribute = Sequence[int] | None
 _AUTO_PADS = ("", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 
 
-def filter_shape(filters: Value, kernel_shape: Attribute) -> Sequence[int]:
-    if not kernel_shape and any(isinstance(size, Poly) for size in filters.shape[2:]):
-        raise NotYetKnown(filters, "shape")
-    return kernel_shape or dims.known(filters.shape[2:])
-
-
 def window_of(
     b: Builder,
     x: Value,
     kernel_shape: Sequence[int],
-    strides: Attribute,
-    dilations: Attribute,
-    pads: Attribute,
-    auto_pad: str,
+    *,
+    strides: Attribute = None,
+    dilations: Attribute = None,
+    pads: Attribute = None,
+    auto_pad: str = "NOTSET",
 ) -> tuple[Sweep, ...]:
     rank = len(kernel_shape)
     b.need.that(x.rank == rank + 2 > 2, f"a window of {rank} axes does not fit {x.type}")
@@ -57,46 +54,48 @@ def _auto_padded(sweep: Sweep, extent: Dim, auto_pad: str) -> Sweep:
     return replace(sweep, before=before, after=total - before)
 
 
-@lowers("Conv")
-def conv(
+@passes_on(window_of)
+def convolution(
     b: Builder,
     x: Value,
     filters: Value,
-    bias: Value | None = None,
     *,
     kernel_shape: Attribute = None,
-    strides: Attribute = None,
-    dilations: Attribute = None,
-    pads: Attribute = None,
-    auto_pad: str = "NOTSET",
     group: int = 1,
+    **attributes: Any,
+) -> ops.Conv:
+    if not kernel_shape and any(isinstance(size, Poly) for size in filters.shape[2:]):
+        raise NotYetKnown(filters, "shape")
+    kernel_shape = kernel_shape or dims.known(filters.shape[2:])
+    return ops.Conv(window_of(b, x, kernel_shape, **attributes), group)
+
+
+@lowers("Conv")
+@passes_on(convolution)
+def conv(
+    b: Builder, x: Value, filters: Value, bias: Value | None = None, **attributes: Any
 ) -> Value:
-    window = window_of(
-        b, x, filter_shape(filters, kernel_shape), strides, dilations, pads, auto_pad
-    )
-    y = b.apply(ops.Conv(window, group), x, filters)
+    y = b.apply(convolution(b, x, filters, **attributes), x, filters)
     return y + along_channels(b, bias, y) if bias else y
 
 
 @lowers("ConvTranspose")
+@passes_on(convolution)
 def conv_transpose(
     b: Builder,
     x: Value,
     filters: Value,
     bias: Value | None = None,
     *,
-    kernel_shape: Attribute = None,
-    strides: Attribute = None,
-    dilations: Attribute = None,
     pads: Attribute = None,
     output_padding: Attribute = None,
     output_shape: Attribute = None,
     auto_pad: str = "NOTSET",
     group: int = 1,
+    **attributes: Any,
 ) -> Value:
     """An `output_shape` that leaves odd padding splits it as opset 11 says, in every opset."""
-    kernel_shape = filter_shape(filters, kernel_shape)
-    declared = window_of(b, x, kernel_shape, strides, dilations, pads, "NOTSET")
+    declared = convolution(b, x, filters, pads=pads, **attributes).window
     b.need.that(auto_pad in _AUTO_PADS, f"unknown auto_pad {auto_pad!r}")
     rank = len(declared)
     extras, wanted = output_padding or [0] * rank, (output_shape or [])[-rank:]
@@ -119,29 +118,23 @@ def conv_transpose(
 
 
 @lowers("Col2Im")
+@passes_on(window_of)
 def col2im(
-    b: Builder,
-    x: Value,
-    image_shape: Value,
-    block_shape: Value,
-    *,
-    strides: Attribute = None,
-    dilations: Attribute = None,
-    pads: Attribute = None,
+    b: Builder, x: Value, image_shape: Value, block_shape: Value, **attributes: Any
 ) -> Value:
     b.need.that(x.rank == 3, f"expected an input of rank 3, found {x.type}")
     space, block = sizes(b, image_shape), integers(b, block_shape)
     b.need.that(min(block, default=0) > 0, f"expected a block of positive sizes, found {block}")
     batch, channels, rank = x.shape[0], x.shape[1] // math.prod(block), len(block)
-    blank = b.apply(ops.Expand((batch, channels, *space)), b.constant(0, x.dtype))
-    window = window_of(b, blank, block, strides, dilations, pads, "NOTSET")
+    blank = zeros(b, x, batch, channels, *space)
+    window = window_of(b, blank, block, **attributes)
     counts = ops.Conv(window).output_space(b.need, blank.type)
     b.need.equal(dims.product(counts), x.shape[2], "expected {} blocks, found {}")
     padded = [s.before + n + s.after for s, n in zip(window, space, strict=True)]
     places = flat_places(b, window, counts, padded)
     columns = b.reshape(x, (batch, channels, places.type.size))
     places = b.apply(ops.Expand(columns.shape), b.reshape(places, columns.shape[-1:]))
-    blank = b.apply(ops.Expand((batch, channels, dims.product(padded))), b.constant(0, x.dtype))
+    blank = zeros(b, x, batch, channels, dims.product(padded))
     add = ScatterElements(axis=2, combine=ops.Max() if x.dtype.kind == "b" else ops.Add())
     y = b.reshape(b.apply(add, blank, places, columns), (batch, channels, *padded))
     for i in range(rank):
