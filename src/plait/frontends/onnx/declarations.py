@@ -29,14 +29,11 @@ def declared_as(info: onnx.ValueInfoProto, role: str, needs_type: bool = False) 
         anonymous = declared.dim_param in ("", "?", "-1", "None") or declared.dim_param[0] == "#"
         return f"{info.name}[{axis}]" if anonymous else str(declared.dim_param)
 
-    shape = (
-        tuple(size(*pair) for pair in enumerate(tensor.shape.dim))
-        if tensor.HasField("shape")
-        else None
-    )
-    fixed = tuple(size if isinstance(size, int) else 1 for size in shape or ())
+    sizes = tuple(size(*pair) for pair in enumerate(tensor.shape.dim))
+    shape = sizes if tensor.HasField("shape") else None
+    fixed = tuple(size if isinstance(size, int) else 1 for size in sizes)
     if TensorType(I64 if dtype is None else dtype, fixed).is_too_large:
         if needs_type:
-            raise UnsupportedError(f"{role} {info.name!r}: {list(shape or ())} is too large")
+            raise UnsupportedError(f"{role} {info.name!r}: {list(sizes)} is too large")
         shape = None  # Real files declare stale shapes for all but their inputs.
     return Declared("sequence" if sequence else "tensor", dtype, shape, optional)

@@ -56,9 +56,8 @@ def import_proto(
     catalogue.refuse_unknown(graph.node, opsets)
 
     # Old files list their weights among the inputs too.
-    weights = {t.name for t in graph.initializer} | {
-        t.values.name for t in graph.sparse_initializer
-    }
+    weights = {t.name for t in graph.initializer}
+    weights |= {t.values.name for t in graph.sparse_initializer}
     fed = [info for info in graph.input if info.name not in weights]
     declared = {info.name: declared_as(info, "output") for info in graph.output}
     declared = {name: declared.get(name, Declared()) for name in outputs or declared}
@@ -86,12 +85,8 @@ def import_proto(
 
 
 def _input(name: str, declared: Declared) -> Value:
-    if (
-        declared.kind != "tensor"
-        or declared.optional
-        or declared.shape is None
-        or declared.dtype is None
-    ):
+    is_tensor = declared.kind == "tensor" and not declared.optional
+    if not is_tensor or declared.shape is None or declared.dtype is None:
         return Value(BOX, name=name)
     shape = tuple(size if isinstance(size, int) else dims.symbol(size) for size in declared.shape)
     return Value(TensorType(declared.dtype, shape), name=name)

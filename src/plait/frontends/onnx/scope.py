@@ -85,19 +85,14 @@ class OnnxScope:
                     self._import(node)
                     continue
                 except NotYetKnown as unknown:
-                    needs[unknown.value] = max(
-                        unknown.need, needs.get(unknown.value, "rank"), key=_DEPTH.index
-                    )
+                    before = needs.get(unknown.value, "rank")
+                    needs[unknown.value] = max(unknown.need, before, key=_DEPTH.index)
             later.append(node)
             pending.update(filter(None, node.output))
         self._check_dead(dead)
         if later:
-            self._defer(
-                later,
-                list(dict.fromkeys(name for name in outputs if name in pending)),
-                pending,
-                needs,
-            )
+            awaited = list(dict.fromkeys(name for name in outputs if name in pending))
+            self._defer(later, awaited, pending, needs)
         return [self.values[name] for name in outputs]
 
     def _check_dead(self, nodes: Sequence[onnx.NodeProto]) -> None:
@@ -160,12 +155,8 @@ class OnnxScope:
     ) -> list[DType]:
         """The model's own element types, which a lowering on float16 itself tells."""
         attributes = (attribute.SerializeToString() for attribute in node.attribute)
-        key = (
-            full_name(node),
-            *map(bool, node.output),
-            *attributes,
-            *(x and x.dtype for x in inputs),
-        )
+        dtypes = (x and x.dtype for x in inputs)
+        key = (full_name(node), *map(bool, node.output), *attributes, *dtypes)
         if key not in self._types:
             typed = [x and w and float16.stand_in(x, w) for x, w in zip(inputs, wide, strict=True)]
             with (aside := self._aside()).b.active():
@@ -336,11 +327,9 @@ class _Remainder:
                 return b.extents(known.evaluate(), known.dtype)
             if not isinstance(known, int):
                 return b.constant(known)
-            return (
-                b.constant(inputs[known].copy())
-                if self.needs[known] == "value"
-                else parameters[known]
-            )
+            if self.needs[known] == "value":
+                return b.constant(inputs[known].copy())
+            return parameters[known]
 
         values = {
             name: float16.pending(b, value_of(known), dtype)

@@ -28,12 +28,9 @@ def pad(
     if mode == "constant":
         if isinstance(value, float):
             b.need.kind("f", x.type)
-        fill = (
-            sole(b, value, "its value")
-            if isinstance(value, Value)
-            else b.constant(value or 0, x.dtype)
-        )
-        x = b.apply(ops.Pad(before, after), x, fill)
+        if not isinstance(value, Value):
+            value = b.constant(value or 0, x.dtype)
+        x = b.apply(ops.Pad(before, after), x, sole(b, value, "its value"))
     for axis in chosen:  # Negative amounts crop.
         front, back = (dims.maximum(-side[axis], 0) for side in sides)
         b.need.at_most(front + back, x.shape[axis], "cannot crop {} from an axis of size {}")

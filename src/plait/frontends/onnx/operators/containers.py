@@ -56,12 +56,9 @@ def empty(b: Builder, *, dtype: int = 1) -> Value:
 
 @lowers("SequenceLength", takes_anything=True)
 def length(b: Builder, sequence: Value) -> Value:
-    items = _items(sequence)
-    return (
-        call(b, _length, sequence, result=TensorType(I64, ()))
-        if items is None
-        else b.extents(len(items))
-    )
+    if (items := _items(sequence)) is not None:
+        return b.extents(len(items))
+    return call(b, _length, sequence, result=TensorType(I64, ()))
 
 
 def _length(box: Any) -> Array:

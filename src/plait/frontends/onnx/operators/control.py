@@ -10,12 +10,12 @@ import numpy as np
 from plait import ops
 from plait.frontends.common.movement import flipped
 from plait.frontends.onnx.operators import containers
+from plait.frontends.onnx.operators.host_calls import call
 from plait.frontends.onnx.operators.registry import Subgraph, lowers
 from plait.ir import BOX, F32, I64, Array, Declared, Dim, Value, dims
 from plait.ops import Builder
 from plait.ops.builder import Counter
 from plait.ops.control import FOREVER, Iteration, branch, loop
-from plait.ops.host import HostCall
 from plait.support.errors import UnsupportedError
 
 
@@ -68,13 +68,11 @@ def sequence_map(
     def iterate(inner: Builder, i: Value, *results: Value) -> Iteration:
         items = body(inner, *(containers.item_or_whole(inner, x, i) for x in (sequence, *others)))
         inner.need.that(len(items) == output_count, f"its body gives {len(items)} results")
-        return Iteration(
-            [containers.insert(inner, *pair) for pair in zip(results, items, strict=True)]
-        )
+        pairs = zip(results, items, strict=True)
+        return Iteration([containers.insert(inner, *pair) for pair in pairs])
 
-    return loop(
-        b, containers.length(b, sequence), [containers.construct(b)] * output_count, iterate
-    )[0]
+    count = containers.length(b, sequence)
+    return loop(b, count, [containers.construct(b)] * output_count, iterate)[0]
 
 
 @lowers("Scan", since=9)
@@ -94,10 +92,8 @@ def scan(
         axis = b.need.axis(_at(scan_input_axes, i), x.rank)
         x = b.transpose(x, [axis, *(other for other in range(x.rank) if other != axis)])
         sources[i] = flipped(b, x, 0) if _at(scan_input_directions, i) else x
-    length = reduce(
-        lambda m, n: b.need.equal(m, n, "the scanned inputs have lengths {} and {}"),
-        (x.shape[0] for x in sources),
-    )
+    agree = partial(b.need.equal, complaint="the scanned inputs have lengths {} and {}")
+    length = reduce(agree, (x.shape[0] for x in sources))
 
     def iterate(inner: Builder, iteration: Value, *state: Value) -> Iteration:
         results = body(inner, *state, *(inner.apply(ops.Gather(0), x, iteration) for x in sources))
@@ -108,9 +104,7 @@ def scan(
     for i, y in enumerate(stacked):
         axis, backwards = _at(scan_output_axes, i), _at(scan_output_directions, i)
         if y.type == BOX and (axis or backwards):
-            (y,) = b.host(
-                HostCall((BOX,), label="arrange", function=partial(_arranged, axis, backwards)), y
-            )
+            y = call(b, _arrange, y, settings=(axis, backwards))
         elif axis or backwards:
             order = list(range(1, y.rank))
             order.insert(b.need.axis(axis, y.rank), 0)
@@ -133,18 +127,12 @@ def batched_scan(
         # Not `NoLowering`: `onnx.reference` would take the lengths for a part of the state.
         raise UnsupportedError("sequence_lens has no lowering")
 
+    scan_row = partial(
+        scan, body=body, num_scan_inputs=num_scan_inputs, scan_input_directions=directions
+    )
+
     def row(inner: Builder, i: Value) -> Iteration:
-        rows = (inner.apply(ops.Gather(0), x, i) for x in inputs)
-        return Iteration(
-            (),
-            scan(
-                inner,
-                *rows,
-                body=body,
-                num_scan_inputs=num_scan_inputs,
-                scan_input_directions=directions,
-            ),
-        )
+        return Iteration((), scan_row(inner, *(inner.apply(ops.Gather(0), x, i) for x in inputs)))
 
     return loop(b, inputs[0].shape[b.need.axis(0, inputs[0].rank)], (), row)[1]
 
@@ -158,8 +146,8 @@ def _empty(rows: Sequence[Declared]) -> list[Array]:
     ]
 
 
-def _arranged(axis: int, backwards: int, stack: Array) -> list[Array]:
-    return [np.moveaxis(stack[::-1] if backwards else stack, 0, axis)]
+def _arrange(axis: int, backwards: int, stack: Array) -> Array:
+    return np.moveaxis(stack[::-1] if backwards else stack, 0, axis)
 
 
 def _at(values: Sequence[int], position: int) -> int:

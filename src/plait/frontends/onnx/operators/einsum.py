@@ -106,8 +106,7 @@ def _multiply(b: Builder, x: _Factor, y: _Factor, needed: set[str]) -> _Factor:
     depths = b.need.broadcast(*(tuple(map(f.size, inner)) for f in (x, y)))
     x, y = (_stretched(b, f, dict(zip(inner, depths, strict=True))) for f in (x, y))
     leading = [[label] for label in batch]
-    sides = x.grouped(b, *leading, rows, inner), y.grouped(b, *leading, inner, columns)
-    product = b.apply(ops.MatMul(), *sides)
+    product = x.grouped(b, *leading, rows, inner) @ y.grouped(b, *leading, inner, columns)
     shape = (*product.shape[:-2], *map(x.size, rows), *map(y.size, columns))
     return _Factor(b.reshape(product, shape), labels)
 

@@ -111,10 +111,7 @@ def rotate(b: Builder, x: Value, cos: Value, sin: Value, interleaved: bool) -> V
         real, imaginary = (b.apply(ops.Slice(3, start, pairs, 2), turned) for start in (0, 1))
     else:
         real, imaginary = pieces(b, turned, [pairs] * 2)
-    parts = [
-        real * cos - imaginary * sin,
-        real * sin + imaginary * cos,
-    ]
+    parts = [real * cos - imaginary * sin, real * sin + imaginary * cos]
     if interleaved:
         parts = [b.reshape(stack(b, parts, 4), turned.shape)]
     return b.apply(ops.Concat(3), *parts, *([] if rest.shape[3] == 0 else [rest]))

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import io
-from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from plait.frontends.onnx.operators.host_calls import call
 from plait.frontends.onnx.operators.operands import one_of
 from plait.frontends.onnx.operators.registry import lowers
-from plait.ir import BOX, Array, Value
+from plait.ir import Array, Value
 from plait.ops import Builder
-from plait.ops.host import HostCall
 from plait.support.limits import require_memory
 
 if TYPE_CHECKING:
@@ -29,12 +28,10 @@ def image_decoder(b: Builder, content: Value, *, pixel_format: str = "RGB") -> V
     one_of(b, "pixel_format", pixel_format, _CHANNELS)
     valid = content.dtype == np.uint8 and content.rank == 1
     b.need.that(valid, f"expected a vector of bytes, found {content.type}")
-    return b.host(
-        HostCall((BOX,), label="decode", function=partial(_decode, pixel_format)), content
-    )[0]
+    return call(b, _decode, content, settings=[pixel_format])
 
 
-def _decode(pixel_format: str, content: Array) -> list[Array]:
+def _decode(pixel_format: str, content: Array) -> Array:
     import PIL.Image
 
     channels = _CHANNELS[pixel_format]
@@ -45,10 +42,10 @@ def _decode(pixel_format: str, content: Array) -> list[Array]:
     except PIL.Image.DecompressionBombError as error:
         raise ValueError(str(error)) from None
     except (OSError, SyntaxError, ValueError):
-        return [np.empty((0, 0, channels), np.uint8)]
+        return np.empty((0, 0, channels), np.uint8)
     pixels = np.array(_shallow(image).convert("RGB" if channels == 3 else "L"))
     pixels = pixels.reshape(image.height, image.width, channels)
-    return [pixels[..., ::-1] if pixel_format == "BGR" else pixels]
+    return pixels[..., ::-1] if pixel_format == "BGR" else pixels
 
 
 def _shallow(image: Image) -> Image:

@@ -79,12 +79,10 @@ def imputer(
         missing = b.elementwise(ops.Equal(), b.cast(x, I64), replaced_value_int64)
     else:
         name, numbers = "imputed_value_floats", list(imputed_value_floats)
-        is_nan = math.isnan(replaced_value_float)
-        missing = (
-            b.apply(ops.IsNaN(), x)
-            if is_nan
-            else b.elementwise(ops.Equal(), x, replaced_value_float)
-        )
+        if math.isnan(replaced_value_float):
+            missing = b.apply(ops.IsNaN(), x)
+        else:
+            missing = b.elementwise(ops.Equal(), x, replaced_value_float)
     b.need.that(len(numbers) > 0, f"it has no {name} for an input of {x.dtype}")
     return b.where(missing, _per_feature(b, name, x, numbers, x.dtype), x)
 

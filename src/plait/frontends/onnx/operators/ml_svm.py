@@ -90,10 +90,8 @@ def svm_classifier(
     wins = _contests(b, b.cast(margins > 0, F32), classes)
     label = top_label(b, labels, _sum(b, wins, 2))
     if prob_a or prob_b:
-        slope, shift = (
-            _per_pair(b, "prob_a", prob_a, classes),
-            _per_pair(b, "prob_b", prob_b, classes),
-        )
+        slope = _per_pair(b, "prob_a", prob_a, classes)
+        shift = _per_pair(b, "prob_b", prob_b, classes)
         odds = b.apply(ops.Sigmoid(), -(margins * slope + shift))
         pairwise = _contests(b, b.minimum(b.maximum(odds, _LEAST), 1 - _LEAST), classes)
         return [label, transformed(b, _coupled(b, pairwise, classes), post_transform)]

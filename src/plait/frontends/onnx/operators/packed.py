@@ -38,7 +38,7 @@ class _Fields:
     def half(self) -> Value:
         b = self.b
         low, high = (b.cast(self.take(1), np.dtype(np.uint16)) for _ in range(2))
-        return widened(b, b.apply(BitCast(np.dtype(np.float16)), b.add(low, b.mul(high, 256))))
+        return widened(b, b.apply(BitCast(np.dtype(np.float16)), low + high * 256))
 
     def nibbles(self) -> Value:
         """The low halves of 16 bytes, and then the high ones."""
@@ -52,7 +52,7 @@ class _Fields:
         b = self.b
         field = b.reshape(b.cast(self.take(math.prod(shape)), I32), (self._count, *shape))
         shifted = b.apply(Shift(left=False), field, b.constant(shifts, I32))
-        return b.reshape(b.elementwise(ops.And(), shifted, mask), (self._count, _BLOCK))
+        return b.reshape(shifted & mask, (self._count, _BLOCK))
 
 
 def _linear(fields: _Fields, *, bits: int, has_minimum: bool) -> Value:

@@ -9,6 +9,7 @@ import numpy as np
 
 from plait import ops
 from plait.frontends.common.movement import pieces
+from plait.frontends.common.positions import is_negative
 from plait.frontends.onnx.operators.registry import (
     Ints,
     NotYetKnown,
@@ -43,21 +44,13 @@ def constant(
     value_strings: Sequence[str] | None = None,
     sparse_value: Array | None = None,
 ) -> Value:
-    forms = (
-        value,
-        value_int,
-        value_ints,
-        value_float,
-        value_floats,
-        value_string,
-        value_strings,
-        sparse_value,
-    )
-    given = [
-        b.constant(form, dtype)
-        for form, dtype in zip(forms, (None, I64, I64, F32, F32, object, object, None), strict=True)
-        if form is not None
-    ]
+    forms = {
+        None: (value, sparse_value),
+        I64: (value_int, value_ints),
+        F32: (value_float, value_floats),
+        object: (value_string, value_strings),
+    }
+    given = [b.constant(x, dtype) for dtype, pair in forms.items() for x in pair if x is not None]
     b.need.that(len(given) == 1, f"expected one value, found {len(given)}")
     return given[0]
 
@@ -81,9 +74,8 @@ def range_(b: Builder, start: Value, limit: Value, delta: Value, *, stash_type: 
         count = _step_count(low, high, stride)
     else:
         # Narrow floats are stepped in float32.
-        first, end, step = (
-            b.cast(v, max(dtype, F32, key=lambda t: t.itemsize)) for v in (first, end, step)
-        )
+        work = dtype if dtype == F64 else F32
+        first, end, step = (b.cast(v, work) for v in (first, end, step))
         steps = b.apply(ops.Ceil(), b.cast(end - first, F64) / b.cast(step, F64))
         finite = b.apply(ops.Abs(), steps) < 2.0**62
         (count,) = b.read_sizes(b.cast(b.where(finite, b.maximum(steps, 0), -1), I64))
@@ -115,13 +107,10 @@ def reshape(b: Builder, x: Value, shape: Value, *, allowzero: int = 0) -> Value:
     target = sizes(b, shape)
     if contents(shape) is None or any(dims.at_most(0, size) is None for size in target):
         given = (allowzero, x.rank, *x.shape, *target)
-        return b.reshape(
-            x,
-            (
-                n if isinstance(n, int) and n > 0 else _resolved(b, axis, given)
-                for axis, n in enumerate(target)
-            ),
-        )
+        for axis, size in enumerate(target):
+            if not (isinstance(size, int) and size > 0):
+                target[axis] = _resolved(b, axis, given)
+        return b.reshape(x, target)
     for axis, size in enumerate(() if allowzero else target):
         if size == 0:
             target[axis] = x.shape[b.need.axis(axis, x.rank)]
@@ -261,5 +250,4 @@ def _position(b: Builder, index: Dim, extent: Dim, lowest: int, highest: Dim) ->
         if abs(index) < 2**62:
             b.need.at_most(extent, _FAR, "an axis of size {} is longer than the slice's {}")
         return highest if index > 0 else dims.minimum(lowest, highest)
-    is_negative = dims.minimum(dims.maximum(-index, 0), 1)
-    return dims.minimum(dims.maximum(index + is_negative * extent, lowest), highest)
+    return dims.minimum(dims.maximum(index + is_negative(index) * extent, lowest), highest)

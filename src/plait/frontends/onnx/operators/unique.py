@@ -64,8 +64,7 @@ def _opens_run(b: Builder, keys: Value) -> Value:
     earlier = b.apply(ops.Gather(1), keys, b.maximum(place - 1, 0))
     same = b.apply(ops.Equal(), keys, earlier)
     if keys.dtype.kind == "f":
-        nans = (b.apply(ops.IsNaN(), side) for side in (keys, earlier))
-        same = same | b.apply(ops.And(), *nans)
+        same |= b.apply(ops.IsNaN(), keys) & b.apply(ops.IsNaN(), earlier)
     differs = b.apply(ops.ReduceMax((0,)), b.cast(~same, _BYTE))
     return b.cast(flat(b, differs), BOOL) | b.elementwise(ops.Equal(), place, 0)
 
