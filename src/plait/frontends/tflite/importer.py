@@ -115,11 +115,8 @@ def _declared(name: str, tensor: Tensor) -> Declared:
     if tensor.is_internal:
         raise UnsupportedError(f"{name!r}: an input or output cannot have type {tensor.element}")
     scale = zero_point = None
-    if tensor.quantisation and not tensor.quantisation.is_per_channel:
-        scale, zero_point = (
-            tensor.quantisation.scales.item(),
-            tensor.quantisation.zero_points.item(),
-        )
+    if (given := tensor.quantisation) and not given.is_per_channel:
+        scale, zero_point = given.scales.item(), given.zero_points.item()
     return Declared("tensor", tensor.dtype, _shape(name, tensor), False, scale, zero_point)
 
 

@@ -68,7 +68,9 @@ class TfliteScope:
             for tensor in operator.outputs:
                 check_usable(tensor)
             values = [self._value(tensor) if tensor else None for tensor in operator.inputs]
-            lowered = lowering(Operation(self.b, operator, values, self))
+            # Ratios of scales may overflow. `Multiplier` refuses those, and tables saturate.
+            with np.errstate(all="ignore"):
+                lowered = lowering(Operation(self.b, operator, values, self))
             results = [lowered] if isinstance(lowered, Value) else lowered
             if len(results) != len(operator.outputs):
                 raise ModelError(f"expected {len(results)} outputs, found {len(operator.outputs)}")

@@ -61,9 +61,8 @@ def _quantisation(
     _require(np.isfinite(scales).all() and scales.min() >= 0, name, "has an impossible scale")
     counts = f"has {scales.size} scales and {zero_points.size} zero points"
     _require(zero_points.size in (1, scales.size), name, counts)
-    _require(
-        zero_points.min() >= -(2**31) and zero_points.max() < 2**31, name, "has a huge zero point"
-    )
+    in_range = zero_points.min() >= -(2**31) and zero_points.max() < 2**31
+    _require(in_range, name, "has a huge zero point")
     if scales.size == 1 or len(shape) == 1:  # A bias may name the axis of its filters.
         axis = 0
     fits = scales.size == 1 or (0 <= axis < len(shape) and shape[axis] == scales.size)

@@ -37,16 +37,6 @@ def relu(op: Operation) -> Value:
     return clamped(op.b, _floats(op), *RECTIFIERS[op.type])
 
 
-@plain("LOGISTIC")
-def logistic(op: Operation) -> Value:
-    return op.b.apply(ops.Sigmoid(), op.input(0))
-
-
-@plain("TANH")
-def tanh(op: Operation) -> Value:
-    return op.b.apply(ops.Tanh(), op.input(0))
-
-
 @plain("GELU")
 def gelu(op: Operation) -> Value:
     return op.b.apply(ops.Gelu(tanh=bool(op.options.approximate)), op.input(0))
@@ -106,11 +96,10 @@ def fake_quant(op: Operation) -> Value:
     b, x, options = op.b, _floats(op), op.options
     b.need.that(2 <= options.num_bits <= 16, f"it cannot round to {options.num_bits} bits")
     first, last = int(options.narrow_range), 2**options.num_bits - 1
-    with np.errstate(all="ignore"):
-        low, high = np.float32(options.min), np.float32(options.max)
-        step = (high - low) / np.float32(last - first)
-        zero = np.floor(np.clip(first - low / step, first, last) + 0.5)
-        low, high, inverse = (first - zero) * step, (last - zero) * step, 1 / step
+    low, high = np.float32(options.min), np.float32(options.max)
+    step = (high - low) / np.float32(last - first)
+    zero = np.floor(np.clip(first - low / step, first, last) + 0.5)
+    low, high, inverse = (first - zero) * step, (last - zero) * step, 1 / step
     b.need.that(0 < float(step) < math.inf, f"{options.min} to {options.max} is no range")
     steps = (clamped(b, x, float(low), float(high)) - float(low)) * float(inverse)
     return b.apply(ops.Floor(), steps + 0.5) * float(step) + float(low)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import reduce
 
 from plait import ops
 from plait.frontends.tflite.operation import Operation
@@ -22,10 +23,12 @@ _UNARY = {
     "FLOOR": ops.Floor(),
     "LOG": ops.Log(),
     "LOGICAL_NOT": ops.Not(),
+    "LOGISTIC": ops.Sigmoid(),
     "NEG": ops.Neg(),
     "ROUND": Round(),
     "SIN": ops.Sin(),
     "SQRT": ops.Sqrt(),
+    "TANH": ops.Tanh(),
 }
 _BINARY = {
     "BITWISE_XOR": Xor(),
@@ -69,10 +72,7 @@ def not_equal(op: Operation) -> Value:
 
 @plain("ADD_N")
 def add_n(op: Operation) -> Value:
-    total, *rest = op.inputs
-    for term in rest:
-        total = total + term
-    return total
+    return reduce(op.b.add, op.inputs)
 
 
 @plain("SQUARE")
@@ -133,8 +133,7 @@ def atan2(op: Operation) -> Value:
 def right_shift(op: Operation) -> Value:
     b, x, amount = op.b, op.input(0), op.input(1)
     b.need.kind("iu", x.type, amount.type)
-    amount = b.minimum(b.maximum(amount, 0), elements.bit_width(x.dtype) - 1)
-    return b.apply(Shift(left=False), x, amount)
+    return b.apply(Shift(left=False), x, clamped(b, amount, 0, elements.bit_width(x.dtype) - 1))
 
 
 @on_stored("SELECT", "SELECT_V2")

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from flatbuffers import flexbuffers  # type: ignore[import-untyped]
 
 from plait import ops
-from plait.frontends.common.movement import pieces
+from plait.frontends.common.movement import flat, pieces
 from plait.frontends.tflite.operation import Operation
 from plait.frontends.tflite.operators.slices import cut
 from plait.frontends.tflite.registry import on_stored, plain
@@ -96,9 +96,7 @@ def _kept(b: Builder, boxes: Value, scores: Value, limit: Dim, settings: _Settin
 def _fast(b: Builder, boxes: Value, scores: Value, settings: _Settings) -> _Detections:
     """Boxes compete once, each with its best score."""
     best = b.transpose_matrices(b.apply(ops.ReduceMax((1,)), scores))
-    kept = b.reshape(
-        _kept(b, boxes, best, settings.max_detections, settings), (settings.max_detections,)
-    )
+    kept = flat(b, _kept(b, boxes, best, settings.max_detections, settings))
     rows = b.apply(ops.Gather(0), scores, kept)
     count = min(settings.max_classes_per_detection, settings.num_classes)
     ranking = ArgExtreme(1, greatest=True) if count == 1 else ArgSort(1, count, descending=True)
@@ -112,8 +110,7 @@ def _regular(b: Builder, boxes: Value, scores: Value, settings: _Settings) -> _D
     each = min(settings.detections_per_class, settings.max_detections)
     by_class = b.transpose_matrices(scores)
     kept = _kept(b, boxes, by_class, each, settings)
-    found = b.apply(GatherElements(1), by_class, kept)
-    found = b.where(kept < 0, -math.inf, found)
+    found = b.where(kept < 0, -math.inf, b.apply(GatherElements(1), by_class, kept))
     kept, found = (b.reshape(x, (x.type.size, 1)) for x in (kept, found))
     count = dims.minimum(settings.max_detections, found.shape[0])
     order = b.apply(ArgSort(0, count, descending=True), found)
@@ -167,10 +164,8 @@ def non_max_suppression(op: Operation) -> list[Value]:
     overlap, floor = (b.reshape(op.input(index), ()) for index in (3, 4))
     # Here boxes overlap at the threshold itself, so it moves down by one rounding.
     overlap = overlap * (1 - 2**-24)
-    kept = b.apply(
-        Suppress(limit), ordered, b.reshape(scores, (1, 1, *scores.shape)), overlap, floor
-    )
-    kept = b.reshape(kept, (limit,))
+    row = b.reshape(scores, (1, 1, *scores.shape))
+    kept = flat(b, b.apply(Suppress(limit), ordered, row, overlap, floor))
     used = kept >= 0
     numbers = b.cast(b.maximum(kept, 0), I32)
     count = b.reshape(b.apply(ops.ReduceSum((0,)), b.cast(used, I32)), ())

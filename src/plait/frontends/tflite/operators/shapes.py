@@ -62,15 +62,10 @@ def squeeze(op: Operation) -> Value:
         axes = [axis for axis, size in enumerate(x.shape) if size == 1]
         open_ = [axis for axis, size in enumerate(x.shape) if dims.equal(size, 1) is None]
         if open_ and len(op.result().shape) != x.rank - len(axes):
-            return _without_all(op, axes + open_)
+            axes += open_
+            if len(op.result().shape) != x.rank - len(axes):
+                raise UnsupportedError(f"only a call could tell which sizes of {x.type} are one")
     return b.squeeze(x, *axes)
-
-
-def _without_all(op: Operation, axes: Sequence[int]) -> Value:
-    x = op.input(0)
-    if len(op.result().shape) != x.rank - len(axes):
-        raise UnsupportedError(f"only a call could tell which sizes of {x.type} are one")
-    return op.b.squeeze(x, *axes)
 
 
 @on_stored("EXPAND_DIMS")

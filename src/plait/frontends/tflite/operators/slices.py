@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import chain
 
 from plait import ops
 from plait.frontends.common.movement import flipped
@@ -32,9 +33,8 @@ def stored_zero(op: Operation) -> Value:
 @on_stored("SLICE")
 def slice_(op: Operation) -> Value:
     b, x = op.b, op.input(0)
-    for axis, (start, size) in enumerate(
-        zip(op.sizes(1, x.rank), op.sizes(2, x.rank), strict=True)
-    ):
+    starts, sizes = op.sizes(1, x.rank), op.sizes(2, x.rank)
+    for axis, (start, size) in enumerate(zip(starts, sizes, strict=True)):
         b.need.at_most(-1, size, "expected a size of at least {}, found {}")
         count = dims.maximum(size, 0) + is_negative(size) * (x.shape[axis] - start)
         x = cut(b, x, axis, start, count)
@@ -140,7 +140,7 @@ def _blocks(op: Operation) -> list[int]:
     return blocks
 
 
-def _shuffled(
+def shuffled(
     b: Builder, x: Value, split: Sequence[Dim], order: Sequence[int], joined: Sequence[Dim]
 ) -> Value:
     rest = range(len(order), len(split))
@@ -154,13 +154,9 @@ def space_to_batch(op: Operation) -> Value:
     before, after = ((0, *side, *[0] * len(rest)) for side in _sides(op, 2, n))
     x = b.apply(ops.Pad(before, after), x, stored_zero(op))
     space = [size // block for size, block in zip(x.shape[1:], blocks, strict=False)]
-    split = [
-        x.shape[0],
-        *(size for pair in zip(space, blocks, strict=True) for size in pair),
-        *rest,
-    ]
+    split = (x.shape[0], *chain(*zip(space, blocks, strict=True)), *rest)
     order = (*range(2, 2 * n + 1, 2), 0, *range(1, 2 * n, 2))
-    return _shuffled(b, x, split, order, (x.shape[0] * dims.product(blocks), *space, *rest))
+    return shuffled(b, x, split, order, (x.shape[0] * dims.product(blocks), *space, *rest))
 
 
 @on_stored("BATCH_TO_SPACE_ND")
@@ -169,7 +165,7 @@ def batch_to_space(op: Operation) -> Value:
     n, batch = len(blocks), x.shape[0] // dims.product(blocks)
     space = [size * block for size, block in zip(x.shape[1:], blocks, strict=False)]
     order = (n, *(axis for i in range(n) for axis in (n + 1 + i, i)))
-    y = _shuffled(b, x, (*blocks, batch, *x.shape[1:]), order, (batch, *space, *x.shape[n + 1 :]))
+    y = shuffled(b, x, (*blocks, batch, *x.shape[1:]), order, (batch, *space, *x.shape[n + 1 :]))
     for axis, (before, after) in enumerate(zip(*_sides(op, 2, n), strict=True), start=1):
         y = cut(b, y, axis, before, y.shape[axis] - before - after)
     return y
@@ -184,4 +180,4 @@ def space_and_depth(op: Operation) -> Value:
         split, joined = (n, h // k, k, w // k, k, c), (n, h // k, w // k, c * k * k)
     else:
         split, joined = (n, h, w, k, k, c // (k * k)), (n, h * k, w * k, c // (k * k))
-    return _shuffled(b, x, split, (0, 1, 3, 2), joined)
+    return shuffled(b, x, split, (0, 1, 3, 2), joined)

@@ -125,16 +125,11 @@ def mediapipe_transposed_convolution(op: Operation) -> Value:
     return to_nhwc(b, biased(b, y, op.input(2), axis=1))
 
 
-@plain("AVERAGE_POOL_2D")
-def average_pool(op: Operation) -> Value:
+@plain("AVERAGE_POOL_2D", "MAX_POOL_2D")
+def pool(op: Operation) -> Value:
     x, window = pool_of(op)
-    return finished(op, op.b.apply(ops.AveragePool(window), x))
-
-
-@plain("MAX_POOL_2D")
-def max_pool(op: Operation) -> Value:
-    x, window = pool_of(op)
-    return finished(op, op.b.apply(ops.MaxPool(window), x))
+    kind = ops.MaxPool if op.type == "MAX_POOL_2D" else ops.AveragePool
+    return finished(op, op.b.apply(kind(window), x))
 
 
 @plain("L2_POOL_2D")

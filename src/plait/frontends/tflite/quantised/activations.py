@@ -11,14 +11,9 @@ from plait import ops
 from plait.frontends.tflite.operation import Operation
 from plait.frontends.tflite.operators.activations import RECTIFIERS
 from plait.frontends.tflite.quantised import interpolated, short_curves
-from plait.frontends.tflite.quantised.coding import (
-    INT8_TYPES,
-    Coding,
-    codings,
-    looked_up,
-    quantised,
-)
+from plait.frontends.tflite.quantised.coding import INT8_TYPES, Coding, codings, looked_up
 from plait.frontends.tflite.quantised.fixed_point import scaled
+from plait.frontends.tflite.registry import quantised
 from plait.ir import F32, F64, I32, Array, Value
 
 # Evaluated in float64, so that the tables do not depend on the machine's float32 library.

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from plait.frontends.tflite.operation import Operation
 from plait.frontends.tflite.operators.fused import activation_range
-from plait.frontends.tflite.quantised.coding import INT8_TYPES, Coding, codings, quantised
+from plait.frontends.tflite.quantised.coding import INT8_TYPES, Coding, codings
 from plait.frontends.tflite.quantised.fixed_point import Multiplier, divided, scaled
-from plait.frontends.tflite.registry import LOWERINGS
+from plait.frontends.tflite.registry import LOWERINGS, quantised
 from plait.ir import Value
 
 
@@ -62,10 +62,8 @@ def squared_difference(op: Operation) -> Value:
 
 @quantised("MUL")
 def mul(op: Operation) -> Value:
-    b, (first, second, result) = (
-        op.b,
-        (Coding.of(t) for t in (op.tensor(0), op.tensor(1), op.result())),
-    )
+    b = op.b
+    first, second, result = map(Coding.of, (op.tensor(0), op.tensor(1), op.result()))
     product = first.steps(b, op.input(0)) * second.steps(b, op.input(1))
     by = first.multiplier_to(result, second.scale)
     return result.rescaled(b, product, by, activation_range(op))

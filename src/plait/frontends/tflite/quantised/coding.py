@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import SupportsFloat, TypeAlias
 
 import numpy as np
 
 from plait import ops
-from plait.frontends.tflite import registry
 from plait.frontends.tflite.contents import Quantisation, Tensor
 from plait.frontends.tflite.operation import Operation
 from plait.frontends.tflite.operators.fused import clamped
@@ -32,19 +31,6 @@ WEIGHTS = (*INT8_TYPES, "int4", "int2")
 
 Range: TypeAlias = tuple[float, float]
 UNBOUNDED: Range = (-math.inf, math.inf)
-
-
-def quantised(*types: str) -> Callable[[registry.L], registry.L]:
-    def quietly(lowering: registry.L) -> registry.L:
-        # Ratios of scales may overflow. `Multiplier` refuses those, and tables saturate.
-        def lower(op: Operation) -> Value | Sequence[Value]:
-            with np.errstate(all="ignore"):
-                return lowering(op)
-
-        registry.quantised(*types)(lower)
-        return lowering
-
-    return quietly
 
 
 @dataclass(frozen=True)

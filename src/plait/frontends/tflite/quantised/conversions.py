@@ -16,10 +16,9 @@ from plait.frontends.tflite.quantised.coding import (
     checked,
     codings,
     followed_by,
-    quantised,
 )
 from plait.frontends.tflite.quantised.fixed_point import compact, plus, rounded
-from plait.frontends.tflite.registry import hybrid
+from plait.frontends.tflite.registry import hybrid, quantised
 from plait.ir import F32, I32, Array, Value
 from plait.ops import Builder
 from plait.support.errors import ModelError, UnsupportedError
@@ -35,19 +34,14 @@ def _per_channel(b: Builder, vector: Array, x: Value, axis: int) -> Array:
     return followed_by(vector, x.rank - axis - 1)
 
 
-def dequantised(op: Operation, index: int) -> Value:
-    b, x = op.b, op.input(index)
-    given = checked(op.tensor(index), (*WEIGHTS, "uint4", "int16"))
-    scales, zeros = (_per_channel(b, v, x, given.axis) for v in (given.scales, given.zero_points))
-    if x.data is not None:
-        with np.errstate(over="ignore"):
-            return b.constant((x.data.astype(F32) - zeros.astype(F32)) * scales)
-    return b.cast(plus(b, b.cast(x, I32), -zeros), F32) * compact(b, scales, F32)
-
-
 @quantised("DEQUANTIZE")
 def dequantize(op: Operation) -> Value:
-    return dequantised(op, 0)
+    b, x = op.b, op.input(0)
+    given = checked(op.tensor(0), (*WEIGHTS, "uint4", "int16"))
+    scales, zeros = (_per_channel(b, v, x, given.axis) for v in (given.scales, given.zero_points))
+    if x.data is not None:
+        return b.constant((x.data.astype(F32) - zeros.astype(F32)) * scales)
+    return b.cast(plus(b, b.cast(x, I32), -zeros), F32) * compact(b, scales, F32)
 
 
 @quantised("QUANTIZE")
@@ -81,9 +75,8 @@ def concatenation(op: Operation) -> Value:
     b, parts, wanted = op.b, op.inputs, op.result().quantisation
     if op.options.fused_activation_function:
         raise UnsupportedError("a fused activation is not supported on quantised tensors")
-    if not (
-        wanted and all(wanted.agrees_with(op.tensor(i).quantisation) for i in range(len(parts)))
-    ):
+    found = (op.tensor(index).quantisation for index in range(len(parts)))
+    if not (wanted and all(map(wanted.agrees_with, found))):
         *olds, new = codings(op, len(parts))
         parts = [_matched(b, x, old, new) for x, old in zip(parts, olds, strict=True)]
     return b.apply(ops.Concat(b.need.axis(op.options.axis, parts[0].rank)), *parts)

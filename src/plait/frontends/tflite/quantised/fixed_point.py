@@ -129,5 +129,4 @@ def truncated(b: Builder, x: Value, half: float = 0.5, *, signed: bool = True) -
     """Floats moved away from zero by `half`, and then cut to int32."""
     if not signed:
         return b.cast(x + half, I32)
-    negative = x < 0
-    return b.cast(x + b.where(negative, -half, b.constant(half, x.dtype)), I32)
+    return b.cast(x + b.where(x < 0, -half, b.constant(half, x.dtype)), I32)

@@ -11,8 +11,9 @@ from plait.frontends.common.movement import to_nhwc
 from plait.frontends.tflite.operation import Operation
 from plait.frontends.tflite.operators.fused import activation_range
 from plait.frontends.tflite.operators.windows import pool_of
-from plait.frontends.tflite.quantised.coding import codings, quantised
+from plait.frontends.tflite.quantised.coding import codings
 from plait.frontends.tflite.quantised.fixed_point import shifted_right, truncated
+from plait.frontends.tflite.registry import quantised
 from plait.ir import F32, I32, I64, Value
 from plait.ops import Builder, Sweep
 from plait.support.errors import UnsupportedError

@@ -10,15 +10,10 @@ from plait.frontends.tflite.operation import Operation
 from plait.frontends.tflite.operators.fused import activation_range, biased
 from plait.frontends.tflite.operators.products import batch_operands, dense_operands
 from plait.frontends.tflite.operators.windows import convolution_of
-from plait.frontends.tflite.quantised.coding import (
-    INT8_TYPES,
-    Coding,
-    Weights,
-    followed_by,
-    quantised,
-)
+from plait.frontends.tflite.quantised.coding import INT8_TYPES, Coding, Weights, followed_by
 from plait.frontends.tflite.quantised.fixed_point import Multiplier, scaled_long, scaled_once
 from plait.frontends.tflite.quantised.sums import Phases, summed
+from plait.frontends.tflite.registry import quantised
 from plait.ir import F64, I32, I64, Array, Value
 from plait.ops.integer import IntegerConv, IntegerMatMul
 from plait.support.errors import ModelError, UnsupportedError
@@ -69,9 +64,8 @@ def convolution(op: Operation) -> Value:
     b, (x, filters, window, groups), source = op.b, convolution_of(op), Coding.of(op.tensor(0))
     weights = _filters(op, 0 if op.type == "CONV_2D" else 3, source)
     conv, zeros = IntegerConv(ops.Conv(window, groups)), weights.zero_points(b, 3)
-    total = summed(b, x, source.zero_point(b), lambda x, z: b.apply(conv, x, filters, z, zeros))
-    ratios = _ratios(op, source, weights)
-    return _finished(op, total, op.optional(2), ratios)
+    total = summed(b, conv, x, filters, source.zero_point(b), zeros)
+    return _finished(op, total, op.optional(2), _ratios(op, source, weights))
 
 
 @quantised("TRANSPOSE_CONV")
@@ -79,11 +73,7 @@ def transposed_convolution(op: Operation) -> Value:
     b, source = op.b, Coding.of(op.tensor(2))
     weights = _filters(op, 0, source)
     phases = Phases.of(op, weights)
-
-    def product(x: Value, zero: Value) -> Value:
-        return b.apply(phases.op, x, phases.filters, zero, phases.zeros)
-
-    total = summed(b, phases.x, source.zero_point(b), product)
+    total = summed(b, phases.op, phases.x, phases.filters, source.zero_point(b), phases.zeros)
     ratios = _ratios(op, source, weights)
     ratios = np.tile(ratios, phases.number if ratios.size > 1 else 1)
     return phases.interleaved(b, _finished(op, total, phases.repeated(b, op.optional(3)), ratios))
@@ -94,11 +84,8 @@ def fully_connected(op: Operation) -> Value:
     """Its reference kernel rounds once, where a convolution's rounds twice."""
     b, (x, matrix, shape), source = op.b, dense_operands(op), Coding.of(op.tensor(0))
     weights, result, within = _filters(op, 0, source), Coding.of(op.result()), activation_range(op)
-
-    def product(x: Value, zero: Value) -> Value:
-        return b.apply(IntegerMatMul(), x, matrix, zero, weights.zero_points(b, 0))
-
-    total = _with_bias(op, summed(b, x, source.zero_point(b), product), op.optional(2), -1)
+    total = summed(b, IntegerMatMul(), x, matrix, source.zero_point(b), weights.zero_points(b, 0))
+    total = _with_bias(op, total, op.optional(2), -1)
     ratios = _ratios(op, source, weights)
     by = Multiplier.of(ratios)
     if total.dtype == I64:

@@ -19,7 +19,7 @@ from plait.frontends.tflite.operators.recurrent import (
     state_of,
     svdf_sums,
 )
-from plait.frontends.tflite.quantised.coding import Coding, looked_up, quantised
+from plait.frontends.tflite.quantised.coding import Coding, looked_up
 from plait.frontends.tflite.quantised.fixed_point import Multiplier, divided, scaled
 from plait.frontends.tflite.quantised.short_curves import (
     HIGHEST,
@@ -27,6 +27,7 @@ from plait.frontends.tflite.quantised.short_curves import (
     logistic_table,
     tanh_table,
 )
+from plait.frontends.tflite.registry import quantised
 from plait.ir import I32, Array, Value
 from plait.ops import Builder
 from plait.ops.integer import IntegerMatMul
@@ -89,16 +90,14 @@ class _Lstm:
         sizes = {_HIDDEN_STATE: width, _CELL_STATE: self.cells}
         state = {index: state_of(op, index, x.shape[1], size) for index, size in sizes.items()}
         biases = b.apply(ops.Concat(0), *(op.input(_BIASES + gate, 1) for gate in self.gates))
-        return over_time(
-            op, _short(b, self._to_gates(b, x, self.source, _WEIGHTS, biases)), state, self._step
-        )
+        from_inputs = _short(b, self._to_gates(b, x, self.source, _WEIGHTS, biases))
+        return over_time(op, from_inputs, state, self._step)
 
     def _step(self, b: Builder, from_input: Value, hidden: Value, cell: Value) -> list[Value]:
         cell = b.cast(cell, I32)
         sums = _short(b, from_input + self._to_gates(b, hidden, self.hidden, _RECURRENT))
-        totals = dict(
-            zip(self.gates, pieces(b, sums, [self.cells] * len(self.gates), 1), strict=True)
-        )
+        parts = pieces(b, sums, [self.cells] * len(self.gates), 1)
+        totals = dict(zip(self.gates, parts, strict=True))
         forget = self._gate(b, _FORGET, totals[_FORGET], cell)
         if _INPUT in self.gates:
             admit = self._gate(b, _INPUT, totals[_INPUT], cell)

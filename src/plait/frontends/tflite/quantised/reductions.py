@@ -14,14 +14,9 @@ from plait.frontends.tflite.operation import Operation
 from plait.frontends.tflite.operators.fused import activation_range
 from plait.frontends.tflite.operators.reductions import reduced, reduced_axes
 from plait.frontends.tflite.quantised import interpolated
-from plait.frontends.tflite.quantised.coding import (
-    INT8_TYPES,
-    Coding,
-    codings,
-    looked_up,
-    quantised,
-)
+from plait.frontends.tflite.quantised.coding import INT8_TYPES, Coding, codings, looked_up
 from plait.frontends.tflite.quantised.fixed_point import Multiplier, nearest
+from plait.frontends.tflite.registry import quantised
 from plait.ir import F32, F64, I32, I64, Value, dims
 
 _EXP_BITS = 30

@@ -10,8 +10,9 @@ from plait import ops
 from plait.frontends.common.positions import positions
 from plait.frontends.tflite.operation import Operation
 from plait.frontends.tflite.operators.resize import old_and_new_sizes
-from plait.frontends.tflite.quantised.coding import codings, quantised
+from plait.frontends.tflite.quantised.coding import codings
 from plait.frontends.tflite.quantised.fixed_point import shifted_right, truncated
+from plait.frontends.tflite.registry import quantised
 from plait.ir import F32, F64, Dim, DType, Value, dims
 from plait.ops.resize import Resample
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -10,10 +9,11 @@ import numpy as np
 from plait import ops
 from plait.frontends.common.movement import flat
 from plait.frontends.tflite.operation import Operation
+from plait.frontends.tflite.operators.slices import shuffled
 from plait.frontends.tflite.operators.windows import transposed_convolution_of
 from plait.frontends.tflite.quantised.coding import Weights, followed_by
 from plait.frontends.tflite.quantised.fixed_point import shifted_right
-from plait.ir import I32, I64, Dim, Value, dims
+from plait.ir import I32, I64, Dim, Op, Value, dims
 from plait.ops import Builder, Sweep
 from plait.ops.integer import IntegerConv
 from plait.support.errors import UnsupportedError
@@ -21,15 +21,15 @@ from plait.support.errors import UnsupportedError
 _MAX_PHASE_WEIGHTS = 1 << 28
 
 
-def summed(b: Builder, x: Value, zero: Value, product: Callable[[Value, Value], Value]) -> Value:
-    """`product` of bytes and their zero point. An int16 is two bytes, and its sums are int64."""
+def summed(b: Builder, product: Op, x: Value, weights: Value, zero: Value, zeros: Value) -> Value:
+    """`product` of bytes, with zero points. An int16 is two bytes, and its sums are int64."""
     if x.dtype.itemsize == 1:
-        return product(x, zero)
+        return b.apply(product, x, weights, zero, zeros)
     b.need.that(zero.scalar == 0, f"expected int16 with a zero point of 0, found {zero.scalar}")
     wide = b.cast(x, I32)
     halves = b.cast(shifted_right(b, wide, 8), np.dtype("i1")), b.cast(wide, np.dtype("u1"))
-    high, low = (b.cast(product(half, b.constant(0, half.dtype)), I64) for half in halves)
-    return high * 256 + low
+    high, low = (b.apply(product, h, weights, b.constant(0, h.dtype), zeros) for h in halves)
+    return b.cast(high, I64) * 256 + b.cast(low, I64)
 
 
 class Phases(NamedTuple):
@@ -50,10 +50,8 @@ class Phases(NamedTuple):
         b, (x, _, window, _), given = op.b, transposed_convolution_of(op), op.constant(1)
         sweeps, kept = [], []
         for sweep, old in zip(window, x.shape[2:], strict=True):
-            taps, new = (
-                -(-sweep.size // sweep.stride),
-                sweep.reach(old) - sweep.before - sweep.after,
-            )
+            taps = -(-sweep.size // sweep.stride)
+            new = sweep.reach(old) - sweep.before - sweep.after
             after = dims.maximum(dims.ceil_div(sweep.before + new, sweep.stride) - old, 0)
             sweeps.append(Sweep(taps, before=taps - 1, after=after))
             kept.append((sweep.before, new))
@@ -86,10 +84,8 @@ class Phases(NamedTuple):
         """From [batch, height, width, phases * outputs] to the operator's result."""
         (batch, height, width, channels), (down, across) = y.shape, self.strides
         outputs = channels // self.number
-        y = b.transpose(
-            b.reshape(y, (batch, height, width, down, across * outputs)), (0, 1, 3, 2, 4)
-        )
-        y = b.reshape(y, (batch, height * down, width * across, outputs))
+        split = batch, height, width, down, across * outputs
+        y = shuffled(b, y, split, (0, 1, 3, 2), (batch, height * down, width * across, outputs))
         for axis, (start, size) in enumerate(self.kept, 1):
             y = b.apply(ops.Slice(axis, start, size), y)
         return y
