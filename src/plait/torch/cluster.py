@@ -60,10 +60,8 @@ class ClusterModule(torch.nn.Module):
         if steady != self._positions:
             self._positions = steady
             self._packed.clear()
-        watched, key = (
-            {i: Watched(reads[i], self._options.freezing) for i in steady},
-            self._key(reads),
-        )
+        watched = {i: Watched(reads[i], self._options.freezing) for i in steady}
+        key = self._key(reads)
         run = self._piece.compiled({i: reads[i] for i in steady}, self._options)
         packed = self._packed[key] = _Packed(run, watched)
 
@@ -74,10 +72,9 @@ class ClusterModule(torch.nn.Module):
         return packed
 
     def _drop_if_stale(self, key: tuple[int, ...]) -> None:
-        packed = self._packed.get(key)
-        if packed and (
-            stale := [i for i, w in packed.weights.items() if not w.is_still(w.alive())]
-        ):
+        if not (packed := self._packed.get(key)):
+            return
+        if stale := [i for i, w in packed.weights.items() if not w.is_still(w.alive())]:
             self._packed.pop(key, None)
             if packed.calls == 1:
                 self._changes.update(stale)

@@ -17,7 +17,7 @@ from plait.frontends.common.size_limits import check_extent
 from plait.frontends.torch.imported import Imported
 from plait.frontends.torch.inputs import Inputs
 from plait.frontends.torch.names import name_of_path, output_paths
-from plait.frontends.torch.registry import lowering_of
+from plait.frontends.torch.registry import as_tensor, lowering_of
 from plait.frontends.torch.scope import AtenScope, decompositions, is_number, source_of
 from plait.frontends.torch.sizes import OpenSymbols
 from plait.frontends.torch.tensors import array_of
@@ -161,11 +161,7 @@ def _held(
 def _as_output(b: Builder, result: Any, node: Any) -> Value | None:
     if isinstance(node, fx.Node) and isinstance(node.meta.get("val"), torch.SymBool):
         return b.cast(b.extents(result), BOOL)
-    if isinstance(result, int | float):
-        return b.constant(result)
-    if isinstance(result, Poly):
-        return b.extents(result)
-    return result if isinstance(result, Value) else None
+    return as_tensor(b, result) if isinstance(result, Value | Poly | int | float) else None
 
 
 def _successor(b: Builder, before: Value, after: Value) -> Value:

@@ -52,6 +52,12 @@ def lowering_of(target: Any) -> Lowering | None:
     return LOWERINGS.get(name) or LOWERINGS.get(name.rpartition(".")[0])
 
 
+def as_tensor(b: Builder, given: Value | Poly | float) -> Value:
+    if isinstance(given, Value):
+        return given
+    return b.extents(given) if isinstance(given, Poly) else b.constant(given)
+
+
 @dataclass(frozen=True)
 class AtenCall:
     """One node. PyTorch has worked out its results' types already."""
@@ -77,7 +83,4 @@ class AtenCall:
 
     def operand(self, given: Value | Poly | float, dtype: DType | None = None) -> Value:
         """A tensor, a size or a number, as a tensor of `dtype`: by default, of the result's."""
-        b = self.b
-        if not isinstance(given, Value):
-            given = b.extents(given) if isinstance(given, Poly) else b.constant(given)
-        return b.cast(given, dtype or self.dtype)
+        return self.b.cast(as_tensor(self.b, given), dtype or self.dtype)

@@ -40,14 +40,12 @@ class Symbols(dict[str, Dim]):
         if name not in self:
             raise UnsupportedError("data decides one of its sizes")
 
-    def size(self, size: int | torch.SymInt) -> Dim:
-        return self._dim(expression_of(size))
-
     def type_of(self, example: torch.Tensor) -> TensorType:
         check_plain(example)
         return TensorType(dtype_of(example.dtype), tuple(map(self.size, example.shape)))
 
-    def _dim(self, expression: Any) -> Dim:
+    def size(self, size: int | torch.SymInt) -> Dim:
+        expression = expression_of(size)
         if isinstance(expression, int) or expression.is_Integer:
             return int(expression)
         if expression.is_Symbol and expression.name in self:
@@ -58,10 +56,10 @@ class Symbols(dict[str, Dim]):
             raise UnsupportedError("data decides one of its sizes")
         kind, arguments = type(expression).__name__, expression.args
         if kind in ("Pow", "PowByNatural") and arguments[1].is_Integer and arguments[1] >= 0:
-            return dims.product([self._dim(arguments[0])] * int(arguments[1]))
+            return dims.product([self.size(arguments[0])] * int(arguments[1]))
         if kind not in _FUNCTIONS:
             raise UnsupportedError(f"the size {expression} is no formula in whole numbers")
-        return reduce(_FUNCTIONS[kind], map(self._dim, arguments))
+        return reduce(_FUNCTIONS[kind], map(self.size, arguments))
 
 
 class OpenSymbols(Symbols):

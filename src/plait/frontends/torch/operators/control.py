@@ -12,19 +12,13 @@ from typing import Any
 import torch
 from torch import fx
 
-from plait.frontends.torch.registry import AtenCall, lowers
+from plait.frontends.torch.registry import AtenCall, as_tensor, lowers
 from plait.frontends.torch.sizes import OpenSymbols, Symbols, expression_of
 from plait.frontends.torch.truths import literally
-from plait.ir import BOOL, I64, Dim, Poly, Value
+from plait.ir import BOOL, I64, Dim, Value
 from plait.ops import Builder
 from plait.ops.control import FOREVER, Iteration, branch, loop
 from plait.support.errors import UnsupportedError
-
-
-def _as_tensor(b: Builder, given: Value | Dim) -> Value:
-    if isinstance(given, Value):
-        return given
-    return b.extents(given) if isinstance(given, Poly) else b.constant(given)
 
 
 def _as_number(b: Builder, given: Value | Dim) -> Dim:
@@ -65,7 +59,7 @@ def _results(call: AtenCall, values: Sequence[Value]) -> list[Any]:
 
 
 def _truth(b: Builder, given: Value | Dim) -> Value:
-    return b.cast(_as_tensor(b, given), BOOL)
+    return b.cast(as_tensor(b, given), BOOL)
 
 
 @lowers("higher_order.cond")
@@ -78,7 +72,7 @@ def cond(
 ) -> list[Any]:
     def arm(module: fx.GraphModule, b: Builder) -> list[Value]:
         # Both arms give None in the same places, which nothing reads.
-        return [_as_tensor(b, 0 if x is None else x) for x in _run(call, module, operands, b)]
+        return [as_tensor(b, 0 if x is None else x) for x in _run(call, module, operands, b)]
 
     condition = _truth(call.b, predicate)
     return _results(call, branch(call.b, condition, partial(arm, then), partial(arm, otherwise)))
@@ -100,10 +94,10 @@ def while_loop(
 
     def iterate(b: Builder, _: Value, *carried: Value) -> Iteration:
         results = _run(call, body, [*carried, *captured], b)
-        return Iteration([_as_tensor(b, x) for x in results], go=holds(b, results))
+        return Iteration([as_tensor(b, x) for x in results], go=holds(b, results))
 
     b = call.b
-    first = [_as_tensor(b, x) for x in initial]
+    first = [as_tensor(b, x) for x in initial]
     final, _ = loop(b, FOREVER, first, iterate, holds(b, initial), empty=())
     return _results(call, final)
 

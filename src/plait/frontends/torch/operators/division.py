@@ -20,13 +20,10 @@ from plait.ops.division import checked_divisor
 from plait.ops.elementwise import Mod, Round, Xor
 
 
-def _truncated(b: Builder, x: Value) -> Value:
-    return b.where(x < 0, b.apply(ops.Ceil(), x), b.apply(ops.Floor(), x))
-
-
 @lowers("trunc.default")
 def truncate(c: AtenCall, x: Value) -> Value:
-    return _truncated(c.b, x) if is_float(x) else x
+    b = c.b
+    return b.where(x < 0, b.apply(ops.Ceil(), x), b.apply(ops.Floor(), x)) if is_float(x) else x
 
 
 def _divisor(c: AtenCall, y: Value) -> Value:
@@ -59,14 +56,10 @@ def divide(c: AtenCall, x: Operand, y: Operand, *, rounding_mode: str | None = N
     return c.operand(quotient)
 
 
-@lowers("floor_divide.default", "floor_divide.Scalar")
-def floor_divide(c: AtenCall, x: Operand, y: Operand) -> Value:
-    return divide(c, x, y, rounding_mode="floor")
-
-
 def remainder(floored: bool, c: AtenCall, x: Operand, y: Operand) -> Value:
     return c.operand(c.b.apply(Mod(floored), working(c, x), _divisor(c, working(c, y))))
 
 
+lowers("floor_divide.default", "floor_divide.Scalar")(partial(divide, rounding_mode="floor"))
 lowers("remainder.Tensor", "remainder.Scalar", "remainder.Scalar_Tensor")(partial(remainder, True))
 lowers("fmod.Tensor", "fmod.Scalar")(partial(remainder, False))

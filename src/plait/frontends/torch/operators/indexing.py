@@ -23,8 +23,7 @@ from plait.ops import Builder
 from plait.ops.cumulative import Cumulative
 from plait.ops.indexing import GatherElements, ScatterElements, ScatterND
 
-Combine = ops.Add | ops.Mul | ops.Min | ops.Max
-_COMBINE: dict[str, Combine] = {
+_COMBINE: dict[str, ops.Add | ops.Mul | ops.Min | ops.Max] = {
     "add": ops.Add(),
     "sum": ops.Add(),
     "multiply": ops.Mul(),
@@ -54,8 +53,9 @@ def gather(c: AtenCall, x: Value, dim: int, indices: Value, *, sparse_grad: bool
     return as_result(c, b.apply(GatherElements(axis), x, indices))
 
 
-def _scattered(
-    c: AtenCall, x: Value, dim: int, indices: Value, source: Operand, combine: Combine | None
+@lowers("scatter.src", "scatter.value", "scatter.reduce", "scatter.value_reduce")
+def scatter(
+    c: AtenCall, x: Value, dim: int, indices: Value, source: Operand, *, reduce: str = ""
 ) -> Value:
     if 0 in indices.shape:
         return x
@@ -65,22 +65,15 @@ def _scattered(
         if size != used:
             b.need.at_most(used, size, "the indices span {}, and the source only {}")
             updates = b.apply(ops.Slice(i, 0, used), updates)
-    if combine:
+    if combine := _COMBINE.get(reduce):
         x, updates = widen(b, x), widen(b, updates)
     op = ScatterElements(axis=axis, combine=combine)
     return as_result(c, b.apply(op, x, indices, expanded(b, updates, indices.shape)))
 
 
-@lowers("scatter.src", "scatter.value", "scatter.reduce", "scatter.value_reduce")
-def scatter(
-    c: AtenCall, x: Value, dim: int, indices: Value, source: Operand, *, reduce: str = ""
-) -> Value:
-    return _scattered(c, x, dim, indices, source, _COMBINE.get(reduce))
-
-
 @lowers("scatter_add.default")
 def scatter_add(c: AtenCall, x: Value, dim: int, indices: Value, source: Value) -> Value:
-    return _scattered(c, x, dim, indices, source, ops.Add())
+    return scatter(c, x, dim, indices, source, reduce="add")
 
 
 @lowers("scatter_reduce.two")
@@ -102,8 +95,8 @@ def scatter_reduce(
     if not include_self:
         # An extreme is not changed by meeting one of its own candidates twice.
         neutral = {"sum": 0, "prod": 1}.get(reduce, source)
-        x = _scattered(c, x, dim, indices, neutral, None)
-    return _scattered(c, x, dim, indices, source, _COMBINE[reduce])
+        x = scatter(c, x, dim, indices, neutral)
+    return scatter(c, x, dim, indices, source, reduce=reduce)
 
 
 class _Addressing(NamedTuple):

@@ -22,7 +22,7 @@ def matmul(c: AtenCall, x: Value, y: Value) -> Value:
 def add_matmul(
     c: AtenCall, bias: Value, x: Value, y: Value, *, beta: Scalar = 1, alpha: Scalar = 1
 ) -> Value:
-    total = scaled(c, matmul(c, working(c, x), working(c, y)), alpha)
+    total = scaled(c, working(c, x) @ working(c, y), alpha)
     if alpha == 0:  # As in BLAS, not even a NaN in the product counts.
         total = expanded(c.b, c.b.constant(0, total.dtype), total.shape)
     if beta != 0:  # Otherwise not even a NaN in the bias counts.
@@ -45,7 +45,7 @@ def linear(c: AtenCall, x: Value, weight: Value, bias: Value | None = None) -> V
         b.reshape(working(c, each), (1, *each.shape) if each.rank == 1 else each.shape)
         for each in (x, weight)
     )
-    y = b.reshape(matmul(c, rows, b.transpose_matrices(weight)), c.shape)
+    y = b.reshape(rows @ b.transpose_matrices(weight), c.shape)
     return c.operand(y + working(c, bias) if bias else y)
 
 
@@ -65,10 +65,10 @@ def attention(
     decline_if(dropout_p, "its dropout is random")
     b = c.b
     q, k, v = (working(c, each) for each in (q, k, v))
-    masks = (
-        [attn_mask if attn_mask.dtype == BOOL else b.cast(attn_mask, q.dtype)] if attn_mask else []
-    )
-    masks = [b.reshape(mask, (1,) * (q.rank - mask.rank) + mask.shape) for mask in masks]
+    masks = []
+    if attn_mask:
+        mask = attn_mask if attn_mask.dtype == BOOL else b.cast(attn_mask, q.dtype)
+        masks.append(b.reshape(mask, (1,) * (q.rank - mask.rank) + mask.shape))
     if is_causal:
         keys, queries = positions(b, k.shape[-2]), positions(b, q.shape[-2], 0, 2)
         masks.append(keys <= queries)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 from plait import ops
 from plait.frontends.common.movement import flat
@@ -61,26 +62,6 @@ def truth(every: bool, c: AtenCall, x: Value, dim: Axes = None, keepdim: bool = 
     return as_result(c, _reduced(b, op, widen(b, b.cast(x, BOOL)), axes) > 0)
 
 
-def _moments(c: AtenCall, x: Value, dim: Axes, correction: float | None) -> tuple[Value, Value]:
-    b, x, axes = c.b, working(c, x), _axes(c.b, x, dim)
-    centred = x - (mean := _reduced(b, ops.ReduceMean, x, axes))
-    count = as_real(b, dims.product(x.shape[axis] for axis in axes), x.dtype)
-    freedom = b.maximum(count - c.operand(1 if correction is None else correction, x.dtype), 0)
-    return _reduced(b, ops.ReduceSum, centred * centred, axes) / freedom, mean
-
-
-@lowers("var.correction")
-def variance(
-    c: AtenCall,
-    x: Value,
-    dim: Axes = None,
-    *,
-    correction: float | None = None,
-    keepdim: bool = False,
-) -> Value:
-    return as_result(c, _moments(c, x, dim, correction)[0])
-
-
 @lowers("var_mean.correction")
 def variance_and_mean(
     c: AtenCall,
@@ -90,7 +71,17 @@ def variance_and_mean(
     correction: float | None = None,
     keepdim: bool = False,
 ) -> list[Value]:
-    return [as_result(c, each) for each in _moments(c, x, dim, correction)]
+    b, x, axes = c.b, working(c, x), _axes(c.b, x, dim)
+    centred = x - (mean := _reduced(b, ops.ReduceMean, x, axes))
+    count = as_real(b, dims.product(x.shape[axis] for axis in axes), x.dtype)
+    freedom = b.maximum(count - c.operand(1 if correction is None else correction, x.dtype), 0)
+    squares = _reduced(b, ops.ReduceSum, centred * centred, axes)
+    return [as_result(c, squares / freedom), as_result(c, mean)]
+
+
+@lowers("var.correction")
+def variance(c: AtenCall, x: Value, dim: Axes = None, **options: Any) -> Value:
+    return variance_and_mean(c, x, dim, **options)[0]
 
 
 @lowers("linalg_vector_norm.default")

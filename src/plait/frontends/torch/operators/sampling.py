@@ -75,8 +75,7 @@ def interpolated(
     taps = []
     for _, old, new, scale in _axes(c, x, None if align_corners else scales):
         if align_corners:
-            gaps = as_real(b, dims.maximum(new - 1, 1), x.dtype)
-            step = as_real(b, old - 1, x.dtype) / gaps
+            step = _ratio(b, old - 1, dims.maximum(new - 1, 1), x.dtype)
             points = b.reshape(counting(b, new, x.dtype), (new, 1)) * step
         else:
             points = _points(b, old, new, scale, 0.5, x.dtype) - 0.5

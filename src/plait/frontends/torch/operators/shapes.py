@@ -18,8 +18,8 @@ _RECURRENT = {f"aten.{name}.input" for name in ("lstm", "gru", "rnn_tanh", "rnn_
 
 
 @lowers("clone.default", "alias.default", "detach.default", "_to_copy.default")
-@lowers("lift_fresh_copy.default", "lift_fresh.default")
-def converted(c: AtenCall, x: Value, **placement: object) -> Value:
+@lowers("lift_fresh_copy.default", "lift_fresh.default", "scalar_tensor.default")
+def converted(c: AtenCall, x: Operand, **placement: object) -> Value:
     return c.operand(x)
 
 
@@ -107,11 +107,6 @@ def full(c: AtenCall, description: object, fill: Operand, **placement: object) -
 @lowers("empty_strided.default")
 def empty(c: AtenCall, *description: object, **placement: object) -> Value:
     return full(c, description, 0)
-
-
-@lowers("scalar_tensor.default")
-def scalar_tensor(c: AtenCall, number: Scalar, **placement: object) -> Value:
-    return c.operand(number)
 
 
 @lowers("arange.start", "arange.start_step")
