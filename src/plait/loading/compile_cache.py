@@ -38,6 +38,8 @@ def obtain(
     others = [name for name in names if not is_built_in(name)]
     trouble = f"the code of the backend {others[0]!r} may change unnoticed" if others else ""
     trouble = trouble if digest else "its content cannot be hashed"
+    if options.cache_dir and not code_digest():
+        trouble = "Plait's source is not on disk as it was imported"
     root = None if trouble else options.cache_dir
     cache = Folder(root, options.is_model_public) if root else None
     supplied: Supplied = {Options: options, Path: folder}

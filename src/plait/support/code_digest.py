@@ -9,6 +9,7 @@ from pathlib import Path
 import xxhash
 
 from plait.support.cache_folder import key_of
+from plait.support.interrupts import reraise_interrupt
 
 # The packages that shape a program. A stored one can name nothing else.
 COVERED = "backends compiler frontends ir loading ops passes runtime support".split()  # noqa: SIM905
@@ -17,18 +18,28 @@ _IMPORTED_AT = time.time()
 
 @cache
 def _sources() -> list[Path]:
-    return sorted(x for name in COVERED for x in (Path(__file__).parents[1] / name).rglob("*.py"))
+    root = Path(__file__).parents[1]
+    return sorted(x for name in COVERED for x in (root / name).rglob("[!.]*.py"))
 
 
 def is_code_current() -> bool:
     """Whether the source on disk is still what this process has imported, and not an upgrade."""
     try:
         return all(file.stat().st_ctime < _IMPORTED_AT for file in _sources())
-    except OSError:
+    except OSError as error:
+        reraise_interrupt(error)
         return False
 
 
 @cache
 def code_digest() -> str:
-    """It stands in for a version of the format, and of everything stored."""
-    return key_of([xxhash.xxh3_128_hexdigest(file.read_bytes()) for file in _sources()])
+    """It stands in for a version of the format, and of everything stored.
+
+    It is empty if the code that runs is not on disk: after an upgrade, or in a zip archive.
+    """
+    try:
+        hashes = [xxhash.xxh3_128_hexdigest(file.read_bytes()) for file in _sources()]
+    except OSError as error:
+        reraise_interrupt(error)
+        return ""
+    return key_of(hashes) if hashes and is_code_current() else ""
