@@ -182,6 +182,17 @@ def test_a_full_disk_leaves_nothing_behind(monkeypatch, cache):
     assert not list(cache.files())
 
 
+def test_a_private_file_that_is_cleared_while_written_does_not_return_public(monkeypatch, cache):
+    def then_clear(*arguments, open=os.open, **options):
+        descriptor = open(*arguments, **options)
+        cache.clear()
+        return descriptor
+
+    monkeypatch.setattr(os, "open", then_clear)
+    check(product())
+    assert not [path for path in stored(cache) if path.stat().st_mode & 0o077]
+
+
 def test_a_cache_that_cannot_be_written_still_serves(monkeypatch, path, compilations):
     def refuse(*_, **__):
         raise OSError(errno.EROFS, "Read-only file system")

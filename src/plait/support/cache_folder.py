@@ -95,8 +95,9 @@ class Folder:
         permissions.make_folder(path.parent)
         partial = path.with_name(f"{key}.{os.urandom(8).hex()}{_PARTIAL}")
         try:
-            partial.touch(self._mode, exist_ok=False)
-            partial.write_bytes(content)
+            # Opened only once: if it were removed meanwhile, it would come back with another mode.
+            with open(partial, "xb", opener=lambda x, how: os.open(x, how, self._mode)) as file:
+                file.write(content)
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
