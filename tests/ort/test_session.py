@@ -261,6 +261,15 @@ def test_each_set_of_edits_has_its_own_place_in_the_cache(cache):
     assert len(list(cache.files())) == 2
 
 
+def test_the_key_follows_what_an_edit_has_done(cache, monkeypatch):
+    options = plait.ort.SessionOptions()
+    options.add_free_dimension_override_by_name("n", 3)
+    plait.ort.InferenceSession(content(), options)
+    monkeypatch.setattr("plait.ort.loading._fix_sizes", lambda *_: None)
+    plait.ort.InferenceSession(content(), options)
+    assert len(list(cache.files())) == 2
+
+
 def test_what_cannot_be_honoured_is_said():
     ort = plait.ort
     options = ort.SessionOptions()

@@ -43,11 +43,12 @@ def load(
     # Weights from elsewhere would have to be hashed too.
     elsewhere = options._entries.get(_DATA_FOLDER)
     digest = "" if edits.weights or elsewhere else origin.digest
-    sizes = sorted(edits.sizes_by_name.items()), sorted(edits.sizes_by_denotation.items())
-    digest = key_of(digest, sizes) if digest and any(sizes) else digest
     folder = Path(elsewhere) if elsewhere else folder
     _fix_sizes(model.graph, edits)
     _replace_weights(model.graph, edits)
+    if digest and (edits.sizes_by_name or edits.sizes_by_denotation):
+        # By the edits' outcome, since the cache's key does not cover this module's code.
+        digest = key_of(digest, [*map(str, model.graph.input)], [*map(str, model.graph.output)])
     read = partial(import_proto, model, folder)
     return model, obtain(digest, read, folder, origin.with_audience()).program
 
