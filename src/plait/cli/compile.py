@@ -6,7 +6,6 @@ import time
 
 from plait.cli import flags
 from plait.cli.messages import say
-from plait.loading.model_files import locate
 from plait.loading.model_source import ModelSource
 from plait.support.errors import BackendError
 from plait.support.options import Options
@@ -16,7 +15,7 @@ from plait.support.text_tables import size
 def compile_model(options: Options, model: flags.Source, shape: flags.Shape = None) -> None:
     """Compile a model into the cache. With --shape, also check that it takes those sizes."""
     started = time.perf_counter()
-    origin = ModelSource.of(locate(model).path, options)
+    origin = ModelSource.of(model, options)
     program, path, is_new, trouble, total = origin.obtain()
     if not path:
         raise BackendError(f"the model compiles, but cannot be cached: {trouble}")

@@ -11,7 +11,6 @@ from typer import Option
 from plait import Explanation, Profile
 from plait.cli import flags
 from plait.ir import Array
-from plait.loading.model_files import locate
 from plait.loading.model_source import ModelSource
 from plait.model import Model, open_model
 from plait.support.options import Options
@@ -53,7 +52,7 @@ def _warm(
     # Imported here, because it brings in the ops, which are slow to load.
     from plait.tools.sample_inputs import feeds_for
 
-    source = ModelSource.of(locate(model).path, options)
+    source = ModelSource.of(model, options)
     feeds = feeds_for(source.read(), shape, inputs)
     loaded = open_model(source)
     loaded.warmup(feeds)

@@ -100,12 +100,8 @@ def parse_address(text: str) -> Address:
     return Address(match["repo"], unquote(match["revision"] or "main"), match["file"] or None)
 
 
-def fetch_model(address: str) -> Path:
-    """The path of the model in the hub's cache, with its external data beside it."""
-    return open_model(address).path
-
-
 def open_model(text: str) -> HubModel:
+    """The model in the hub's cache, with its external data beside it."""
     from huggingface_hub import try_to_load_from_cache
 
     address = parse_address(text)

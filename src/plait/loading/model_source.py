@@ -108,7 +108,7 @@ class ModelSource:
 def _fetched(address: str) -> Path:
     from plait.loading import hub
 
-    return hub.fetch_model(address)
+    return hub.open_model(address).path
 
 
 def _kept(source: Any, options: Options) -> Any:
