@@ -21,9 +21,12 @@ def relative_error(found: Array, expected: Array) -> float:
     finite = np.isfinite(expected) & np.isfinite(found)
     if not np.array_equal(found[~finite], expected[~finite], equal_nan=True):
         return math.inf
-    # Not `linalg.norm`, which would wake BLAS threads just before the timing.
-    distance = math.sqrt(np.square(found[finite] - expected[finite]).sum())
-    size = math.sqrt(np.square(expected[finite]).sum())
+    distance, size = l2_norm(found[finite] - expected[finite]), l2_norm(expected[finite])
     if not size:
         return math.inf if distance else 0.0
     return distance / size
+
+
+def l2_norm(array: Array) -> float:
+    # Not `linalg.norm`, which would wake BLAS threads just before the timing.
+    return math.sqrt(np.square(array, dtype=np.float64).sum())

@@ -13,7 +13,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from plait.ir import Array
 from plait.support.errors import BackendError
 from plait.tools.bench.agreement import relative_error
 from plait.tools.bench.engines import PLAIT, Job, Tensors, check_peers
@@ -119,9 +118,7 @@ def _run_once(engine: str, job: Job) -> Tensors:
         return worker.load(job)
 
 
-def _checked_error(
-    outputs: Mapping[str, Mapping[str, Array]], engine: str, reference: str
-) -> float:
+def _checked_error(outputs: Mapping[str, Tensors], engine: str, reference: str) -> float:
     found, expected = outputs[engine], outputs[reference]
     worst = 0.0
     for name in outputs[PLAIT]:

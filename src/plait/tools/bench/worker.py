@@ -6,8 +6,7 @@ import multiprocessing
 import os
 import signal
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any, Self
 
@@ -69,22 +68,17 @@ def _serve(name: str, pipe: Connection) -> None:
     os.dup2(2, 1)
     warnings.formatwarning = lambda message, *_, **__: printable_lines(f"warning: {message}\n")
     with suppress(EOFError, ConnectionError):
-        job = pipe.recv()
-        with _failures_sent(name, pipe):
-            engine = engines.start(name, job)
-            pipe.send(engine.outputs())
         while True:
-            duration = pipe.recv()
-            with _failures_sent(name, pipe):
-                pipe.send(engines.median_time(engine.call, duration))
-
-
-@contextmanager
-def _failures_sent(name: str, pipe: Connection) -> Iterator[None]:
-    try:
-        yield
-    except PlaitError as error:
-        pipe.send(error)
-    # Other engines raise types of their own, which the parent would have to import.
-    except Exception as error:
-        pipe.send(BackendError(f"{name} failed: {str(error).strip() or type(error).__name__}"))
+            request = pipe.recv()
+            try:
+                if isinstance(request, engines.Job):
+                    engine = engines.start(name, request)
+                    pipe.send(engine.outputs())
+                else:
+                    pipe.send(engines.median_time(engine.call, request))
+            except PlaitError as error:
+                pipe.send(error)
+            # Other engines raise types of their own, which the parent would have to import.
+            except Exception as error:
+                reason = str(error).strip() or type(error).__name__
+                pipe.send(BackendError(f"{name} failed: {reason}"))

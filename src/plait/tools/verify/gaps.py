@@ -10,7 +10,7 @@ import numpy as np
 
 from plait.ir import Array, DType, elements
 from plait.runtime.inputs import format_shape
-from plait.tools.bench.agreement import relative_error
+from plait.tools.bench.agreement import l2_norm, relative_error
 from plait.tools.verify.pieces import Tensors
 
 # Rounding explains an error of up to this many times what a jitter of the inputs causes.
@@ -41,8 +41,8 @@ def gap_between(name: str, found: Array, expected: Array, tolerance: float) -> G
     if expected.dtype.kind in "iu" and expected.itemsize == 8:
         # Subtracted as floats, large integers that differ would seem equal.
         distance = np.maximum(found, expected) - np.minimum(found, expected)
-        size = max(_length(expected), 1.0)
-        return Gap(name, _length(np.asarray(distance).view(np.uint64)) / size, allowed)
+        size = max(l2_norm(expected), 1.0)
+        return Gap(name, l2_norm(np.asarray(distance).view(np.uint64)) / size, allowed)
     error = relative_error(found, expected)
     return Gap(name, error, allowed, _mismatch(found, expected) if math.isinf(error) else "")
 
@@ -84,10 +84,6 @@ def _epsilon(dtype: DType) -> float:
     form = elements.float_format(dtype)
     assert form is not None
     return 2.0**-form.mantissa_bits
-
-
-def _length(array: Array) -> float:
-    return math.sqrt(np.square(array.astype(np.float64)).sum())
 
 
 def _type(array: Array) -> str:
