@@ -158,10 +158,7 @@ def known(shape: Iterable[Dim]) -> tuple[int, ...]:
 
 
 def product(dims: Iterable[Dim]) -> Dim:
-    result: Dim = 1
-    for dim in dims:
-        result = result * dim
-    return result
+    return reduce(operator.mul, dims, 1)
 
 
 def ceil_div(a: Dim, b: Dim) -> Dim:

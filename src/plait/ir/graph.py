@@ -153,6 +153,10 @@ class Node:
         (only,) = self.outputs
         return only
 
+    def inner_nodes(self) -> Iterator[Node]:
+        """Those in its regions, at any depth."""
+        return (node for region in self.op.regions for node in region.all_nodes())
+
 
 @dataclass(frozen=True, eq=False)
 class Graph:

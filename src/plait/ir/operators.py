@@ -7,8 +7,9 @@ rewrite rule or a region's callback is called. Any other builder must be named, 
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any, Protocol, Self
+from typing import Any, Protocol, Self, TypeVar
 
 
 class Formulas(Protocol):
@@ -16,6 +17,23 @@ class Formulas(Protocol):
 
 
 ACTIVE: ContextVar[Formulas] = ContextVar("active builder")
+
+V = TypeVar("V", bound="Operators")
+
+
+def _build(symbol: str, *operands: V | float) -> V:
+    if (builder := ACTIVE.get(None)) is None:
+        raise RuntimeError(f"`{symbol}` on a Value needs a builder: use `with b.active():`")
+    result: V = builder.operator(symbol, *operands)
+    return result
+
+
+def _binary(symbol: str) -> Callable[[V, V | float], V]:
+    return lambda self, other: _build(symbol, self, other)
+
+
+def _reflected(symbol: str) -> Callable[[V, V | float], V]:
+    return lambda self, other: _build(symbol, other, self)
 
 
 class Operators:
@@ -26,65 +44,20 @@ class Operators:
 
     __array_ufunc__ = None  # A NumPy scalar on the left defers to the reflected forms.
 
-    def _build(self, symbol: str, *operands: Self | float) -> Self:
-        if (builder := ACTIVE.get(None)) is None:
-            raise RuntimeError(f"`{symbol}` on a Value needs a builder: use `with b.active():`")
-        result: Self = builder.operator(symbol, *operands)
-        return result
-
-    def __add__(self, other: Self | float) -> Self:
-        return self._build("+", self, other)
-
-    def __radd__(self, other: Self | float) -> Self:
-        return self._build("+", other, self)
-
-    def __sub__(self, other: Self | float) -> Self:
-        return self._build("-", self, other)
-
-    def __rsub__(self, other: Self | float) -> Self:
-        return self._build("-", other, self)
-
-    def __mul__(self, other: Self | float) -> Self:
-        return self._build("*", self, other)
-
-    def __rmul__(self, other: Self | float) -> Self:
-        return self._build("*", other, self)
-
-    def __truediv__(self, other: Self | float) -> Self:
-        return self._build("/", self, other)
-
-    def __rtruediv__(self, other: Self | float) -> Self:
-        return self._build("/", other, self)
-
-    def __and__(self, other: Self | float) -> Self:
-        return self._build("&", self, other)
-
-    def __rand__(self, other: Self | float) -> Self:
-        return self._build("&", other, self)
-
-    def __or__(self, other: Self | float) -> Self:
-        return self._build("|", self, other)
-
-    def __ror__(self, other: Self | float) -> Self:
-        return self._build("|", other, self)
+    __add__, __radd__ = _binary("+"), _reflected("+")
+    __sub__, __rsub__ = _binary("-"), _reflected("-")
+    __mul__, __rmul__ = _binary("*"), _reflected("*")
+    __truediv__, __rtruediv__ = _binary("/"), _reflected("/")
+    __and__, __rand__ = _binary("&"), _reflected("&")
+    __or__, __ror__ = _binary("|"), _reflected("|")
+    __lt__, __gt__ = _binary("<"), _reflected("<")
+    __le__, __ge__ = _binary("<="), _reflected("<=")
 
     def __matmul__(self, other: Self) -> Self:
-        return self._build("@", self, other)
-
-    def __lt__(self, other: Self | float) -> Self:
-        return self._build("<", self, other)
-
-    def __le__(self, other: Self | float) -> Self:
-        return self._build("<=", self, other)
-
-    def __gt__(self, other: Self | float) -> Self:
-        return self._build("<", other, self)
-
-    def __ge__(self, other: Self | float) -> Self:
-        return self._build("<=", other, self)
+        return _build("@", self, other)
 
     def __neg__(self) -> Self:
-        return self._build("unary -", self)
+        return _build("unary -", self)
 
     def __invert__(self) -> Self:
-        return self._build("~", self)
+        return _build("~", self)

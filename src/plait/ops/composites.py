@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial, reduce
 from typing import Any, ClassVar
 
-from plait.ir import BOOL, I32, Graph, Needs, Op, TensorType, Value
+from plait.ir import BOOL, I32, Graph, Needs, Node, Op, TensorType, Value
 from plait.ops.builder import Builder
 from plait.ops.elementwise import And, Equal, Erf, IsNaN, Log1p
 from plait.ops.reduce import ReduceMax, ReduceMean, ReduceSum
@@ -28,6 +28,9 @@ class Composite(Op):
         parameters = [Value(type_) for type_ in inputs]
         with b.active():
             return b.graph(parameters, [self.decompose(b, *parameters)])
+
+    def body_of(self, node: Node) -> Graph:
+        return self.body(Needs(node.sources, lambda check: None), *(x.type for x in node.inputs))
 
     def infer(self, need: Needs, *inputs: TensorType) -> TensorType:
         need.kind(self.kinds, inputs[0])

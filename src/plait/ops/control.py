@@ -223,12 +223,9 @@ def _in_chunks(
 
     def one_chunk(outer: Builder, _: Value, done: Value, *carried: Value) -> Iteration:
         iterations = outer.minimum(limit - done, outer.extents(rows))
-        state, stacked = _Body(outer, [done, yes, *carried], one_iteration).run(
-            iterations, yes, rows
-        )
-        done, going, *rest = state
-        more = going & (done < limit)
-        return Iteration([done, *rest], stacked, more)
+        chunk = _Body(outer, [done, yes, *carried], one_iteration)
+        (done, going, *rest), stacked = chunk.run(iterations, yes, rows)
+        return Iteration([done, *rest], stacked, going & (done < limit))
 
     go = _enters(b, limit, go)
     state, chunks = _Body(b, [b.extents(0), *initial], one_chunk).run(b.extents(FOREVER), go, None)
@@ -249,12 +246,8 @@ def _forbid(b: Builder, condition: Value, error: ShapeError) -> None:
 
 def _scalar(b: Builder, value: Value, kind: str) -> Value:
     if value.type == BOX:
-        return b.host(
-            HostCall(
-                (TensorType(BOOL if kind == "b" else I64, ()),), label="Scalar", function=_unboxed
-            ),
-            value,
-        )[0]
+        scalar = TensorType(BOOL if kind == "b" else I64, ())
+        return b.host(HostCall((scalar,), label="Scalar", function=_unboxed), value)[0]
     b.need.kind(kind, value.type)
     return b.reshape(value, ())
 

@@ -104,9 +104,8 @@ def sample_grid(
         else:
             # Farther out, a point's neighbours would round to one place, and count twice.
             farthest = 2.0 ** np.finfo(grid.dtype).nmant
-            places, weights = taps_around(
-                b, b.maximum(b.minimum(points, farthest), -farthest), mode
-            )
+            points = b.maximum(b.minimum(points, farthest), -farthest)
+            places, weights = taps_around(b, points, mode)
             period = as_real(b, dims.maximum(2 * length, 1), grid.dtype)
             places = places - floor(b, places / period) * period
             mirrored = period - places - (0 if align_corners else 1)

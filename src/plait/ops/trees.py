@@ -78,10 +78,9 @@ class TreeEnsemble(Primitive):
         scores = np.empty((len(x), self.targets))
         step = _VOTES_AT_ONCE // max(roots.size * ballots.shape[1], self.targets, 1) + 1
         for start in range(0, len(x), step):
-            leaves = _leaves_reached(x[start : start + step], roots, *splits)
-            scores[start : start + step] = self._tally(
-                ballots.take(leaves, 0), weights.take(leaves, 0)
-            )
+            rows = slice(start, start + step)
+            leaves = _leaves_reached(x[rows], roots, *splits)
+            scores[rows] = self._tally(ballots.take(leaves, 0), weights.take(leaves, 0))
         return scores
 
     def _tally(self, ballots: Array, weights: Array) -> Array:

@@ -29,7 +29,7 @@ def scale_into_filters(
     if vanishes or not (np.isfinite(scaled).all() and np.isfinite(scaled_bias).all()):
         return None
     y = b.apply(conv, x, b.constant(scaled))
-    return b.add(y, _folded(b, np.multiply, bias, scale)) if bias else y
+    return y + _folded(b, np.multiply, bias, scale) if bias else y
 
 
 @rule(convolved + const("bias") + const("shift"), exclusive=True)
@@ -39,7 +39,7 @@ def merge_biases(b: Builder, y: Value, filters: Value, bias: Value, shift: Value
         return None
     with np.errstate(over="ignore"):
         overflows = not np.isfinite(first + second).all()
-    return None if overflows else b.add(y, _folded(b, np.add, bias, shift))
+    return None if overflows else y + _folded(b, np.add, bias, shift)
 
 
 def _folded(b: Builder, function: np.ufunc, first: Value, second: Value) -> Value:

@@ -58,7 +58,7 @@ def multiply_int8(
     exact = IntegerConv(product) if isinstance(product, ops.Conv) else IntegerMatMul()
     total = b.apply(exact, x, weights, b.reshape(zero, ()), weight_zero)
     factors = factors.swapaxes(0, 1) if is_conv else factors
-    return b.mul(b.cast(total, F32), b.constant(factors * scale.scalar))
+    return b.cast(total, F32) * b.constant(factors * scale.scalar)
 
 
 def _at_rank(constant: Value, rank: int) -> Array:
@@ -97,7 +97,7 @@ def average_int8(
 ) -> Value | None:
     if not _are_plain(x, scale, zero):
         return None
-    return b.mul(b.sub(b.apply(pool, b.cast(x, F32)), b.cast(zero, F32)), scale)
+    return (b.apply(pool, b.cast(x, F32)) - b.cast(zero, F32)) * scale
 
 
 @rule(op(Quantise, op(Dequantise, x, scale, zero), scale, zero, name="quantise"))
@@ -145,10 +145,10 @@ def requantise_by_one_factor(
         return None
     if quantise.precision != F32:
         return None
-    y = b.mul(sums, b.div(factors, scale))
-    y = b.add(y, b.div(bias, scale)) if bias else y
-    y = b.maximum(y, b.div(low, scale)) if low else y
-    y = b.minimum(y, b.div(high, scale)) if high else y
+    y = sums * (factors / scale)
+    y = y + bias / scale if bias else y
+    y = b.maximum(y, low / scale) if low else y
+    y = b.minimum(y, high / scale) if high else y
     return b.apply(quantise, y, b.constant(1, F32), zero)
 
 

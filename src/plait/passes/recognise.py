@@ -103,8 +103,8 @@ def distributed_layer_norm(
 ) -> Value | None:
     """TensorFlow multiplies the scale into both terms before it subtracts the mean."""
     y = _norm(b, x, mean, epsilon, centred=True)
-    y = b.mul(y, scale) if y and scale else y
-    return b.add(y, shift) if y and shift else y
+    y = y * scale if y and scale else y
+    return y + shift if y and shift else y
 
 
 _product = op(ops.MatMul, var("q"), var("keys")).named("product")
@@ -142,7 +142,7 @@ def attention(
     scale = q_scale * key_scale * _ratio(factor, divisor)
     if not _is_tame(scale):
         return None
-    masks = [mask for mask in (keep, drop and b.apply(ops.Not(), drop), bias) if mask]
+    masks = [mask for mask in (keep, drop and ~drop, bias) if mask]
     filler = -math.inf if fill is None or fill.scalar is None else fill.scalar
     fused = ops.Attention(scale, filler, zero_nan=is_nan is not None)
     return b.apply(fused, q, b.transpose_matrices(keys), v, *masks)

@@ -100,9 +100,8 @@ class _Sweep:
         for region, captures in zip(op.regions, op.captures(inputs), strict=True):
             split = len(region.inputs) - len(captures)
             outer = dict(zip(region.inputs[split:], captures, strict=True))
-            region = rewrite(
-                region, self.rules, {p: v for p, v in outer.items() if v.data is not None}
-            )
+            constants = {inner: value for inner, value in outer.items() if value.data is not None}
+            region = rewrite(region, self.rules, constants)
             uses = region.use_counts()
             read = [parameter for parameter in outer if uses[parameter]]
             regions.append(replace(region, inputs=(*region.inputs[:split], *read)))

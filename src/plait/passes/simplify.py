@@ -71,14 +71,14 @@ def skip_widening_cast(b: Builder, root: Value, x: Value, middle: Value) -> Valu
 
 @rule(op(ops.Pow, x, 2))
 def square(b: Builder, x: Value) -> Value:
-    return b.mul(x, x)
+    return x * x
 
 
 @rule(x + const("first") + const("second"), exclusive=True)
 def merge_integer_offsets(b: Builder, x: Value, first: Value, second: Value) -> Value | None:
     largest = max(dims.known([first.type.size, second.type.size]))
     (size,) = dims.known([dims.product(b.need.broadcast(first.shape, second.shape))])
-    return b.add(x, b.add(first, second)) if x.dtype.kind in "iu" and size <= largest else None
+    return x + (first + second) if x.dtype.kind in "iu" and size <= largest else None
 
 
 @rule(op(ops.Reshape, op(ops.Reshape, x) | x))
@@ -129,8 +129,8 @@ def unmerge_product_rows(
         return None
     if bias and bias.shape not in ((), (1,), root.shape[-1:]):
         return None
-    product = b.apply(ops.MatMul(), b.reshape(x, (*root.shape[:-1], x.shape[-1])), matrix)
-    return b.add(product, bias) if bias else product
+    product = b.reshape(x, (*root.shape[:-1], x.shape[-1])) @ matrix
+    return product + bias if bias else product
 
 
 @rule(op(ops.Gather, x, const("index"), name="gather"))

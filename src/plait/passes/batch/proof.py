@@ -11,7 +11,7 @@ from enum import Enum, auto
 from typing import NamedTuple, TypeAlias
 
 from plait import ops
-from plait.ir import I32, I64, Dim, Graph, Needs, Node, Shape, Sources, Value, describe, dims
+from plait.ir import I32, I64, Dim, Graph, Node, Shape, Sources, Value, describe, dims
 from plait.ops.axes import parallel_axes
 from plait.ops.control import If, Loop
 from plait.ops.host import HostOp, ReadSizes
@@ -83,8 +83,7 @@ class Proof:
             case HostOp():
                 raise Blocked("runs in Python, where rows cannot be followed", node.sources)
             case ops.Composite():
-                need = Needs(node.sources, lambda check: None)
-                return self.follow(op.body(need, *(value.type for value in node.inputs)), states)
+                return self.follow(op.body_of(node), states)
         return [self._moved(node, states)]
 
     def _moved(self, node: Node, states: Sequence[State]) -> State:
@@ -137,7 +136,6 @@ class Proof:
 
     def _numbered(self, node: Node, states: Sequence[State]) -> State:
         kinds = [state.content if state else Content.DATA for state in states]
-        shapes = [self._shape(value) for value in node.inputs]
         content = Content.ROW_NUMBERS
         match node.op, kinds:
             case ops.Reshape() | ops.Expand(), [Content.ROW_NUMBERS]:
@@ -148,7 +146,7 @@ class Proof:
                 pass
             case ops.Concat(axis=axis), [Content.ROW_NUMBERS, *rest] if set(rest) <= {
                 Content.DATA
-            } and shapes[0][axis:] == (1,):
+            } and self._shape(node.inputs[0])[axis:] == (1,):
                 content = Content.INDICES_BY_ROW
             case ops.GatherND(batch_axes=0), [Content.DATA, Content.INDICES_BY_ROW] if (
                 states[0] and Place(0) in states[0].places
@@ -187,8 +185,7 @@ class Proof:
                 break
             carried = joined
         return carried + [
-            row and row._replace(places=frozenset(p._replace(axis=p.axis + 1) for p in row.places))
-            for row in results[count:]
+            row and row._replace(places=stacked(row.places)) for row in results[count:]
         ]
 
     def _equal_rows(self, value: Value) -> State:
@@ -249,6 +246,11 @@ class Proof:
 
     def _varies(self, size: Dim) -> bool:
         return not self._symbols.isdisjoint(dims.symbols(self._settle(size)))
+
+
+def stacked(places: frozenset[Place]) -> frozenset[Place]:
+    """Behind the new first axis along which a loop stacks its results."""
+    return frozenset(place._replace(axis=place.axis + 1) for place in places)
 
 
 def quotient(a: Dim, b: Dim) -> Dim | None:

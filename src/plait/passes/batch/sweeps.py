@@ -11,7 +11,7 @@ from itertools import takewhile
 from typing import TypeAlias
 
 from plait import ops
-from plait.ir import Graph, Needs, Node, Shape, Value, dims, elements
+from plait.ir import Graph, Node, Shape, Value, dims, elements
 from plait.ops.axes import parallel_axes
 from plait.ops.composites import LogSoftmax
 from plait.ops.control import If, Loop
@@ -20,7 +20,7 @@ from plait.ops.host import HostOp
 from plait.ops.resize import Resample
 from plait.ops.selection import ArgExtreme, ArgSort
 from plait.ops.window import Windowed
-from plait.passes.batch.proof import Blocked, Place, quotient
+from plait.passes.batch.proof import Blocked, Place, quotient, stacked
 
 # Where the axis may lie. A reshape can leave a choice, and an op that loses it leaves none.
 Places: TypeAlias = frozenset[Place]
@@ -102,13 +102,11 @@ def _results(node: Node, operands: list[Places], recurs: bool) -> Sequence[Place
         case Loop(regions=[body], carried=count):
             inputs = [frozenset[Place](), *operands[2:]]
             _, *results = _follow(body, inputs, _computes_on(body, body.inputs[1 : 1 + count]))
-            stacks = [frozenset(p._replace(axis=p.axis + 1) for p in y) for y in results[count:]]
-            return results[:count] + stacks
+            return [*results[:count], *map(stacked, results[count:])]
         case HostOp():
             return ()
         case ops.Composite():
-            need = Needs(node.sources, lambda check: None)
-            return _follow(op.body(need, *(value.type for value in node.inputs)), operands)
+            return _follow(op.body_of(node), operands)
         case ops.Reshape():
             return [frozenset(new for old in first for new in _reshaped(node, op, old))]
         case ops.Concat() | ops.Pad() | ops.Slice():
