@@ -76,9 +76,7 @@ class Tensor:
             return None
         if 0 in self.shape:
             return np.empty(dims.known(self.shape), self.dtype)
-        offset, *strides = (
-            n * self.dtype.itemsize for n in dims.known((self.offset, *self.strides))
-        )
+        offset, *strides = dims.known(n * self.dtype.itemsize for n in (self.offset, *self.strides))
         return np.ndarray(dims.known(self.shape), self.dtype, self.buffer.data, offset, strides)
 
     def strided(self, axes: Iterable[tuple[Dim, Dim]]) -> Tensor:

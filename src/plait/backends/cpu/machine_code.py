@@ -114,6 +114,5 @@ def _architecture(name: str) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     native = name == host_architecture()
-    return llvm.Target.from_triple(
-        llvm.get_process_triple() if native else f"{name}-unknown-linux-gnu"
-    )
+    triple = llvm.get_process_triple() if native else f"{name}-unknown-linux-gnu"
+    return llvm.Target.from_triple(triple)

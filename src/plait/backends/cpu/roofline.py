@@ -22,7 +22,7 @@ from plait.support.interrupts import shielded
 
 # Enough independent sums to hide the latency of any CPU's multiply-add.
 _CHAINS = 12
-_TRIPS = 4_000_000
+_ITERATIONS = 4_000_000
 # More than most last-level caches hold.
 _MEMORY_BYTES = 256 << 20
 _REPEATS = 5
@@ -41,8 +41,8 @@ def measure_flops(
     target: Target, threads: int, pick: Callable[[Sequence[float]], float] = statistics.median
 ) -> float:
     operands = np.full((threads, 2 * _CHAINS * target.lanes), 0.5, F32)
-    seconds = pick(_timings(_multiply, target, operands, _TRIPS))
-    return threads * _TRIPS * _CHAINS * target.lanes * 2 / seconds
+    seconds = pick(_timings(_multiply, target, operands, _ITERATIONS))
+    return threads * _ITERATIONS * _CHAINS * target.lanes * 2 / seconds
 
 
 def _timings(
@@ -65,11 +65,11 @@ def _timings(
     return times
 
 
-def _multiply(f: Function, address: Expr, trips: Expr) -> None:
+def _multiply(f: Function, address: Expr, iterations: Expr) -> None:
     floats = View.of(address, F32)
     factor = floats.vector(_CHAINS * f.lanes)
     sums = [f.variable(floats.vector(i * f.lanes)) for i in range(_CHAINS)]
-    for _ in f.range(trips):
+    for _ in f.range(iterations):
         for total in sums:
             total.value = f.fma(total.value, factor, factor)
     for i, total in enumerate(sums):

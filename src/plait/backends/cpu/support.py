@@ -9,7 +9,7 @@ from plait.backends.cpu.kernels.elementwise import LOWERINGS
 from plait.backends.cpu.low_precision import int8
 from plait.backends.cpu.lowering import RULES
 from plait.backends.cpu.lowering.rules import native_types
-from plait.ir import F32, Needs, Node, elements
+from plait.ir import F32, Node, elements
 from plait.ops.conversion import BitCast, Widen
 from plait.ops.quantise import Quantise
 
@@ -22,8 +22,7 @@ def refusal(node: Node) -> str | None:
     if int8.has_kernel(node):
         return None
     if isinstance(op, ops.Composite) and not runs_whole(node):
-        body = op.body(Needs(node.sources, lambda check: None), *(x.type for x in node.inputs))
-        return _first_refusal(body.nodes)
+        return _first_refusal(op.body_of(node).nodes)
     if type(op) in LOWERINGS:
         return None if _takes_narrow_types(node) else native_types(node)
     if type(op) not in RULES:

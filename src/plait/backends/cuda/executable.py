@@ -56,9 +56,8 @@ class CudaExecutable(Executable):
 
 def _compile(schedule: Schedule, gpu: Gpu) -> None:
     """The first kernel starts Triton. The others share the cores, in LLVM and in subprocesses."""
-    launches = list(
-        {x.source.text: x for x in schedule.steps if isinstance(x, TritonLaunch)}.values()
-    )
+    by_text = {x.source.text: x for x in schedule.steps if isinstance(x, TritonLaunch)}
+    launches = list(by_text.values())
 
     def compile_one(launch: TritonLaunch) -> None:
         with gpu.current():

@@ -69,8 +69,7 @@ def fuse(graph: Graph) -> dict[Node, Group]:
                 group, is_stored = Group(place, node.output.shape), True
             group.add(node, is_stored)
             groups[node] = group
+        read = group.place if group else place, group if kind in SPELLINGS else None
         for value in node.inputs:
-            readers[value].add(
-                (group.place if group else place, group if kind in SPELLINGS else None)
-            )
+            readers[value].add(read)
     return groups

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from plait.backends.cuda.kernels import terms
 from plait.backends.cuda.kernels.source import write
 from plait.backends.cuda.kernels.space import Space
 from plait.backends.cuda.kernels.terms import Index, Load, Store
-from plait.backends.cuda.steps import GpuCommand, TritonLaunch
+from plait.backends.cuda.steps import GpuCommand, LibraryCall, TritonLaunch
 from plait.backends.tensor import Buffer, Tensor
 from plait.ir import I64, Array, DType, Shape, Sources, dims
 
@@ -36,6 +37,11 @@ class Schedule:
         step.sources = self.sources
         self.steps.append(step)
 
+    def call(
+        self, name: str, function: Callable[..., Any], reads: list[Tensor], out: Tensor, **rest: Any
+    ) -> None:
+        self.add(LibraryCall(function, name=name, reads=reads, writes=[out], **rest))
+
     def launch(self, name: str, stores: Sequence[Store], reduced: Collection[int] = ()) -> None:
         every = list(terms.all_terms(store.term for store in stores))
         loads = [term.tensor for term in every if isinstance(term, Load)]
@@ -51,15 +57,7 @@ class Schedule:
         flops = sum(isinstance(term, terms.Apply) for term in every), *leader.shape
         writes = [_rows(store, reduced) for store in stores]
         self.add(
-            TritonLaunch(
-                name=name,
-                reads=loads,
-                writes=writes,
-                flops=flops,
-                space=space,
-                source=source,
-                faults=faults,
-            )
+            TritonLaunch(space, source, faults, name=name, reads=loads, writes=writes, flops=flops)
         )
 
     def copied(self, x: Tensor, dtype: DType | None = None) -> Tensor:

@@ -92,9 +92,8 @@ class _Fixer:
                 site, tensors = Site(node, group.shape), map(self._tensor, node.inputs)
                 computed[node.output] = reader(site, node.op, *tensors)
             else:
-                computed[node.output] = Apply(
-                    node.output.dtype, node.op, tuple(map(term, node.inputs))
-                )
+                arguments = tuple(map(term, node.inputs))
+                computed[node.output] = Apply(node.output.dtype, node.op, arguments)
 
         loads = terms.all_terms(computed.values())
         source = largest([each.tensor for each in loads if isinstance(each, Load)])
@@ -113,10 +112,8 @@ class _Fixer:
         if not source or value in self._graph.outputs:
             return ()
         # An axis that the source only repeats has no place in its order.
-        is_repeated = any(
-            n != 1 and s == 0 for n, s in zip(value.shape, source.strides, strict=True)
-        )
-        return () if is_repeated else source.order
+        axes = zip(value.shape, source.strides, strict=True)
+        return () if any(size != 1 and stride == 0 for size, stride in axes) else source.order
 
 
 def _stored(value: Value) -> Value:

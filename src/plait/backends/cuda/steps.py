@@ -38,7 +38,7 @@ class GpuCommand(ABC):
     def bind(self, sizes: Sizes) -> Run: ...
 
 
-@dataclass(kw_only=True)
+@dataclass
 class TritonLaunch(GpuCommand):
     space: Space
     source: Source
@@ -54,11 +54,8 @@ class TritonLaunch(GpuCommand):
     def bind(self, sizes: Sizes) -> Run:
         space, tensors = self.space, (*self.source.buffers, *self.faults)
         spans = [sizes(x.buffer.size) // x.dtype.itemsize for x in tensors]
-        index = (
-            tl.int32
-            if max(*sizes.shape((space.height, space.width)), *spans) < _SMALL
-            else tl.int64
-        )
+        largest = max(*sizes.shape((space.height, space.width)), *spans)
+        index = tl.int32 if largest < _SMALL else tl.int64
         numbers, options = (*sizes.shape(tuple(self.source.sizes)), index), self._options
         launch = function_of(self.source.text)[(-(-sizes(space.height) // space.block[0]),)]
         buffers = [x.buffer for x in tensors]
@@ -69,7 +66,7 @@ class TritonLaunch(GpuCommand):
         return OPTIONS | {"num_warps": self.space.warps}
 
 
-@dataclass(kw_only=True)
+@dataclass
 class LibraryCall(GpuCommand):
     """`function` gives the one result, or takes it as `out`. That is a whole, row-major buffer."""
 

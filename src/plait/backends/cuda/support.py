@@ -9,7 +9,7 @@ from plait.backends.cuda.kernels.op_table import SPELLINGS
 from plait.backends.cuda.kernels.readers import READERS
 from plait.backends.cuda.vendor import CALLS
 from plait.backends.cuda.views import VIEWS
-from plait.ir import DType, Needs, Node, elements
+from plait.ir import DType, Node, elements
 from plait.ops.cumulative import Cumulative
 from plait.ops.host import HostOp
 from plait.ops.integer import IntegerProduct
@@ -33,7 +33,7 @@ def refusal(node: Node, holds: Callable[[DType], bool]) -> str | None:
     if isinstance(op, IntegerProduct) or (isinstance(op, ops.MatMul) and kind != "f"):
         return "no kernel for products of integers"
     if isinstance(op, ops.Composite):
-        body = op.body(Needs(node.sources, lambda check: None), *(x.type for x in node.inputs))
+        body = op.body_of(node)
         return next(filter(None, (refusal(inner, holds) for inner in body.nodes)), None)
     if isinstance(op, Filtering) and not 1 <= len(op.window) <= 3:
         return "cuDNN convolves over one to three axes"

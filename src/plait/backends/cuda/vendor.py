@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -18,29 +18,16 @@ from plait.backends.cuda.kernels import library
 from plait.backends.cuda.kernels.jit import OPTIONS
 from plait.backends.cuda.ops import FusedAttention, Layer
 from plait.backends.cuda.schedule import Schedule, runs_forwards
-from plait.backends.cuda.steps import GpuCommand, LibraryCall, Run
+from plait.backends.cuda.steps import GpuCommand, Run
 from plait.backends.tensor import Tensor
 from plait.ir import Op, Sizes, TensorType, dims
 from plait.ops.cumulative import Cumulative
 from plait.ops.selection import ArgSort
 from plait.ops.window import ConvTranspose, Filtering
 
-Lower = TypeVar("Lower", bound=Callable[..., Tensor])
-# Each takes a schedule, the op, the type of its result, and a tensor for each input.
-CALLS: dict[type[Op], Callable[..., Tensor]] = {}
-
 _READY_MADE = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
-def _call_for(*kinds: type[Op]) -> Callable[[Lower], Lower]:
-    def register(lower: Lower) -> Lower:
-        CALLS.update(dict.fromkeys(kinds, lower))
-        return lower
-
-    return register
-
-
-@_call_for(Layer)
 def layer(
     s: Schedule, op: Layer, y: TensorType, x: Tensor, weights: Tensor, bias: Tensor, *rest: Tensor
 ) -> Tensor:
@@ -52,7 +39,6 @@ def layer(
     return _product(s, activated if op.activation else torch.addmm, y, x, weights, s.dense(bias))
 
 
-@_call_for(ops.MatMul)
 def matmul(s: Schedule, op: ops.MatMul, y: TensorType, a: Tensor, b: Tensor) -> Tensor:
     if all(size == 1 for size in b.shape[:-2]):
         return _product(s, torch.mm, y, a, b.strided(b.axes[-2:]))
@@ -63,11 +49,7 @@ def matmul(s: Schedule, op: ops.MatMul, y: TensorType, a: Tensor, b: Tensor) -> 
         return s.reshaped(whole, (dims.product(batch), *x.shape[-2:]))
 
     reads, flops = [stack(a), stack(b)], (2, a.shape[-1], *y.shape)
-    s.add(
-        LibraryCall(
-            name="matmul", function=torch.bmm, reads=reads, writes=[stack(out)], flops=flops
-        )
-    )
+    s.call("matmul", torch.bmm, reads, stack(out), flops=flops)
     return out
 
 
@@ -76,12 +58,11 @@ def _product(
 ) -> Tensor:
     rows, out = dims.product(a.shape[:-1]), s.new(y.dtype, y.shape)
     reads = [*bias, s.reshaped(s.forwards(a), (rows, a.shape[-1])), s.forwards(b)]
-    writes, flops = [s.reshaped(out, (rows, y.shape[-1]))], (2, a.shape[-1], *y.shape)
-    s.add(LibraryCall(name="matmul", function=function, reads=reads, writes=writes, flops=flops))
+    matrix = s.reshaped(out, (rows, y.shape[-1]))
+    s.call("matmul", function, reads, matrix, flops=(2, a.shape[-1], *y.shape))
     return out
 
 
-@_call_for(ops.Conv, ConvTranspose)
 def convolution(
     s: Schedule, op: Filtering, y: TensorType, x: Tensor, filters: Tensor, *epilogue: Tensor
 ) -> Tensor:
@@ -96,16 +77,9 @@ def convolution(
     last = 0, *range(2, x.rank), 1
     out = s.new(y.dtype, y.shape, last)
     reads = [s.dense(t.transposed(last) if t.rank > 1 else t) for t in (x, filters, *epilogue)]
-    call = LibraryCall(
-        name="convolution",
-        function=partial(_convolve, op),
-        settings={"padding": tuple(sweep.before for sweep in op.window)},
-        reads=reads,
-        writes=[out.transposed(last)],
-        flops=flops,
-        allocates=True,
-    )
-    s.add(call)
+    function, result = partial(_convolve, op), out.transposed(last)
+    settings = {"padding": tuple(sweep.before for sweep in op.window)}
+    s.call("convolution", function, reads, result, settings=settings, flops=flops, allocates=True)
     return out
 
 
@@ -136,7 +110,6 @@ def _convolve(op: Filtering, *tensors: torch.Tensor, padding: Sequence[int]) -> 
     return y.movedim(1, -1)
 
 
-@_call_for(FusedAttention)
 def attention(s: Schedule, op: FusedAttention, y: TensorType, *inputs: Tensor) -> Tensor:
     q, k, v = (x if _is_aligned(x) else s.copied(x) for x in inputs[:3])
     scores, positions_first = (*y.shape[:3], k.shape[2]), (0, 2, 1, 3)
@@ -149,15 +122,8 @@ def attention(s: Schedule, op: FusedAttention, y: TensorType, *inputs: Tensor) -
         with nullcontext() if may_compile else sdpa_kernel(_READY_MADE):
             return scaled_dot_product_attention(q, k, v, bias, scale=op.scale).transpose(1, 2)
 
-    call = LibraryCall(
-        name="attention",
-        function=attend,
-        reads=[q, k, v, *mask[:1]],
-        writes=[out.transposed(positions_first)],
-        flops=(2, q.shape[-1] + v.shape[-1], *scores),
-        allocates=True,
-    )
-    s.add(call)
+    result, flops = out.transposed(positions_first), (2, q.shape[-1] + v.shape[-1], *scores)
+    s.call("attention", attend, [q, k, v, *mask[:1]], result, flops=flops, allocates=True)
     if mask:
         reads = [v, *(x.broadcast(scores) for x in mask)]
         s.add(_Mending(name="hidden rows", reads=reads, writes=[out], zero_nan=op.zero_nan))
@@ -186,15 +152,13 @@ class _Mending(GpuCommand):
         return lambda frame: launch(*[frame[each] for each in buffers], *numbers, **OPTIONS)
 
 
-@_call_for(Cumulative)
 def cumulative(s: Schedule, op: Cumulative, y: TensorType, x: Tensor) -> Tensor:
     scan = torch.cumsum if isinstance(op.combine, ops.Add) else torch.cumprod
-    out, function = s.new(y.dtype, y.shape), partial(scan, dim=op.axis)
-    s.add(LibraryCall(name="scan", function=function, reads=[s.forwards(x)], writes=[out]))
+    out = s.new(y.dtype, y.shape)
+    s.call("scan", partial(scan, dim=op.axis), [s.forwards(x)], out)
     return out
 
 
-@_call_for(ArgSort)
 def arg_sort(s: Schedule, op: ArgSort, y: TensorType, x: Tensor) -> Tensor:
     def order(keys: torch.Tensor) -> torch.Tensor:
         if keys.is_floating_point():  # The GPU's radix sort takes a negative NaN to be the least.
@@ -202,9 +166,17 @@ def arg_sort(s: Schedule, op: ArgSort, y: TensorType, x: Tensor) -> Tensor:
         return keys.argsort(dim=op.axis, descending=op.descending, stable=True)
 
     out = s.new(y.dtype, x.shape)
-    s.add(
-        LibraryCall(
-            name="sort", function=order, reads=[s.forwards(x)], writes=[out], allocates=True
-        )
-    )
+    s.call("sort", order, [s.forwards(x)], out, allocates=True)
     return out.sliced(op.axis, 0, op.count)
+
+
+# Each takes a schedule, the op, the type of its result, and a tensor for each input.
+CALLS: dict[type[Op], Callable[..., Tensor]] = {
+    Layer: layer,
+    ops.MatMul: matmul,
+    ops.Conv: convolution,
+    ConvTranspose: convolution,
+    FusedAttention: attention,
+    Cumulative: cumulative,
+    ArgSort: arg_sort,
+}

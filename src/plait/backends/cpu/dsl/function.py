@@ -29,10 +29,8 @@ class Variable:
 
     @value.setter
     def value(self, new: Operand) -> None:
-        like = self._like
-        like.f.emitter.do(
-            f"store {like.f.lift(new, like.dtype).spread(like.lanes)}, ptr {self._slot}"
-        )
+        f, like = self._like.f, self._like
+        f.emitter.do(f"store {f.lift(new, like.dtype).spread(like.lanes)}, ptr {self._slot}")
 
 
 class Function:

@@ -104,9 +104,8 @@ class View:
         return self.at(*index)._pointer.name
 
     def _loaded(self, instruction: str, lanes: int) -> Expr:
-        return Expr(self.f, self.f.emitter.define(instruction), self._stored, lanes).astype(
-            self.dtype
-        )
+        stored = Expr(self.f, self.f.emitter.define(instruction), self._stored, lanes)
+        return stored.astype(self.dtype)
 
     def __getitem__(self, index: Index | tuple[Index, ...]) -> Expr:
         return self._loaded(f"load {type_text(self._stored)}, ptr {self._element(index)}", 1)

@@ -53,7 +53,7 @@ def skip_in_halves(b: Builder, x: Value, branch: Value) -> Value | None:
     if not (rounded and x.node and x.shape == branch.shape and branch.depends_on(rounded)):
         return None
     bits = b.elementwise(Shift(left=True), b.cast(rounded, np.dtype(np.uint32)), 16)
-    return b.add(b.apply(BitCast(F32), bits), branch)
+    return b.apply(BitCast(F32), bits) + branch
 
 
 RULES = (multiply_halves, round_before_view, skip_in_halves)

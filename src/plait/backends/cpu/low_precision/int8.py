@@ -59,9 +59,8 @@ def _multiplied_out(b: Builder, node: Node, target: Target) -> Value:
     fill = b.reshape(x_zero, ()) if x_zero.type.size == 1 else b.constant(0, x.dtype)
 
     def product(matrix: Array) -> Value:
-        return b.apply(
-            LowPrecision(conv or ops.MatMul()), x, b.constant(matrix), *[fill] * bool(conv)
-        )
+        padding = [fill] if conv else []
+        return b.apply(LowPrecision(conv or ops.MatMul()), x, b.constant(matrix), *padding)
 
     def summed(matrix: Array) -> Array:
         """Over the depth, and shaped to broadcast against the result."""
@@ -74,7 +73,7 @@ def _multiplied_out(b: Builder, node: Node, target: Target) -> Value:
     if conv and is_depthwise(conv, weights.shape):
         total = product(centred)
     else:
-        zero = b.add(zero, np.iinfo(target.byte_type(x.dtype)).min - np.iinfo(x.dtype).min)
+        zero += np.iinfo(target.byte_type(x.dtype)).min - np.iinfo(x.dtype).min
         if centred.min() >= -128 and centred.max() < 128:
             total = product(centred.astype(np.int8))
         else:
@@ -87,9 +86,9 @@ def _multiplied_out(b: Builder, node: Node, target: Target) -> Value:
             else:
                 excess = product(ones[:1] if conv else ones[..., :1])
                 each = summed(offsets) // summed(ones)
-                excess = b.mul(excess, b.constant(each.flat[0] if np.ptp(each) == 0 else each))
-            total = b.sub(total, excess)
-    return total if zero.scalar == 0 else b.add(total, b.mul(zero, b.constant(-summed(centred))))
+                excess *= b.constant(each.flat[0] if np.ptp(each) == 0 else each)
+            total -= excess
+    return total if zero.scalar == 0 else total + zero * b.constant(-summed(centred))
 
 
 @rule(op(ops.AveragePool, op(ops.Cast, var("x")), name="pool"))

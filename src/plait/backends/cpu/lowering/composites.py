@@ -25,11 +25,10 @@ def softmax(site: Site, op: ops.Softmax | LogSoftmax, x: Tensor) -> Tensor:
 @lowers(ops.LayerNorm, refusal=float32_only, takes_epilogue=True)
 def layer_norm(site: Site, op: ops.LayerNorm, x: Tensor) -> Tensor:
     s, x = site.s, site.s.with_innermost(x, *op.axes)
-    result = site.result(innermost(x.order, *op.axes))
     order, outer = innermost(x.order, *op.axes), x.rank - len(op.axes)
-    tensors = coalesce(
-        [t.transposed(order) for t in (result.out, x, *result.operands)], outer, x.rank
-    )
+    result = site.result(order)
+    tensors = [t.transposed(order) for t in (result.out, x, *result.operands)]
+    tensors = coalesce(tensors, outer, x.rank)
     s.add(
         normalise.layer_norm,
         *coalesce(tensors, 0, outer),

@@ -129,9 +129,8 @@ def _phases_as_channels(
 
     pairs = (axis for i in range(len(space)) for axis in (rank + i, 2 + i))
     woven = stacked.split(1, outputs, *strides).transposed([0, 1, *pairs])
-    whole = s.reshaped(
-        woven, (batch, outputs, *(n * m for n, m in zip(space, strides, strict=True)))
-    )
+    sizes = (n * stride for n, stride in zip(space, strides, strict=True))
+    whole = s.reshaped(woven, (batch, outputs, *sizes))
     for axis, sweep in enumerate(op.window, start=2):
         whole = whole.sliced(axis, sweep.before, result.out.shape[axis])
     s.map(result.out, [whole, *result.operands], result.formula)

@@ -102,17 +102,13 @@ def _goes_by_lines(s: Schedule, out: Tensor, a: Tensor, batch_rank: int) -> bool
 
     That spares each row the search for its address, which shows beside a shallow GEMM.
     """
-    depth, columns = (
-        dims.typical(dims.product(a.shape[out.rank - 1 :])),
-        dims.typical(out.shape[-1]),
-    )
-    width, vectors = out.shape[-2], -(-columns // s.target.lanes)
-    is_wide = not isinstance(width, int) or width >= (
-        _WIDE_LINE if vectors > 1 else _WIDE_LINE // 4
-    )
-    is_shallow = (
-        depth * min(vectors, 4) <= _SHALLOW and depth * columns * 4 <= s.target.l2_bytes // 8
-    )
+    depth = dims.typical(dims.product(a.shape[out.rank - 1 :]))
+    width, columns = out.shape[-2], dims.typical(out.shape[-1])
+    vectors = -(-columns // s.target.lanes)
+    least = _WIDE_LINE if vectors > 1 else _WIDE_LINE // 4
+    is_wide = not isinstance(width, int) or width >= least
+    fits_cache = depth * columns * 4 <= s.target.l2_bytes // 8
+    is_shallow = depth * min(vectors, 4) <= _SHALLOW and fits_cache
     return out.rank > batch_rank + 2 and is_wide and is_shallow
 
 
@@ -165,8 +161,6 @@ def packed_panels(
     rest = columns - whole * width
     partial = spread.sliced(-2, whole, count - whole)
     s.copy(partial, s.constant(np.zeros((), b.dtype)))
-    s.copy(
-        partial.sliced(-1, 0, rest),
-        b.sliced(-1, whole * width, rest).split(-1, count - whole, rest),
-    )
+    leftover = b.sliced(-1, whole * width, rest).split(-1, count - whole, rest)
+    s.copy(partial.sliced(-1, 0, rest), leftover)
     return packed

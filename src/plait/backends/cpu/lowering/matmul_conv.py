@@ -11,11 +11,7 @@ from plait import ops
 from plait.backends.cpu.formula import Formula
 from plait.backends.cpu.kernels.depthwise_pool import sliding_window
 from plait.backends.cpu.low_precision.ops import LowPrecision
-from plait.backends.cpu.lowering.conv_layout import (
-    channels_last,
-    gemm_conv,
-    margins,
-)
+from plait.backends.cpu.lowering.conv_layout import channels_last, gemm_conv, margins
 from plait.backends.cpu.lowering.gemm import add_gemm
 from plait.backends.cpu.lowering.rules import RULES, float32_only, lowers
 from plait.backends.cpu.lowering.schedule import Schedule, innermost
@@ -89,12 +85,10 @@ def conv(s: Schedule, result: Result, op: ops.Conv, padded: Tensor, filters: Ten
     group, channel = padded.split(1, groups, filters.shape[1]).axes[1:3]
     # The depth runs in the order of the input's memory, and the filters are packed to match.
     depth = padded.strided([channel, *tap_steps])
-    a = padded.strided(
-        [group, (batch, padded.strides[0]), *pixel_steps, *depth.transposed(depth.order).axes]
-    )
-    b = filters.split(0, groups, channels // groups).transposed(
-        [0, *(2 + i for i in depth.order), 1]
-    )
+    depth_steps = depth.transposed(depth.order).axes
+    a = padded.strided([group, (batch, padded.strides[0]), *pixel_steps, *depth_steps])
+    grouped = filters.split(0, groups, channels // groups)
+    b = grouped.transposed([0, *(2 + i for i in depth.order), 1])
     by_group = [1, 0, *range(3, rank + 1), 2]
     tensors = [x.split(1, groups, channels // groups).transposed(by_group) for x in result.tensors]
     add_gemm(s, result.formula, tensors, a, b, batch_rank=1)
@@ -110,9 +104,8 @@ def pool(site: Site, op: ops.Pool, x: Tensor) -> Tensor:
     s, result = site.s, site.result(channels_last(x.rank))
     for axis, sweep in enumerate(op.window[:-2], start=2):
         shape = (*x.shape[:axis], result.out.shape[axis], *x.shape[axis + 1 :])
-        pooled = s.new(
-            x.dtype if isinstance(op, ops.MaxPool) else F32, shape, channels_last(x.rank)
-        )
+        dtype = x.dtype if isinstance(op, ops.MaxPool) else F32
+        pooled = s.new(dtype, shape, channels_last(x.rank))
         order = innermost(range(x.rank), axis)
         part = Result(pooled.transposed(order), (), Formula())
         slide(s, part, replace(op, window=(sweep,)), x.transposed(order))

@@ -96,9 +96,8 @@ class Schedule:
         tensors = coalesce(tensors, 0, out.rank)
         if tensors[0].rank == 1:
             tensors = [x.split(0, 1, x.shape[0]) for x in tensors]
-        self.add(
-            elementwise, *tensors, pointwise_from=1, target=self.suiting(*tensors), formula=formula
-        )
+        target = self.suiting(*tensors)
+        self.add(elementwise, *tensors, pointwise_from=1, target=target, formula=formula)
 
     def suiting(self, out: Tensor, *others: Tensor) -> Target:
         """The target for a kernel whose vectors run along the last axis of `out`."""

@@ -43,7 +43,7 @@ class Gpu:
         self.has_bfloat, self.memory = capability >= _WITH_BFLOAT, facts.total_memory
         self.up, self.work, self.down, self.aside = (cuda.Stream(number) for _ in range(4))
         # Those that hold a graph. Each belongs to its model, and goes with it.
-        self.replayers: weakref.WeakSet[Any] = weakref.WeakSet()  # Those that hold a graph.
+        self.replayers: weakref.WeakSet[Any] = weakref.WeakSet()
         self.graph_bytes = 0  # What graphs have taken since there was last none.
         self.turn = threading.RLock()  # One thread at a time adds to the working stream.
 
@@ -69,6 +69,10 @@ class Gpu:
     def empty(self, shape: int | tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         """It belongs to the current stream."""
         return torch.empty(shape, dtype=dtype, device=self.place)
+
+    def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        with self.current():
+            return self.with_room(lambda: self.empty(shape, dtype))
 
     def keep(self, array: Array) -> torch.Tensor:
         """Weights, which go up once and so are not staged."""

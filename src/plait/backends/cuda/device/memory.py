@@ -53,11 +53,7 @@ class GpuTensor(Resident):
             self.data[index].copy_(source.readable())
 
     def beside(self, shape: tuple[int, ...]) -> Self:
-        gpu, dtype = self.gpu, self.data.dtype
-        with gpu.current():
-            return type(self)(
-                self.device, self.replica, gpu.with_room(lambda: gpu.empty(shape, dtype))
-            )
+        return type(self)(self.device, self.replica, self.gpu.allocate(shape, self.data.dtype))
 
 
 class Gpus(Accelerator):
@@ -79,10 +75,7 @@ class Gpus(Accelerator):
 
     def allocate(self, shape: tuple[int, ...], dtype: DType) -> GpuTensor:
         gpu = self.gpus[replica := self._replica]
-        with gpu.current():
-            return GpuTensor(
-                self, replica, gpu.with_room(lambda: gpu.empty(shape, torch_dtype(dtype)))
-            )
+        return GpuTensor(self, replica, gpu.allocate(shape, torch_dtype(dtype)))
 
     def upload(self, array: Array) -> GpuTensor:
         gpu = self.gpus[replica := self._replica]

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
-from typing import TypeVar
 
 from plait import ops
 from plait.backends.cuda.kernels.terms import (
@@ -22,17 +21,6 @@ from plait.backends.cuda.ops import Windows
 from plait.backends.tensor import Buffer, Tensor
 from plait.ir import BOOL, I64, Dim, Node, Op, Shape, dims
 from plait.ops.indexing import GatherElements
-
-Reader = TypeVar("Reader", bound=Callable[..., Term])
-READERS: dict[type[Op], Callable[..., Term]] = {}
-
-
-def _reader(kind: type[Op]) -> Callable[[Reader], Reader]:
-    def register(function: Reader) -> Reader:
-        READERS[kind] = function
-        return function
-
-    return register
 
 
 @dataclass(frozen=True)
@@ -75,12 +63,10 @@ class Site:
         return Inside(BOOL, self.coordinate(steps, start), size)
 
 
-@_reader(ops.Iota)
 def iota(site: Site, op: ops.Iota) -> Term:
     return Position(I64, site.coordinate({0: 1}))
 
 
-@_reader(ops.Extents)
 def extents(site: Site, op: ops.Extents) -> Term:
     steps = dict(enumerate(Tensor.dense(Buffer(0), I64, op.shape).strides))
     term: Term = Size(op.dtype, op.elements[0] if op.elements else 0)
@@ -89,7 +75,6 @@ def extents(site: Site, op: ops.Extents) -> Term:
     return term
 
 
-@_reader(ops.Gather)
 def gather(site: Site, op: ops.Gather, x: Tensor, indices: Tensor) -> Term:
     before, after = x.strides[: op.axis], x.strides[op.axis + 1 :]
     places = (*_zeros(before), *indices.strides, *_zeros(after))
@@ -97,7 +82,6 @@ def gather(site: Site, op: ops.Gather, x: Tensor, indices: Tensor) -> Term:
     return site.load(x, (*before, *_zeros(indices.shape), *after), indices=[index])
 
 
-@_reader(ops.GatherND)
 def gather_nd(site: Site, op: ops.GatherND, x: Tensor, indices: Tensor) -> Term:
     shared, (depth,) = op.batch_axes, dims.known(indices.shape[-1:])
     after = x.strides[shared + depth :]
@@ -110,13 +94,11 @@ def gather_nd(site: Site, op: ops.GatherND, x: Tensor, indices: Tensor) -> Term:
     return site.load(x, strides, indices=columns)
 
 
-@_reader(GatherElements)
 def gather_elements(site: Site, op: GatherElements, x: Tensor, indices: Tensor) -> Term:
     strides = (0 if axis == op.axis else stride for axis, stride in enumerate(x.strides))
     return site.load(x, strides, indices=[site.index(indices, indices.strides, x, op.axis)])
 
 
-@_reader(ops.Pad)
 def pad(site: Site, op: ops.Pad, x: Tensor, fill: Tensor) -> Term:
     padded = [axis for axis in range(x.rank) if not op.before[axis] == op.after[axis] == 0]
     guards = [site.inside({axis: 1}, -op.before[axis], x.shape[axis]) for axis in padded]
@@ -124,7 +106,6 @@ def pad(site: Site, op: ops.Pad, x: Tensor, fill: Tensor) -> Term:
     return _either(guards, inner, site.scalar(fill))
 
 
-@_reader(ops.Concat)
 def concat(site: Site, op: ops.Concat, *parts: Tensor) -> Term:
     starts = accumulate((part.shape[op.axis] for part in parts), initial=0)
     term: Term | None = None
@@ -136,7 +117,6 @@ def concat(site: Site, op: ops.Concat, *parts: Tensor) -> Term:
     return term
 
 
-@_reader(Windows)
 def windows(site: Site, op: Windows, x: Tensor, fill: Tensor) -> Term:
     sweeps = list(enumerate(op.window, 2))
     guards = [
@@ -166,3 +146,15 @@ def _either(guards: Sequence[Inside], inside: Term, outside: Term) -> Term:
         dtype = max(inside.dtype, outside.dtype, key=lambda each: each.itemsize)
         inside = Apply(dtype, ops.Where(), (guard, inside, outside))
     return inside
+
+
+READERS: dict[type[Op], Callable[..., Term]] = {
+    ops.Iota: iota,
+    ops.Extents: extents,
+    ops.Gather: gather,
+    ops.GatherND: gather_nd,
+    GatherElements: gather_elements,
+    ops.Pad: pad,
+    ops.Concat: concat,
+    Windows: windows,
+}

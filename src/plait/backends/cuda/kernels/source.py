@@ -88,9 +88,8 @@ class _Writer:
         if self._space.is_held:
             yield
             return
-        self._say(
-            f"for start in range(0, {self._size(self._space.width)}, {self._space.block[1]}):"
-        )
+        width = self._size(self._space.width)
+        self._say(f"for start in range(0, {width}, {self._space.block[1]}):")
         self._depth, self._names = self._depth + 1, self._names.new_child()
         self.start_columns("origin + start")
         yield
@@ -143,14 +142,10 @@ class _Writer:
 
     def _load(self, load: Load) -> str:
         indices = [self._value(index) for index in load.indices]
-        jumps = (
-            f" + {i} * {self._size(x.stride)}" for i, x in zip(indices, load.indices, strict=True)
-        )
-        guards = [
-            self._live(load),
-            *map(self._value, load.guards),
-            *(f"({i} >= 0)" for i in indices),
-        ]
+        strides = (self._size(index.stride) for index in load.indices)
+        jumps = (f" + {i} * {stride}" for i, stride in zip(indices, strides, strict=True))
+        in_range = (f"({i} >= 0)" for i in indices)
+        guards = [self._live(load), *map(self._value, load.guards), *in_range]
         text = f"tl.load({self._pointer(load.tensor)}{''.join(jumps)}, {' & '.join(guards)}, 0)"
         return f"{text}.to(tl.float32)" if elements.is_half(load.dtype) else text
 
@@ -166,9 +161,8 @@ class _Writer:
         result = f"{reduction.across.format(total)}.to({type_name(dtype)})"
         if not isinstance(term.op, ops.ReduceMean):
             return result
-        return (
-            f"divide({result}, (origin + {self._size(self._space.width)}).to({type_name(dtype)}))"
-        )
+        width = f"(origin + {self._size(self._space.width)}).to({type_name(dtype)})"
+        return f"divide({result}, {width})"
 
     def _varies(self, term: Term) -> bool:
         """Whether it changes along a row."""

@@ -48,7 +48,7 @@ def keep_own_halves(b: Builder, root: Value, y: Value, bias: Value | None) -> Va
     if not elements.is_half(half) or y.dtype != F32 or not all(_fits(x, half) for x in operands):
         return None
     narrow = _in_halves(b, y, half)
-    return b.cast(b.add(widened(b, narrow), bias), half) if narrow and bias else narrow
+    return b.cast(widened(b, narrow) + bias, half) if narrow and bias else narrow
 
 
 def hiding_rows(precision: str) -> Rule:
@@ -117,10 +117,10 @@ def _fused_attention(
     if masks:
         bias = b.apply(ops.Expand((1, keys)), b.constant(0, F32))
         for mask in masks:
-            bias = b.where(mask, bias, kind.fill) if mask.dtype == BOOL else b.add(bias, mask)
+            bias = b.where(mask, bias, kind.fill) if mask.dtype == BOOL else bias + mask
         peaks = b.apply(ops.ReduceMax((bias.rank - 1,)), bias)
         is_hidden = b.elementwise(ops.Equal(), peaks, -math.inf)
-        shifted = b.cast(b.where(is_hidden, 0, b.sub(bias, peaks)), half)
+        shifted = b.cast(b.where(is_hidden, 0, bias - peaks), half)
         operands += as_heads(shifted), as_heads(peaks)
     return b.reshape(b.apply(FusedAttention(kind.scale, kind.zero_nan), *operands), shape)
 
@@ -144,7 +144,7 @@ def skip_in_halves(b: Builder, x: Value, branch: Value) -> Value | None:
         return None
     for rounded in (b.existing(ops.Cast(half), x) for half in _HALVES.values()):
         if rounded and branch.depends_on(rounded):
-            return b.add(widened(b, rounded), branch)
+            return widened(b, rounded) + branch
     return None
 
 

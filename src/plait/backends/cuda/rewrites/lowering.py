@@ -34,7 +34,7 @@ def pool_as_reduction(b: Builder, root: Value, x: Value, pool: ops.Pool) -> Valu
         y = reduced(ops.ReduceMean, x, 0)
     else:
         ones = b.apply(ops.Expand((1, 1, *x.shape[2:])), b.constant(1, x.dtype))
-        y = b.div(reduced(ops.ReduceSum, x, 0), reduced(ops.ReduceSum, ones, 0))
+        y = reduced(ops.ReduceSum, x, 0) / reduced(ops.ReduceSum, ones, 0)
     return b.reshape(y, root.shape)
 
 
@@ -49,7 +49,7 @@ def resample_as_gathers(b: Builder, root: Value, resample: Resample) -> Value:
         y = b.apply(ops.Gather(axis), y, clamped(b, b.cast(tables[i], I64), y.shape[axis]))
         if weights:
             weight = b.reshape(weights[i], weights[i].shape + after)
-            shares = b.where(b.elementwise(ops.Equal(), weight, 0), 0, b.mul(y, weight))
+            shares = b.where(b.elementwise(ops.Equal(), weight, 0), 0, y * weight)
             y = b.apply(ops.ReduceSum((axis + 1,)), shares)
         y = b.reshape(y, shape)
     return y

@@ -32,17 +32,17 @@ def branch(w: Writer, op: If, *inputs: Value) -> Sequence[OnnxTensor]:
 def loop(w: Writer, op: Loop, *inputs: Value) -> Sequence[OnnxTensor]:
     _require_plain(op)
     types = [value.type for value in w.node.outputs]
-    trip, going = w.fresh(I64), w.fresh(BOOL)
+    iteration, going = w.fresh(I64), w.fresh(BOOL)
     carried = {w.fresh(type_.dtype): type_.shape for type_ in types[: op.carried]}
-    arguments: list[Value | OnnxTensor] = [trip, *carried, *op.captures(inputs)[0]]
-    body = w.region(op.graphs[0], arguments, {trip: (), going: (), **carried})
+    arguments: list[Value | OnnxTensor] = [iteration, *carried, *op.captures(inputs)[0]]
+    body = w.region(op.graphs[0], arguments, {iteration: (), going: (), **carried})
     results = w.results("Loop", inputs[: op.operand_count], [y.dtype for y in types], body=body)
     stacks = zip(results[op.carried :], types[op.carried :], strict=True)
     return *results[: op.carried], *(_filled_up(w, rows, type_.shape) for rows, type_ in stacks)
 
 
 def _filled_up(w: Writer, rows: OnnxTensor, shape: Shape) -> OnnxTensor:
-    """ONNX stacks one row for each trip, and the IR may have room for more."""
+    """ONNX stacks one row for each iteration, and the IR may have room for more."""
     size = dims.product(shape)
     spare = w.op("Expand", w.constant(0, rows.dtype), w.sizes([size]))
     flat = w.op("Concat", w.reshape(rows, (-1,)), spare, axis=0)

@@ -14,14 +14,11 @@ def reshape(w: Writer, op: ops.Reshape, x: Value) -> OnnxTensor:
     """Fusions look for constant targets, in which 0 keeps a size and -1 takes what is left."""
     kept = [0 if i < x.rank and size == x.shape[i] else size for i, size in enumerate(op.shape)]
     unknown = [size for size in op.shape if not isinstance(size, int)]
-    if 0 in op.shape or not unknown:
+    is_constant = len(unknown) == 1 or all(isinstance(size, int) for size in kept)
+    if 0 in op.shape or not unknown or not is_constant:
         return w.reshape(x, op.shape)
-    if len(unknown) == 1:
-        return w.op("Reshape", x, w.sizes(n if isinstance(n, int) else -1 for n in op.shape))
-    if all(isinstance(size, int) for size in kept):
-        target = (n if isinstance(n, int) else 0 for n in op.shape)
-        return w.op("Reshape", x, w.sizes(target))
-    return w.reshape(x, op.shape)
+    stand_in = -1 if len(unknown) == 1 else 0
+    return w.op("Reshape", x, w.sizes(n if isinstance(n, int) else stand_in for n in op.shape))
 
 
 @form(ops.Transpose)

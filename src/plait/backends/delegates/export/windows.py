@@ -88,9 +88,8 @@ def max_pool(w: Writer, op: ops.MaxPool, x: Value) -> OnnxTensor:
         return _pooled(w, "MaxPool", op, x, lowest(x.dtype))
     # Runtimes start from the lowest finite number. Doubled, that is the -inf that it stands for.
     halves = _pooled(w, "MaxPool", op, w.op("Mul", x, 0.5), lowest(x.dtype))
-    return w.op(
-        "Add", w.op("Add", halves, halves), _pooled(w, "AveragePool", op, only_nan(w, x), 0)
-    )
+    greatest = w.op("Add", halves, halves)
+    return w.op("Add", greatest, _pooled(w, "AveragePool", op, only_nan(w, x), 0))
 
 
 @form(ops.AveragePool)

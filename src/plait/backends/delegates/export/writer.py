@@ -254,10 +254,9 @@ class Writer:
             return self.constant(dims.known(sizes), I64)
         if sizes not in self._sizes:
             if len(sizes) > 1:
-                made = self.op("Concat", *(self.sizes([size]) for size in sizes), axis=0)
+                self._sizes[sizes] = self.op("Concat", *(self.sizes([n]) for n in sizes), axis=0)
             else:
-                made = self._dimension(*sizes)
-            self._sizes[sizes] = made
+                self._sizes[sizes] = self._dimension(*sizes)
         return self._sizes[sizes]
 
     def size(self, size: Dim) -> OnnxTensor:

@@ -68,10 +68,8 @@ def _read(exported: Exported) -> Any:
     del proto.graph.initializer[:]
     for tensor in exported.model.graph.initializer:
         if tensor.name in exported.weights:
-            declared = onnx.helper.make_tensor_value_info(
-                tensor.name, tensor.data_type, tensor.dims
-            )
-            proto.graph.input.append(declared)
+            declared = tensor.name, tensor.data_type, tensor.dims
+            proto.graph.input.append(onnx.helper.make_tensor_value_info(*declared))
         else:
             proto.graph.initializer.append(tensor)
     model = library.core().read_model(proto.SerializeToString())
