@@ -39,10 +39,9 @@ def assemble(
     for task in plan.tasks:
         if isinstance(work := task.work, Transfer):
             value = slots[task.reads[0]].value
-            steps.append(
-                move := Move(task, work, value.node.sources if value.node else (), value.name)
-            )
+            move = Move(task, work, value.node.sources if value.node else (), value.name)
             move.is_for_caller = not prefix and read.isdisjoint(task.writes)
+            steps.append(move)
             continue
         name, node = f"{prefix}{next(numbers)}", work.nodes[0]
         if work.backend:
@@ -52,10 +51,8 @@ def assemble(
         elif isinstance(node.op, Slice):
             steps.append(Part(task, work, name, node.op))
         else:
-            inner = partial(
-                compile_region, policy.within(node), name, borders(node, policy).regions
-            )
-            action = host_action(node, inner)
+            ends = borders(node, policy).regions
+            action = host_action(node, partial(compile_region, policy.within(node), name, ends))
             check = Checker(checks[node]) if checks[node] else None
             steps.append(HostStep(task, work, name, action, check))
     return Routine(plan, steps, checks[None], executor or default_executor(steps))

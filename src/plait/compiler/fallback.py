@@ -49,11 +49,10 @@ class ClusterCompiler:
                     raise  # A setting is at fault, and not the cluster.
                 except Exception as error:
                     reraise_interrupt(error)
+                    cause = cause_of(error)
                     if self._strict or backend.name == "reference":
-                        raise BackendError(
-                            _failure(backend, cluster.nodes, cause_of(error))
-                        ) from error
-                    moved[backend, cause_of(error)] += cluster.nodes
+                        raise BackendError(_failure(backend, cluster.nodes, cause)) from error
+                    moved[backend, cause] += cluster.nodes
             if not moved:
                 return clusters, executables
 

@@ -32,8 +32,7 @@ class Pins:
 
     def inside(self, node: Node) -> set[Backend]:
         """Those that the nodes in its regions are pinned to."""
-        inner = (each for region in node.op.regions for each in region.all_nodes())
-        return set(filter(None, map(self.of, inner))) if self else set()
+        return set(filter(None, map(self.of, node.inner_nodes()))) if self else set()
 
 
 def _words(sources: Iterable[Source]) -> set[str]:

@@ -52,9 +52,8 @@ class Policy:
             if not (refusal := failures.get(backend) or self.refusal(backend, node)):
                 return Placement(backend, "; ".join(reasons))
             if backend.accelerator and self._works_inside(backend, node):
-                return Placement(
-                    None, f"the host steers the work inside, which is on {backend.name}"
-                )
+                reason = f"the host steers the work inside, which is on {backend.name}"
+                return Placement(None, reason)
             if backend in self.named:
                 reasons.append(f"{backend.name}: {refusal}")
         if isinstance(node.op, Opaque):
@@ -100,10 +99,8 @@ class Policy:
                 yield f"{first.name!r} takes no node of this model: {refusals.most_common()[0][0]}"
 
     def _works_inside(self, backend: Backend, node: Node) -> bool:
-        inner = (each for region in node.op.regions for each in region.all_nodes())
-        return any(
-            not is_shape_arithmetic(each) and not self.refusal(backend, each) for each in inner
-        )
+        working = (each for each in node.inner_nodes() if not is_shape_arithmetic(each))
+        return any(not self.refusal(backend, each) for each in working)
 
     def _pinned(self, node: Node, pin: Backend) -> Placement:
         if not (refusal := self.refusal(pin, node)):

@@ -132,11 +132,8 @@ class Program:
         return self._all_ways(shapes)[0]
 
     def _all_ways(self, shapes: Shapes) -> list[Symbols | Shards]:
-        interface, batching, threads = (
-            self.interface,
-            self.interface.batching,
-            self._options.threads,
-        )
+        interface, batching = self.interface, self.interface.batching
+        threads = self._options.threads
         interface.check(shapes)
         rows = interface.rows(shapes)
 

@@ -60,13 +60,10 @@ class Measured:
             with self._deciding:
                 if not self._decisions:
                     self._decide(inputs, symbols, context)
-        decision = self._nearest(inputs)
+        _, timings, routine = self._nearest(inputs)
         if isinstance(context.probe, Span):
-            context.probe.race, context.probe.winner = (
-                decision.timings.race,
-                decision.timings.winner,
-            )
-        return decision.routine.run(inputs, symbols, context, into)
+            context.probe.race, context.probe.winner = timings.race, timings.winner
+        return routine.run(inputs, symbols, context, into)
 
     def warm_up(self, inputs: Sequence[Any], symbols: Symbols, context: CallContext) -> None:
         with self._deciding:

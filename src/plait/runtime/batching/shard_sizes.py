@@ -137,11 +137,8 @@ class Spread:
     def cuts(self, rows: int, one_row: Mapping[str, int], fixed: int | None) -> list[Cut]:
         step = fixed or 1
         steps = max(math.ceil(rows / step), 1)
-        sizes = _with_guesses(one_row)
-        flops, fitting = (
-            sizes(self.workload.flops) * steps,
-            self.window // (sizes(self.workload.interface) + 1),
-        )
+        sizes, work = _with_guesses(one_row), self.workload
+        flops, fitting = sizes(work.flops) * steps, self.window // (sizes(work.interface) + 1)
         lanes = max(min(self.workers, steps, int(flops / _LEAST_FLOPS)), 1)
         return [Cut(min(math.ceil(steps / lanes), fitting or steps) * step, lanes)]
 

@@ -37,7 +37,7 @@ def trace_events(call: Span, memory: Sequence[tuple[float, int]]) -> Iterator[di
         if isinstance(span.step, Segment):
             for name, (start, end) in zip(_PHASES, pairwise(moments), strict=True):
                 yield lasting(span, start, end, name)
-        # A loop's kernels are summed over its trips, so each starts where the one before ends.
+        # A loop's kernels are summed over its iterations, so each starts where the last one ends.
         end = moments[-2]
         for kernel in span.kernel_runs:
             start = min(max(end, kernel.start), span.end)

@@ -149,13 +149,9 @@ def _names(sources: Sources) -> list[str]:
 
 def _sections(report: dict[str, Any]) -> Iterator[str]:
     def row(c: dict[str, Any]) -> Sequence[object]:
-        figures = (
-            len(c["nodes"]),
-            c["runs"],
-            f"{c['share']:.1%}",
-            text_tables.size(c["arena_bytes"]),
-        )
-        return c["name"], c["backend"], *figures, text.some(c["after"])
+        share, arena = f"{c['share']:.1%}", text_tables.size(c["arena_bytes"])
+        after = text.some(c["after"])
+        return c["name"], c["backend"], len(c["nodes"]), c["runs"], share, arena, after
 
     clusters = report["clusters"]
     columns = ["cluster", "backend", ">nodes", ">runs", ">arithmetic", ">arena", "after"]
@@ -175,14 +171,9 @@ def _sections(report: dict[str, Any]) -> Iterator[str]:
         if rest := fusions.total() - sum(count for count, *_ in shown):
             shown.append((rest, "others", ""))
         yield text_tables.table([">fusions", "into", "of"], shown)
-    if report["transfers"]:
-        yield text_tables.table(
-            ["transfer of", "from", "to", ">size"],
-            (
-                (t["tensor"], t["from"], t["to"], text_tables.size(t["bytes"]))
-                for t in report["transfers"]
-            ),
-        )
+    if transfers := report["transfers"]:
+        moves = ((t["tensor"], t["from"], t["to"], text_tables.size(t["bytes"])) for t in transfers)
+        yield text_tables.table(["transfer of", "from", "to", ">size"], moves)
     if race := report["race_ms"]:
         marks = {report["race_winner"]: "chosen"}
         plans = ((name, f"{ms:.3f}", marks.get(name, "")) for name, ms in race.items())
@@ -190,5 +181,5 @@ def _sections(report: dict[str, Any]) -> Iterator[str]:
     yield text.batch(report["batch"])
     yield (
         f"executor {report['executor']}, arena {text_tables.size(report['arena_bytes'])}, "
-        f"transfers {len(report['transfers'])}"
+        f"transfers {len(transfers)}"
     )

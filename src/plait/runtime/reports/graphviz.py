@@ -13,9 +13,8 @@ _COLOURS = "lightblue", "palegreen", "khaki", "lightpink", "plum", "lightgrey"
 
 def graphviz(report: dict[str, Any]) -> str:
     clusters = report["clusters"]
-    colours = dict(
-        zip(dict.fromkeys(c["backend"] for c in clusters), cycle(_COLOURS), strict=False)
-    )
+    backends = dict.fromkeys(cluster["backend"] for cluster in clusters)
+    colours = dict(zip(backends, cycle(_COLOURS), strict=False))
     lines = ["digraph plan {", "  node [shape=box, style=filled];"]
     for cluster in clusters:
         name, backend = cluster["name"], cluster["backend"]
@@ -38,8 +37,5 @@ def graphviz(report: dict[str, Any]) -> str:
 def _label(*lines: str) -> str:
     """Graphviz reads backslashes and HTML's entities even within quotes."""
     escapes = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})
-    return (
-        '"'
-        + "".join(f"{text_tables.printable(line).translate(escapes)}\\l" for line in lines)
-        + '"'
-    )
+    escaped = "".join(f"{text_tables.printable(line).translate(escapes)}\\l" for line in lines)
+    return f'"{escaped}"'

@@ -12,7 +12,7 @@ from typing import Any
 from plait.runtime.reports import text
 from plait.runtime.reports.chrome import trace_events
 from plait.runtime.vm.steps import Segment, Step
-from plait.runtime.vm.trace import Span
+from plait.runtime.vm.trace import PHASES, Span, phase_ms
 from plait.support import text_tables
 from plait.support.call_context import KernelRun
 
@@ -61,17 +61,12 @@ class Profile:
 
 
 def _cluster(step: Step, spans: Sequence[Span]) -> dict[str, Any]:
-    look_up, set_up, execution = (
-        1e3 * sum(p) for p in zip(*(s.phases for s in spans), strict=True)
-    )
     largest = max(spans, key=lambda span: span.arena_bytes)
     return {
         "name": step.name or "transfer",
         "backend": step.where,
         "runs": len(spans),
-        "look_up_ms": look_up,
-        "set_up_ms": set_up,
-        "execution_ms": execution,
+        **phase_ms(spans),
         "flops": sum(span.flops for span in spans),
         "arena_bytes": None if largest.is_opaque else largest.arena_bytes,
         "live_bytes": None if largest.is_opaque else largest.live_bytes,
@@ -99,14 +94,12 @@ def _kernels(step: Step, spans: Sequence[Span]) -> Iterator[dict[str, Any]]:
 
 def _sections(report: dict[str, Any]) -> Iterator[str]:
     def cluster(row: dict[str, Any]) -> Sequence[object]:
-        times = (f"{row[f'{phase}_ms']:.3f}" for phase in ("look_up", "set_up", "execution"))
-        return (
-            row["name"],
-            row["backend"],
-            row["runs"],
-            *times,
-            text_tables.size(row["arena_bytes"]),
-        )
+        times = (f"{row[f'{phase}_ms']:.3f}" for phase in PHASES)
+        arena = text_tables.size(row["arena_bytes"])
+        return row["name"], row["backend"], row["runs"], *times, arena
+
+    def time_and_share(ms: float) -> tuple[str, str]:
+        return f"{ms:.3f}", f"{ms / report['ms']:.1%}"
 
     def kernel(row: dict[str, Any]) -> Sequence[object]:
         best = report["ceilings"].get(row["backend"])
@@ -114,15 +107,8 @@ def _sections(report: dict[str, Any]) -> Iterator[str]:
             f"{row[unit]:.1f}" + (f" {row[unit] / best[unit]:4.0%}" if best else "")
             for unit in ("gflops", "gbps")
         ]
-        share = f"{row['ms'] / report['ms']:.1%}"
-        return (
-            row["kernel"],
-            row["runs"],
-            f"{row['ms']:.3f}",
-            share,
-            *rates,
-            text.some(row["nodes"], 1),
-        )
+        nodes = text.some(row["nodes"], 1)
+        return row["kernel"], row["runs"], *time_and_share(row["ms"]), *rates, nodes
 
     yield text_tables.table(
         ["cluster", "backend", ">runs", ">look-up ms", ">set-up ms", ">execution ms", ">arena"],
@@ -132,9 +118,7 @@ def _sections(report: dict[str, Any]) -> Iterator[str]:
         rows = list(map(kernel, kernels[:_KERNELS_SHOWN]))
         if rest := kernels[_KERNELS_SHOWN:]:
             ms = sum(row["ms"] for row in rest)
-            rows.append(
-                (f"{len(rest)} more", "", f"{ms:.3f}", f"{ms / report['ms']:.1%}", "", "", "")
-            )
+            rows.append((f"{len(rest)} more", "", *time_and_share(ms), "", "", ""))
         yield text_tables.table(
             ["kernel", ">runs", ">ms", ">share", ">GFLOP/s", ">GB/s", "nodes"], rows
         )

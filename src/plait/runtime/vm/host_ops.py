@@ -139,17 +139,15 @@ class _Loop(_Nested):
         stacked = (self._stack(position, rows, symbols) for position, rows in enumerate(scans))
         return self._define([*carried, *stacked], symbols)
 
-    def _review(self, rows: Sequence[Any], trips: int, symbols: Symbols) -> int:
-        """Refuse stacks that rows like these make too large. Gives the trip to ask again after."""
+    def _review(self, rows: Sequence[Any], iterations: int, symbols: Symbols) -> int:
+        """Refuse stacks that rows like these make too large. Gives the iteration to ask after."""
         # The rows are all held while they are copied into their stack.
         each = sum(2 * getattr(row, "nbytes", 0) + _ARRAY_OVERHEAD for row in rows)
         length = self._stacked[0].shape[0] if self._stacked[0] != BOX else 0
-        if dims.symbols(length).isdisjoint(self._defines):
-            planned = max(Sizes(symbols)(length), trips)
-        else:
-            planned = trips
+        is_known = dims.symbols(length).isdisjoint(self._defines)
+        planned = max(Sizes(symbols)(length), iterations) if is_known else iterations
         require_memory(planned * each, f"{describe(self._sources)}: stacking its results")
-        return min(memory_limit() // each, 2 * trips + 64)
+        return min(memory_limit() // each, 2 * iterations + 64)
 
     def _stack(self, position: int, rows: list[Any], symbols: Symbols) -> Any:
         type_, sizes = self._stacked[position], Sizes(symbols)
@@ -169,9 +167,8 @@ def _empty_stack(type_: TensorType, known: Sequence[int | None], declared: Array
     if type_ == BOX:
         return declared.copy()
     guesses = declared.shape if declared.ndim == type_.rank else (0,) * type_.rank
-    return np.empty(
-        [guess if n is None else n for n, guess in zip(known, guesses, strict=True)], type_.dtype
-    )
+    shape = [guess if n is None else n for n, guess in zip(known, guesses, strict=True)]
+    return np.empty(shape, type_.dtype)
 
 
 class _Specialiser(Action):

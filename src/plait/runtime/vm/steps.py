@@ -15,7 +15,7 @@ import numpy as np
 from plait.backends.accelerator import DeviceFull, Resident, on_host
 from plait.backends.device import HOST, Device
 from plait.backends.protocol import THREADS, Backend, Bound, Executable
-from plait.ir import DType, Node, Shape, Sizes, Sources, describe
+from plait.ir import DType, Shape, Sizes, Sources, describe
 from plait.ir.source import listed, merge
 from plait.ops import Concat, Slice, cost
 from plait.ops.host import Deferred, HostCall, Opaque
@@ -119,7 +119,7 @@ class ClusterStep(Step):
             NodeFacts(
                 n.op.name,
                 n.sources,
-                _inside(n) if place.backend else (),
+                merge(*(each.sources for each in n.inner_nodes())) if place.backend else (),
                 cost.flops_within(n) if place.backend else (0,),
                 place.reason,
             )
@@ -300,11 +300,6 @@ class Segment(ClusterStep):
         places = zip(self.writes, self.devices, self._types, strict=True)
         results = [(slot, device, sizes.shape(t.shape), t.dtype) for slot, device, t in places]
         return _Binding(bound, results, tune)
-
-
-def _inside(node: Node) -> Sources:
-    inner = (each for region in node.op.regions for each in region.all_nodes())
-    return merge(*(each.sources for each in inner))
 
 
 def cause_of(error: Exception) -> str:

@@ -6,7 +6,7 @@ import math
 import threading
 import time
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
@@ -82,10 +82,7 @@ class Span(Probe):
         segments = [span for span in self.descendants() if isinstance(span.step, Segment)]
         hits = sum(span.was_planned for span in segments)
         own = {
-            **{
-                f"{name}_ms": 1e3 * sum(span.phases[phase] for span in segments)
-                for phase, name in enumerate(PHASES)
-            },
+            **phase_ms(segments),
             "peak_bytes": max((level for _, level in self.memory_levels()), default=0),
             "hits": hits,
             "misses": len(segments) - hits,
@@ -101,6 +98,10 @@ class Span(Probe):
     def hold(self, size: int, start: float) -> None:
         """Note memory that was in use from `start` until now."""
         self.memory += (start, size), (time.perf_counter(), -size)
+
+
+def phase_ms(spans: Sequence[Span]) -> dict[str, float]:
+    return {f"{name}_ms": 1e3 * sum(s.phases[i] for s in spans) for i, name in enumerate(PHASES)}
 
 
 def traced(step: Step, slots: Slots, symbols: Symbols, context: CallContext) -> None:

@@ -103,9 +103,8 @@ class Workers:
         context: CallContext,
         into: Sequence[Any] = (),
     ) -> list[Any]:
-        summary, results = self.call(
-            ("run_logged" if context.probe else "run",), inputs, context, into
-        )
+        request = ("run_logged" if context.probe else "run",)
+        summary, results = self.call(request, inputs, context, into)
         if isinstance(context.probe, Span):
             context.probe.elsewhere.append(summary)
         return results
