@@ -172,6 +172,25 @@ def test_a_trial_that_left_a_backend_out_is_not_kept(monkeypatch, clock, tmp_pat
     assert places(measured(tmp_path)) == "aaa"
 
 
+def test_timings_are_not_stored_without_a_code_digest(monkeypatch, clock, tmp_path):
+    monkeypatch.setattr("plait.compiler.autotuning.measured.code_digest", lambda: "")
+    install(monkeypatch, *(Fake(name, before=clock.costing(MatMul=1, Conv=1)) for name in "ab"))
+    measured(tmp_path)
+    assert not any(tmp_path.glob("timings/*"))
+
+
+def test_timings_are_not_read_without_a_code_digest(monkeypatch, clock, tmp_path):
+    # One key for all, so that there is an entry to find.
+    monkeypatch.setattr("plait.compiler.autotuning.measured.key_of", lambda *parts: "0" * 32)
+    slow, fast = clock.costing(MatMul=5, Conv=5), clock.costing(MatMul=1, Conv=1)
+    install(monkeypatch, Fake("a", before=slow), Fake("b", before=fast))
+    measured(tmp_path)
+    install(monkeypatch, Fake("a", before=fast), Fake("b", before=slow))
+    assert places(measured(tmp_path)) == "bbb"
+    monkeypatch.setattr("plait.compiler.autotuning.measured.code_digest", lambda: "")
+    assert places(measured(tmp_path)) == "aaa"
+
+
 def test_a_call_that_can_only_be_cancelled_holds_a_trial(monkeypatch, clock, tmp_path):
     """Such as each part of a batch that is spread over workers."""
     install(monkeypatch, *(Fake(name, before=clock.costing(MatMul=1, Conv=1)) for name in "ab"))

@@ -89,7 +89,9 @@ class Measured:
         kept = {each.timings.winning_plan: each.routine for each in self._decisions.values()}
         trial = Trial(self._choices, kept, inputs, symbols, context)
         options, key = self._choices.options, self._key(inputs)
-        cache = Folder(options.cache_dir, options.is_model_public) if options.cache_dir else None
+        # Without a digest, the key would not tell one version of Plait from another.
+        root = options.cache_dir if code_digest() else None
+        cache = Folder(root, options.is_model_public) if root else None
         if cache and (content := cache.read_json("timings", key)):
             timings = Timings(**content)
         else:
