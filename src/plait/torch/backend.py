@@ -6,6 +6,7 @@ in-place updates in a wrapper of its own. So what is left to get right here is v
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -33,9 +34,7 @@ _GRADIENTS = "it needs gradients"
 
 class Backend:
     __name__ = "plait"
-
-    def __init__(self) -> None:
-        self.reset()
+    _has_warned = False
 
     def reset(self) -> None:
         """`torch.compiler.reset` calls this."""
@@ -90,10 +89,10 @@ def _divided(module: fx.GraphModule, options: Options) -> Callable[..., Any]:
     with unset_fake_temporarily():  # The graph's constants are real.
         division = Division(module, options)
     if options.strict and division.refusals:
-        lines = (
-            f"\n  {listed(tuple(map(source_of, nodes)))}: {reason}"
-            for reason, nodes in division.by_reason().items()
-        )
+        refused = defaultdict(list)
+        for node, reason in division.refusals.items():
+            refused[reason].append(source_of(node))
+        lines = (f"\n  {listed(tuple(sources))}: {reason}" for reason, sources in refused.items())
         raise UnsupportedError(f"strict is set, and these stay in PyTorch:{''.join(lines)}")
     outer = spliced(division, weights_of(module, options.freezing), options)
     return partial(recorded, GraphReport.of(division), outer.forward)

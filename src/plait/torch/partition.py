@@ -7,7 +7,6 @@ its own. So only whole, dense tensors cross, and results alias each other as the
 from __future__ import annotations
 
 import operator
-from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -62,12 +61,6 @@ class Division:
         self.groups = self._grouped()
         live = {node for group in self.groups for node in group.nodes}
         self.refusals = {node: why for node, why in self.refusals.items() if node in live}
-
-    def by_reason(self) -> dict[str, list[fx.Node]]:
-        nodes = defaultdict(list)
-        for node, reason in self.refusals.items():
-            nodes[reason].append(node)
-        return nodes
 
     def _refusal(self, node: fx.Node) -> str | None:
         """Layers repeat, and so do the verdicts on their nodes."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path
 
@@ -50,7 +50,8 @@ class TensorJob:
         self._axes: dict[str, int] = {}
         if isinstance(axes := self._batch_axes(), str):
             self.parts = [range(1)]
-            self._require_one_call(axes)
+            need = f"the model needs all its input in one call, since {axes}"
+            require_memory(self._call_bytes(arrays), f"{need}; with its outputs, that")
         else:
             self._axes = axes
             self.parts = self._divided()
@@ -90,20 +91,15 @@ class TensorJob:
             return f"the batch is not the first axis of every output and of any {MASK}"
         return {name: axis for name, axis in axes.items() if axis is not None}
 
-    def _require_one_call(self, reason: str) -> None:
-        size = sum(map(self._input_bytes, self._arrays)) + output_bytes(
-            self._interface, self._shapes
-        )
-        require_memory(
-            size,
-            f"the model needs all its input in one call, since {reason}; with its outputs, that",
-        )
+    def _call_bytes(self, inputs: Iterable[str]) -> int:
+        """Of these inputs and of every output, with all their rows."""
+        return sum(map(self._input_bytes, inputs)) + output_bytes(self._interface, self._shapes)
 
     def _divided(self) -> list[range]:
         """Parts of about one size, so that no last one is too small for the model."""
         batching, rows = self._interface.batching, self._interface.rows(self._shapes)
         assert isinstance(batching, Batching) and rows
-        size = sum(map(self._input_bytes, self._axes)) + output_bytes(self._interface, self._shapes)
+        size = self._call_bytes(self._axes)
         shared = sum(map(self._input_bytes, self._arrays.keys() - self._axes.keys()))
         step = batching.fixed or 1
         require_memory(shared + size * step // rows, "one row's inputs and outputs")
