@@ -6,6 +6,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass
 from queue import SimpleQueue
 from time import perf_counter
 from typing import Any, Self
@@ -15,16 +16,15 @@ from plait.data.stage import StageContext, State, Stopped
 from plait.support.interrupts import Alarm
 
 
+@dataclass(slots=True, eq=False)
 class Slot:
     """The place of one element in a queue, from when its work begins."""
 
-    __slots__ = "element", "error", "is_done", "size", "state"
-
-    def __init__(self, size: float) -> None:
-        self.size, self.is_done = size, False
-        self.element: Any = None
-        self.state: State = None
-        self.error: BaseException | None = None  # `StopIteration` is the end.
+    size: float
+    is_done: bool = False
+    element: Any = None
+    state: State = None
+    error: BaseException | None = None  # `StopIteration` is the end.
 
 
 class StageThreads(ABC):

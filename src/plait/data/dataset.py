@@ -26,19 +26,18 @@ from plait.support.options import whole
 
 def from_items(items: Iterable[Any]) -> Dataset:
     """The items of a list, the rows of an array, or those of anything with a length and indices."""
+    kind = type(items).__name__
     if isinstance(items, str | bytes | Mapping | set | frozenset | Iterator):
         remedy = "use from_generator" if isinstance(items, Iterator) else "make a list of the items"
-        raise InputError(f"from_items cannot take a {type(items).__name__}: {remedy}")
+        raise InputError(f"from_items cannot take a {kind}: {remedy}")
     # A table of pandas or Arrow counts its rows, but is indexed and iterated by its columns.
     if hasattr(type(items), "columns") and hasattr(items, "shape"):
-        raise InputError(
-            f"from_items cannot take a {type(items).__name__}: make a list of its rows"
-        )
+        raise InputError(f"from_items cannot take a {kind}: make a list of its rows")
     is_indexed = hasattr(items, "__len__") and hasattr(items, "__getitem__")
     # A pandas series is indexed by its labels.
     is_kept = is_indexed and not isinstance(items, list) and not hasattr(items, "iloc")
     if not (is_kept or isinstance(items, Iterable)):
-        raise InputError(f"from_items needs a list or an array, found {type(items).__name__}")
+        raise InputError(f"from_items needs a list or an array, found {kind}")
     kept: Any = items if is_kept else tuple(items)
     return Dataset(sources.Items(kept))
 

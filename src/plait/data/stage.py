@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Hashable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 from operator import attrgetter
@@ -154,10 +154,8 @@ class Run:
         if in_lane and knobs and knobs.threads is None:
             knobs = replace(knobs, threads=0)
         node = StageNode(stage.label, knobs, self.alarm.ring)
-        node.ratio, node.input = (
-            stage.ratio,
-            self.node(stage.input, in_lane) if stage.input else None,
-        )
+        node.ratio = stage.ratio
+        node.input = self.node(stage.input, in_lane) if stage.input else None
         return node
 
 
@@ -183,14 +181,10 @@ class StageContext:
 
     def inner(self, stage: Stage, state: State, number: int) -> Generator[Item, None, None]:
         """A dataset that this stage's function has returned. Those of one form share nodes."""
-        form: list[Hashable] = []
-        each: Stage | None = stage
-        while each:
-            form += type(each), each.knobs, each.ratio
-            each = each.input
+        form = tuple((type(each), each.knobs, each.ratio) for each in stage.chain())
         in_lane = self.in_lane or self.stage.knobs is not None
-        node = self.node.inner.get(key := tuple(form))
-        node = node or self.node.inner.setdefault(key, self.run.node(stage, in_lane))
+        node = self.node.inner.get(form)
+        node = node or self.node.inner.setdefault(form, self.run.node(stage, in_lane))
         assert self.node.input
         epoch, outer = (*self.epoch, number), (*self.outer, self.node.input)
         changes = {"epoch": epoch, "outer": outer, "in_lane": in_lane}

@@ -42,15 +42,9 @@ class Stats:
             times = (f"{1e3 * t:.3f}" for t in (stage.wall_seconds, stage.cpu_seconds))
             notes = ["the bottleneck"] * (stage.name == self.bottleneck)
             notes += ["held by the GIL: try map(processes=True)"] * stage.held_by_gil
+            measured = stage.elements, *times, size(stage.element_bytes)
             chosen = stage.parallelism, stage.buffer_size
-            return [
-                stage.name,
-                stage.elements,
-                *times,
-                size(stage.element_bytes),
-                *chosen,
-                "; ".join(notes),
-            ]
+            return [stage.name, *measured, *chosen, "; ".join(notes)]
 
         titles = ["stage", ">elements", ">ms", ">CPU ms", ">size", ">parallelism", ">buffer", ""]
         ending = "; the consumer is the bottleneck" * (self.bottleneck == "consumer")

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Self
+from contextlib import AbstractContextManager
 
 from plait.data.stage import StageContext
 from plait.support.errors import warn
 
 
-class Holding:
+class Holding(AbstractContextManager["Holding"]):
     def __init__(self, scope: StageContext) -> None:
         self._scope, self._held = scope, 0.0
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self.add(-self._held)

@@ -189,9 +189,8 @@ class Infer(_OneForOne):
     label = "infer"
 
     def __init__(self, input: Stage, model: Any) -> None:
-        if not all(
-            map(partial(hasattr, model), ("run", "inputs", "outputs", "threads", "workers"))
-        ):
+        needed = "run", "inputs", "outputs", "threads", "workers"
+        if not all(hasattr(model, name) for name in needed):
             raise InputError(f"infer needs a model from plait.load, found {type(model).__name__}")
         self.input, self._model, replicas = input, model, model.workers or 1
         cores = max(model.threads / replicas, 1)

@@ -118,11 +118,9 @@ class Interleave(_Nesting):
                         lane.state = lane.state[0], item[1]
                     else:
                         lanes[chosen] = following()
-                turn, spent = (
-                    (chosen, spent)
-                    if item and spent < self._block
-                    else ((chosen + 1) % len(lanes), 0)
-                )
+                turn = chosen
+                if not item or spent >= self._block:
+                    turn, spent = (turn + 1) % len(lanes), 0
                 if item:
                     yield item[0], (last, turn, spent, [lane and lane.state for lane in lanes])
 
@@ -200,9 +198,8 @@ class _Readers(StageThreads):
 
     def _neediest(self) -> _Lane | None:
         lanes = [lane for _, lane in self._in_turn()]
-        lane = min(
-            (lane for lane in lanes if lane.is_free), key=lambda x: len(x.slots), default=None
-        )
+        free = (lane for lane in lanes if lane.is_free)
+        lane = min(free, key=lambda lane: len(lane.slots), default=None)
         if lane is None or (lane is self._lanes[self._turn] and not lane.slots):
             return lane
         held = sum(len(lane.slots) for lane in lanes)

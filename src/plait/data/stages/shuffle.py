@@ -67,19 +67,15 @@ class Shuffle(Stage):
                     # The windows' edges move from epoch to epoch, unless one holds everything.
                     length = self._size - int(random() * self._size / 2)
                 # Of Python's generator, only `random` is promised to stay as it is.
-                window, end = (
-                    sorted(upcoming[:length], key=lambda _: random()),
-                    upcoming[length - 1][2],
-                )
+                window = sorted(upcoming[:length], key=lambda _: random())
+                end = upcoming[length - 1][2]
                 del upcoming[:length]
                 for place in range(length):
                     element, size, _ = window.pop()
                     holding.add(-size)
                     if place >= given:
-                        yield (
-                            element,
-                            (number, start, place + 1) if window else (number + 1, end, 0),
-                        )
+                        state = (number, start, place + 1) if window else (number + 1, end, 0)
+                        yield element, state
                         fill(min(len(upcoming) + 1, self._size - len(window)))
                 start, given = end, 0
 

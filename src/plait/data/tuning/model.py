@@ -93,12 +93,8 @@ class PerformanceModel:
         parameters: Sequence[Parameter],
         limits: Limits,
     ) -> None:
-        self._root, self._consumer, self.parameters, self._limits = (
-            root,
-            consumer,
-            parameters,
-            limits,
-        )
+        self._root, self._consumer = root, consumer
+        self.parameters, self._limits = parameters, limits
         stages = list(root.all())
         self._cpu = sum(times * stage.cpu for times, stage in stages)
         self._gil = sum(times * stage.gil for times, stage in stages)

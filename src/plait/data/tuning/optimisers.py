@@ -56,10 +56,7 @@ def gradient_descent(model: PerformanceModel, start: Sequence[int]) -> list[int]
     The slopes differ by orders of magnitude, so each value has a step of its own, which grows while
     its slope keeps its sign (Rprop). No slope leads to zero threads, so that is tried afterwards.
     """
-    point = [
-        float(min(max(n, least, 1), most))
-        for n, (least, most) in zip(start, model.parameters, strict=True)
-    ]
+    point = list(map(float, _within(model, [max(n, 1) for n in start])))
     steps, slopes = [_FIRST_STEP] * len(point), [0.0] * len(point)
     best = _within(model, start)
     for _ in range(_MOST_STEPS):
