@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import math
 import os
+from contextlib import suppress
 
 from plait.support.errors import InputError
 from plait.support.resources import allowed_memory
@@ -33,13 +33,10 @@ def memory_limit() -> int:
     """In bytes. The system grants more than it has, and kills the process that then uses it."""
     if not (text := os.environ.get("PLAIT_MEMORY_GB", "").strip()):
         return min(allowed_memory(), MAX_FOOTPRINT)
-    try:
-        gigabytes = float(text)
-    except ValueError:
-        gigabytes = math.nan
-    if not gigabytes > 0:
-        raise InputError(f"PLAIT_MEMORY_GB must be a positive number, found {text!r}")
-    return int(min(gigabytes * 1e9, MAX_FOOTPRINT))
+    with suppress(ValueError):
+        if (gigabytes := float(text)) > 0:
+            return int(min(gigabytes * 1e9, MAX_FOOTPRINT))
+    raise InputError(f"PLAIT_MEMORY_GB must be a positive number, found {text!r}")
 
 
 def require_memory(count: int, what: str) -> None:

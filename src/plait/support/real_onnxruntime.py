@@ -11,8 +11,7 @@ import importlib.util
 import os
 import sys
 import threading
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from types import ModuleType
 
 NAME = "onnxruntime"
@@ -23,9 +22,16 @@ _displaced: dict[str, ModuleType] | None = None
 
 
 def load() -> ModuleType:
+    global _displaced
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Read as it is imported.
-    with _in_place():
-        return importlib.import_module(NAME)
+    with _lock:
+        if _displaced is None:
+            return importlib.import_module(NAME)
+        stand_ins = _swap(_displaced)
+        try:
+            return importlib.import_module(NAME)
+        finally:
+            _displaced = _swap(stand_ins)
 
 
 def is_installed() -> bool:
@@ -42,20 +48,6 @@ def displace(stand_ins: Mapping[str, ModuleType]) -> None:
         previous = _swap(stand_ins)
         if _displaced is None:
             _displaced = previous
-
-
-@contextmanager
-def _in_place() -> Iterator[None]:
-    global _displaced
-    with _lock:
-        if _displaced is None:
-            yield
-            return
-        stand_ins = _swap(_displaced)
-        try:
-            yield
-        finally:
-            _displaced = _swap(stand_ins)
 
 
 def _swap(entries: Mapping[str, ModuleType]) -> dict[str, ModuleType]:

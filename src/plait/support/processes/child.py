@@ -38,9 +38,8 @@ def main(service: str, pipe: int, descriptor: int, window: int) -> None:
     memory = SharedMemory(descriptor) if descriptor >= 0 else None
     channel = Channel(socket.socket(fileno=pipe), memory, window)
     armed = CallContext(cancelled=lambda: lifeline.cancelled == number)
-    timed = CallContext(
-        math.inf, lambda: lifeline.cancelled == number
-    )  # The parent keeps the time.
+    # The parent keeps the time.
+    timed = CallContext(math.inf, lambda: lifeline.cancelled == number)
     with warnings.catch_warnings(record=True) as caught, suppress(ConnectionError):
         warnings.simplefilter("always", UserWarning)
         while True:
