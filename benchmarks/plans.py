@@ -100,7 +100,7 @@ def partitioning() -> Iterator[Sequence[object]]:
         random, b = np.random.default_rng(0), ops.Builder()
         values = [Value(TensorType(F32, (4,)), name="x")]
         for fraction in random.random(count):
-            values.append(b.add(values[-1], values[int(fraction * len(values))]))
+            values.append(b.apply(ops.Add(), values[-1], values[int(fraction * len(values))]))
         graph = b.graph(values[:1], values[-1:])
         homes = zip(graph.nodes, random.integers(3, size=count), strict=True)
         placements = {node: Placement(backends[home]) for node, home in homes}

@@ -75,29 +75,29 @@ def graphs(draw, exact=False):
         return b.apply(ops.Expand(pick((1,), x.shape, (N, 1, 1))), x)
 
     def gelu(x):
-        step = b.apply(ops.Erf(), b.div(x, pick(2**0.5, 1.5)))
-        return b.mul(b.mul(x, keep(b.add(step, pick(1, 2)))), 0.5)
+        step = b.apply(ops.Erf(), x / pick(2**0.5, 1.5))
+        return x * keep(step + pick(1, 2)) * 0.5
 
     def norm(x):
-        centred = keep(b.sub(x, b.apply(ops.ReduceMean((axis(x),)), x)))
+        centred = keep(x - b.apply(ops.ReduceMean((axis(x),)), x))
         variance = b.apply(ops.ReduceMean((axis(x),)), b.elementwise(ops.Pow(), centred, 2))
-        return b.div(pick(centred, x), b.sqrt(b.add(variance, 0.5)))
+        return pick(centred, x) / b.sqrt(variance + 0.5)
 
     def attention(x):
         x = b.reshape(x, (1, *x.shape)) if x.rank < 2 else x
-        keys = b.transpose_matrices(b.mul(x, pick(0.5, -1, 0)))
-        scores = keep(b.div(b.apply(ops.MatMul(), x, keys), pick(4, 1)))
+        keys = b.transpose_matrices(x * pick(0.5, -1, 0))
+        scores = keep(x @ keys / pick(4, 1))
         if pick(False, True):
             scores = b.where(b.elementwise(ops.Less(), operand(), 0.7), scores, -9)
-        scores = b.add(scores, operand()) if pick(False, True) else scores
+        scores = scores + operand() if pick(False, True) else scores
         return b.apply(ops.MatMul(), b.apply(ops.Softmax(axis(scores)), scores), x)
 
     def conv(x):
         x = b.apply(ops.Pad((0, pick(0, 1), 1), (0, 0, 0)), x, b.constant(pick(0, 1), F32))
         channels = x.shape[1] if isinstance(x.shape[1], int) else 1
         y = keep(b.apply(ops.Conv((ops.Sweep(2),)), x, b.constant(noise(3, channels, 2))))
-        for step in (b.add, b.mul, b.add):
-            y = step(y, pick(b.constant(noise(3, 1)), -2, operand()))
+        for step in (ops.Add(), ops.Mul(), ops.Add()):
+            y = b.elementwise(step, y, pick(b.constant(noise(3, 1)), -2, operand()))
         return y
 
     def casts(x):
@@ -109,7 +109,7 @@ def graphs(draw, exact=False):
     steps += [casts] if exact else [gelu, norm, attention, conv]
     for _ in range(draw(st.integers(1, 8))):
         count, checks = len(values), dict(b.checks)
-        with suppress(ModelError):
+        with suppress(ModelError), b.active():
             keep(pick(*steps[::-1])(pick(*values[::-1])))
         # A step stays only if it works for every size that the tests give to n.
         if any(check.failure(Sizes({"n": n})) for check in b.checks for n in SIZES):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass, replace
 from functools import cached_property
-from numbers import Integral
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
@@ -15,7 +14,7 @@ import numpy as np
 from plait.loading.model_source import ModelSource
 from plait.model import Model, open_model
 from plait.support.errors import BackendError, InputError, ModelError, UnsupportedError
-from plait.support.options import Options
+from plait.support.options import Options, whole
 from plait.support.resources import grant_threads
 
 if TYPE_CHECKING:
@@ -51,18 +50,16 @@ def infer(
 
     if not isinstance(dataset, Dataset):
         raise InputError(f"dataset must be a ray.data.Dataset, found {type(dataset).__name__}")
-    counts = {"batch_size": batch_size, "actors": 1 if actors is None else actors, "cores": cores}
-    for name, count in counts.items():
-        if isinstance(count, bool) or not isinstance(count, Integral) or count < 1:
-            raise InputError(f"{name} must be a whole number of at least 1, found {count!r}")
 
+    pool = ActorPoolStrategy(size=None if actors is None else whole("actors", actors))
+    batch_size, cores = whole("batch_size", batch_size), whole("cores", cores)
     results: Dataset = dataset.map_batches(
         _Inference,
         fn_constructor_args=(_Parcel.of(_origin(model, options)),),
-        batch_size=int(batch_size),
+        batch_size=batch_size,
         batch_format="pyarrow",  # NumPy would change the types of the columns that pass through.
-        compute=ActorPoolStrategy(size=None if actors is None else int(actors)),
-        num_cpus=int(cores),
+        compute=pool,
+        num_cpus=cores,
     )
     return results
 
@@ -118,7 +115,7 @@ class _Parcel:
         path = origin.source
         if origin.address or not isinstance(path, Path):
             return _Parcel(origin, {})
-        if not origin.digest:
+        if not origin.identity.digest:
             origin.read()  # It says what is wrong with the file.
         origin.check_unchanged()
         names = [path.name, *origin.identity.locations]

@@ -53,7 +53,7 @@ def tangles(draw):
             some = b.cast(b.elementwise(ops.Less(), first, 0), np.dtype(np.int64))
             (count,) = b.read_sizes(b.apply(ops.ReduceSum((0, 1)), some), signed=False)
             total = b.apply(ops.ReduceSum((0,)), b.apply(ops.Iota(count)))
-            values.append(b.add(second, b.cast(total, F32)))
+            values.append(b.apply(ops.Add(), second, b.cast(total, F32)))
         else:
             values.append(b.apply(op, *([first] if isinstance(op, ops.Sin) else [first, second])))
     return b.graph([x], [values[-1], *draw(st.lists(st.sampled_from(values), max_size=4))])

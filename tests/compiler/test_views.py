@@ -72,7 +72,7 @@ def patchworks(draw):
                     b.apply(ops.Slice(0, draw(st.integers(0, 1)), first.shape[0] - 1), first)
                 )
             case _:
-                values.append(b.apply(ops.Sin(), b.add(first, len(values))))
+                values.append(b.apply(ops.Sin(), b.elementwise(ops.Add(), first, len(values))))
     return b.graph([x], [values[-1], *draw(st.lists(st.sampled_from(values), max_size=3))])
 
 

@@ -2,7 +2,7 @@
 
 A value does not know its builder: a region captures outer values, and constants belong to none.
 So operators build with the active builder, which is set wherever a lowering, a decomposition, a
-rewrite rule or a region's callback is called. Any other builder must be named, as in `b.add(x, y)`.
+rewrite rule or a region's callback is called. Elsewhere, use `with b.active():`.
 """
 
 from __future__ import annotations

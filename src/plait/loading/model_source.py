@@ -58,10 +58,6 @@ class ModelSource:
         source = str(source) if isinstance(source, Path) else source
         return vars(self) | {"source": source, "identity": tuple(self.identity), "options": chosen}
 
-    @property
-    def digest(self) -> str:
-        return self.identity.digest
-
     def elsewhere(self) -> ModelSource:
         """For another process, which may have other cores and another disk."""
         is_here = not self.address or self.source.exists()
@@ -71,7 +67,7 @@ class ModelSource:
     def obtain(self) -> Obtained:
         folder = self.source.parent if isinstance(self.source, Path) else None
         with reporting_memory():
-            return obtain(self.digest, self.read, folder, self.with_audience())
+            return obtain(self.identity.digest, self.read, folder, self.with_audience())
 
     def with_audience(self) -> Options:
         """Its options, with who may read it now. A model in memory is its process's alone."""

@@ -156,18 +156,6 @@ class Builder(GraphBuilder):
         values = (x if isinstance(x, Value) else self.constant(x, dtype) for x in operands)
         return self.apply(op, *values)
 
-    def add(self, a: Operand, b: Operand) -> Value:
-        return self.elementwise(ew.Add(), a, b)
-
-    def sub(self, a: Operand, b: Operand) -> Value:
-        return self.elementwise(ew.Sub(), a, b)
-
-    def mul(self, a: Operand, b: Operand) -> Value:
-        return self.elementwise(ew.Mul(), a, b)
-
-    def div(self, a: Operand, b: Operand) -> Value:
-        return self.elementwise(ew.Div(), a, b)
-
     def minimum(self, a: Operand, b: Operand) -> Value:
         return self.elementwise(ew.Min(), a, b)
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from functools import reduce
+from operator import add
 
 from plait.ir import F32, F64, I32, I64, Dim, Value, dims
 from plait.ops.builder import Builder
@@ -80,7 +81,7 @@ class IntegerConv(IntegerProduct):
             merged = b.reshape(part, (batch, groups * count, *space))
             return convolve(merged, b.apply(Slice(1, start, count), filters))
 
-        return reduce(b.add, map(from_channel, range(0, channels, step)))
+        return reduce(add, map(from_channel, range(0, channels, step)))
 
 
 class FixedMul(Composite):

@@ -42,7 +42,7 @@ def load(
     origin.check_unchanged()
     # Weights from elsewhere would have to be hashed too.
     elsewhere = options._entries.get(_DATA_FOLDER)
-    digest = "" if edits.weights or elsewhere else origin.digest
+    digest = "" if edits.weights or elsewhere else origin.identity.digest
     folder = Path(elsewhere) if elsewhere else folder
     _fix_sizes(model.graph, edits)
     _replace_weights(model.graph, edits)

@@ -85,12 +85,10 @@ class Options:
             object.__setattr__(self, "batch_size", whole("batch_size", self.batch_size))
         if self.batch_axes is not None:
             object.__setattr__(self, "batch_axes", _checked_axes(self.batch_axes))
-        if self.placement not in PLACEMENTS:
-            raise InputError(f"placement must be one of {PLACEMENTS}, found {self.placement!r}")
-        if self.executor is not None and self.executor not in EXECUTORS:
-            raise InputError(f"executor must be one of {EXECUTORS}, found {self.executor!r}")
-        if self.precision not in PRECISIONS:
-            raise InputError(f"precision must be one of {PRECISIONS}, found {self.precision!r}")
+        known = {"placement": PLACEMENTS, "executor": EXECUTORS, "precision": PRECISIONS}
+        for name, choices in known.items():
+            if (given := getattr(self, name)) not in (*choices, getattr(Options, name)):
+                raise InputError(f"{name} must be one of {choices}, found {given!r}")
         if not isinstance(self.signature, str | None):
             raise InputError(f"signature must be a name, found {self.signature!r}")
         pin = {} if self.pin is None else self.pin

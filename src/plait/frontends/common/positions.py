@@ -14,11 +14,6 @@ def positions(b: Builder, count: Dim, axis: int = 0, rank: int = 1) -> Value:
     return b.reshape(b.apply(ops.Iota(count)), (count if i == axis else 1 for i in range(rank)))
 
 
-def positions_along(b: Builder, count: Dim, axis: int, rank: int) -> Value:
-    """As `positions`, without the axes before `axis`."""
-    return positions(b, count, 0, rank - axis)
-
-
 def unwrapped(b: Builder, indices: Value, sizes: Sequence[Dim] | Dim) -> Value:
     """As int64. Negative ones move out of range, since the IR would count them from the end."""
     indices = b.cast(indices, I64)

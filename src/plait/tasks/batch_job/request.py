@@ -155,7 +155,7 @@ class Request:
         columns = self.reader.columns
         return {
             INPUT: self.inputs.fingerprint(),
-            "the model": origin.digest,
+            "the model": origin.identity.digest,
             "--signature": self.options.signature,
             "--precision": None if self.options.precision == "f32" else self.options.precision,
             "--column": columns[0] if len(columns) == 1 else columns,

@@ -40,7 +40,7 @@ def write_npz(tables: Iterable[Table], file: BinaryIO) -> None:
     for table in tables:
         for name, column in table.columns().items():
             for block in _blocks(column):
-                forms[name] = _grown(forms[name], block) if name in forms else _form(block)
+                forms[name] = _grown(forms.get(name), block)
                 content[name] += block.nbytes
     methods = {name: _compression(name, form, content[name]) for name, form in forms.items()}
 
@@ -81,12 +81,8 @@ def _blocks(column: Column) -> Iterator[Array]:
     return iter([storable(column)])
 
 
-def _form(block: Array) -> Form:
-    return block.dtype, block.shape
-
-
-def _grown(form: Form, block: Array) -> Form:
-    dtype, (rows, *sizes) = form
+def _grown(form: Form | None, block: Array) -> Form:
+    dtype, (rows, *sizes) = form or (block.dtype, (0, *block.shape[1:]))
     largest = map(max, sizes, block.shape[1:])
     return np.promote_types(dtype, block.dtype), (rows + len(block), *largest)
 

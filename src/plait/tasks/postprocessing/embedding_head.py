@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any
 
-import ml_dtypes
-import numpy as np
+import ml_dtypes  # noqa: F401  It gives NumPy the bfloat16 that safetensors asks for by name.
 
 from plait.ir import Array
 from plait.loading.model_files import (
@@ -41,7 +40,6 @@ _SWITCHES = {
     "pooling_mode_lasttoken": Pool.LAST_TOKEN,
 }
 _AFTER_POOLING = ("Dense", "LayerNorm", "Normalize", "Dropout")
-_FLOATS = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
 _EMBEDDING = "sentence_embedding"
 
 
@@ -72,7 +70,8 @@ class _Module:
         return find_config([self.folder], "config.json") if self.folder.name else {}
 
     def weights(self) -> dict[str, Array]:
-        from safetensors import SafetensorError, deserialize
+        from safetensors import SafetensorError
+        from safetensors.numpy import load_file
 
         if not (path := self.folder.side_file("model.safetensors")):
             raise self._lacking(
@@ -81,13 +80,9 @@ class _Module:
                 "sentence-transformers)",
             )
         try:
-            tensors = deserialize(path.read_bytes())  # type: ignore[no-untyped-call]
+            return {name: tensor.astype("f4") for name, tensor in load_file(path).items()}
         except (OSError, SafetensorError) as error:
             raise ModelError(f"cannot read the weights {str(path)!r}: {error}") from None
-        return {
-            name: np.frombuffer(t["data"], _FLOATS[t["dtype"]]).reshape(t["shape"]).astype("f4")
-            for name, t in tensors
-        }
 
     def refusal(self, what: str = "") -> UnsupportedError:
         return UnsupportedError(

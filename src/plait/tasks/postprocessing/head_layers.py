@@ -59,10 +59,9 @@ class LayerNorm:
     bias: Array
 
     def __call__(self, x: Array) -> Array:
+        centred = x - x.mean(axis=-1, keepdims=True)
         deviation = np.sqrt(x.var(axis=-1, keepdims=True) + _LAYER_NORM_EPSILON)
-        return np.asarray(
-            (x - x.mean(axis=-1, keepdims=True)) / deviation * self.weight + self.bias
-        )
+        return np.asarray(centred / deviation * self.weight + self.bias)
 
 
 @dataclass(frozen=True)

@@ -95,9 +95,7 @@ class TextJob:
     def batches(self, rows: Iterator[Row]) -> Dataset:
         from plait.data import from_generator
 
-        def windows() -> Iterator[list[Row]]:
-            return chunks(rows, lambda row: row.characters, WINDOW_CHARACTERS, WINDOW_ROWS)
-
+        windows = partial(chunks, rows, lambda row: row.characters, WINDOW_CHARACTERS, WINDOW_ROWS)
         # One thread, since the tokenizer has its own.
         return from_generator(windows).map(self._batched, parallelism=1).prefetch(1).flat_map(iter)
 

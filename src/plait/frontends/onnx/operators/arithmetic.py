@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from functools import partial, reduce
+from operator import add
 
 import numpy as np
 
@@ -56,7 +57,7 @@ lowers("Sum")(partial(_variadic, ops.Add()))
 @lowers("Mean")
 def mean(b: Builder, *inputs: Value) -> Value:
     b.need.kind("f", *(x.type for x in inputs))
-    total = reduce(b.add, (widened(b, x) for x in inputs))
+    total = reduce(add, (widened(b, x) for x in inputs))
     return b.cast(total / len(inputs), inputs[0].dtype)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
+from operator import add
 from typing import Any
 
 from plait import ops
@@ -137,6 +138,6 @@ def local_response_normalization(
     work, space = widened_float(b, x), (0,) * (x.rank - 2)
     pad = ops.Pad((0, (size - 1) // 2, *space), (0, size // 2, *space))
     squares = b.apply(pad, work * work, b.constant(0, work.dtype))
-    total = reduce(b.add, (b.apply(ops.Slice(1, i, x.shape[1]), squares) for i in range(size)))
+    total = reduce(add, (b.apply(ops.Slice(1, i, x.shape[1]), squares) for i in range(size)))
     damping = b.elementwise(ops.Pow(), total * (alpha / size) + bias, beta)
     return b.cast(work / damping, x.dtype)

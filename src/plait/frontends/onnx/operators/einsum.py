@@ -102,7 +102,8 @@ def _multiply(b: Builder, x: _Factor, y: _Factor, needed: set[str]) -> _Factor:
     rows, columns = ([label for label in f.labels if label not in shared] for f in (x, y))
     labels = batch + rows + columns
     if not inner:
-        return _Factor(b.mul(*(f.grouped(b, *([n] for n in labels)) for f in (x, y))), labels)
+        alone = [[label] for label in labels]
+        return _Factor(x.grouped(b, *alone) * y.grouped(b, *alone), labels)
     depths = b.need.broadcast(*(tuple(map(f.size, inner)) for f in (x, y)))
     x, y = (_stretched(b, f, dict(zip(inner, depths, strict=True))) for f in (x, y))
     leading = [[label] for label in batch]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from functools import reduce
+from operator import add
 
 from plait import ops
 from plait.frontends.tflite.operation import Operation
@@ -72,7 +73,7 @@ def not_equal(op: Operation) -> Value:
 
 @plain("ADD_N")
 def add_n(op: Operation) -> Value:
-    return reduce(op.b.add, op.inputs)
+    return reduce(add, op.inputs)
 
 
 @plain("SQUARE")

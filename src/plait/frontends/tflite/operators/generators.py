@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from plait import ops
-from plait.frontends.common.positions import positions, positions_along
+from plait.frontends.common.positions import positions
 from plait.frontends.tflite.operation import Operation
 from plait.frontends.tflite.operators.shapes import require_one_scale
 from plait.frontends.tflite.registry import on_stored, plain
@@ -60,7 +60,7 @@ def one_hot(op: Operation) -> Value:
     b.need.kind("i", indices.type)
     b.need.at_most(0, depth, "expected a depth of at least {}, found {}")
     axis = b.need.axis(op.options.axis, indices.rank + 1)
-    classes = positions_along(b, depth, axis, indices.rank + 1)
+    classes = positions(b, depth, axis, indices.rank + 1)
     hot = b.apply(ops.Equal(), b.unsqueeze(b.cast(indices, I64), axis), classes)
     return b.where(hot, b.reshape(op.input(2), ()), b.reshape(op.input(3), ()))
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from plait import ops
-from plait.frontends.common.positions import positions_along, unwrapped
+from plait.frontends.common.positions import positions, unwrapped
 from plait.frontends.tflite.operation import Operation
 from plait.frontends.tflite.operators.generators import filled
 from plait.frontends.tflite.operators.shapes import require_one_scale
@@ -116,9 +116,7 @@ def dynamic_update_slice(op: Operation) -> Value:
         return update
     starts = b.minimum(b.maximum(b.cast(starts, I64), 0), b.extents(room))
     grid = (*update.shape[:depth], 1)
-    columns = (
-        b.apply(ops.Expand(grid), positions_along(b, grid[i], i, depth + 1)) for i in range(depth)
-    )
+    columns = (b.apply(ops.Expand(grid), positions(b, grid[i], i, depth + 1)) for i in range(depth))
     places = b.apply(ops.Concat(depth), *columns) + b.apply(ops.Slice(0, 0, depth), starts)
     return b.apply(ScatterND(), x, places, update)
 
@@ -158,7 +156,7 @@ def reverse_sequence(op: Operation) -> Value:
     b.need.that(time != batch, "its sequences lie along its batch axis")
     b.need.kind("i", lengths.type)
     lengths = b.reshape(b.cast(lengths, I64), (x.shape[batch], *[1] * (x.rank - batch - 1)))
-    steps = positions_along(b, x.shape[time], time, x.rank)
+    steps = positions(b, x.shape[time], time, x.rank)
     places = b.where(steps < lengths, lengths - 1 - steps, steps)
     return b.apply(GatherElements(time), x, b.apply(ops.Expand(x.shape), places))
 

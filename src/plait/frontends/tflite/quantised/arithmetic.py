@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from dataclasses import replace
 
 from plait.frontends.tflite.operation import Operation
@@ -44,7 +45,7 @@ def _shifted(op: Operation) -> list[Value] | None:
 @quantised("ADD", "SUB")
 def add(op: Operation) -> Value:
     b, result = op.b, Coding.of(op.result())
-    combine = b.add if op.type == "ADD" else b.sub
+    combine = operator.add if op.type == "ADD" else operator.sub
     if pair := _shifted(op):
         return result.stored(b, combine(pair[0], pair[1]), activation_range(op))
     x, y, step = _in_one_scale(op, 20 if result.dtype.itemsize == 1 else 15)

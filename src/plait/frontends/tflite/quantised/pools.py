@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 from functools import reduce
+from operator import add
 
 from plait import ops
 from plait.frontends.common.movement import to_nhwc
@@ -73,4 +74,4 @@ def _sums(b: Builder, x: Value, window: tuple[Sweep, ...], bits: int) -> Value:
         total = truncated(b, b.apply(pool, b.cast(digit, F32)) * count)
         return b.cast(total, I64) * (1 << place)
 
-    return reduce(b.add, map(of_digit, range(0, bits, width)))
+    return reduce(add, map(of_digit, range(0, bits, width)))

@@ -7,7 +7,7 @@ from functools import partial
 
 from plait import ops
 from plait.frontends.common.movement import expanded, pieces
-from plait.frontends.common.positions import is_negative, positions, positions_along
+from plait.frontends.common.positions import is_negative, positions
 from plait.frontends.torch.operators.operands import Scalar, as_result, axis_of, fixed, with_axis
 from plait.frontends.torch.registry import AtenCall, lowers
 from plait.ir import Dim, Value, dims
@@ -95,7 +95,7 @@ def _replaced(c: AtenCall, x: Value, part: ops.Slice, source: Value) -> Value:
         before = b.apply(ops.Slice(axis, 0, part.start), x)
         after = b.apply(ops.Slice(axis, end, x.shape[axis] - end), x)
         return _joined(c, [before, source, after], axis)
-    places = positions_along(b, part.count, axis, x.rank) * part.step + b.extents(part.start)
+    places = positions(b, part.count, axis, x.rank) * part.step + b.extents(part.start)
     return b.apply(ScatterElements(axis=axis), x, expanded(b, places, source.shape), source)
 
 
