@@ -50,7 +50,11 @@ class Ranking:
         return replace(self, quantised=quantised, scores=Scores.RAW if is_squashed else self.scores)
 
     def best(self, outputs: Mapping[str, object]) -> dict[str, Array]:
-        real = {spec.name: _dequantised(outputs[spec.name], spec) for spec in self.quantised}
+        real = {
+            spec.name: (output.astype(np.float64) - (spec.zero_point or 0)) * (spec.scale or 1)
+            for spec in self.quantised
+            if isinstance(output := outputs[spec.name], np.ndarray)
+        }
         values = self._class_scores({**outputs, **real}).astype(np.float64)
         # Ranked before they are squashed, which makes ties of large values.
         order = np.argsort(-values, axis=1, kind="stable")[:, : self.top]
@@ -102,12 +106,6 @@ def load_ranking(model: ModelFiles, top: int, named: Path | None, scores: Scores
     # A softmax of one number is always 1.
     usual = Scores.SIGMOID if len(labels) == 1 else None
     return Ranking(top, labels, scores or _PROBLEMS.get(config.get("problem_type", ""), usual))
-
-
-def _dequantised(output: object, spec: TensorSpec) -> object:
-    if not isinstance(output, np.ndarray):
-        return output
-    return (output.astype(np.float64) - (spec.zero_point or 0)) * (spec.scale or 1)
 
 
 def _spans_zero_to_one(spec: TensorSpec) -> bool:

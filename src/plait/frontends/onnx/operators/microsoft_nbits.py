@@ -69,7 +69,8 @@ def matmul_nbits(
         points = zero_points if floats else unpacked("zero_points", zero_points, blocks)
         centre = per_block("zero_points", points)
     levels = work.reshape(unpacked("B", packed, blocks * block_size), (N, blocks, block_size))
-    weights = work.mul(work.sub(levels, centre), per_block("scales", scales))
+    with work.active():
+        weights = (levels - centre) * per_block("scales", scales)
     weights = work.reshape(weights, (N, blocks * block_size))
     weights = weights if K % block_size == 0 else work.apply(ops.Slice(1, 0, K), weights)
     return biased(b, matmul(b, x, work.transpose_matrices(weights)), bias)
