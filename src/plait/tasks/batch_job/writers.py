@@ -39,9 +39,9 @@ def write_npz(tables: Iterable[Table], file: BinaryIO) -> None:
     content: Counter[str] = Counter()
     for table in tables:
         for name, column in table.columns().items():
-            for block in _blocks(column):
-                forms[name] = _grown(forms.get(name), block)
-                content[name] += block.nbytes
+            for x in _blocks(column):
+                forms[name] = _grown(forms[name], x) if name in forms else (x.dtype, x.shape)
+                content[name] += x.nbytes
     methods = {name: _compression(name, form, content[name]) for name, form in forms.items()}
 
     with zipfile.ZipFile(file, "w", compresslevel=1) as archive:
@@ -81,8 +81,8 @@ def _blocks(column: Column) -> Iterator[Array]:
     return iter([storable(column)])
 
 
-def _grown(form: Form | None, block: Array) -> Form:
-    dtype, (rows, *sizes) = form or (block.dtype, (0, *block.shape[1:]))
+def _grown(form: Form, block: Array) -> Form:
+    dtype, (rows, *sizes) = form
     largest = map(max, sizes, block.shape[1:])
     return np.promote_types(dtype, block.dtype), (rows + len(block), *largest)
 
