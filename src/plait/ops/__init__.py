@@ -1,7 +1,8 @@
 """The ops. Each one's meaning is defined here and nowhere else."""
 
+from plait.ops.attention import Attention
 from plait.ops.builder import Builder, contents
-from plait.ops.composites import Activation, Attention, Composite, Gelu, LayerNorm, Sigmoid, Softmax
+from plait.ops.composites import Activation, Composite, Gelu, LayerNorm, Sigmoid, Softmax
 from plait.ops.elementwise import (
     Abs,
     Add,

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
-from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial, reduce
 from typing import Any, ClassVar
 
-from plait.ir import BOOL, I32, Graph, Needs, Node, Op, TensorType, Value
+from plait.ir import Graph, Needs, Node, Op, TensorType, Value
 from plait.ops.builder import Builder
-from plait.ops.elementwise import And, Equal, Erf, IsNaN, Log1p
+from plait.ops.elementwise import Equal, Erf, Log1p
 from plait.ops.reduce import ReduceMax, ReduceMean, ReduceSum
 
 
@@ -112,40 +110,3 @@ class LayerNorm(Composite):
         if self.centred:
             x = x - b.apply(mean, x)
         return x / b.sqrt(b.apply(mean, x * x) + self.epsilon)
-
-
-@dataclass(frozen=True)
-class Attention(Composite):
-    """softmax(scale * q @ k.T) @ v, on [..., positions, features].
-
-    Further inputs change the scores, in order: a boolean one replaces them by `fill` where it is
-    false, and a float one is added. With `zero_nan`, weights that would be NaN (in a row that is
-    wholly masked with -inf, say) are zero.
-    """
-
-    scale: float
-    fill: float = -math.inf
-    zero_nan: bool = False
-
-    def decompose(self, b: Builder, q: Value, k: Value, v: Value, *masks: Value) -> Value:
-        scores = q @ b.transpose_matrices(k) * self.scale
-        for mask in masks:
-            boolean = mask.dtype.kind == "b"
-            scores = b.where(mask, scores, self.fill) if boolean else scores + mask
-        weights = b.apply(Softmax(scores.rank - 1), scores)
-        if self.zero_nan:
-            weights = b.where(b.apply(IsNaN(), weights), 0, weights)
-        return weights @ v
-
-
-def zero_blind_queries(b: Builder, y: Value, masks: Sequence[Value]) -> Value:
-    """Attention's result, with zeros for each query from which the masks hide every key.
-
-    `zero_nan` would do that too, but would also hide a NaN among the queries or keys.
-    """
-    visible = (
-        mask if mask.dtype == BOOL else ~b.elementwise(Equal(), mask, -math.inf) for mask in masks
-    )
-    seen = reduce(partial(b.apply, And()), visible)
-    most = b.apply(ReduceMax((seen.rank - 1,)), b.cast(seen, I32))
-    return b.where(most > 0, y, 0)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from functools import partial
 
-from plait.backends.cpu.dsl import Count, Expr, Index, Kernel, View
+from plait.backends.cpu.dsl import Expr, Index, Kernel, View
 from plait.backends.cpu.formula import Formula
 from plait.backends.cpu.kernels.approximations import decay, log1p
 from plait.backends.cpu.kernels.elementwise import Epilogue
@@ -15,8 +15,8 @@ from plait.ir import F32, F64, dims
 class _Sum:
     """The sum of a row's vectors: in float64, unless the row is known to be too short to drift."""
 
-    def __init__(self, k: Kernel, length: Index, plain: bool = False) -> None:
-        short = plain or (isinstance(length, int) and length <= 256 * k.lanes)
+    def __init__(self, k: Kernel, length: Index) -> None:
+        short = isinstance(length, int) and length <= 256 * k.lanes
         self._k, self._total = k, k.variable(k.splat(0, F32 if short else F64))
 
     def add(self, vector: Expr) -> None:
@@ -27,39 +27,28 @@ class _Sum:
         return self._k.across(self._total.value, Expr.__add__).astype(F32)
 
 
-def exponentiate(
-    k: Kernel, row: View, logits: Callable[[Index, Count], Expr], plain_sum: bool = False
-) -> Expr:
-    """Fill `row` with exp(logit - the largest logit), and give their sum: NaN if any is."""
-
-    def larger(a: Expr, b: Expr) -> Expr:
-        # This may drop a NaN, which reaches the sum all the same.
-        return k.select(a > b, a, b)
-
-    (length,) = row.extents
-    largest = k.variable(k.splat(-math.inf))
-    for i, count in k.vectors(length):
-        vector = logits(i, count)
-        row.store(i, value=vector, count=count)
-        largest.value = larger(k.padded(vector, count, -math.inf), largest.value)
-    peak, total = k.splat(k.across(largest.value, larger)), _Sum(k, length, plain_sum)
-    for i, count in k.vectors(length):
-        vector = decay(k, row.vector(i, count=count) - peak)
-        row.store(i, value=vector, count=count)
-        total.add(k.padded(vector, count, 0))
-    return total.result()
+def larger(k: Kernel, a: Expr, b: Expr) -> Expr:
+    """For a softmax's peak. It may drop a NaN, which reaches the sum all the same."""
+    return k.select(a > b, a, b)
 
 
 def softmax(k: Kernel, out: View, x: View) -> None:
     """Along the last axis."""
-
-    def normalise(row: View, logits: View) -> None:
-        scale = 1 / exponentiate(k, row, lambda i, count: logits.vector(i, count=count))
-        for i, count in k.vectors(row.shape[0]):
+    length = out.shape[-1]
+    for index in k.work(*out.shape[:-1], cycles=60 + length, flops=out.shape):
+        row, logits = out.at(*index), x.at(*index)
+        largest = k.variable(k.splat(-math.inf))
+        for i, count in k.vectors(length):
+            vector = k.padded(logits.vector(i, count=count), count, -math.inf)
+            largest.value = larger(k, vector, largest.value)
+        peak, total = k.splat(k.across(largest.value, partial(larger, k))), _Sum(k, length)
+        for i, count in k.vectors(length):
+            vector = decay(k, logits.vector(i, count=count) - peak)
+            row.store(i, value=vector, count=count)
+            total.add(k.padded(vector, count, 0))
+        scale = 1 / total.result()
+        for i, count in k.vectors(length):
             row.store(i, value=row.vector(i, count=count) * scale, count=count)
-
-    for index in k.work(*out.shape[:-1], cycles=60 + out.shape[-1], flops=out.shape):
-        normalise(out.at(*index), x.at(*index))
 
 
 def log_softmax(k: Kernel, out: View, x: View) -> None:

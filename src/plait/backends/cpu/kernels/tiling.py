@@ -10,6 +10,8 @@ from plait.ir import Dim, dims
 _FLOAT = 4
 # Divisible by the height of every tile.
 QUERY_BLOCK = 24
+# A block's scores stay in L1. A run's queries share each packing of its keys, and stay in L2.
+KEY_BLOCK, _QUERY_RUN = 256, 16 * QUERY_BLOCK
 # What a tile this many vectors wide costs per multiply-add. Narrow ones load more.
 _PRICE = {1: 1.3, 2: 1.04, 3: 1.02, 4: 1.0}
 
@@ -94,8 +96,9 @@ def panels_per_item(panels: int, blocks: int, threads: int) -> int:
 
 
 def queries_per_item(queries: int, heads: int, threads: int) -> int:
-    """Each item packs its head's keys and values, so a head is split only to occupy the threads."""
+    """Each item packs keys and values anew, so a short head is split only to occupy threads."""
     parts = 1 if heads % threads == 0 or heads >= 8 * threads else threads
+    parts = max(parts, -(-queries // _QUERY_RUN))
     return max(-(-queries // (parts * QUERY_BLOCK)), 1) * QUERY_BLOCK
 
 

@@ -43,7 +43,7 @@ def layer_norm(site: Site, op: ops.LayerNorm, x: Tensor) -> Tensor:
 
 @lowers(ops.Attention, refusal=float32_only)
 def attend(
-    site: Site, op: ops.Attention, q: Tensor, keys: Tensor, values: Tensor, *masks: Tensor
+    site: Site, op: ops.Attention, q: Tensor, keys: Tensor, values: Tensor, *limits: Tensor
 ) -> Tensor:
     s, shape = site.s, site.value.shape
     q = q.broadcast(shape[:-1] + q.shape[-1:])
@@ -51,13 +51,14 @@ def attend(
     out = s.new(F32, shape, innermost(q.order, len(shape) - 1))
     *heads, query_count, value_size = out.shape
     key_count, key_size = values.shape[-2], keys.shape[-1]
+    widths = [1 if op.bounded and i < 2 else key_count for i in range(len(limits))]
     s.add(
         attention.attention,
         out,
         q.resized(-1, key_size),
         keys.broadcast((*heads, key_count, key_size)),
         values.broadcast((*heads, key_count, value_size)),
-        *(mask.broadcast((*heads, query_count, key_count)) for mask in masks),
+        *(x.broadcast((*heads, query_count, n)) for x, n in zip(limits, widths, strict=True)),
         op=op,
     )
     return out

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from plait import passes
+from plait import ops, passes
 from plait.backends.cuda.rewrites import float16, layers, lowering
 from plait.ir import Graph, show
 from plait.ir.printer import dump, dumping
@@ -23,7 +23,8 @@ _TIDYING = (
 
 
 def rewritten(cluster: Graph, precision: str) -> Graph:
-    graph = passes.with_norms_absorbed(cluster)
+    graph = decompose(cluster, keep=lambda x: not isinstance(x.op, ops.Attention) or x.op.is_plain)
+    graph = passes.with_norms_absorbed(graph)
     graph = rewrite(graph, (float16.hiding_rows(precision), *_TIDYING))
     # Before composites are decomposed, since the products inside them must stay float32.
     graph = rewrite(graph, (*float16.rules(precision), *_TIDYING))

@@ -53,6 +53,8 @@ def refusal(node: Node) -> str | None:
 
 def runs_whole(node: Node) -> bool:
     """Whether a composite stays whole. It adds a zero point before it rounds a tie to even."""
+    if isinstance(node.op, ops.Attention):
+        return node.op.is_plain  # The bounds are integers, whose range must be checked.
     if not isinstance(node.op, Quantise):
         return True
     zero = node.inputs[2].data

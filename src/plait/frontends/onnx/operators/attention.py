@@ -61,12 +61,12 @@ def attention(
     if key_counts:
         b.need.kind("i", key_counts.type)
         key_counts = b.cast(shaped(b, "nonpad_kv_seqlen", key_counts, batch), I64)
-        masks.append(heads.leading(b, key_counts, keys))
         start = key_counts - b.extents(queries)
     after = 0 if is_causal else right_window_size
-    masks += heads.band(b, heads.positions_from(b, start, queries), keys, left_window_size, after)
+    positions = heads.positions_from(b, start, queries)
+    bounds = heads.band(b, positions, keys, left_window_size, after, key_counts)
     may_see_nothing = bool(mask or key_counts or left_window_size >= 0)
-    y = heads.attend(b, q, k, v, masks, scale, softcap, may_see_nothing=may_see_nothing)
+    y = heads.attend(b, q, k, v, bounds, masks, scale, softcap, may_see_nothing=may_see_nothing)
     return heads.merge_heads(b, y) if flat else y, k, v
 
 

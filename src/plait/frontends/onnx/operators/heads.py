@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import reduce
 
 from plait import ops
 from plait.frontends.common.attention import grouped_heads, scaled_queries
-from plait.frontends.common.movement import pieces, stack
 from plait.frontends.onnx.operators.operands import quotient, shaped
-from plait.ir import F32, Dim, Value
+from plait.ir import BOOL, F32, I64, Dim, Value
 from plait.ops import Builder
-from plait.ops.composites import zero_blind_queries
+from plait.ops.attention import zero_blind_queries
+
+# A wider window hides nothing, and might overflow.
+_ANY_LENGTH = 2**56
 
 
 def split_heads(b: Builder, name: str, x: Value, heads: Dim) -> Value:
@@ -31,13 +34,20 @@ def positions_from(b: Builder, start: Value | Dim, count: Dim) -> Value:
     return b.reshape(start, (start.type.size, 1)) + b.apply(ops.Iota(count))
 
 
-def band(b: Builder, positions: Value, keys: Dim, before: int, after: int) -> list[Value]:
-    """The mask, if any, that lets queries see so many keys on each side. -1 is no limit."""
-    rows, queries = positions.shape
-    ahead = b.apply(ops.Iota(keys)) - b.reshape(positions, (rows, 1, queries, 1))
-    sides = [-before <= ahead] if before >= 0 else []
-    sides += [ahead <= after] if after >= 0 else []
-    return [b.apply(ops.And(), *sides)] if len(sides) == 2 else sides
+def band(
+    b: Builder, positions: Value, keys: Dim, before: int, after: int, counts: Value | None = None
+) -> list[Value]:
+    """Attention's bounds, if it needs any, for queries that see so many keys on each side.
+
+    -1 is no limit. Each row of the batch has only its first `counts` keys.
+    """
+    if before < 0 and after < 0 and not counts:
+        return []
+    at = b.unsqueeze(positions, 1, 3)
+    ends = [at + (min(after, _ANY_LENGTH) + 1)] if after >= 0 else []
+    ends += [b.unsqueeze(counts, 1, 2, 3)] if counts else []
+    first = at - min(before, _ANY_LENGTH) if before >= 0 else b.constant(0, I64)
+    return [first, reduce(b.minimum, ends) if ends else b.extents(keys)]
 
 
 def leading(b: Builder, counts: Value, keys: Dim) -> Value:
@@ -51,13 +61,14 @@ def attend(
     q: Value,
     k: Value,
     v: Value,
+    bounds: Sequence[Value],
     masks: Sequence[Value],
     scale: float | None,
     softcap: float = 0,
     *,
     may_see_nothing: bool = False,
 ) -> Value:
-    """Masks are as `ops.Attention` takes them, and a query that sees no key gives zeros."""
+    """Bounds and masks are those of `ops.Attention`. A query that sees no key gives zeros."""
     b.need.kind("f", q.type, k.type)
     b.need.kind("f", v.type)
     batch, heads, queries, features = q.shape
@@ -68,7 +79,6 @@ def attend(
     dtype, work = q.dtype, q.dtype if q.dtype.itemsize >= 4 else F32
 
     def grouped(x: Value, outer: Dim, inner: Dim) -> Value:
-        x = x if x.dtype.kind == "b" else b.cast(x, work)
         return x if share == 1 else grouped_heads(b, x, outer, inner)
 
     def fitted(mask: Value) -> Value:
@@ -81,37 +91,19 @@ def attend(
         mask = b.reshape(b.apply(ops.Expand(tuple(shape)), mask), shape)
         return grouped(mask, *((1, 1) if shape[1] == 1 else (groups, share)))
 
+    q, k, v, *masks = (x if x.dtype == BOOL else b.cast(x, work) for x in (q, k, v, *masks))
     q, k, v = grouped(q, groups, share), grouped(k, groups, 1), grouped(v, groups, 1)
     q, scale = scaled_queries(b, q, scale)
-    op, masks = ops.Attention(scale), [fitted(mask) for mask in masks]
-    y = _capped(b, op, softcap, q, k, v, *masks) if softcap > 0 else b.apply(op, q, k, v, *masks)
-    if may_see_nothing:
-        y = zero_blind_queries(b, y, masks)
+    op = ops.Attention(scale, zero_blind=may_see_nothing, bounded=bool(bounds))
+    limits = [fitted(each) for each in (*bounds, *masks)]
+    y = _capped(b, op, softcap, q, k, v, *limits) if softcap > 0 else b.apply(op, q, k, v, *limits)
     return b.cast(b.reshape(y, (batch, heads, queries, v.shape[-1])), dtype)
 
 
 def _capped(
-    b: Builder, op: ops.Attention, cap: float, q: Value, k: Value, v: Value, *masks: Value
+    b: Builder, op: ops.Attention, cap: float, q: Value, k: Value, v: Value, *limits: Value
 ) -> Value:
-    scores = q @ b.transpose_matrices(k)
-    scores = b.apply(ops.Tanh(), scores * (op.scale / cap)) * cap
-    for mask in masks:
-        boolean = mask.dtype.kind == "b"
-        scores = b.where(mask, scores, op.fill) if boolean else scores + mask
-    return b.apply(ops.Softmax(scores.rank - 1), scores) @ v
-
-
-def rotate(b: Builder, x: Value, cos: Value, sin: Value, interleaved: bool) -> Value:
-    """Turn pairs of the leading features by angles of the shape [batch or 1, positions, pairs]."""
-    rows, positions, pairs = cos.shape
-    cos, sin = (b.reshape(table, (rows, 1, positions, pairs)) for table in (cos, sin))
-    b.need.at_most(2 * pairs, x.shape[3], "cannot rotate {} features in heads of {}")
-    turned, rest = pieces(b, x, [2 * pairs, x.shape[3] - 2 * pairs])
-    if interleaved:
-        real, imaginary = (b.apply(ops.Slice(3, start, pairs, 2), turned) for start in (0, 1))
-    else:
-        real, imaginary = pieces(b, turned, [pairs] * 2)
-    parts = [real * cos - imaginary * sin, real * sin + imaginary * cos]
-    if interleaved:
-        parts = [b.reshape(stack(b, parts, 4), turned.shape)]
-    return b.apply(ops.Concat(3), *parts, *([] if rest.shape[3] == 0 else [rest]))
+    scores = b.apply(ops.Tanh(), q @ b.transpose_matrices(k) * (op.scale / cap)) * cap
+    masks = op.dense_masks(b, k, limits)
+    y = op.weights(b, scores, masks) @ v
+    return zero_blind_queries(b, y, masks) if op.zero_blind else y

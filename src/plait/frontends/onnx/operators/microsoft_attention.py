@@ -126,9 +126,9 @@ def _attend(
     if bias:
         b.need.kind("f", q.type, bias.type)
         masks.append(shaped(b, "attention_bias", bias, None, None, queries, keys))
-    if causal:
-        masks += heads.band(b, heads.positions_from(b, keys - queries, queries), keys, -1, 0)
-    return heads.merge_heads(b, heads.attend(b, q, k, v, masks, scale or None))
+    positions = heads.positions_from(b, keys - queries, queries)
+    bounds = heads.band(b, positions, keys, -1, 0) if causal else []
+    return heads.merge_heads(b, heads.attend(b, q, k, v, bounds, masks, scale or None))
 
 
 def _visible(b: Builder, mask: Value, batch: Dim, queries: Dim, keys: Dim) -> Value:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from plait import ops
+from plait.frontends.common.attention import rotate
 from plait.frontends.common.movement import pieces
 from plait.frontends.onnx.operators import heads, kv_cache
 from plait.frontends.onnx.operators.operands import below, quotient, rows_of, shaped
@@ -47,7 +48,7 @@ def rotary_embedding(
     else:
         positions = shaped(b, "position_ids", position_ids, batch, length)
     angles = rows_of(b, cos, positions), rows_of(b, sin, positions)
-    y = heads.rotate(b, x, *angles, bool(interleaved))
+    y = rotate(b, x, *angles, bool(interleaved))
     return heads.merge_heads(b, y) if flat else y
 
 
@@ -120,20 +121,22 @@ def group_query_attention(
             _rotary_positions(b, position_ids, batch, length, total) if position_ids else positions
         )
         cos, sin = (rows_of(b, table, turns) for table in _tables(b, cos, sin))
-        q, k = (heads.rotate(b, x, cos, sin, bool(rotary_interleaved)) for x in (q, k))
+        q, k = (rotate(b, x, cos, sin, bool(rotary_interleaved)) for x in (q, k))
     k, v = kv_cache.append(b, kv_cache.with_blank(b, k), kv_cache.with_blank(b, v), past_k, past_v)
     k, v = (kv_cache.compacted(b, x, starts, held, capacity) for x in (k, v))
 
-    masks = heads.band(b, positions, capacity, max(local_window_size - 1, -1), 0)
-    masks = [b.apply(ops.And(), *masks, heads.leading(b, ends, capacity))]
+    bounds = heads.band(b, positions, capacity, max(local_window_size - 1, -1), 0, ends)
+    masks = []
     if attention_bias:
         b.need.kind("f", q.type, attention_bias.type)
         bias = shaped(b, "attention_bias", attention_bias, None, None, length, total)
         pad = ops.Pad((0, 0, 0, 0), (0, 0, 0, capacity - total))
-        masks.insert(0, b.apply(pad, bias, b.constant(0, bias.dtype)))
+        masks.append(b.apply(pad, bias, b.constant(0, bias.dtype)))
     # A bias may hide every key, and so may the window of a query in a prompt's padding.
     may_see_nothing = bool(attention_bias) or local_window_size > 0
-    y = heads.attend(b, q, k, v, masks, scale or None, softcap, may_see_nothing=may_see_nothing)
+    y = heads.attend(
+        b, q, k, v, bounds, masks, scale or None, softcap, may_see_nothing=may_see_nothing
+    )
     return heads.merge_heads(b, y), k, v
 
 

@@ -8,9 +8,8 @@ from plait.frontends.common.movement import expanded
 from plait.frontends.common.positions import positions
 from plait.frontends.torch.operators.operands import Scalar, decline_if, scaled, working
 from plait.frontends.torch.registry import AtenCall, lowers
-from plait.ir import BOOL, Value
+from plait.ir import BOOL, I64, Value
 from plait.ops import Builder
-from plait.ops.composites import zero_blind_queries
 
 
 @lowers("mm.default", "bmm.default")
@@ -65,20 +64,18 @@ def attention(
     decline_if(dropout_p, "its dropout is random")
     b = c.b
     q, k, v = (working(c, each) for each in (q, k, v))
-    masks = []
-    if attn_mask:
-        mask = attn_mask if attn_mask.dtype == BOOL else b.cast(attn_mask, q.dtype)
-        masks.append(b.reshape(mask, (1,) * (q.rank - mask.rank) + mask.shape))
+    limits: list[Value] = []
     if is_causal:
-        keys, queries = positions(b, k.shape[-2]), positions(b, q.shape[-2], 0, 2)
-        masks.append(keys <= queries)
+        limits += b.constant(0, I64), positions(b, q.shape[-2], 0, 2) + 1
+    if attn_mask:
+        limits.append(attn_mask if attn_mask.dtype == BOOL else b.cast(attn_mask, q.dtype))
+    limits = [b.reshape(x, (1,) * (q.rank - x.rank) + x.shape) for x in limits]
     q, scale = scaled_queries(b, q, scale)
     if enable_gqa and not q.shape[-3] == k.shape[-3] == v.shape[-3]:
         decline_if(k.shape[-3] != v.shape[-3], "its keys and values differ in their heads")
-        q, k, v, *masks = (_grouped(b, each, k) for each in (q, k, v, *masks))
-    y = b.apply(ops.Attention(scale), q, k, v, *masks)
-    if attn_mask:
-        y = zero_blind_queries(b, y, masks)
+        q, k, v, *limits = (_grouped(b, each, k) for each in (q, k, v, *limits))
+    op = ops.Attention(scale, zero_blind=bool(attn_mask), bounded=is_causal)
+    y = b.apply(op, q, k, v, *limits)
     return c.operand(b.reshape(y, c.shape))
 
 
