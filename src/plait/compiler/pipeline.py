@@ -82,7 +82,9 @@ def compile_module(module: Module, options: Options, *, optimise: bool = True) -
 def _batching(module: Module, options: Options) -> Batching | str:
     axes = options.batch_axes
     if not module.state:
-        return infer_batching(module) if axes is None else given_batching(module, axes)
+        if axes is not None:
+            return given_batching(module, axes)
+        return module.batching or infer_batching(module)
     reason = "the model keeps state between calls, which shards cannot share"
     if axes is not None:
         raise InputError(f"batch_axes cannot be used, since {reason}")

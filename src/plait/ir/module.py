@@ -32,3 +32,4 @@ class Module:
     # The first values of what it keeps between calls. The graph takes them after its named inputs,
     # and gives their successors after its named outputs.
     state: tuple[Array, ...] = ()
+    batching: Batching | None = None  # If it is known without a proof.

@@ -13,15 +13,16 @@ import logging
 import re
 import uuid
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from http import HTTPStatus
 from pathlib import Path, PurePosixPath
 from urllib.parse import quote, unquote
 
-from plait.loading.digest import data_locations
+from plait.frontends.formats import format_of
+from plait.frontends.weights.safetensors import USUAL_NAMES
+from plait.loading.repository import DEFAULT_FILES, model_file, native_weights, weights_file
 from plait.support.errors import ModelError
 
-DEFAULT_FILE = "onnx/model.onnx"
 # Seconds to wait for the listing: briefly, where an earlier download can serve instead.
 TIMEOUT, TIMEOUT_WHEN_CACHED = 30.0, 2.0
 
@@ -85,6 +86,10 @@ class HubModel:
     file: str
     snapshot: Snapshot
 
+    @property
+    def address(self) -> str:
+        return str(Address(self.snapshot.repo, self.snapshot.commit, self.file))
+
     def side_file(self, name: str) -> Path | None:
         """The nearest file of this name, beside the model or above it in the repository."""
         for folder in PurePosixPath(self.file).parents:
@@ -100,24 +105,23 @@ def parse_address(text: str) -> Address:
     return Address(match["repo"], unquote(match["revision"] or "main"), match["file"] or None)
 
 
-def open_model(text: str) -> HubModel:
-    """The model in the hub's cache, with its external data beside it."""
-    from huggingface_hub import try_to_load_from_cache
-
+def open_model(text: str, prefers_weights: bool = False) -> HubModel:
+    """The model in the hub's cache, with its external data or its shards beside it."""
     address = parse_address(text)
     snapshot = _snapshot(address)
-    file = _model_file(address, snapshot.files)
-    if not snapshot.outage and not try_to_load_from_cache(
-        address.repo, file, revision=snapshot.commit
-    ):
+    file = prefers_weights and _native_file(address, snapshot)
+    file = file or _model_file(address, snapshot.files)
+    if not snapshot.outage and not _cached(address.repo, file, snapshot.commit):
         # By name, so that the cache records the branch: it prunes commits that nothing names.
         snapshot.fetch(file, address.revision)
-    path = snapshot.fetch(file)
-    for location in data_locations(path):
-        data = str(PurePosixPath(file).parent / location)
-        if not snapshot.outage and data not in snapshot.files:
-            raise ModelError(f"{address} keeps its weights in {data!r}, which the repository lacks")
-        snapshot.fetch(data)
+    kind = format_of(path := snapshot.fetch(file))
+    needed = [
+        str(PurePosixPath(file).parent / n) for n in (*kind.side_files, *kind.data_files(path))
+    ]
+    if not snapshot.outage and (lacking := [name for name in needed if name not in snapshot.files]):
+        raise ModelError(f"{address} needs {lacking[0]!r}, which the repository lacks")
+    for name in needed:
+        snapshot.fetch(name)
     # Only now, so that a download that breaks off leaves the earlier commit usable offline.
     if not snapshot.outage:
         _remember(address, snapshot)
@@ -168,20 +172,22 @@ def _reason(error: BaseException) -> str:
 
 
 def _model_file(address: Address, files: tuple[str, ...]) -> str:
-    if (wanted := address.file or DEFAULT_FILE) in files:
-        return wanted
-    models = sorted(file for file in files if file.lower().endswith((".onnx", ".tflite", ".pt2")))
-    # Reading a .pt2 file can run code, so it is taken only by name.
-    inert = [file for file in models if not file.lower().endswith(".pt2")]
-    preferred = [file for file in inert if file.lower().endswith(".onnx")] or inert
-    if not address.file and len(preferred) == 1:
-        return preferred[0]
-    repository = Address(address.repo, address.revision, None)
-    if not models:
-        lacking = repr(wanted) if address.file else ".onnx file, and no .tflite or .pt2 file"
-        raise ModelError(f"{repository} has no {lacking}")
-    listing = "".join(f"\n  {repository}/{file}" for file in models)
-    raise ModelError(f"{repository} has no {wanted!r}; name one of its models:{listing}")
+    return model_file(str(replace(address, file=None)), files, address.file)
+
+
+def _native_file(address: Address, snapshot: Snapshot) -> str | None:
+    """Offline, a download of the repository's export serves in place of its weights."""
+    weights = None if address.file else weights_file(snapshot.files)
+    if not weights or (snapshot.outage and not _cached(address.repo, weights, snapshot.commit)):
+        return None
+    return native_weights(snapshot.files, snapshot.fetch)
+
+
+def _cached(repo: str, file: str, revision: str) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache
+
+    path = try_to_load_from_cache(repo, file, revision=revision)
+    return Path(path) if isinstance(path, str) else None
 
 
 def _record(address: Address) -> Path:
@@ -202,26 +208,24 @@ def _remember(address: Address, snapshot: Snapshot) -> None:
 
 
 def _remembered(address: Address) -> Snapshot | None:
-    from huggingface_hub import try_to_load_from_cache
-
     try:
         record = json.loads(_record(address).read_text())
         snapshot = Snapshot(address.repo, record["commit"], tuple(record["files"]))
     except (OSError, ValueError, KeyError):
         return None
-    file = _model_file(address, snapshot.files)
-    path = try_to_load_from_cache(address.repo, file, revision=snapshot.commit)
-    return snapshot if isinstance(path, str) else None
+    models = [
+        _model_file(address, snapshot.files),
+        not address.file and weights_file(snapshot.files),
+    ]
+    is_there = any(file and _cached(address.repo, file, snapshot.commit) for file in models)
+    return snapshot if is_there else None
 
 
 def _found_in_cache(address: Address) -> Snapshot | None:
     """What another program downloaded. Its only model need not be the repository's only one."""
-    from huggingface_hub import try_to_load_from_cache
-
-    file = address.file or DEFAULT_FILE
-    path = try_to_load_from_cache(address.repo, file, revision=address.revision)
-    if not isinstance(path, str):
-        return None
-    root = Path(path).parents[len(PurePosixPath(file).parts) - 1]
-    files = tuple(found.relative_to(root).as_posix() for found in root.rglob("*"))
-    return Snapshot(address.repo, root.name, files)
+    for file in [address.file] if address.file else [DEFAULT_FILES[0], *USUAL_NAMES]:
+        if path := _cached(address.repo, file, address.revision):
+            root = path.parents[len(PurePosixPath(file).parts) - 1]
+            files = tuple(found.relative_to(root).as_posix() for found in root.rglob("*"))
+            return Snapshot(address.repo, root.name, files)
+    return None

@@ -14,6 +14,7 @@ from typing import Any, Protocol
 from plait.frontends import is_address
 from plait.loading import hub
 from plait.loading.model_source import ModelSource
+from plait.loading.repository import model_in
 from plait.support.errors import ModelError
 from plait.support.options import Options
 
@@ -51,15 +52,17 @@ class Subfolder:
         return self.model.side_file(str(PurePosixPath(self.name, name)))
 
 
-def locate(source: str) -> ModelFiles:
-    return hub.open_model(source) if is_address(source) else LocalModel(Path(source))
+def locate(source: str | os.PathLike[str], prefers_weights: bool = False) -> ModelFiles:
+    """With `prefers_weights`, safetensors of an architecture that Plait has go before exports."""
+    if is_address(source):
+        return hub.open_model(str(source), prefers_weights)
+    return LocalModel(model_in(Path(source), prefers_weights))
 
 
-def origin_of(source: str, files: ModelFiles, options: Options) -> ModelSource:
-    """It keeps a hub address, from which another machine can fetch the model."""
-    return replace(
-        ModelSource.of(files.path, options), address=source if is_address(source) else None
-    )
+def origin_of(files: ModelFiles, options: Options) -> ModelSource:
+    """It keeps a hub address, from which another machine can fetch the same file."""
+    origin = ModelSource.of(files.path, options)
+    return replace(origin, address=files.address) if isinstance(files, hub.HubModel) else origin
 
 
 def find_file(places: Iterable[Place], name: str) -> Path | None:

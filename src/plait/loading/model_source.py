@@ -15,6 +15,7 @@ from plait.frontends.torch.frozen import Frozen
 from plait.ir import Array, Module
 from plait.loading.compile_cache import Obtained, obtain
 from plait.loading.digest import Identity, identify
+from plait.loading.repository import model_in
 from plait.support.errors import InputError, ModelError, closest, reporting_memory
 from plait.support.options import Options
 from plait.support.permissions import is_public
@@ -113,7 +114,7 @@ def _kept(source: Any, options: Options) -> Any:
         return source
     if isinstance(source, str | os.PathLike):
         # Links stay unresolved: external data lies beside the link.
-        return rereadable(Path(source).absolute())
+        return rereadable(model_in(Path(source)).absolute())
     if is_exported(source):
         return Frozen.of(source, options.pin)
 

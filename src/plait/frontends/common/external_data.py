@@ -1,11 +1,30 @@
-"""Which files a model may read its external data from."""
+"""Which files a model names as its external data, and which it may read."""
 
 from __future__ import annotations
 
+import mmap
 import os
 from pathlib import Path
 
 from plait.support.errors import ModelError
+
+# How protobuf spells the key that every tensor with external data has.
+_LOCATION_KEY = b"\x0a\x08location"
+
+
+def onnx_locations(path: Path) -> list[str]:
+    """The files of an ONNX model's external data, relative to its folder."""
+    # A search for the key spares a model that holds its own weights a second parse.
+    if not path.stat().st_size:
+        return []
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        if content.find(_LOCATION_KEY) < 0:
+            return []
+
+    from plait.frontends.onnx import files
+
+    tensors = files.tensors_in(files.read_model(path))
+    return sorted({files.external_location(t) for t in tensors if t.data_location == t.EXTERNAL})
 
 
 def data_file(folder: Path, location: str) -> Path:

@@ -1,0 +1,1 @@
+"""Files that hold weights alone, whose graph comes from `architectures`."""
