@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
+import pickle
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -26,9 +28,19 @@ if TYPE_CHECKING:
 __all__ = ["infer"]
 
 
+@runtime_checkable
+class TaskStage(Protocol):
+    """What `stage` of a task in `plait.tasks` gives."""
+
+    @property
+    def columns(self) -> tuple[str, ...]: ...
+
+    def results(self, batch: Mapping[str, Any]) -> dict[str, Any]: ...
+
+
 def infer(
     dataset: Dataset,
-    model: Model | str | os.PathLike[str] | bytes | onnx.ModelProto,
+    model: Model | TaskStage | str | os.PathLike[str] | bytes | onnx.ModelProto,
     *,
     batch_size: int = 128,
     actors: int | None = None,
@@ -39,7 +51,8 @@ def infer(
 
     Args:
         dataset: It has a column named after each input.
-        model: A `Model`, or a source for `plait.load`. Each actor loads it once.
+        model: A `Model`, or a source for `plait.load`. Each actor loads it once. Or a task's
+            `stage`, whose results are added to all the columns.
         batch_size: The most rows in one call of the model.
         actors: By default, Ray adds actors while there is work for them and there are free CPUs.
         cores: The CPUs that each actor asks Ray for, which become its model's `threads`.
@@ -53,9 +66,13 @@ def infer(
 
     pool = ActorPoolStrategy(size=None if actors is None else whole("actors", actors))
     batch_size, cores = whole("batch_size", batch_size), whole("cores", cores)
+    is_task = isinstance(model, TaskStage)
+    if is_task and options:
+        raise InputError(f"the task is already loaded: give {sorted(options)} to its constructor")
+    cargo = pickle.dumps(model) if is_task else _Parcel.of(_origin(model, options))
     results: Dataset = dataset.map_batches(
-        _Inference,
-        fn_constructor_args=(_Parcel.of(_origin(model, options)),),
+        _TaskInference if is_task else _Inference,
+        fn_constructor_args=(cargo,),
         batch_size=batch_size,
         batch_format="pyarrow",  # NumPy would change the types of the columns that pass through.
         compute=pool,
@@ -164,12 +181,7 @@ class _Inference:
         return model
 
     def __call__(self, batch: pa.Table) -> pa.Table:
-        from ray.data import DataContext
-        from ray.data.block import BlockAccessor
-
-        # Otherwise `except PlaitError` would not catch what this raises. Each task brings a copy
-        # of the context, so the caller's own is left alone.
-        DataContext.get_current().raise_original_map_exception = True
+        _raise_original_errors()
         feeds = {
             spec.name: _feed(batch, spec.name)
             for spec in self._model.inputs
@@ -178,19 +190,53 @@ class _Inference:
         kept = [name for name in batch.column_names if name not in feeds]
         outputs = self._model.run(feeds)
         for name, output in outputs.items():
-            if name in kept:
-                raise InputError(f"output {name!r} would overwrite a column: rename or drop that")
             shape = (len(output),) if isinstance(output, list) else np.shape(output)
             if shape[:1] != (len(batch),):
                 raise UnsupportedError(
                     f"output {name!r} must have a row for each input row, "
                     f"but has the shape {shape} for {len(batch)} rows"
                 )
-        columns = BlockAccessor.for_block(BlockAccessor.batch_to_block(outputs)).to_arrow()
-        table = batch.select(kept)
-        for name in outputs:
-            table = table.append_column(name, columns[name])
-        return table
+        return _with_columns(batch.select(kept), outputs)
+
+
+class _TaskInference:
+    """The stage comes pickled, since it loads its model as it is unpickled."""
+
+    def __init__(self, pickled: bytes) -> None:
+        _keep_to_assigned_cores()
+        self._pickled = pickled
+
+    @cached_property
+    def _stage(self) -> TaskStage:
+        stage: TaskStage = pickle.loads(self._pickled)
+        return stage
+
+    def __call__(self, batch: pa.Table) -> pa.Table:
+        from ray.data.block import BlockAccessor
+
+        _raise_original_errors()
+        read, block = self._stage.columns, BlockAccessor.for_block(batch)
+        columns = {name: name in read and block.to_numpy(name) for name in batch.column_names}
+        return _with_columns(batch, self._stage.results(columns))
+
+
+def _raise_original_errors() -> None:
+    """Otherwise `except PlaitError` would not catch what an actor raises."""
+    from ray.data import DataContext
+
+    # Each call brings a copy of the context, so the caller's own is left alone.
+    DataContext.get_current().raise_original_map_exception = True
+
+
+def _with_columns(table: pa.Table, outputs: Mapping[str, Any]) -> pa.Table:
+    from ray.data.block import BlockAccessor
+
+    columns = BlockAccessor.for_block(BlockAccessor.batch_to_block(dict(outputs))).to_arrow()
+    for name in outputs:
+        if name in table.column_names:
+            raise InputError(f"output {name!r} would overwrite a column: rename or drop that")
+        table = table.append_column(name, columns[name])
+    return table
 
 
 def _check_rows_come_first(model: Model) -> None:

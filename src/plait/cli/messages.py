@@ -8,10 +8,11 @@ import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from plait.support.errors import PlaitError
 from plait.support.text_tables import printable_lines
+from plait.tasks.reporting import progress_bar
 
 # Seconds between two lines of progress in a log, where a bar cannot be redrawn.
 LOG_INTERVAL = 10.0
@@ -50,21 +51,10 @@ def plain_messages() -> Iterator[None]:
             sys.exit(1)
 
 
-@contextmanager
-def progress(total: int | None, unit: str) -> Iterator[Callable[[int], None]]:
+def progress(total: int | None, unit: str) -> AbstractContextManager[Callable[[int], None]]:
     """Gives a function to call with the number of units that were just finished."""
-    if not sys.stderr.isatty():
-        yield _logged(total, unit)
-        return
-
-    from rich.console import Console
-    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
-
-    columns = (BarColumn(), MofNCompleteColumn(), unit, TimeRemainingColumn())
-    console = Console(stderr=True)
-    with Progress(*columns, console=console, transient=True, refresh_per_second=2) as bar:
-        task = bar.add_task(unit, total=total)
-        yield lambda count: bar.advance(task, count)
+    is_terminal = sys.stderr.isatty()
+    return progress_bar(total, unit, True) if is_terminal else nullcontext(_logged(total, unit))
 
 
 def _logged(total: int | None, unit: str) -> Callable[[int], None]:

@@ -22,8 +22,10 @@ from plait.tasks.batch_job.readers import Reader
 from plait.tasks.batch_job.request import Request
 from plait.tasks.batch_job.stream import run_here, run_on_ray
 from plait.tasks.images.preprocessing import Resample
+from plait.tasks.postprocessing.entities import Aggregation
 from plait.tasks.postprocessing.pooling import Pool
 from plait.tasks.postprocessing.top_k import Scores
+from plait.tasks.recipe import Recipe, Task
 from plait.tasks.reporting import Reporter, counted
 
 _RAY_ADDRESS = re.compile(r"auto|local|ray://.+|[^-/][^/]*:\d+")
@@ -66,6 +68,9 @@ def run(
     ray: Annotated[
         str | None, _valued("[ADDRESS]", "Run the model on Ray: with no address, a local one.")
     ] = None,
+    task: Annotated[
+        Task | None, Option(help="What to compute. By default, what the model's files state.")
+    ] = None,
     pool: Annotated[
         Pool | None, Option(help="How token vectors become one. By default, as modules.json says.")
     ] = None,
@@ -73,6 +78,9 @@ def run(
     top: Annotated[int | None, _valued("K", "Write the K best labels and scores.", min=1)] = None,
     labels: Annotated[Path | None, _valued("FILE", "The classes' names: lines, or JSON.")] = None,
     scores: Annotated[Scores | None, Option(help="How --top scores. Usually softmax.")] = None,
+    aggregation: Annotated[
+        Aggregation | None, Option(help="How tagged tokens are joined into entities.")
+    ] = None,
     column: Annotated[
         list[str] | None, _valued("NAME", "The column that holds the text. Twice for a pair.")
     ] = None,
@@ -101,8 +109,16 @@ def run(
     started = time.perf_counter()
     if ray is not None and (options.workers or "threads" not in options.automatic):
         raise InputError("--threads and --workers do not go with --ray, which shares out the cores")
-    if not top and (labels or scores):
-        raise InputError(f"{'--labels' if labels else '--scores'} needs --top")
+    if not top and task is not Task.CLASSIFY and (scores or (labels and task is not Task.TAG)):
+        raise InputError(f"{'--scores' if scores else '--labels'} needs --top")
+    for flag, value, purpose in (
+        ("top", top, (Task.CLASSIFY, Task.NONE)),
+        ("pool", pool, (Task.EMBED, Task.NONE) if pool is not Pool.NONE else (Task.NONE,)),
+        ("normalize", normalize, (Task.EMBED, Task.NONE)),
+        ("aggregation", aggregation, (Task.TAG,) if not (top or pool) else ()),
+    ):
+        if value and (not purpose or task not in (None, *purpose)):
+            raise InputError(f"--{flag} does not go with the task that the other flags ask for")
     if prompt is not None and prompt_name is not None:
         raise InputError("--prompt and --prompt-name both set the prompt: pass one of them")
     if column and len(column) > 2:
@@ -123,6 +139,10 @@ def run(
         _require(inputs, "text and images", (*TEXTS, Kind.IMAGES), by_row)
         _require(inputs, "text", TEXTS, {"max-length": max_length, "tokenizer": tokenizer})
         _require(inputs, "text", TEXTS, {"prompt": prompt, "prompt-name": prompt_name})
+        _require(inputs, "text", TEXTS, {"aggregation": aggregation})
+        if task not in (None, Task.NONE):
+            kinds = (*TEXTS, Kind.IMAGES) if task is Task.CLASSIFY else TEXTS
+            _require(inputs, "text, or images to classify", kinds, {f"task {task}": task})
         _require(inputs, "text files", set(TEXTS) - {Kind.PARQUET}, {"encoding": encoding})
         _require(inputs, "tables", TABLES, {"column": column or None})
         _require(inputs, "CSV", [Kind.CSV], {"delimiter": delimiter, "quoting": quoting})
@@ -132,17 +152,21 @@ def run(
             options=options,
             inputs=inputs,
             reader=Reader(tuple(column or ()), encoding or "utf-8", _delimiter(delimiter), quoting),
-            tokenizer=tokenizer,
-            max_length=max_length,
-            prompt=prompt,
-            prompt_name=prompt_name,
-            preprocessor=preprocessor,
-            image_overrides=overrides,
-            pool=pool,
-            normalize=normalize,
-            top=top,
-            labels=labels,
-            scores=scores,
+            recipe=Recipe(
+                task=task,
+                tokenizer=tokenizer,
+                max_length=max_length,
+                prompt=prompt,
+                prompt_name=prompt_name,
+                preprocessor=preprocessor,
+                image_overrides=overrides,
+                pool=pool,
+                normalize=normalize,
+                top=top,
+                labels=labels,
+                scores=scores,
+                aggregation=aggregation,
+            ),
             skip_errors=skip_errors,
             runner=run_here if ray is None else partial(run_on_ray, ray or None),
             reporter=Reporter(progress, as_flags),

@@ -18,6 +18,10 @@ from plait.support.resources import MAX_THREADS, allowed_threads, has_grant
 PLACEMENTS = ("priority", "measured")
 EXECUTORS = ("linear", "dataflow", "parallel")
 PRECISIONS = ("f32", "bf16", "f16")
+LOAD_OPTIONS = (
+    *("backends", "strict", "placement", "pin", "executor", "precision", "threads"),
+    *("batch_size", "batch_axes", "signature", "workers", "cache_dir"),
+)
 
 
 @dataclass(frozen=True)

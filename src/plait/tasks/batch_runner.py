@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -14,15 +14,24 @@ from plait.model import Model
 from plait.runtime.inputs import format_shape
 from plait.support.errors import BackendError, InputError
 from plait.tasks.postprocessing.outputs import Treatment
-from plait.tasks.postprocessing.top_k import Ranking
 from plait.tasks.reporting import counted
-from plait.tasks.rows import Example, Result
+from plait.tasks.rows import Columns, Example, Result
 
 # The most that the inputs and outputs of a batch take, unless one row needs more.
 BATCH_BYTES = 64 << 20
 
 # The inputs of a call, and for text, which of their positions hold tokens.
 Feeds = tuple[dict[str, Array], Array | None]
+
+
+class Readout(Protocol):
+    """Makes a task's results of a batch's outputs."""
+
+    @property
+    def row_bytes(self) -> int:
+        """About the most that one row's results take."""
+
+    def read(self, outputs: Columns, batch: Sequence[Example]) -> Columns: ...
 
 
 @dataclass(frozen=True)
@@ -33,7 +42,7 @@ class BatchRunner:
     outputs: Sequence[RankedSpec]
     token_axes: Mapping[str, tuple[int, ...]]
     treatments: Mapping[str, Treatment]
-    ranking: Ranking | None
+    readout: Readout | None
     unit: str
     advice: str
 
@@ -53,14 +62,13 @@ class BatchRunner:
                 return [result for example in batch for result in self.run(model, [example])]
             return [(rows[0].failed(f"is refused by the model: {error}; {self.advice}"), {})]
         columns = self._split(outputs, len(next(iter(feeds.values()))), mask)
+        columns = self.readout.read(columns, batch) if self.readout else columns
         return [
             (row, {name: np.asarray(column[position]) for name, column in columns.items()})
             for position, row in enumerate(rows)
         ]
 
-    def _split(
-        self, outputs: Mapping[str, Array], size: int, mask: Array | None
-    ) -> Mapping[str, Array | list[Array]]:
+    def _split(self, outputs: Mapping[str, Array], size: int, mask: Array | None) -> Columns:
         columns: dict[str, Array | list[Array]] = {}
         for spec in self.outputs:
             output, treatment = outputs[spec.name], self.treatments[spec.name]
@@ -70,7 +78,7 @@ class BatchRunner:
             columns[spec.name] = (
                 treatment.without_padding(treated, kept) if treatment.token_axes else treated
             )
-        return self.ranking.best(columns) if self.ranking else columns
+        return columns
 
     def _check_shape(self, spec: RankedSpec, output: Array, size: int, mask: Array | None) -> None:
         as_declared = len(as_found(spec, "output", output).shape) == len(spec.shape)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -15,7 +17,7 @@ TOO_LONG = f"has more than {LONGEST_TEXT:,} characters: divide it"
 
 @dataclass(frozen=True)
 class Row:
-    """`unit` and `number` place it in its file, unless it is the whole file."""
+    """`unit` and `number` place it in its file or list, unless it is a whole file."""
 
     path: str
     unit: str = ""
@@ -29,7 +31,8 @@ class Row:
 
     @property
     def place(self) -> str:
-        return f"{self.path!r}, {self.unit} {self.number}" if self.unit else repr(self.path)
+        parts = self.path and repr(self.path), self.unit and f"{self.unit} {self.number}"
+        return ", ".join(filter(None, parts))
 
     @property
     def characters(self) -> int:
@@ -44,6 +47,13 @@ class Row:
         return replace(self, error=f"{self.place} {problem}")
 
 
+def has_surrogate(text: str) -> bool:
+    """Python's texts can hold half of a pair, which no encoding and no tokenizer takes."""
+    return not text.isascii() and bool(re.search("[\ud800-\udfff]", text))
+
+
+# A batch's outputs by name. Rows that differ in length are a list.
+Columns = Mapping[str, Array | list[Array]]
 # A row with its tokens or pixels, or with None if it has failed.
 Example = tuple[Row, Any]
 # A row with its part of each output, or with none if it has failed.

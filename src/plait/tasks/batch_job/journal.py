@@ -30,7 +30,7 @@ from plait.tasks.batch_job.table import joined, storable
 from plait.tasks.rows import Result, Row
 
 VERSION = 2
-INPUT = "the input"
+INPUT, TASK = "the input", "--task"
 
 Settings = Mapping[str, Any]
 
@@ -49,6 +49,14 @@ class Journal:
     @property
     def is_empty(self) -> bool:
         return not self._parts
+
+    @property
+    def predates_tasks(self) -> bool:
+        """Whether its rows were saved by a release in which `plait run` picked no task."""
+        if self.is_empty:
+            return False
+        with self._reading(self._header):
+            return TASK not in json.loads(self._header.read_bytes())["settings"]
 
     def start(self, settings: Settings) -> None:
         self.clear()

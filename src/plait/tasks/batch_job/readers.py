@@ -12,12 +12,11 @@ from typing import TextIO
 from plait.support.errors import InputError
 from plait.tasks.batch_job.csv_records import NAME_DELIMITER, Quoting, records
 from plait.tasks.batch_job.input_files import Inputs, Kind
-from plait.tasks.rows import LONGEST_TEXT, TOO_LONG, Row
+from plait.tasks.rows import LONGEST_TEXT, TOO_LONG, Row, has_surrogate
 
 _NAME_ENCODING = "name its encoding, such as `encoding=cp1252` or `encoding=utf-16`"
 # Bytes that did not decode, and NUL: UTF-16 without a byte-order mark is often valid UTF-8.
 _UNDECODED = re.compile("[\0\udc80-\udcff]")
-_SURROGATE = re.compile("[\ud800-\udfff]")
 # Nothing tells how long the cells of a Parquet file are before they are read.
 _PARQUET_ROWS = 8
 
@@ -164,7 +163,7 @@ class Reader:
                 return row.failed(f"has no text in column {column!r}")
             if len(cell) > LONGEST_TEXT:
                 return row.failed(TOO_LONG)
-            if not cell.isascii() and _SURROGATE.search(cell):
+            if has_surrogate(cell):
                 return row.failed(f"has half of a surrogate pair in column {column!r}")
             texts.append(cell)
         return replace(row, text=texts[0], text_pair="".join(texts[1:]))

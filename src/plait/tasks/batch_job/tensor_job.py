@@ -142,7 +142,7 @@ class TensorJob:
                 identifiers["tokens"] = kept.sum(axis=1)
 
         if self._ranking:
-            best = self._ranking.best(columns)
+            best = self._ranking.read(columns)
             rows = len(best["labels"])
             return Table(rows, {"row": np.arange(first, first + rows)}, {**best})
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict
 from functools import partial
 from itertools import groupby, islice
@@ -21,15 +21,16 @@ from plait.runtime.inputs import format_shape
 from plait.support.errors import InputError
 from plait.support.limits import require_memory
 from plait.support.text_tables import printable
-from plait.tasks.batch_runner import BATCH_BYTES, BatchRunner, Feeds
+from plait.tasks.batch_runner import BATCH_BYTES, BatchRunner, Feeds, Readout
 from plait.tasks.images.preprocessing import Preparation, load_preparation
 from plait.tasks.images.quantized_input import QuantizedInput
 from plait.tasks.memory_footprint import interface_of, output_bytes
 from plait.tasks.postprocessing.outputs import Postprocessing
-from plait.tasks.postprocessing.top_k import Ranking
 from plait.tasks.rows import Example, Row
 
 if TYPE_CHECKING:
+    from PIL.Image import Image
+
     from plait.data import Dataset
 
 BATCH_ROWS = 16
@@ -79,8 +80,11 @@ class ImageJob:
         model: Model,
         preparation: Preparation,
         finish: Postprocessing,
-        ranking: Ranking | None,
+        readout: Readout | None,
+        opener: Callable[[Row], Image] | None = None,
     ) -> None:
+        """Without an `opener`, a row's image is the file at its path."""
+        self._opener = opener
         self._preparation, self._interface = preparation, interface_of(model)
         self._input = ImageInput(_image_spec(model), preparation)
         outputs = [ranked(spec, "output") for spec in model.outputs]
@@ -88,7 +92,7 @@ class ImageJob:
         treatments = finish.treatments(outputs, patches)
         advice = "check `resize=` and `crop=`"
         self.step = BatchRunner(
-            self._input.feeds, outputs, patches, treatments, ranking, "image", advice
+            self._input.feeds, outputs, patches, treatments, readout, "image", advice
         )
 
     def settings(self) -> dict[str, Any]:
@@ -109,7 +113,7 @@ class ImageJob:
 
         preparation, channels = self._preparation, self._input.channels
         try:
-            with Image.open(row.path) as image:
+            with self._opener(row) if self._opener else Image.open(row.path) as image:
                 pixels = decoding.prepared_pixels(image, preparation)
                 size = decoding.working_bytes(image, preparation)
                 if not is_alone and (size > PARALLEL_BYTES or pixels > PARALLEL_PIXELS):

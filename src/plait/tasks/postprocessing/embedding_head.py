@@ -9,6 +9,7 @@ from typing import Any
 
 import ml_dtypes  # noqa: F401  It gives NumPy the bfloat16 that safetensors asks for by name.
 
+from plait.frontends.architectures.config import class_name
 from plait.ir import Array
 from plait.loading.model_files import (
     ModelFiles,
@@ -44,12 +45,13 @@ _EMBEDDING = "sentence_embedding"
 
 
 @dataclass(frozen=True)
-class Head:
+class EmbeddingHead:
     """The vectors of the `modes` are concatenated, and go through the `layers`."""
 
     modes: tuple[Pool, ...]
     layers: tuple[Layer, ...] = ()
     includes_prompt: bool = True
+    is_stated: bool = True  # Otherwise it is the default for a model that says nothing.
 
 
 @dataclass(frozen=True)
@@ -101,7 +103,18 @@ def transformer_places(files: ModelFiles) -> list[Place]:
     return [*(module.folder for module in first if module.folder.name), files]
 
 
-def load_head(files: ModelFiles, pool: Pool | None) -> Head | None:
+def lists_pooling(files: ModelFiles) -> bool:
+    return len(_listed(files)) > 1
+
+
+def usual_head(config: Mapping[str, Any], pool: Pool | None) -> EmbeddingHead:
+    """What sentence-transformers does without a `modules.json`."""
+    is_causal = (class_name(config) or "").endswith("ForCausalLM") and config.get("is_causal", True)
+    usual = Pool.LAST_TOKEN if is_causal else Pool.MEAN
+    return EmbeddingHead((pool or usual,), is_stated=bool(pool))
+
+
+def load_head(files: ModelFiles, pool: Pool | None) -> EmbeddingHead | None:
     """What follows the transformer, if the model says. `pool` replaces the pooling step."""
     if pool is Pool.NONE:
         return None
@@ -122,7 +135,7 @@ def load_head(files: ModelFiles, pool: Pool | None) -> Head | None:
     if size := find_config([files], "config_sentence_transformers.json").get("truncate_dim"):
         with interpreting("config_sentence_transformers.json"):
             layers.append(Truncate(int(size)))
-    return Head(modes, tuple(layers), bool(config.get("include_prompt", True)))
+    return EmbeddingHead(modes, tuple(layers), bool(config.get("include_prompt", True)))
 
 
 def _listed(files: ModelFiles) -> list[_Module]:

@@ -14,13 +14,13 @@ from plait.loading.tensor_specs import RankedSpec
 from plait.runtime.inputs import format_shape
 from plait.support.errors import InputError, ModelError, warn
 from plait.support.text_tables import printable
-from plait.tasks.postprocessing.embedding_head import Head
+from plait.tasks.postprocessing.embedding_head import EmbeddingHead
 from plait.tasks.postprocessing.head_layers import Dense, Layer, Normalize, input_size
 from plait.tasks.postprocessing.pooling import Pool, normalized, pooled
 
 # The names under which exporters give a transformer's last layer, and the finished embedding.
-_TOKEN_VECTORS = ("token_embeddings", "last_hidden_state")
-_EMBEDDING = "sentence_embedding"
+TOKEN_VECTORS = ("token_embeddings", "last_hidden_state")
+EMBEDDING = "sentence_embedding"
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,7 @@ class Treatment:
     def apply(self, output: Array, mask: Array) -> Array:
         result = output
         if self.modes:
+            mask = mask[:, : output.shape[1]]
             result = np.hstack([pooled(output, mask, mode, self.skipped) for mode in self.modes])
         for layer in self.layers:
             if input_size(layer) not in (None, result.shape[1]):
@@ -65,7 +66,8 @@ class Postprocessing:
 
     pool: Pool | None
     normalize: bool
-    head: Head | None = None
+    head: EmbeddingHead | None = None
+    is_first_token: bool = False  # Whether the model gives only that one of the token vectors.
     prompt_length: int = 0
 
     @property
@@ -84,9 +86,10 @@ class Postprocessing:
         if not self.head:
             return chosen
         names = [s.name for s in outputs if _holds_token_vectors(s, token_axes[s.name])]
-        if names := [name for name in _TOKEN_VECTORS if name in names] or names:
+        names = [spec.name for spec in outputs] if self.is_first_token else names
+        if names := [name for name in TOKEN_VECTORS if name in names] or names:
             chosen[names[0]] = self._with_head(chosen[names[0]], self.head)
-        else:
+        elif self.head.is_stated:
             self._check_built_in(self.head, outputs, found)
         return chosen
 
@@ -114,7 +117,7 @@ class Postprocessing:
         modes = self.modes if _holds_token_vectors(spec, token_axes) else ()
         return Treatment(modes, self.normalize and vectors, () if modes else token_axes)
 
-    def _with_head(self, treatment: Treatment, head: Head) -> Treatment:
+    def _with_head(self, treatment: Treatment, head: EmbeddingHead) -> Treatment:
         is_repeated = self.normalize and head.layers[-1:] == (Normalize(),)
         return replace(
             treatment,
@@ -124,7 +127,9 @@ class Postprocessing:
             skipped=0 if head.includes_prompt else self.prompt_length,
         )
 
-    def _check_built_in(self, head: Head, outputs: Sequence[RankedSpec], found: str) -> None:
+    def _check_built_in(
+        self, head: EmbeddingHead, outputs: Sequence[RankedSpec], found: str
+    ) -> None:
         """A model without token vectors has pooled them itself, and perhaps done the rest."""
         sizes = [len(layer.weight) for layer in head.layers if isinstance(layer, Dense)]
         widths = [spec.shape[-1] for spec in outputs if spec.shape]
@@ -132,7 +137,7 @@ class Postprocessing:
         problem = f"modules.json needs token vectors, but the model gives only {found}"
         if lacks_dense or (self.prompt_length and not head.includes_prompt):
             raise ModelError(f"{problem}: pass `pool=none` for the model's own outputs")
-        if not any(spec.name == _EMBEDDING for spec in outputs):
+        if not any(spec.name == EMBEDDING for spec in outputs):
             warn(f"{problem}, so the modules are taken to be part of the model")
 
 

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from plait.frontends.architectures.config import Head, label_count
 from plait.ir import Array
 from plait.ir.elements import kind
-from plait.loading.model_files import ModelFiles, find_config
 from plait.runtime.inputs import TensorSpec
 from plait.support.errors import InputError
 
@@ -49,7 +49,7 @@ class Ranking:
         is_squashed = asked is None and any(map(_spans_zero_to_one, ranked))
         return replace(self, quantised=quantised, scores=Scores.RAW if is_squashed else self.scores)
 
-    def best(self, outputs: Mapping[str, object]) -> dict[str, Array]:
+    def read(self, outputs: Mapping[str, object], batch: object = ()) -> dict[str, Array]:
         real = {
             spec.name: (output.astype(np.float64) - (spec.zero_point or 0)) * (spec.scale or 1)
             for spec in self.quantised
@@ -91,18 +91,28 @@ class Ranking:
         with np.errstate(all="ignore"):
             if self.scores is Scores.SIGMOID:
                 return np.asarray(1 / (1 + np.exp(-values)))
-            powers = np.exp(values - values.max(axis=1, keepdims=True))
-            return np.asarray(powers / powers.sum(axis=1, keepdims=True))
+            return softmax(values)
 
 
-def load_ranking(model: ModelFiles, top: int, named: Path | None, scores: Scores | None) -> Ranking:
-    config = find_config([model], "config.json")
+def softmax(logits: Array) -> Array:
+    powers = np.exp(logits - logits.max(axis=1, keepdims=True))
+    return np.asarray(powers / powers.sum(axis=1, keepdims=True))
+
+
+def load_labels(config: Mapping[str, Any], named: Path | None) -> tuple[str, ...]:
     if named:
-        labels = _read_labels(named)
-    elif "id2label" in config:
-        labels = _listed(config, "config.json")
-    else:
-        raise InputError("found no config.json with id2label: name the classes with `labels=`")
+        return _read_labels(named)
+    if "id2label" in config:
+        return _listed(config, "config.json")
+    if Head.of(config) in (Head.SEQUENCE, Head.TOKEN, Head.IMAGE):
+        return tuple(f"LABEL_{number}" for number in range(label_count(config)))
+    raise InputError("found no config.json with id2label: name the classes with `labels=`")
+
+
+def load_ranking(
+    config: Mapping[str, Any], top: int, named: Path | None, scores: Scores | None
+) -> Ranking:
+    labels = load_labels(config, named)
     # A softmax of one number is always 1.
     usual = Scores.SIGMOID if len(labels) == 1 else None
     return Ranking(top, labels, scores or _PROBLEMS.get(config.get("problem_type", ""), usual))

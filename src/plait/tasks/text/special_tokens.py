@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 # Stand for the texts, and lie past any vocabulary.
 _PLACEHOLDERS = (2**31 - 1, 2**31 - 2)
+# Where a token lies in its text, and whether it goes on with a word. Special ones start at -1.
+SPAN = np.dtype([("start", np.int64), ("end", np.int64), ("is_subword", bool)])
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class Tokens:
     ids: Array
     type_ids: Array
     cut: bool
+    spans: Array | None = None  # Of `SPAN`, if they were asked for.
 
     def __len__(self) -> int:
         return len(self.ids)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -14,9 +14,9 @@ import xxhash
 from plait.loading.tensor_specs import RankedSpec, ranked
 from plait.model import Model
 from plait.support.errors import InputError
-from plait.tasks.batch_runner import BATCH_BYTES, BatchRunner
+from plait.tasks.batch_runner import BATCH_BYTES, BatchRunner, Readout
+from plait.tasks.postprocessing.entities import Entities
 from plait.tasks.postprocessing.outputs import Postprocessing, find_token_axes
-from plait.tasks.postprocessing.top_k import Ranking
 from plait.tasks.reporting import counted
 from plait.tasks.rows import Example, Row
 from plait.tasks.text.batching import MASK, POSITIONS, TYPES, TextInputs, chunks
@@ -41,8 +41,11 @@ class TextJob:
         max_length: int | None,
         prompt: str,
         finish: Postprocessing,
-        ranking: Ranking | None,
+        readout: Readout | None,
+        strips: bool,
     ) -> None:
+        """With `strips`, spaces at a text's end are left out: in a file nobody sees them."""
+        self._strips, self._wants_spans = strips, isinstance(readout, Entities)
         self._tokenizer, self._max_length, self._prompt = tokenizer, max_length, prompt
         stored, config = tokenizer.stored, tokenizer.config
         specs = [ranked(spec, "input") for spec in model.inputs]
@@ -61,12 +64,12 @@ class TextJob:
         treatments = self._finish.treatments(outputs, token_axes)
         collate = partial(self._inputs.feeds, pad_id=stored.pad_id(config))
         advice = "check `max_length=` and `tokenizer=`"
-        self.step = BatchRunner(collate, outputs, token_axes, treatments, ranking, "line", advice)
-        self.is_by_token = not ranking and any(each.token_axes for each in treatments.values())
+        self.step = BatchRunner(collate, outputs, token_axes, treatments, readout, "line", advice)
+        self.is_by_token = not readout and any(each.token_axes for each in treatments.values())
         # The outputs as a window holds them.
         self._held = [
             replace(spec, shape=spec.shape[::2]) if treatments[spec.name].modes else spec
-            for spec in ([] if ranking else outputs)
+            for spec in ([] if readout else outputs)
         ]
 
     def settings(self) -> dict[str, Any]:
@@ -95,28 +98,32 @@ class TextJob:
     def batches(self, rows: Iterator[Row]) -> Dataset:
         from plait.data import from_generator
 
-        windows = partial(chunks, rows, lambda row: row.characters, WINDOW_CHARACTERS, WINDOW_ROWS)
+        windows = from_generator(partial(_windows, rows))
         # One thread, since the tokenizer has its own.
-        return from_generator(windows).map(self._batched, parallelism=1).prefetch(1).flat_map(iter)
+        return windows.map(self._batched, parallelism=1).prefetch(1).flat_map(iter)
+
+    def batches_in_turn(self, rows: Iterable[Row]) -> Iterator[list[Example]]:
+        """On the caller's thread alone."""
+        for window in _windows(rows):
+            yield from self._batched(window)
 
     def _limit(self, config: TextConfig) -> int | None:
         limits = filter(None, (config.limit, self._inputs.length))
         return self._max_length or min(limits, default=None)
 
     def _batched(self, window: Sequence[Row]) -> list[list[Example]]:
-        tokens = self._tokenizer.encode(list(map(self._texts, window)), self.limit)
+        tokens = self._tokenizer.encode(
+            list(map(self._texts, window)), self.limit, self._wants_spans
+        )
         examples = map(self._measured, window, tokens)
         # Only the tokens tell how large the results are, so the window is divided again.
-        labels = self.step.ranking.row_bytes if self.step.ranking else 0
-        parts = chunks(
-            examples, lambda e: labels + _row_bytes(self._held, e[0].tokens), WINDOW_BYTES
-        )
+        read = self.step.readout.row_bytes if self.step.readout else 0
+        parts = chunks(examples, lambda e: read + _row_bytes(self._held, e[0].tokens), WINDOW_BYTES)
         return [batch for part in parts for batch in self._sorted(part)]
 
     def _texts(self, row: Row) -> list[str]:
-        # Some tokenizers make tokens of trailing spaces, which nobody sees in an editor.
-        first = self._prompt + row.text.rstrip()
-        return [first] if self._tokenizer.texts == 1 else [first, row.text_pair.rstrip()]
+        first, second = (x.rstrip() if self._strips else x for x in (row.text, row.text_pair))
+        return [self._prompt + first, second][: self._tokenizer.texts]
 
     def _sorted(self, examples: Sequence[Example]) -> list[list[Example]]:
         """The bad rows come first, so that they stop a run before its work on the others."""
@@ -145,6 +152,10 @@ class TextJob:
                 f"and has no {MASK} to hide padding: export it with a variable length"
             ), None
         return replace(row, tokens=len(tokens), is_cut=tokens.cut), tokens
+
+
+def _windows(rows: Iterable[Row]) -> Iterator[list[Row]]:
+    return chunks(rows, lambda row: row.characters, WINDOW_CHARACTERS, WINDOW_ROWS)
 
 
 def _row_bytes(outputs: Sequence[RankedSpec], tokens: int) -> int:

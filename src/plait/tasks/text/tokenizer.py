@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import xxhash
 
 from plait.loading.model_files import Place, find_file, interpreting
@@ -15,7 +16,7 @@ from plait.support.errors import InputError, ModelError, warn
 from plait.tasks.text import long_text
 from plait.tasks.text.batching import chunks
 from plait.tasks.text.config import TextConfig
-from plait.tasks.text.special_tokens import Template, Tokens, longest_first
+from plait.tasks.text.special_tokens import SPAN, Template, Tokens, longest_first
 
 if TYPE_CHECKING:
     import tokenizers
@@ -68,7 +69,7 @@ class Tokenizer:
         self._warn_of_unused_ends()
 
     def encode(
-        self, rows: Sequence[Sequence[str]], limit: int | None
+        self, rows: Sequence[Sequence[str]], limit: int | None, with_spans: bool = False
     ) -> list[Tokens | MemoryError]:
         """The tokens of each row, or the reason why it is too long."""
         special = self._template.special
@@ -89,7 +90,8 @@ class Tokenizer:
             for row in chunk:
                 try:
                     ids = [self._ids(text, first.get(text), room) for text in row]
-                    results.append(self._cut(row, ids, room))
+                    tokens = self._cut(row, ids, room)
+                    results.append(self._located(row[0], tokens) if with_spans else tokens)
                 except MemoryError as error:
                     results.append(error.with_traceback(None))
         return results
@@ -135,6 +137,34 @@ class Tokenizer:
         kept = [each[len(each) - n :] if self._cuts_left else each[:n] for each, n in counts]
         return self._template.filled(kept, True)
 
+    def _located(self, text: str, tokens: Tokens) -> Tokens:
+        """With the spans of a lone text's tokens, found in the least of it that gives them all."""
+        first, count = len(self._template.prefix), len(tokens) - self._template.special
+        ids, size = tokens.ids[first : first + count].tolist(), long_text.first_size(count)
+        while True:
+            long_text.require_room(size := min(size, len(text)))
+            shift = len(text) - size if self._cuts_left else 0
+            found = self._encode(text[shift : shift + size])
+            kept = slice(len(found) - count, None) if self._cuts_left else slice(count)
+            if size == len(text) or (len(found) > count and found.ids[kept] == ids):
+                break
+            size *= 2
+        spans = np.full(len(tokens), -1, SPAN)
+        spans[first : first + count] = [
+            (start + shift, end + shift, self._is_subword(text, token, start + shift, end + shift))
+            for token, (start, end) in zip(found.tokens[kept], found.offsets[kept], strict=True)
+        ]
+        return replace(tokens, spans=spans)
+
+    def _is_subword(self, text: str, token: str, start: int, end: int) -> bool:
+        """By the rules of transformers, which goes by spaces where tokens bear no mark."""
+        model = self._tokenizer.model
+        if token == (self.config.named_token("unk_token") or getattr(model, "unk_token", "<unk>")):
+            return False
+        if getattr(model, "continuing_subword_prefix", None):
+            return len(token) != end - start
+        return start > 0 and " " not in text[start - 1 : start + 1]
+
     def _encode(self, text: str) -> tokenizers.Encoding:
         with _encoding():
             # Unlike `encode`, this releases the GIL.
@@ -150,24 +180,32 @@ class Tokenizer:
                 )
 
 
-def read_tokenizer(places: Sequence[Place], named: Path | None) -> StoredTokenizer:
-    import tokenizers
+def read_tokenizer(
+    places: Sequence[Place], named: Path | None, config: TextConfig
+) -> StoredTokenizer:
+    if path := named or find_file(places, "tokenizer.json"):
+        content, tokenizer = _read_json(path)
+    else:
+        from plait.tasks.text.vocabulary import from_vocabulary
 
-    path = named or find_file(places, "tokenizer.json")
-    if path is None:
-        raise ModelError("found no tokenizer.json with the model: name one with `tokenizer=`")
-    try:
-        content = path.read_text("utf-8-sig")
-        tokenizer = tokenizers.Tokenizer.from_str(content)
-    except OSError as error:
-        raise ModelError(f"cannot read the tokenizer {str(path)!r}: {error.strerror}") from None
-    except Exception as error:
-        raise ModelError(f"{str(path)!r} is not a tokenizer.json: {error}") from None
+        content = (tokenizer := from_vocabulary(places, config)).to_str()
     fingerprint = xxhash.xxh3_128_hexdigest(content.encode())
     padding, truncation = tokenizer.padding or {}, tokenizer.truncation or {}
     tokenizer.no_padding()
     tokenizer.no_truncation()
     return StoredTokenizer(tokenizer, fingerprint, padding, truncation, tokenizer.get_vocab_size())
+
+
+def _read_json(path: Path) -> tuple[str, tokenizers.Tokenizer]:
+    import tokenizers
+
+    try:
+        content = path.read_text("utf-8-sig")
+        return content, tokenizers.Tokenizer.from_str(content)
+    except OSError as error:
+        raise ModelError(f"cannot read the tokenizer {str(path)!r}: {error.strerror}") from None
+    except Exception as error:
+        raise ModelError(f"{str(path)!r} is not a tokenizer.json: {error}") from None
 
 
 @contextmanager

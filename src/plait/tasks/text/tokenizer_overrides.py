@@ -19,9 +19,9 @@ Steps = list[dict[str, Any]]
 
 _UNNAMED = ""
 _GENERIC = {"pretrained", "tokenizersbackend"}
-_BERT = {"bert", "distilbert", "electra", "convbert", "mobilebert", "squeezebert", "ernie"}
-_BERT |= {"megatronbert", "nomicbert", "layoutlm"}
-_WORDPIECE = {*_BERT, "mpnet", "funnel"}
+BERT = {"bert", "distilbert", "electra", "convbert", "mobilebert", "squeezebert", "ernie"}
+BERT |= {"megatronbert", "nomicbert", "layoutlm"}
+_WORDPIECE = {*BERT, "mpnet", "funnel"}
 _LOWER_CASING = {"albert", "debertav2", "rembert", "xlnet", _UNNAMED}
 # What the Metaspace pre-tokenizer does without `add_prefix_space`, in the classes that read it.
 _WITHOUT_PREFIX = {"debertav2": "first"} | dict.fromkeys(
@@ -30,7 +30,7 @@ _WITHOUT_PREFIX = {"debertav2": "first"} | dict.fromkeys(
 )
 # The post-processors that classes build, and their usual first and last token.
 _ENDS: dict[str, tuple[Any, str, str]] = dict.fromkeys(
-    _BERT, (processors.BertProcessing, "[CLS]", "[SEP]")
+    BERT, (processors.BertProcessing, "[CLS]", "[SEP]")
 )
 _ENDS |= dict.fromkeys(("roberta", "mpnet"), (processors.RobertaProcessing, "<s>", "</s>"))
 _BERT_SETTINGS = {
@@ -51,7 +51,7 @@ _TOKEN_FIELDS = ("content", "single_word", "lstrip", "rstrip", "normalized", "sp
 
 def overridden(tokenizer: Tokenizer, config: TextConfig) -> tuple[Tokenizer, dict[str, Any]]:
     """The tokenizer that the model's library would use, and each part of it that has changed."""
-    before, settings, family = _parts(tokenizer), config.tokenizer, _family(config)
+    before, settings, family = _parts(tokenizer), config.tokenizer, family_of(config)
     normalizer, pre_tokenizer = before["normalizer"], before["pre_tokenizer"]
     if settings and family not in _GENERIC:
         if family in _WORDPIECE and isinstance(tokenizer.model, models.WordPiece):
@@ -76,7 +76,7 @@ def overridden(tokenizer: Tokenizer, config: TextConfig) -> tuple[Tokenizer, dic
     return tokenizer, {k: part for k, part in _parts(tokenizer).items() if part != before[k]}
 
 
-def _family(config: TextConfig) -> str:
+def family_of(config: TextConfig) -> str:
     name = config.tokenizer.get("tokenizer_class") or config.model.get("tokenizer_class")
     name = name or config.model.get("model_type") or _UNNAMED
     family = re.sub("tokenizer(fast)?$|[-_]", "", name.lower())
@@ -157,7 +157,10 @@ def _use_named_tokens(
     tokens = config.named_token("sep_token") or last, config.named_token("cls_token") or first
     ends = [(token, tokenizer.token_to_id(token)) for token in tokens]
     if all(number is not None for _, number in ends):
-        tokenizer.post_processor = processor(*ends)
+        # They decide only whether a token's span begins at the space before it.
+        flags = config.tokenizer.get("trim_offsets", True), config.tokenizer.get("add_prefix_space")
+        is_roberta = processor is processors.RobertaProcessing
+        tokenizer.post_processor = processor(*ends, *map(bool, flags if is_roberta else ()))
     if isinstance(tokenizer.model, models.WordPiece):
         tokenizer.model.unk_token = config.named_token("unk_token") or tokenizer.model.unk_token
 
