@@ -1,8 +1,10 @@
 import numpy as np
 import pytest
 
-from tests.backends.cpu.guards import check, grid
+import plait
+from tests.backends.cpu.guards import assert_close, check, grid, load_guarded, run_guarded
 from tests.backends.cpu.inspection import kernels
+from tests.models import model, noise
 
 pytestmark = pytest.mark.usefixtures("target")
 
@@ -63,3 +65,58 @@ def test_nan_stays_in_its_row():
 def test_keys_shared_between_heads():
     tensors = {**heads(), "k": "float32[1, 1, n, 16]", "v": "float32[b, 1, n, 16]"}
     check_fused("y = Softmax(s) @ v", grid(b=[1, 3], m=[5], n=[19]), **tensors)
+
+
+def test_many_blocks_of_keys_of_which_the_first_are_masked():
+    def feeds(inputs):
+        mask = np.zeros_like(inputs["mask"])
+        mask[..., :300] = -np.inf
+        # Rising scores make each block rescale the sums of those before it.
+        rise = np.linspace(0.1, 3, mask.shape[-1], dtype=np.float32)[:, None]
+        return {"mask": mask, "k": inputs["k"] * rise}
+
+    sizes = grid(b=[1], m=[1, 400], n=[301, 512, 777])
+    check_fused("y = Softmax(s + mask) @ v", sizes, feeds, **heads(), mask="float32[b, 1, 1, n]")
+
+
+def test_zeroed_weights_still_spread_a_nan_among_the_values():
+    def feeds(inputs):
+        inputs["q"][0, 0, 1] = inputs["v"][0, 0, 3, 2] = inputs["k"][0, 1, 290] = np.nan
+        return inputs
+
+    text = "p = Softmax(s); y = Where(IsNaN(p), 0.0, p) @ v"
+    check_fused(text, grid(b=[1], m=[3], n=[600]), feeds, **heads())
+
+
+def by_definition(q, k, v, visible):
+    scores = np.where(visible, q.astype(float) @ k.swapaxes(-1, -2) / q.shape[-1] ** 0.5, -np.inf)
+    weights = np.exp(scores - scores.max(-1, keepdims=True, initial=-1e30))
+    return (weights / np.maximum(weights.sum(-1, keepdims=True), 1) @ v).astype(np.float32)
+
+
+@pytest.mark.parametrize(("before", "after"), [(-1, 0), (5, 0), (40, 300), (0, 0), (-1, -1)])
+def test_bounds_skip_keys_and_need_no_mask(before, after):
+    text = f"y = Attention(q, k, v, keep, None, None, counts, left_window_size={before}, "
+    text += f"right_window_size={after})"
+    tensors = heads(17, 24) | {"q": "float32[b, 4, m, 17]", "keep": "bool[b, 1, 1, n]"}
+    loaded = load_guarded(model(text, opset=25, **tensors, counts="int64[b]"))
+    for m, n in (1, 1), (7, 40), (30, 9), (410, 530):
+        q, k, v = noise(3, 4, m, 17), noise(3, 2, n, 17, seed=1), noise(3, 2, n, 24, seed=2)
+        keep, counts = noise(3, 1, 1, n, seed=3) > -1, np.array([n, n // 2, 0])
+        ends = counts.reshape(3, 1, 1, 1)
+        ahead = np.arange(n) - (np.arange(m)[:, None] + ends - m)
+        visible = keep & (np.arange(n) < ends)
+        visible = visible & ((before < 0) | (-before <= ahead)) & ((after < 0) | (ahead <= after))
+        expected = by_definition(q, k.repeat(2, 1), v.repeat(2, 1), visible)
+        for at_end in True, False:
+            feeds = {"q": q, "k": k, "v": v, "keep": keep, "counts": counts}
+            assert_close(run_guarded(loaded, feeds, at_end)["y"], expected)
+
+
+def test_causal_attention_takes_linear_memory_and_ignores_what_follows():
+    loaded = plait.load(model("y = Attention(q, k, v, is_causal=1)", opset=23, **heads()))
+    q, k, v = (noise(1, 2, 1500, 16, seed=seed) for seed in range(3))
+    assert loaded.explain({"q": q, "k": k, "v": v}).to_dict()["arena_bytes"] < 1500 * 1500 / 4
+    whole = loaded(q, k, v)
+    assert_close(whole, by_definition(q, k, v, np.tri(1500, dtype=bool)))
+    np.testing.assert_array_equal(loaded(*(x[:, :, :333] for x in (q, k, v))), whole[:, :, :333])

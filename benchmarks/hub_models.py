@@ -1,0 +1,155 @@
+"""A model as it is published: embedding passages, starting, and attention over long texts."""
+
+from __future__ import annotations
+
+import compileall
+import math
+import multiprocessing
+import os
+import statistics
+import subprocess
+import sys
+import time
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+from huggingface_hub import hf_hub_download, snapshot_download
+from tokenizers import Tokenizer
+
+import plait
+from benchmarks import embedders, inputs
+from benchmarks.cases import THREADS
+from benchmarks.measures import check_agreement, print_tables
+from plait.tools.bench.engines import median_time
+from plait.tools.bench.rounds import median_ratio, take_turns
+from plait.tools.bench.standards import TOLERANCE
+from tests.models import model, noise
+
+WEIGHTS, EXPORT = "sentence-transformers/all-MiniLM-L6-v2", "Xenova/all-MiniLM-L6-v2"
+SOURCES = {"plait": WEIGHTS, "onnxruntime": EXPORT, "sentence_transformers": WEIGHTS}
+PASSAGES, STARTS = 300, 9
+# Each peer runs at the fastest of these.
+BATCH_SIZES = (4, 8, 16, 32)
+
+Call = Callable[[], np.ndarray]
+# In an engine's process.
+_call: Call
+
+
+def passages() -> list[str]:
+    """Their lengths are log-normal, and a few pass the model's limit."""
+    words, random = inputs.SENTENCES.read_text("utf-8").split(), np.random.default_rng(0)
+    counts = np.ceil(random.lognormal(3.95, 0.8, PASSAGES)).astype(int)
+    return [" ".join(random.choice(words, count)) for count in counts]
+
+
+def _embedding(engine: str) -> Call:
+    warnings.filterwarnings("ignore", "cut ")
+    encode, texts = embedders.ENGINES[engine](SOURCES[engine], THREADS), passages()
+    calls = [partial(encode, texts, size) for size in BATCH_SIZES[: 1 if engine == "plait" else 4]]
+    return min(calls, key=lambda call: min(median_time(call, 0) for _ in range(2)))
+
+
+def _attention(engine: str, heads: int, length: int, size: int) -> Call:
+    tensors = [noise(1, heads, length, size, seed=seed) for seed in range(3)]
+    if engine == "plait":
+        types = dict.fromkeys("qkv", f"float32[b, {heads}, n, {size}]")
+        source = model("y = Attention(q, k, v, is_causal=1)", opset=23, **types)
+        return partial(plait.load(source, threads=THREADS, strict=True), *tensors)
+    import torch
+
+    torch.set_num_threads(THREADS)
+    fused = partial(torch.nn.functional.scaled_dot_product_attention, is_causal=True)
+    return lambda: fused(*map(torch.from_numpy, tensors)).numpy()
+
+
+def _start(prepare: Callable[[], Call]) -> dict[str, np.ndarray]:
+    global _call
+    _call = prepare()
+    return {"result": _call()}
+
+
+def _time(duration: float) -> float:
+    return median_time(_call, duration)
+
+
+def _race(engines: Mapping[str, Callable[[], Call]]) -> dict[str, list[float]]:
+    """Each in a process of its own, which has the machine to itself while it prepares."""
+
+    def turn(process: ProcessPoolExecutor, duration: float) -> float:
+        return process.submit(_time, duration).result()
+
+    context = multiprocessing.get_context("spawn")
+    with ExitStack() as stack:
+        processes = {name: stack.enter_context(ProcessPoolExecutor(1, context)) for name in engines}
+        check_agreement(
+            [processes[name].submit(_start, engines[name]).result() for name in engines]
+        )
+        return take_turns({name: partial(turn, each) for name, each in processes.items()})
+
+
+def _cells(times: Mapping[str, list[float]]) -> list[str]:
+    """Plait's come first."""
+    ours, *theirs = times.values()
+    seconds = [f"{statistics.median(each):.3f}" for each in times.values()]
+    return [*seconds, *(f"{median_ratio(each, ours):.2f}×" for each in theirs)]
+
+
+def embedding() -> Iterator[Sequence[object]]:
+    peers = "ONNX Runtime", "sentence-transformers"
+    yield "Seconds", "Plait", *peers, *(f"Over {peer}" for peer in peers)
+    tokenizer = Tokenizer.from_file(hf_hub_download(WEIGHTS, "tokenizer.json"))
+    tokenizer.no_padding()
+    tokenizer.enable_truncation(embedders.LIMIT)
+    mean = statistics.mean(map(len, tokenizer.encode_batch(passages())))
+    times = _race({engine: partial(_embedding, engine) for engine in SOURCES})
+    yield f"MiniLM-L6, {PASSAGES} passages of {mean:.0f} tokens on average", *_cells(times)
+
+
+def attention() -> Iterator[Sequence[object]]:
+    yield "Causal attention, seconds", "Plait", "PyTorch", "Speed-up"
+    for heads, length, size in (8, 8192, 64), (4, 8192, 128), (12, 1024, 64):
+        engines = {e: partial(_attention, e, heads, length, size) for e in ("plait", "torch")}
+        yield f"{length:,} tokens, {heads} heads of {size}", *_cells(_race(engines))
+
+
+def _first_result(engine: str, source: str, cache: str) -> tuple[float, float]:
+    command = [sys.executable, embedders.__file__, engine, source, str(THREADS)]
+    started = time.perf_counter()
+    printed = subprocess.check_output(command, env=os.environ | {"PLAIT_CACHE_DIR": cache})
+    return time.perf_counter() - started, float(printed)
+
+
+def start() -> Iterator[Sequence[object]]:
+    """All the files are downloaded, and in the system's page cache."""
+    compileall.compile_dir(Path(plait.__file__).parent, quiet=1)  # As pip does when it installs.
+    # In this order, so that the cold start fills the cache.
+    engines = {"Cold": "plait", "sentence-transformers": "sentence_transformers"}
+    engines |= {"Cached": "plait", "ONNX Runtime": "onnxruntime"}
+    yield "First result, seconds", *engines, "Cold / sentence-transformers", "Cached / ONNX Runtime"
+    wanted = ["*.json", "model.safetensors", "onnx/model.onnx"]
+    folders = {
+        engine: snapshot_download(name, allow_patterns=wanted[: 2 + (name == EXPORT)])
+        for engine, name in SOURCES.items()
+    }
+    for label, sources in ("From a folder", folders), ("By name, asking the hub", SOURCES):
+        runs: list[Any] = []
+        for _ in range(STARTS):
+            with TemporaryDirectory() as cache:
+                runs.append([_first_result(e, sources[e], cache) for e in engines.values()])
+        seconds, sums = np.array(runs).T
+        if not math.isclose(sums.min(), sums.max(), rel_tol=TOLERANCE):
+            raise SystemExit(f"the results differ: {sums}")
+        ratios = (f"{median_ratio(*seconds[i : i + 2]):.2f}" for i in (0, 2))
+        yield label, *(f"{np.median(each):.2f}" for each in seconds), *ratios
+
+
+if __name__ == "__main__":
+    print_tables([embedding, start, attention], __doc__)
