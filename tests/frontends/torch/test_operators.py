@@ -46,7 +46,15 @@ def test_symbolic_sizes(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["products", "attention", "norms", "upsampling", "upsampling_by_fractions"]
+    "name",
+    [
+        "products",
+        "attention",
+        "norms",
+        "upsampling",
+        "upsampling_by_fractions",
+        "adaptive_pools_with_channels_last",
+    ],
 )
 def test_operators_that_only_an_export_keeps_whole(name):
     function, inputs = CASES[name]

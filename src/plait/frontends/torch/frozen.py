@@ -31,11 +31,13 @@ class Frozen:
     @staticmethod
     def of(program: ExportedProgram, pins: Mapping[str, str]) -> Frozen:
         buffer = io.BytesIO()
-        _FlatPickler(buffer, pickle.HIGHEST_PROTOCOL).dump(imported(program, pins))
+        FlatPickler(buffer, pickle.HIGHEST_PROTOCOL).dump(imported(program, pins))
         return Frozen(buffer.getvalue(), dims.fresh_mark())
 
 
-class _FlatPickler(pickle.Pickler):
+class FlatPickler(pickle.Pickler):
+    """It stores a graph as a list of nodes, since following their inputs would recurse too far."""
+
     def reducer_override(self, value: Any) -> Any:
         if not isinstance(value, Graph):
             return NotImplemented

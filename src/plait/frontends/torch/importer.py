@@ -15,7 +15,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from plait.frontends.common.size_limits import check_extent
 from plait.frontends.torch.imported import Imported
-from plait.frontends.torch.inputs import Inputs
+from plait.frontends.torch.inputs import AxisNames, Inputs
 from plait.frontends.torch.names import name_of_path, output_paths
 from plait.frontends.torch.registry import as_tensor, lowering_of
 from plait.frontends.torch.scope import AtenScope, decompositions, is_number, source_of
@@ -29,7 +29,9 @@ from plait.support.errors import ModelError, UnsupportedError
 _REMEDY = 'torch.compile(model, backend="plait")'
 
 
-def import_program(original: ExportedProgram, pins: Mapping[str, str] = {}) -> Imported:
+def import_program(
+    original: ExportedProgram, pins: Mapping[str, str] = {}, axis_names: AxisNames | None = None
+) -> Imported:
     """Its constants share the memory of the program's weights."""
     # Decomposing is slow, so the program is judged as it came. The builder counts the rest.
     check_extent(original.graph_module, lambda module: len(module.graph.nodes), _regions)
@@ -38,7 +40,7 @@ def import_program(original: ExportedProgram, pins: Mapping[str, str] = {}) -> I
     _refuse_unknown(nodes)
     b, signature = Builder(), program.graph_signature
     scope = AtenScope(b, OpenSymbols(), pins)
-    inputs = Inputs(b, scope.symbols, original, program)
+    inputs = Inputs(b, scope.symbols, original, program, axis_names or {})
     updates = _updates(program, inputs)
     held = _held(program, updates)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -21,6 +22,8 @@ from plait.support.errors import UnsupportedError
 
 # Tracing takes every size to be at least this, yet PyTorch runs its programs on smaller ones.
 _TRACED_MINIMUM = 2
+# By input, for sizes that were exported as `Dim.AUTO` or `Dim.DYNAMIC`, which have no names.
+AxisNames = Mapping[str, Sequence[str | None]]
 
 
 def shape_environments(program: ExportedProgram) -> set[Any]:
@@ -38,7 +41,12 @@ class Inputs:
     """
 
     def __init__(
-        self, b: Builder, symbols: Symbols, original: ExportedProgram, program: ExportedProgram
+        self,
+        b: Builder,
+        symbols: Symbols,
+        original: ExportedProgram,
+        program: ExportedProgram,
+        axis_names: AxisNames,
     ) -> None:
         self._b, self._symbols, self._paths = b, symbols, input_paths(original)
         pairs = zip(
@@ -48,6 +56,9 @@ class Inputs:
         )
         self._nodes = [node for node, spec in pairs if spec.kind == InputKind.USER_INPUT]
         self._dim_names = self._users_names(original)
+        for place, path in enumerate(self._paths):
+            named = enumerate(axis_names.get(name_of_path(path, ()), ()))
+            self._dim_names |= {(place, axis): name for axis, name in named if name}
         self._formulas: list[tuple[Value, Any, Dim]] = []
         self.declared: dict[fx.Node, Value] = {}
         for place, node in enumerate(self._nodes):

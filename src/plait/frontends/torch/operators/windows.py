@@ -145,6 +145,8 @@ def _adaptive(c: AtenCall, x: Value, counts: Sequence[Dim], *, average: bool) ->
     return as_result(c, x)
 
 
+# The public ones stay whole, since PyTorch restrides a global pool's result if channels lie last.
+@lowers(*(f"adaptive_avg_pool{rank}d.default" for rank in (1, 2, 3)))
 @lowers("_adaptive_avg_pool2d.default", "_adaptive_avg_pool3d.default")
 def adaptive_average_pool(c: AtenCall, x: Value, output_size: Sequence[Dim]) -> Value:
     return _adaptive(c, x, output_size, average=True)
