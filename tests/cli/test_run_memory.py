@@ -250,9 +250,9 @@ class TestTensors:
 
 @pytest.mark.parametrize("shape", [(2, 50), (2, 7, 3), (2, 2, 30), (1, 3, 0)])
 def test_a_large_row_becomes_json_in_pieces(plait, monkeypatch, shape):
-    listed, sizes = writers._listed, []
+    listed, sizes = writers.as_json_value, []
     monkeypatch.setattr(writers, "JSON_ELEMENTS", 8)
-    monkeypatch.setattr(writers, "_listed", lambda x: sizes.append(x.size) or listed(x))
+    monkeypatch.setattr(writers, "as_json_value", lambda x: sizes.append(x.size) or listed(x))
     onnx.save(model("y = Neg(x)", x=f"float32{list(shape)}"), "model.onnx")
     np.save("x.npy", x := noise(*shape))
     plait("run model.onnx x.npy -o out.jsonl")

@@ -1,7 +1,7 @@
-"""Version 1 folders whose rows a correction may change. Never write those files again.
+"""Folders of earlier versions, whose rows a correction may change. Never write those files again.
 
-The release of version 1 wrote them, and stopped at an empty cell after four rows. It read none of
-the side files that these tests add, so it would have written the same with them.
+The release of version 1 stopped at an empty cell after four rows. It read none of the side files
+that these tests add, so it would have written the same with them.
 """
 
 import json
@@ -11,6 +11,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from plait import InputError
+from plait.tasks.batch_job.destination import Destination
+from plait.tasks.batch_job.journal import Journal
 from tests.cli.text_models import configure, save_modules
 
 TOKENS = "run model.onnx in.csv --column text -o tokens.jsonl --resume"
@@ -99,8 +102,34 @@ def test_a_changed_flag_is_still_refused(plait, flag):
     assert stored("tokens") == before
 
 
-def test_a_migrated_folder_is_held_to_the_new_settings(plait):
-    assert "line 6 has no text" in plait(TOKENS, status=1).err
-    assert json.loads(stored("tokens")["run.json"])["version"] == 2
+def interrupted(plait, monkeypatch, command):
+    """Stops a run when all its rows are saved."""
+
+    def refuse(*_):
+        raise InputError("the disk is full")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Destination, "write", refuse)
+        assert "the disk is full" in plait(command, status=1).err
+
+
+def test_a_migrated_folder_is_held_to_the_new_settings(plait, monkeypatch):
+    interrupted(plait, monkeypatch, TOKENS)
+    assert json.loads(stored("tokens")["run.json"])["version"] == 3
     save_modules({})
     assert "modules.json has changed" in plait.error(TOKENS)
+
+
+@pytest.mark.parametrize(("name", "column"), [("outputs", "y"), ("task", "embedding")])
+def test_version_2_keeps_its_columns_however_often_it_is_stopped(plait, monkeypatch, name, column):
+    """The folder `outputs` was saved before `plait run` picked tasks, and `task` after."""
+    shutil.copytree(Path(__file__).with_name("unfinished_v2"), ".", dirs_exist_ok=True)
+    command = f"run model.onnx in.csv --column text --skip-errors -o {name}.jsonl --resume"
+    with monkeypatch.context() as patch:
+        patch.setattr(Journal, "append", lambda *_: None)
+        interrupted(plait, patch, command)
+    assert "Resuming after 3 rows" in plait(f"{command} --keep id").err
+    rows = list(map(json.loads, Path(f"{name}.jsonl").read_text().splitlines()))
+    assert list(rows[0]) == ["id", "line", "text", "error", column]
+    assert [row["id"] for row in rows] == ["01", "02", "03", "04", None, "06"]
+    assert [row[column] for row in rows] == [[1.5], None, [pytest.approx(8 / 3)], [3], None, [2]]

@@ -41,12 +41,12 @@ def vectors(line):
     return torch.tensor(TABLE[[1, *map(WORDS.index, line.split()), 2]])
 
 
-def assert_rows(function, prompt=""):
+def assert_rows(function, prompt="", column="embedding"):
     rows = map(json.loads, Path("out.jsonl").read_text().splitlines())
     for row, line in zip(rows, LINES, strict=True):
         assert row["text"] == line
         expected = function(vectors(prompt + line)).detach()
-        np.testing.assert_allclose(row["y"], expected, atol=1e-5)
+        np.testing.assert_allclose(row[column], expected, atol=1e-5)
 
 
 def dense(linear, activation=None, **settings):
@@ -106,9 +106,9 @@ def test_a_chain_of_modules_under_each_flag(plait):
     plait(RUN)
     assert_rows(lambda x: head(x[-1]))
     plait(f"{RUN} --pool max --normalize")
-    assert_rows(lambda x: nn.functional.normalize(head(x.amax(0)), dim=0))
+    assert_rows(lambda x: nn.functional.normalize(head(x.amax(0)), dim=0), column="y")
     plait(f"{RUN} --pool none")
-    assert_rows(lambda x: x)
+    assert_rows(lambda x: x, column="y")
 
 
 def test_tensors_of_tokens_get_the_modules_too(plait):
@@ -143,7 +143,7 @@ def test_prompts(plait):
     prompts = {"query": "a ", "document": "b c "}
     configure("config_sentence_transformers", prompts=prompts)
     assert "choose one with --prompt-name" in plait(RUN).err
-    assert_rows(lambda x: x)
+    assert_rows(lambda x: x, column="y")
     configure("config_sentence_transformers", prompts=prompts, default_prompt_name="query")
     for flags, prompt in (
         ((), "a "),
@@ -151,7 +151,7 @@ def test_prompts(plait):
         (("--prompt", ""), ""),
     ):
         plait(RUN, *flags)
-        assert_rows(lambda x: x, prompt)
+        assert_rows(lambda x: x, prompt, "y")
     assert "no prompt 'other'; it has ['query'," in plait.error(f"{RUN} --prompt-name other")
     assert "pass one of them" in plait.error(f"{RUN} --prompt-name query --prompt a")
 
@@ -186,7 +186,7 @@ def test_only_pool_none_passes_an_unknown_module(plait):
     save_modules({}, "LSTM")
     assert "--pool none" in plait.error(f"{RUN} --pool mean")
     plait(f"{RUN} --pool none")
-    assert_rows(lambda x: x)
+    assert_rows(lambda x: x, column="y")
     save_modules({}, transformer="../other")
     assert "leads out of the model's folder" in plait.error(RUN)
 

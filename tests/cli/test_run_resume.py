@@ -148,8 +148,14 @@ def test_the_address_of_ray_may_be_left_out(plait, monkeypatch, line, address):
 
 def test_a_local_ray():
     expected = save_lines(300)
+    ids = [f"{number:05}" for number in range(301)]
+    rows = zip(ids, [*Path("in.txt").read_text().splitlines(), ""], strict=True)
+    Path("in.txt").write_text("\n".join(map("\t".join, [("id", "body"), *rows])))
     environment = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
-    command = [sys.executable, "-m", "plait", *RUN.split(), "--ray"]
+    command = [sys.executable, "-m", "plait", *f"{RUN} --column body --keep id --ray".split()]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
     assert (done.returncode, done.stdout) == (0, ""), done.stderr
-    assert_finished(expected)
+    table = pq.read_table("out.parquet").to_pydict()
+    assert (table["id"], table["y"][-1]) == (ids, None)
+    np.testing.assert_allclose(table["y"][:-1], expected, atol=1e-5)
+    assert not PARTIAL.exists()

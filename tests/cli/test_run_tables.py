@@ -76,10 +76,9 @@ def test_parquet(plait):
     ("name", "content", "flags", "message"),
     [
         ("in.csv", CSV, "", "['id', 'text']: choose one with --column"),
-        ("in.csv", "id;text\n1;a\n", "--column text", "--delimiter ';'"),
+        ("in.csv", "id:text\n1:a\n", "--column text", "--delimiter ';'"),
         ("in.csv", "text,text\na,a\n", "--column text", "more than one column"),
         ("in.csv", "id,text\n1,b, a\n", "--column text", "line 2 has 3 cells"),
-        ("in.csv", "id,text\n1,\n", "--column text", "line 2 has no text"),
         ("in.csv", 'text\na\n"a\na\n', "--column text --skip-errors", "line 3 is not valid CSV"),
         ("in.csv", '"id" ,text\n1,a\n', "--column text", "line 1 is not valid CSV"),
         ("in.csv", "id,text\n", "--column text", "holds no text"),
@@ -88,7 +87,7 @@ def test_parquet(plait):
         ("in.jsonl", '{"text": "\\ud800"}', "--column text", "surrogate"),
         ("in.jsonl", JSON_LINES, "--column body --skip-errors", "every row is bad"),
         ("in.parquet", CSV, "--column text", "as Parquet"),
-        ("in.txt", "a", "--column text", "--column is for tables"),
+        ("in.txt", "a", "--keep id", "--keep is for tables"),
         ("in.txt", "a", "--resize 3", "--resize is for images"),
         ("in.txt", "a", "tokenizer.json", "run them apart"),
         ("in.txt", "a\na\nbeyond\na", "", "'in.txt', line 3 is refused by the model"),
@@ -127,7 +126,8 @@ def test_skipped_rows_keep_their_places(plait, monkeypatch, suffix):
     printed = plait(
         f"run model.onnx in.csv --column text --pool mean --skip-errors -o out.{suffix}"
     )
-    assert "Recorded 3 bad rows" in printed.err
+    assert "Recorded 2 bad rows" in printed.err
+    assert "Wrote nulls for 1 of 5 rows" in printed.err
     if suffix == "npz":
         table = {name: column.tolist() for name, column in np.load("out.npz").items()}
         assert np.isnan([table["y"][i] for i in (0, 1, 3)]).all()

@@ -99,7 +99,7 @@ def test_outputs_without_common_rows_need_npz(plait):
         ("bad.npz", lambda p: p.write_bytes(b"PK\3\4"), "truncated"),
         ("bad.npy", lambda p: p.write_text("1,2,3"), "not a .npy or .npz file"),
         ("bad.npy", lambda p: None, "No such file"),
-        ("bad.xlsx", Path.touch, "expected images, or a .txt, .csv"),
+        ("bad.xls", Path.touch, "expected images, or a .txt, .csv"),
     ],
 )
 def test_bad_inputs(plait, name, save, message):
@@ -114,7 +114,7 @@ def test_flags_for_text_are_refused(plait):
 @pytest.mark.parametrize(
     ("output", "message"),
     [
-        ("out.csv", "expected a .parquet, .jsonl or .npz file"),
+        ("out.xlsx", "expected a .parquet, .jsonl, .csv, .tsv or .npz file"),
         ("nowhere/out.npz", "No such file or directory"),
         ("folder.npz", "is not a file"),
         ("taken.npz", "--overwrite"),

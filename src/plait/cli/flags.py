@@ -17,9 +17,7 @@ from plait.support.options import EXECUTORS, PLACEMENTS, PRECISIONS, Options
 
 Source = Annotated[
     str,
-    Argument(
-        metavar="MODEL", help="An ONNX, TFLite or .pt2 file, or hf://org/repo[@revision][/file]."
-    ),
+    Argument(metavar="MODEL", help="A model's file or folder, or hf://org/repo[@revision][/file]."),
 ]
 Backends = Annotated[
     str, Option(metavar="NAMES", help="Backends in order of preference, such as cpu,reference.")
@@ -45,7 +43,7 @@ Precision = Annotated[
     str, Option(metavar="|".join(PRECISIONS), help="Of products. f32 keeps the model's own types.")
 ]
 EntryPoint = Annotated[
-    str | None, Option(metavar="NAME", help="The entry point of a TFLite file that has several.")
+    str | None, Option(metavar="NAME", help="The entry point of a model that has several.")
 ]
 CacheDir = Annotated[
     Path | None,

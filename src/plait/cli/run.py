@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -21,6 +21,7 @@ from plait.tasks.batch_job.input_files import TABLES, TEXTS, Inputs, Kind, find_
 from plait.tasks.batch_job.readers import Reader
 from plait.tasks.batch_job.request import Request
 from plait.tasks.batch_job.stream import run_here, run_on_ray
+from plait.tasks.batch_job.task_choice import asked_task
 from plait.tasks.images.preprocessing import Resample
 from plait.tasks.postprocessing.entities import Aggregation
 from plait.tasks.postprocessing.pooling import Pool
@@ -29,6 +30,20 @@ from plait.tasks.recipe import Recipe, Task
 from plait.tasks.reporting import Reporter, counted
 
 _RAY_ADDRESS = re.compile(r"auto|local|ray://.+|[^-/][^/]*:\d+")
+# The inputs that flags are for: in words, by kind, and the flags.
+_PURPOSES = (
+    ("text and images", (*TEXTS, Kind.IMAGES), ("skip_errors", "ray", "task classify")),
+    ("text", TEXTS, ("max_length", "tokenizer", "prompt", "prompt_name", "aggregation")),
+    ("text", TEXTS, ("task embed", "task rerank", "task tag")),
+    ("text files", (Kind.LINES, Kind.CSV, Kind.JSON_LINES), ("encoding",)),
+    ("tables, with --column", TABLES, ("keep",)),
+    ("tables", TABLES, ("column",)),
+    ("CSV and Excel", (Kind.CSV, Kind.EXCEL), ("header_line",)),
+    ("CSV", (Kind.CSV,), ("delimiter", "quoting")),
+    ("Excel", (Kind.EXCEL,), ("sheet",)),
+    ("images", (Kind.IMAGES,), ("preprocessor", "resize", "resample", "crop")),
+    ("images", (Kind.IMAGES,), ("rescale", "mean", "std")),
+)
 
 
 class RunCommand(flags.Command):
@@ -53,11 +68,13 @@ def run(
         list[str],
         Argument(
             metavar="INPUT",
-            help="Files, folders or globs: images, text (.txt), tables (.csv, .tsv, .jsonl, "
-            ".parquet) or tensors (.npy, .npz).",
+            help="Files, folders or globs: images, text (.txt), tables (.csv, .tsv, .xlsx, "
+            ".jsonl, .parquet) or tensors (.npy, .npz).",
         ),
     ],
-    output: Annotated[Path, _valued("FILE", "A .parquet, .jsonl or .npz file.", "--output", "-o")],
+    output: Annotated[
+        Path, _valued("FILE", "A .parquet, .jsonl, .csv, .tsv or .npz file.", "--output", "-o")
+    ],
     overwrite: Annotated[
         bool, Option("--overwrite", help="Replace an existing output, or an unfinished run.")
     ] = False,
@@ -77,15 +94,22 @@ def run(
     normalize: Annotated[bool, Option("--normalize", help="Scale vectors to unit length.")] = False,
     top: Annotated[int | None, _valued("K", "Write the K best labels and scores.", min=1)] = None,
     labels: Annotated[Path | None, _valued("FILE", "The classes' names: lines, or JSON.")] = None,
-    scores: Annotated[Scores | None, Option(help="How --top scores. Usually softmax.")] = None,
+    scores: Annotated[Scores | None, Option(help="How labels are scored. Usually softmax.")] = None,
     aggregation: Annotated[
         Aggregation | None, Option(help="How tagged tokens are joined into entities.")
     ] = None,
     column: Annotated[
         list[str] | None, _valued("NAME", "The column that holds the text. Twice for a pair.")
     ] = None,
+    keep: Annotated[
+        list[str] | None, _valued("NAME", "Copy this column to the output, or all. Repeatable.")
+    ] = None,
+    sheet: Annotated[str | None, _valued("NAME", "The sheet of an Excel workbook.")] = None,
+    header_line: Annotated[
+        int | None, _valued("N", "The line of a table's header, if it is in doubt.", min=1)
+    ] = None,
     encoding: Annotated[str | None, _valued("NAME", "The text's encoding, if not UTF-8.")] = None,
-    delimiter: Annotated[str | None, _valued("CHAR", "The CSV delimiter, if not a comma.")] = None,
+    delimiter: Annotated[str | None, _valued("CHAR", "The CSV delimiter, if in doubt.")] = None,
     quoting: Annotated[
         Quoting | None, Option(help="Whether quotes enclose cells, as in CSV, or are text.")
     ] = None,
@@ -109,64 +133,52 @@ def run(
     started = time.perf_counter()
     if ray is not None and (options.workers or "threads" not in options.automatic):
         raise InputError("--threads and --workers do not go with --ray, which shares out the cores")
-    if not top and task is not Task.CLASSIFY and (scores or (labels and task is not Task.TAG)):
-        raise InputError(f"{'--scores' if scores else '--labels'} needs --top")
-    for flag, value, purpose in (
-        ("top", top, (Task.CLASSIFY, Task.NONE)),
-        ("pool", pool, (Task.EMBED, Task.NONE) if pool is not Pool.NONE else (Task.NONE,)),
-        ("normalize", normalize, (Task.EMBED, Task.NONE)),
-        ("aggregation", aggregation, (Task.TAG,) if not (top or pool) else ()),
-    ):
-        if value and (not purpose or task not in (None, *purpose)):
-            raise InputError(f"--{flag} does not go with the task that the other flags ask for")
     if prompt is not None and prompt_name is not None:
         raise InputError("--prompt and --prompt-name both set the prompt: pass one of them")
     if column and len(column) > 2:
         raise InputError(f"--column names one text, or the two of a pair; found {column}")
 
+    given = {
+        "resize": resize and _size("--resize", resize),
+        "resample": resample,
+        "crop": crop and _size("--crop", crop, square=True),
+        "rescale": rescale,
+        "mean": mean and _numbers("--mean", mean),
+        "std": std and _numbers("--std", std),
+    }
+    recipe = Recipe(
+        task=task,
+        tokenizer=tokenizer,
+        max_length=max_length,
+        prompt=prompt,
+        prompt_name=prompt_name,
+        preprocessor=preprocessor,
+        image_overrides={name: value for name, value in given.items() if value not in (None, "")},
+        pool=pool,
+        normalize=normalize,
+        top=top,
+        labels=labels,
+        scores=scores,
+        aggregation=aggregation,
+    )
+    reader = Reader(
+        tuple(column or ()), encoding or "utf-8", _delimiter(delimiter), quoting, sheet, header_line
+    )
+    asked_task(recipe, options)
+    used = vars(recipe) | recipe.image_overrides | vars(reader)
+    used |= {"column": column or None, "keep": keep or None, "encoding": encoding}
+    used |= {"skip_errors": skip_errors or None, "ray": ray, f"task {task}": task}
+
     with claim(output, overwrite, resume) as destination:
-        inputs = find_inputs(data, output, destination.journal.folder)
-        given = {
-            "resize": resize and _size("--resize", resize),
-            "resample": resample,
-            "crop": crop and _size("--crop", crop, square=True),
-            "rescale": rescale,
-            "mean": mean and _numbers("--mean", mean),
-            "std": std and _numbers("--std", std),
-        }
-        overrides = {name: value for name, value in given.items() if value not in (None, "")}
-        by_row = {"skip-errors": skip_errors or None, "ray": ray}
-        _require(inputs, "text and images", (*TEXTS, Kind.IMAGES), by_row)
-        _require(inputs, "text", TEXTS, {"max-length": max_length, "tokenizer": tokenizer})
-        _require(inputs, "text", TEXTS, {"prompt": prompt, "prompt-name": prompt_name})
-        _require(inputs, "text", TEXTS, {"aggregation": aggregation})
-        if task not in (None, Task.NONE):
-            kinds = (*TEXTS, Kind.IMAGES) if task is Task.CLASSIFY else TEXTS
-            _require(inputs, "text, or images to classify", kinds, {f"task {task}": task})
-        _require(inputs, "text files", set(TEXTS) - {Kind.PARQUET}, {"encoding": encoding})
-        _require(inputs, "tables", TABLES, {"column": column or None})
-        _require(inputs, "CSV", [Kind.CSV], {"delimiter": delimiter, "quoting": quoting})
-        _require(inputs, "images", [Kind.IMAGES], {"preprocessor": preprocessor, **overrides})
+        inputs = find_inputs(data, output, destination.journal.folder, bool(column))
+        _check_purposes(inputs, used)
         rows = Request(
             model=model,
             options=options,
             inputs=inputs,
-            reader=Reader(tuple(column or ()), encoding or "utf-8", _delimiter(delimiter), quoting),
-            recipe=Recipe(
-                task=task,
-                tokenizer=tokenizer,
-                max_length=max_length,
-                prompt=prompt,
-                prompt_name=prompt_name,
-                preprocessor=preprocessor,
-                image_overrides=overrides,
-                pool=pool,
-                normalize=normalize,
-                top=top,
-                labels=labels,
-                scores=scores,
-                aggregation=aggregation,
-            ),
+            reader=reader,
+            keep=tuple(keep or ()),
+            recipe=recipe,
             skip_errors=skip_errors,
             runner=run_here if ray is None else partial(run_on_ray, ray or None),
             reporter=Reporter(progress, as_flags),
@@ -175,15 +187,13 @@ def run(
     say(f"Wrote {written} to {output} in {time.perf_counter() - started:.1f} s.")
 
 
-def _require(
-    inputs: Inputs, purpose: str, kinds: Collection[Kind], values: Mapping[str, object]
-) -> None:
+def _check_purposes(inputs: Inputs, used: Mapping[str, object]) -> None:
     """Refuse flags that would have no effect."""
-    for flag, value in values.items():
-        if value is not None and inputs.kind not in kinds:
-            raise InputError(
-                f"--{flag} is for {purpose}, but {inputs.paths[0]!r} holds {inputs.kind}"
-            )
+    for purpose, kinds, names in _PURPOSES:
+        for name in names:
+            if used.get(name) is not None and inputs.kind not in kinds:
+                found = f"{inputs.paths[0]!r} holds {inputs.kind}"
+                raise InputError(f"--{name.replace('_', '-')} is for {purpose}, but {found}")
 
 
 def _delimiter(flag: str | None) -> str | None:

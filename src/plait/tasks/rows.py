@@ -28,6 +28,7 @@ class Row:
     tokens: int = 0
     is_cut: bool = False
     error: str | None = None
+    is_empty: bool = False  # Its error is only that a cell is empty, which stops no run.
 
     @property
     def place(self) -> str:

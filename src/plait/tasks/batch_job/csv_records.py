@@ -5,6 +5,7 @@ from __future__ import annotations
 import csv
 from collections.abc import Iterable, Iterator, Sequence
 from enum import StrEnum
+from typing import Any
 
 from plait.support.errors import InputError
 from plait.tasks.rows import LONGEST_TEXT, TOO_LONG, Row
@@ -18,8 +19,16 @@ class Quoting(StrEnum):
     NONE = "none"
 
 
+def splitter(lines: Iterable[str], delimiter: str, quoting: Quoting | None, strict: bool) -> Any:
+    # The csv module's own limit is less than a long article.
+    csv.field_size_limit(LONGEST_TEXT)
+    if quoting is Quoting.NONE:
+        return csv.reader(lines, delimiter=delimiter, quoting=csv.QUOTE_NONE, strict=strict)
+    return csv.reader(lines, delimiter=delimiter, strict=strict)
+
+
 def records(
-    path: str, lines: Iterable[str], delimiter: str, quoting: Quoting | None
+    path: str, lines: Iterable[str], first_line: int, delimiter: str, quoting: Quoting | None
 ) -> Iterator[tuple[Row, list[str]]]:
     """Those that are not blank, each numbered by the line on which it starts."""
     taken: list[str] = []
@@ -31,19 +40,12 @@ def records(
             taken.append(line)
             yield line
 
-    # The csv module's own limit is less than a long article.
-    csv.field_size_limit(LONGEST_TEXT)
     # Spreadsheets and pandas quote the cells of a TSV file. Most other programs do not.
     is_in_doubt = quoting is None and delimiter == "\t"
-    reader = csv.reader(
-        noting(),
-        delimiter=delimiter,
-        quoting=csv.QUOTE_NONE if quoting is Quoting.NONE else csv.QUOTE_MINIMAL,
-        strict=True,
-    )
+    reader = splitter(noting(), delimiter, quoting, strict=True)
     width = 0
     while True:
-        row = Row(path, "line", reader.line_num + 1)
+        row = Row(path, "line", first_line + reader.line_num)
         taken.clear()
         try:
             cells = next(reader)
@@ -61,10 +63,11 @@ def records(
             continue
         if is_in_doubt and len(taken) > 1 and _may_be_rows(cells, width or len(cells)):
             raise InputError(
-                f"{row.place} has a quote that closes only on line {reader.line_num}: "
+                f"{row.place} has a quote that closes only on line {row.number + len(taken) - 1}: "
                 f"{NO_QUOTING}, or `quoting=csv` if these lines are one row"
             )
-        if any(cell.strip() for cell in cells):
+        # In a lone column, quotes tell an empty cell from a blank line.
+        if any(cell.strip() for cell in cells) or (width == 1 and cells == [""]):
             width = width or len(cells)
             yield row, cells
 

@@ -6,14 +6,23 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import BinaryIO
 
 from plait.support.errors import InputError
 from plait.tasks.batch_job.journal import Journal, Settings
+from plait.tasks.batch_job.sheet_writer import write_sheet
 from plait.tasks.batch_job.table import Table
 from plait.tasks.batch_job.writers import write_json_lines, write_npz, write_parquet
 
-_WRITERS = {".parquet": write_parquet, ".jsonl": write_json_lines, ".npz": write_npz}
+_WRITERS: dict[str, Callable[[Iterable[Table], BinaryIO], None]] = {
+    ".parquet": write_parquet,
+    ".jsonl": write_json_lines,
+    ".csv": partial(write_sheet, ","),
+    ".tsv": partial(write_sheet, "\t"),
+    ".npz": write_npz,
+}
 
 
 @dataclass(frozen=True)
@@ -50,7 +59,9 @@ class Destination:
 def claim(path: Path, overwrite: bool, resume: bool) -> Iterator[Destination]:
     """Keeps other runs from the output. Its `.partial` folder stays only if it holds results."""
     if path.suffix.lower() not in _WRITERS:
-        raise InputError(f"cannot write {str(path)!r}: expected a .parquet, .jsonl or .npz file")
+        raise InputError(
+            f"cannot write {str(path)!r}: expected a .parquet, .jsonl, .csv, .tsv or .npz file"
+        )
     # Beside the final file, since a rename is atomic only within a file system.
     folder = Path(f"{os.path.realpath(path)}.partial")
     with _locked(folder, path):

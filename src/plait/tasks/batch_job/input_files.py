@@ -20,18 +20,20 @@ from plait.tasks.reporting import counted, logger
 class Kind(StrEnum):
     LINES = "lines of text"
     CSV = "CSV"
+    EXCEL = "Excel sheets"
     JSON_LINES = "JSON Lines"
     PARQUET = "Parquet"
     IMAGES = "images"
     TENSORS = "tensors"
 
 
-TABLES = (Kind.CSV, Kind.JSON_LINES, Kind.PARQUET)
+TABLES = (Kind.CSV, Kind.EXCEL, Kind.JSON_LINES, Kind.PARQUET)
 TEXTS = (Kind.LINES, *TABLES)
 
 _SUFFIXES = {
     Kind.LINES: (".txt", ""),  # A pipe has no suffix.
     Kind.CSV: (".csv", ".tsv"),
+    Kind.EXCEL: (".xlsx", ".xlsm"),
     Kind.JSON_LINES: (".jsonl", ".ndjson"),
     Kind.PARQUET: (".parquet",),
     Kind.TENSORS: npy_files.SUFFIXES,
@@ -63,8 +65,15 @@ class Inputs:
         return hasher.hexdigest()
 
 
-def find_inputs(arguments: Sequence[str], output: Path, own: Path) -> Inputs:
-    """The run's `own` folder may lie inside one of the inputs, and is left out."""
+def find_inputs(arguments: Sequence[str], output: Path, own: Path, has_columns: bool) -> Inputs:
+    """The run's `own` folder may lie inside one of the inputs, and is left out.
+
+    With `has_columns`, a text file is a table, as spreadsheets save one with tabs.
+    """
+
+    def kind_of(path: str) -> Kind | None:
+        return Kind.CSV if has_columns and _kind(path) is Kind.LINES else _kind(path)
+
     if not (paths := [path for path in _matches(arguments) if not _is_in(own, path)]):
         raise InputError(f"no file matches {arguments[0]!r}")
     if images := [path for path in paths if _kind(path) is Kind.IMAGES]:
@@ -76,13 +85,13 @@ def find_inputs(arguments: Sequence[str], output: Path, own: Path) -> Inputs:
     # An earlier output has a column of text too, so its rows would be read as new ones.
     if os.path.realpath(output) in map(os.path.realpath, paths):
         raise InputError(f"the output {str(output)!r} is among the inputs: write it elsewhere")
-    kind = _kind(paths[0])
+    kind = kind_of(paths[0])
     if kind is None:
         raise InputError(
-            f"cannot read {paths[0]!r}: expected images, or a .txt, .csv, .tsv, .jsonl, "
+            f"cannot read {paths[0]!r}: expected images, or a .txt, .csv, .tsv, .xlsx, .jsonl, "
             ".parquet, .npy or .npz file"
         )
-    if other := next((path for path in paths if _kind(path) is not kind), None):
+    if other := next((path for path in paths if kind_of(path) is not kind), None):
         raise InputError(f"{paths[0]!r} holds {kind}, but {other!r} does not: run them apart")
     if kind is Kind.TENSORS and len(paths) > 1:
         raise InputError(f"tensors must come in one file, found {len(paths)}")
@@ -95,7 +104,8 @@ def _matches(arguments: Sequence[str]) -> list[str]:
     for argument in arguments:
         if glob.escape(argument) == argument and not os.path.lexists(os.path.expanduser(argument)):
             raise InputError(f"cannot read {argument!r}: No such file or directory")
-    return list(from_files(arguments))
+    # Excel keeps such a file beside each workbook that is open.
+    return [path for path in from_files(arguments) if not Path(path).match("~$*.xls[xm]")]
 
 
 def _is_in(folder: Path, path: str) -> bool:

@@ -2,13 +2,15 @@
 
 `run.json` holds the format's version, and the settings that the results depend on. `0.part`,
 `1.part` and so on hold consecutive rows. Each is a `.npz` file: `index` is UTF-8 JSON, with the
-rows and their outputs' shapes, and `arr_N` holds output N of all the good rows, flattened. A file
-gets its name only once it is whole and on disk, so whatever has a name counts exactly once.
+rows and their outputs' shapes, and `arr_N` holds output N of all the good rows, flattened. Outputs
+of records, such as entities, are in the index. A file gets its name only once it is whole and on
+disk, so whatever has a name counts exactly once.
 
 Every later release must resume such a folder. So the settings' names, their fingerprints and the
 fields of `Row` stay as they are, and a new flag must be null or false unless it is asked for. A
 change to what the rows hold needs a new version. Version 2 added pairs of texts, and the settings
-that `migration.py` lists.
+that `migration.py` lists. Version 3 added records and `Row.is_empty`, so empty cells that earlier
+versions saved stay bad rows, as they were reported.
 """
 
 from __future__ import annotations
@@ -29,7 +31,7 @@ from plait.support.errors import InputError
 from plait.tasks.batch_job.table import joined, storable
 from plait.tasks.rows import Result, Row
 
-VERSION = 2
+VERSION = 3
 INPUT, TASK = "the input", "--task"
 
 Settings = Mapping[str, Any]
@@ -66,17 +68,16 @@ class Journal:
         """Refuse other settings. Rows that an earlier release got wrong are dropped."""
         with self._reading(self._header):
             header = json.loads(self._header.read_bytes())
-            if (version := header["version"]) not in (1, VERSION):
+            if (version := header["version"]) not in range(1, VERSION + 1):
                 raise self._refusal(f"its format is {version}, and Plait's {VERSION}")
             recorded = dict(header["settings"])
-        if version == VERSION:
-            self._check_same(recorded, settings)
-            return
-        earlier = as_version_1()
+        earlier = as_version_1() if version == 1 else settings
         self._check_same(recorded, earlier)
         if any((earlier.get(name) or None) != (value or None) for name, value in settings.items()):
             self.truncate(0)
-        self._describe(settings)
+        if version < VERSION:
+            # A run that predates tasks must still do so if it is stopped again.
+            self._describe({k: v for k, v in settings.items() if k != TASK or v or k in recorded})
 
     def truncate(self, parts: int) -> None:
         """The last goes first, so that there is no gap if this is cut short."""
@@ -86,8 +87,15 @@ class Journal:
 
     def append(self, results: Sequence[Result]) -> None:
         good = [outputs for row, outputs in results if not row.error]
-        shapes = {name: [each[name].shape for each in good] for name in (good[0] if good else ())}
-        index = {"rows": [vars(row) for row, _ in results], "shapes": shapes}
+        first = good[0] if good else {}
+        # Joined, all records would be as wide as the one with the longest text.
+        records = {
+            name: [(each[name].dtype.descr, each[name].tolist()) for each in good]
+            for name in first
+            if first[name].dtype.names
+        }
+        shapes = {n: [each[n].shape for each in good] for n in first if n not in records}
+        index = {"rows": [vars(row) for row, _ in results], "shapes": shapes, "records": records}
         # A path that is not Unicode holds surrogates.
         spelt = json.dumps(index, ensure_ascii=False).encode(errors="surrogatepass")
         values = [storable(joined([each[name] for each in good])) for name in shapes]
@@ -157,4 +165,7 @@ def _unpacked(part: Mapping[str, Any]) -> list[Result]:
         values, sizes = part[f"arr_{number}"], list(map(math.prod, shapes))
         for outputs, shape, size, end in zip(good, shapes, sizes, accumulate(sizes), strict=True):
             outputs[name] = values[end - size : end].reshape(shape)
+    for name, records in index.get("records", {}).items():
+        for outputs, (fields, items) in zip(good, records, strict=True):
+            outputs[name] = np.array(list(map(tuple, items)), list(map(tuple, fields)))
     return results

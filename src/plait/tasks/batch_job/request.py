@@ -2,30 +2,37 @@
 
 from __future__ import annotations
 
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any
 
 import xxhash
 
+from plait.ir import Array
 from plait.loading import npy_files
 from plait.loading.model_files import LocalModel, ModelFiles, locate
+from plait.model import Model
 from plait.support.errors import InputError, reporting_memory
 from plait.support.options import Options
 from plait.tasks.batch_job.destination import Destination, writing
 from plait.tasks.batch_job.input_files import Inputs, Kind
 from plait.tasks.batch_job.journal import INPUT, TASK
+from plait.tasks.batch_job.journal_tables import JournalTables
+from plait.tasks.batch_job.kept import KeptColumns
 from plait.tasks.batch_job.migration import version_1_settings
 from plait.tasks.batch_job.readers import Reader
 from plait.tasks.batch_job.stream import Job, Runner, Tally, stream
-from plait.tasks.batch_job.table import JournalTables, Spool
+from plait.tasks.batch_job.table import Spool
+from plait.tasks.batch_job.task_choice import check_choices, load_for_task
 from plait.tasks.batch_job.tensor_job import TensorJob
 from plait.tasks.postprocessing.entities import Aggregation
 from plait.tasks.postprocessing.pooling import Pool
 from plait.tasks.postprocessing.top_k import Ranking, Scores
-from plait.tasks.recipe import Recipe, Task, stated_task
+from plait.tasks.recipe import Recipe, Task
 from plait.tasks.reporting import Reporter, counted, logger
 from plait.tasks.rows import Row
 from plait.tasks.task_model import TaskModel
@@ -38,6 +45,7 @@ class Request:
     options: Options
     inputs: Inputs
     reader: Reader
+    keep: tuple[str, ...]
     recipe: Recipe
     skip_errors: bool
     runner: Runner
@@ -48,10 +56,14 @@ class Request:
         with reporting_memory():
             if self.inputs.kind is Kind.TENSORS:
                 return self._tensors(destination)
-            return self._row_by_row(destination)
+            with ExitStack() as opened:
+                with writing(destination.path):
+                    file = opened.enter_context(TemporaryFile(dir=destination.journal.folder))
+                return self._row_by_row(destination, KeptColumns(self.keep, file, destination.path))
 
     def _tensors(self, destination: Destination) -> int | None:
         scratch = destination.journal.folder
+        check_choices(self.recipe, Task.NONE)
         with npy_files.open_arrays(Path(self.inputs.paths[0])) as stored:
             recipe = replace(self.recipe, task=Task.NONE)
             loaded = TaskModel(locate(self.model), self.options, recipe)
@@ -70,40 +82,39 @@ class Request:
                         destination.write(Spool(tables, file))
         return job.rows
 
-    def _row_by_row(self, destination: Destination) -> int:
+    def _row_by_row(self, destination: Destination, kept: KeptColumns) -> int:
         paths, has_images = self.inputs.paths, self.inputs.kind is Kind.IMAGES
-        rows = map(Row, paths) if has_images else self.reader.rows(self.inputs)
+        rows = map(Row, paths) if has_images else self.reader.rows(self.inputs, kept)
+        first, journal = next(rows), destination.journal
         total = len(paths) if has_images else None
         texts = 0 if has_images else len(self.reader.columns) or 1
-        loaded = self._loaded(texts, destination.resume and destination.journal.predates_tasks)
+        keeps_outputs = destination.resume and journal.predates_tasks
+        loaded = load_for_task(self.model, self.options, self.recipe, texts, keeps_outputs)
         with loaded.model as model:
             job = self._job(loaded, texts)
             self._begin(destination, self._settings(loaded) | job.settings(), job, loaded.files)
-            run = partial(self.runner, job.step, model)
-            tally = stream(job, run, rows, total, destination, self.skip_errors, self.reporter)
-        if tally.first_failed and tally.failed == tally.rows:
-            destination.journal.clear()
-            raise InputError(f"every row is bad; the first: {tally.first_failed.error}")
-        has_paths, has_pairs = has_images or len(paths) > 1, len(self.reader.columns) == 2
-        has_tokens = isinstance(job, TextJob) and job.is_by_token
-        has_errors = self.skip_errors or tally.failed > 0
-        destination.write(
-            JournalTables(destination.journal, has_paths, has_pairs, has_tokens, has_errors)
+            # Should every cell be empty, the columns still need their types.
+            example = _example(job, model) if first.is_empty else {}
+            run, every = partial(self.runner, job.step, model), chain([first], rows)
+            tally = stream(job, run, every, total, destination, self.skip_errors, self.reporter)
+        good = (outputs for part in journal for row, outputs in part if not row.error)
+        if not (example := next(good, {} if tally.failed else example)):
+            journal.clear()
+            raise InputError(f"every row is bad; the first: {(tally.first_failed or first).error}")
+        is_by_token = isinstance(job, TextJob) and job.is_by_token
+        tables = JournalTables(
+            journal=journal,
+            kept=kept,
+            example=example,
+            by_token=[n for n, t in job.step.treatments.items() if is_by_token and t.token_axes],
+            has_paths=has_images or len(paths) > 1,
+            has_pairs=texts == 2,
+            has_errors=self.skip_errors or tally.failed > 0,
         )
+        _report_kept(tables, destination)
+        destination.write(tables)
         self._report(tally, job)
         return tally.rows
-
-    def _loaded(self, texts: int, keeps_outputs: bool) -> TaskModel:
-        """With `keeps_outputs`, as in a run that was saved without a task, none is picked."""
-        recipe, task = self.recipe, self.recipe.task
-        if not task and (recipe.pool or keeps_outputs or self.options.signature):
-            task = Task.NONE
-        task = task or (Task.CLASSIFY if recipe.top else Task.TAG if recipe.aggregation else None)
-        files = locate(self.model, prefers_weights=task is not Task.NONE)
-        chosen = task or stated_task(files, texts)
-        if recipe.normalize and not task and chosen is not Task.EMBED:
-            chosen = Task.NONE
-        return TaskModel(files, self.options, replace(recipe, task=chosen), is_guess=not task)
 
     def _begin(
         self, destination: Destination, settings: dict[str, Any], job: Job, files: ModelFiles
@@ -121,8 +132,6 @@ class Request:
         recipe = loaded.recipe
         if not texts:
             return loaded.image_job(recipe)
-        if recipe.task is Task.RERANK and texts == 1:
-            raise InputError("a reranker scores pairs: name two columns, each with `column=`")
         job, config = loaded.text_job(texts, recipe, strips=True), loaded.tokenizer(texts).config
         names = [name for name, text in config.prompts.items() if text]
         if names and recipe.prompt is None and config.prompt(recipe.prompt_name) is None:
@@ -143,6 +152,8 @@ class Request:
             "--column": columns[0] if len(columns) == 1 else columns,
             "--encoding": self.reader.encoding,
             "--delimiter": self.reader.delimiter,
+            "--sheet": self.reader.sheet,
+            "--header-line": self.reader.header_line,
             "--pool": None if recipe.pool is Pool.NONE else recipe.pool,
             "--normalize": recipe.normalize,
             "--top": ranking and ranking.top,
@@ -157,9 +168,31 @@ class Request:
             cut = f"{tally.cut:,} of {counted(tally.rows, row.unit)}"
             first = row.place if len(self.inputs.paths) > 1 else f"{row.unit} {row.number}"
             logger.info(f"Cut {cut} at {job.limit} tokens; the first is {first}.")
+        if row := tally.first_empty:
+            share = f"{tally.empty:,} of {counted(tally.rows, 'row')} with an empty cell"
+            advice = ". No row has any text: check `column=`" * (tally.empty == tally.rows)
+            logger.info(f"Wrote nulls for {share}; the first: {row.error}{advice}.")
         if row := tally.first_failed:
             total = counted(tally.failed, "bad row")
             logger.info(f"Recorded {total} in the error column; the first: {row.error}")
+
+
+def _example(job: Job, model: Model) -> dict[str, Array]:
+    """The outputs for a made-up text, or none if the model refuses it."""
+    assert isinstance(job, TextJob)
+    (batch,) = job.batches_in_turn([Row("", text="a", text_pair="a")])
+    return job.step.run(model, batch)[0][1]
+
+
+def _report_kept(tables: JournalTables, destination: Destination) -> None:
+    if not tables.kept.wanted:
+        return
+    for name, free in next(iter(tables)).kept_names().items():
+        if free != name:
+            logger.info(f"Kept {name!r} as {free!r}, since the output has a column of that name.")
+    if destination.path.suffix.lower() == ".parquet":
+        for name in tables.kept.untyped():
+            logger.info(f"Kept {name!r} as text, since its values have no one type in Parquet.")
 
 
 def _ranking(loaded: TaskModel) -> Ranking | None:

@@ -46,14 +46,18 @@ class Tally:
 
     rows: int = 0
     failed: int = 0
+    empty: int = 0
     cut: int = 0
     first_failed: Row | None = None
+    first_empty: Row | None = None
     first_cut: Row | None = None
 
     def add(self, results: Sequence[Result]) -> None:
         self.rows += len(results)
         for row, _ in results:
-            if row.error:
+            if row.is_empty:
+                self.empty, self.first_empty = self.empty + 1, self.first_empty or row
+            elif row.error:
                 self.failed, self.first_failed = self.failed + 1, self.first_failed or row
             elif row.is_cut:
                 self.cut, self.first_cut = self.cut + 1, self.first_cut or row
@@ -86,7 +90,8 @@ def stream(
 
     def checked(batches: Iterable[list[Result]]) -> Iterator[list[Result]]:
         for results in batches:
-            if not skip_errors and (bad := next((r for r, _ in results if r.error), None)):
+            bad = next((row for row, _ in results if row.error and not row.is_empty), None)
+            if bad and not skip_errors:
                 raise InputError(f"{bad.error} (or go on past it with `resume=` `skip_errors=`)")
             advance(len(results))
             yield results
@@ -109,7 +114,7 @@ def _past_saved(destination: Destination, rows: Iterator[Row], tally: Tally) -> 
     """Saved rows count as far as they are those that are read now, as with other quoting."""
     for number, results in enumerate(destination.journal):
         found = list(islice(rows, len(results)))
-        if list(map(_identity, found)) != [_identity(row) for row, _ in results]:
+        if len(found) < len(results) or not all(map(_is_same, found, (r for r, _ in results))):
             kept = f"the first {tally.rows:,}"
             logger.info(f"The saved rows past {kept} are not the input's: redoing them.")
             with writing(destination.path):
@@ -119,8 +124,11 @@ def _past_saved(destination: Destination, rows: Iterator[Row], tally: Tally) -> 
     return rows
 
 
-def _identity(row: Row) -> tuple[object, ...]:
-    return os.path.normpath(row.path), row.number, row.text, row.text_pair
+def _is_same(found: Row, saved: Row) -> bool:
+    """Of a row that has no results, the texts do not matter."""
+    places = {(os.path.normpath(row.path), row.number) for row in (found, saved)}
+    texts = {(row.text, row.text_pair) for row in (found, saved)}
+    return len(places) == 1 and (len(texts) == 1 or bool(found.error and saved.error))
 
 
 def _in_order(batches: Iterable[list[Result]], start: int) -> Iterator[list[Result]]:

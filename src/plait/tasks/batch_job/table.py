@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import BinaryIO
 
 import numpy as np
 
 from plait.ir import Array
-from plait.tasks.rows import Result, Row
+from plait.tasks.batch_job.cells import Cells
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Ragged:
     rows: list[Array]
 
 
-Column = Array | Ragged | list[str | None]
+Column = Array | Ragged | Cells | list[str | None]
 
 
 @dataclass(frozen=True)
@@ -33,8 +33,25 @@ class Table:
     identifiers: dict[str, Column]
     outputs: dict[str, Column]
     failed: Array | None = None
+    varying: Collection[str] = ()  # The outputs whose rows may differ in length.
+    kept: dict[str, Cells] = field(default_factory=dict)
 
     def columns(self) -> dict[str, Column]:
+        names = self.kept_names()
+        return {names[name]: cells for name, cells in self.kept.items()} | self._own_columns()
+
+    def kept_names(self) -> dict[str, str]:
+        """A kept column gives way to Plait's own, on whose names programs rely."""
+        names: dict[str, str] = {}
+        taken = self._own_columns()
+        for name in self.kept:
+            free = name
+            while free in taken or (free != name and free in (*self.kept, *names.values())):
+                free = f"input_{free}"
+            names[name] = free
+        return names
+
+    def _own_columns(self) -> dict[str, Column]:
         """Outputs keep their names. An identifying column gives way by taking an underscore."""
         columns: dict[str, Column] = {}
         for name, column in self.identifiers.items():
@@ -42,53 +59,6 @@ class Table:
                 name = f"_{name}"
             columns[name] = column
         return columns | self.outputs
-
-
-@dataclass(frozen=True)
-class JournalTables:
-    """A table for each saved part, read anew at each iteration. At least one row must be good."""
-
-    journal: Iterable[list[Result]]
-    has_paths: bool
-    has_pairs: bool
-    has_tokens: bool
-    has_errors: bool
-
-    def __iter__(self) -> Iterator[Table]:
-        good = next(outputs for part in self.journal for row, outputs in part if not row.error)
-        stand_ins = {name: _stand_in(output) for name, output in good.items()}
-        return (self._table(part, stand_ins) for part in self.journal)
-
-    def _table(self, results: Sequence[Result], stand_ins: dict[str, Array]) -> Table:
-        rows = [row for row, _ in results]
-        outputs: dict[str, Column] = {
-            name: Ragged([found.get(name, stand_in) for _, found in results])
-            for name, stand_in in stand_ins.items()
-        }
-        failed = np.array([row.error is not None for row in rows])
-        return Table(len(rows), self._identifiers(rows), outputs, failed)
-
-    def _identifiers(self, rows: Sequence[Row]) -> dict[str, Column]:
-        columns: dict[str, Column] = {}
-        if self.has_paths:
-            columns["path"] = [row.shown_path for row in rows]
-        if unit := rows[0].unit:
-            columns[unit] = np.array([row.number for row in rows])
-            columns["text"] = [row.text for row in rows]
-        if self.has_pairs:
-            columns["text_pair"] = [row.text_pair for row in rows]
-        if self.has_tokens:
-            columns["tokens"] = np.array([0 if row.error else row.tokens for row in rows])
-        if self.has_errors:
-            columns["error"] = [row.error for row in rows]
-        return columns
-
-
-def _stand_in(output: Array) -> Array:
-    filler = np.zeros((), output.dtype)
-    if output.dtype.kind == "f":
-        filler[...] = np.nan
-    return np.broadcast_to(filler, output.shape)
 
 
 class Spool:

@@ -150,7 +150,9 @@ class TensorJob:
         if len(first_axes) > 1 or () in first_axes:
             return Table(None, {}, columns)
         ((rows,),) = first_axes
-        return Table(rows, {"row": np.arange(first, first + rows), **identifiers}, columns)
+        identifiers = {"row": np.arange(first, first + rows), **identifiers}
+        varying = [name for name, column in columns.items() if isinstance(column, Ragged)]
+        return Table(rows, identifiers, columns, varying=varying)
 
 
 def _token_axes(

@@ -16,6 +16,7 @@ from plait.ir import Array
 from plait.support.errors import InputError
 from plait.support.limits import require_memory
 from plait.support.text_tables import size
+from plait.tasks.batch_job.cells import Cells
 from plait.tasks.batch_job.table import Column, Ragged, Table, joined, storable
 
 # A row group is held whole, by its writer and by its readers.
@@ -25,6 +26,10 @@ JSON_ELEMENTS = 1 << 16
 # A padded array of at least these bytes, and so many times its content, is compressed or refused.
 COMPRESSED_PADDING = 1 << 20, 4
 REFUSED_PADDING = 2 << 30, 100
+KEEP_RESULTS = (
+    "write a .parquet or .jsonl file instead. To keep the results, rename the .partial folder to "
+    "match, and pass `resume=`"
+)
 
 # A page holds whole rows. Its levels, its encoding and its compression each take a share.
 _PARQUET_COPIES = 7
@@ -48,7 +53,8 @@ def write_npz(tables: Iterable[Table], file: BinaryIO) -> None:
         for name, (dtype, shape) in forms.items():
             archive.compression = methods[name]
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                header = {"descr": dtype.str, "fortran_order": False, "shape": shape}
+                descr = np.lib.format.dtype_to_descr(dtype)
+                header = {"descr": descr, "fortran_order": False, "shape": shape}
                 np.lib.format.write_array_header_1_0(member, header)
                 for table in tables:
                     for block in _blocks(table.columns()[name]):
@@ -66,14 +72,14 @@ def _compression(name: str, form: Form, content: int) -> int:
     if exceeds(*REFUSED_PADDING):
         raise InputError(
             f"a .npz file pads every row of {name!r} to the longest, which would turn "
-            f"{size(content)} into {size(padded)}: write a .parquet or .jsonl file instead. To "
-            "keep the results, rename the .partial folder to match, and pass `resume=`"
+            f"{size(content)} into {size(padded)}: {KEEP_RESULTS}"
         )
     return zipfile.ZIP_DEFLATED if exceeds(*COMPRESSED_PADDING) else zipfile.ZIP_STORED
 
 
 def _blocks(column: Column) -> Iterator[Array]:
     """Arrays that make up the column when they are padded and joined along their first axis."""
+    column = column.array() if isinstance(column, Cells) else column
     if isinstance(column, Ragged):
         return (storable(row[None]) for row in column.rows)
     if isinstance(column, list):
@@ -81,7 +87,9 @@ def _blocks(column: Column) -> Iterator[Array]:
     return iter([storable(column)])
 
 
-def _grown(form: Form, block: Array) -> Form:
+def _grown(form: Form | None, block: Array) -> Form:
+    if form is None:
+        return block.dtype, block.shape
     dtype, (rows, *sizes) = form
     largest = map(max, sizes, block.shape[1:])
     return np.promote_types(dtype, block.dtype), (rows + len(block), *largest)
@@ -97,7 +105,8 @@ def _padded(block: Array, dtype: np.dtype[Any], row_shape: tuple[int, ...]) -> A
 
 def write_json_lines(tables: Iterable[Table], file: BinaryIO) -> None:
     for table in tables:
-        rows, columns = _row_count(table), table.columns()
+        rows = row_count(table)
+        columns = {n: c.plain() if isinstance(c, Cells) else c for n, c in table.columns().items()}
         keys = {name: f"{_to_json(name)}: ".encode() for name in columns}
         for index in range(rows):
             is_failed, separator = table.failed is not None and table.failed[index], b"{"
@@ -109,32 +118,35 @@ def write_json_lines(tables: Iterable[Table], file: BinaryIO) -> None:
             file.write(b"}\n")
 
 
-def _cell(column: Column, index: int) -> Array | str | None:
+def _cell(column: Array | Ragged | list[Any], index: int) -> Any:
     if isinstance(column, list):
         return column[index]
     return column.rows[index] if isinstance(column, Ragged) else column[index, ...]
 
 
-def _json_pieces(value: Array | str | None) -> Iterator[str]:
+def _json_pieces(value: Any) -> Iterator[str]:
     if not isinstance(value, np.ndarray):
         yield _to_json(value)
     elif value.size <= JSON_ELEMENTS:
-        yield _to_json(_listed(value))
+        yield _to_json(as_json_value(value))
     else:
         step = JSON_ELEMENTS // (value.size // len(value))
         for start in range(0, len(value), step or 1):
             yield ", " if start else "["
             if step:
-                yield _to_json(_listed(value[start : start + step]))[1:-1]
+                yield _to_json(as_json_value(value[start : start + step]))[1:-1]
             else:
                 yield from _json_pieces(value[start])
         yield "]"
 
 
-def _listed(array: Array) -> Any:
+def as_json_value(array: Array) -> Any:
+    if names := array.dtype.names:
+        fields = zip(*(as_json_value(array[name]) for name in names), strict=True)
+        return [dict(zip(names, values, strict=True)) for values in fields]
     array = storable(array)
     if array.dtype.kind == "c":
-        raise InputError("JSON has no complex numbers: write a .npz file instead")
+        raise InputError("JSON and CSV have no complex numbers: write a .npz file instead")
     if array.dtype.kind == "f" and not (is_finite := np.isfinite(array)).all():
         return np.where(is_finite, array, np.array(None)).tolist()
     return array.tolist()
@@ -165,7 +177,7 @@ def _arrow_pieces(table: Table) -> Iterator[Any]:
     """At least one, and none much larger than a row group."""
     import pyarrow as pa
 
-    count, columns = _row_count(table), table.columns()
+    count, columns = row_count(table), table.columns()
     sizes = np.zeros(count, int) + sum(map(_row_bytes, columns.values()))
     require_memory(
         _PARQUET_COPIES * int(sizes.max(initial=0)), "writing the largest row as Parquet"
@@ -182,7 +194,7 @@ def _arrow_pieces(table: Table) -> Iterator[Any]:
         yield pa.table(arrays)
 
 
-def _row_count(table: Table) -> int:
+def row_count(table: Table) -> int:
     if table.rows is None:
         raise InputError(
             f"the outputs {list(table.outputs)} do not share a first axis, so they make no table: "
@@ -193,6 +205,8 @@ def _row_count(table: Table) -> int:
 
 def _row_bytes(column: Column) -> Array:
     """Of each row, or of any if all are alike."""
+    if isinstance(column, Cells):
+        return np.array(0)  # They come in pieces that are small enough.
     if isinstance(column, list):
         return np.array([len(text or "") for text in column])
     if isinstance(column, Ragged):
@@ -206,6 +220,12 @@ def _arrow(column: Column, rows: slice) -> Any:
 
     if isinstance(column, list):
         return pa.array(column[rows], pa.string())
+    if isinstance(column, Cells):
+        return column.arrow()[rows]
+    if isinstance(column, Ragged) and column.rows[0].dtype.names:
+        dtype = column.rows[0].dtype
+        record = pa.struct({name: pa.from_numpy_dtype(dtype[name]) for name in dtype.names or ()})
+        return pa.array([row.tolist() for row in column.rows[rows]], pa.list_(record))
     if isinstance(column, Ragged):
         values = joined(column.rows[rows])
         shapes = np.array([row.shape for row in column.rows[rows]])
