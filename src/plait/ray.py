@@ -37,6 +37,8 @@ class TaskStage(Protocol):
 
     def results(self, batch: Mapping[str, Any]) -> dict[str, Any]: ...
 
+    def arrow_types(self) -> dict[str, pa.DataType]: ...
+
 
 def infer(
     dataset: Dataset,
@@ -196,7 +198,7 @@ class _Inference:
                     f"output {name!r} must have a row for each input row, "
                     f"but has the shape {shape} for {len(batch)} rows"
                 )
-        return _with_columns(batch.select(kept), outputs)
+        return _with_columns(batch.select(kept), outputs, {})
 
 
 class _TaskInference:
@@ -217,7 +219,7 @@ class _TaskInference:
         _raise_original_errors()
         read, block = self._stage.columns, BlockAccessor.for_block(batch)
         columns = {name: name in read and block.to_numpy(name) for name in batch.column_names}
-        return _with_columns(batch, self._stage.results(columns))
+        return _with_columns(batch, self._stage.results(columns), self._stage.arrow_types())
 
 
 def _raise_original_errors() -> None:
@@ -228,14 +230,20 @@ def _raise_original_errors() -> None:
     DataContext.get_current().raise_original_map_exception = True
 
 
-def _with_columns(table: pa.Table, outputs: Mapping[str, Any]) -> pa.Table:
+def _with_columns(
+    table: pa.Table, outputs: Mapping[str, Any], types: Mapping[str, pa.DataType]
+) -> pa.Table:
+    """Ray infers the `types` that are not given, for each block anew."""
+    import pyarrow as pa
     from ray.data.block import BlockAccessor
 
-    columns = BlockAccessor.for_block(BlockAccessor.batch_to_block(dict(outputs))).to_arrow()
-    for name in outputs:
+    untyped = {name: output for name, output in outputs.items() if name not in types}
+    columns = BlockAccessor.for_block(BlockAccessor.batch_to_block(untyped)).to_arrow()
+    for name, output in outputs.items():
         if name in table.column_names:
             raise InputError(f"output {name!r} would overwrite a column: rename or drop that")
-        table = table.append_column(name, columns[name])
+        column = pa.array(output, types[name]) if name in types else columns[name]
+        table = table.append_column(name, column)
     return table
 
 

@@ -3,25 +3,33 @@
 from __future__ import annotations
 
 import copyreg
+import inspect
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from contextlib import closing, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
+import numpy as np
+
+from plait.frontends import is_address
 from plait.ir import Array
 from plait.loading.hub import HubModel
 from plait.loading.model_files import locate
 from plait.model import Model
 from plait.support.errors import InputError, reporting_memory, warn
 from plait.support.options import LOAD_OPTIONS, Options, whole
+from plait.support.resources import has_grant
 from plait.tasks.batch_runner import BatchRunner
 from plait.tasks.recipe import Recipe, Task
 from plait.tasks.reporting import counted, progress_bar
 from plait.tasks.rows import Example, Row, has_surrogate
 from plait.tasks.task_model import TaskModel
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 Outputs = dict[str, Array]
 _FILES = ("tokenizer", "labels", "preprocessor")
@@ -43,10 +51,12 @@ class BaseTask(ABC):
         given = {key: options.pop(key, None) for key in _FILES}
         named: dict[str, Any] = {key: Path(path).absolute() for key, path in given.items() if path}
         checked = Options.of(**options)
+        # The tokenizer is read at the first call, perhaps in another working directory.
+        source = source if is_address(source) else Path(source).absolute()
         files = locate(source, prefers_weights=True)
         self._loaded = TaskModel(files, checked, Recipe(task=self._task, **named))
         # The very file, and on the hub its commit, so that every copy gives the same results.
-        found = files.address if isinstance(files, HubModel) else str(files.path.absolute())
+        found = files.address if isinstance(files, HubModel) else str(files.path)
         plain = self._loaded.origin.to_dict()["options"]
         self._arguments = {"source": found} | {key: plain[key] for key in options if key in plain}
         self._arguments |= {key: str(path) for key, path in named.items()}
@@ -62,6 +72,9 @@ class BaseTask(ABC):
         """
         if not 1 <= len(columns) <= 2 or not all(isinstance(name, str) for name in columns):
             raise InputError(f"expected the name of one column, or of two; found {columns}")
+        _, *known = inspect.signature(self).parameters  # type: ignore[arg-type]
+        if unknown := sorted(arguments.keys() - known):
+            raise InputError(f"there is no argument {unknown[0]!r}; {self._task} takes {known}")
         return Stage(self, columns, arguments)
 
     def close(self) -> None:
@@ -77,11 +90,17 @@ class BaseTask(ABC):
         return copyreg.__newobj__, (type(self),), self._arguments  # type: ignore[attr-defined]
 
     def __setstate__(self, arguments: dict[str, Any]) -> None:
+        # As for a `Model`, a process that was granted some of the cores keeps to those.
+        if has_grant():
+            arguments = {key: value for key, value in arguments.items() if key != "threads"}
         type(self).__init__(self, **arguments)
 
     @abstractmethod
     def _columns(self, inputs: Sequence[Any], **arguments: Any) -> dict[str, Any]:
         """The results as `plait run` names them."""
+
+    def _arrow_types(self) -> dict[str, pa.DataType]:
+        return {}
 
     def _over_texts(
         self, items: Sequence[Any], texts: int, progress: bool, **choices: Any
@@ -131,21 +150,43 @@ class Stage:
             found = list(batch) if isinstance(batch, Mapping) else type(batch).__name__
             raise InputError(f"expected a batch with the columns {self.columns}, found {found}")
         first, *second = (listed(batch[name], f"column {name!r}") for name in self.columns)
+        if second and len(first) != len(second[0]):
+            raise InputError(
+                f"the columns {self.columns} have {len(first)} and {len(*second)} rows"
+            )
         inputs = list(zip(first, *second, strict=True)) if second else first
         return self.task._columns(inputs, **self.arguments)
+
+    def arrow_types(self) -> dict[str, pa.DataType]:
+        """Of the results whose values may not show their type, such as lists that are empty."""
+        return self.task._arrow_types()
 
 
 def listed(items: Any, name: str) -> list[Any]:
     """A table would give its columns' names, and a set its own order."""
-    is_wrong = isinstance(items, str | bytes | Mapping | set) or hasattr(items, "columns")
+    is_wrong = isinstance(items, str | bytes | Mapping | set | frozenset) or hasattr(
+        items, "columns"
+    )
     if is_wrong or not isinstance(items, Iterable):
         raise InputError(f"{name} must be a list, found {type(items).__name__}")
+    if _is_batch_of_pairs(items):
+        return list(zip(*items, strict=True))
     return list(items.to_pylist() if hasattr(items, "to_pylist") else items)
+
+
+def _is_batch_of_pairs(items: Any) -> bool:
+    """`Dataset.batch` turns pairs into two columns, which could pass for two pairs."""
+    return (
+        isinstance(items, tuple)
+        and len(items) == 2
+        and all(isinstance(x, np.ndarray) and x.dtype == object and x.ndim == 1 for x in items)
+        and len(items[0]) == len(items[1])
+    )
 
 
 def _text_row(number: int, item: Any, texts: int) -> Row:
     row = Row("", "item", number, index=number)
-    is_several = isinstance(item, Iterable) and not isinstance(item, str | Mapping)
+    is_several = isinstance(item, Iterable) and not isinstance(item, str | bytes | Mapping | Set)
     parts = [*item] if is_several else [item]
     if len(parts) != texts or not all(isinstance(part, str) for part in parts):
         expected = "a text" if texts == 1 else "a pair of texts"

@@ -39,7 +39,8 @@ class Classifier(BaseTask):
         is_alone |= getattr(inputs, "dtype", None) == np.uint8 and inputs.ndim < 4
         items, top = [inputs] if is_alone else listed(inputs, "inputs"), whole("top", top)
         if self._loaded.reads_text:
-            texts = 1 if not items or isinstance(items[0], str) else 2
+            first = items[0] if items else ""
+            texts = 2 if isinstance(first, tuple | list) or getattr(first, "ndim", 0) == 1 else 1
             results = self._over_texts(items, texts, progress, top=top, max_length=max_length)
         elif max_length is None:
             results = self._over_images(items, top, progress)

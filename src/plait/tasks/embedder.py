@@ -11,6 +11,7 @@ from plait.ir import Array
 from plait.support.errors import InputError
 from plait.tasks.base import BaseTask, listed
 from plait.tasks.recipe import Task
+from plait.tasks.rows import has_surrogate
 
 
 class Embedder(BaseTask):
@@ -37,6 +38,8 @@ class Embedder(BaseTask):
         """
         if not isinstance(prompt, str | None) or (prompt is not None and prompt_name):
             raise InputError(f"prompt must be a text, given without prompt_name; found {prompt!r}")
+        if prompt and has_surrogate(prompt):
+            raise InputError("prompt has half of a surrogate pair")
         items = [texts] if isinstance(texts, str) else listed(texts, "texts")
         choices = {"prompt": prompt, "prompt_name": prompt_name, "max_length": max_length}
         # Only a result tells the size, so no texts are run as one.

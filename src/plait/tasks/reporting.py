@@ -26,7 +26,14 @@ def progress_bar(
 
     columns = (BarColumn(), MofNCompleteColumn(), unit, TimeRemainingColumn())
     console = Console(stderr=True)
-    with Progress(*columns, console=console, transient=is_transient, refresh_per_second=2) as bar:
+    # By default, what the caller's other threads print would be sent to standard error.
+    with Progress(
+        *columns,
+        console=console,
+        transient=is_transient,
+        refresh_per_second=2,
+        redirect_stdout=False,
+    ) as bar:
         task = bar.add_task(unit, total=total)
         yield lambda count: bar.advance(task, count)
 

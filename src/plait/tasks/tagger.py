@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from plait.support.errors import InputError
 from plait.tasks.base import BaseTask, listed
 from plait.tasks.postprocessing.entities import Aggregation
 from plait.tasks.recipe import Task
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 
 @dataclass(frozen=True)
@@ -46,10 +49,24 @@ class Tagger(BaseTask):
         items = [texts] if isinstance(texts, str) else listed(texts, "texts")
         choices = {"aggregation": Aggregation(aggregation), "max_length": max_length}
         results = self._over_texts(items, 1, progress, **choices)
-        spans = [[Span(*fields) for fields in outputs["entities"].tolist()] for outputs in results]
+        # The texts are cut again, since NumPy's strings lose the NULs at their ends.
+        spans = [
+            [
+                Span(label, start, end, score, text[start:end])
+                for label, start, end, score, _ in outputs["entities"].tolist()
+            ]
+            for text, outputs in zip(items, results, strict=True)
+        ]
         return spans[0] if isinstance(texts, str) else spans
 
     __call__ = tag
 
     def _columns(self, inputs: Sequence[Any], **arguments: Any) -> dict[str, Any]:
         return {"entities": [list(map(asdict, spans)) for spans in self.tag(inputs, **arguments)]}
+
+    def _arrow_types(self) -> dict[str, pa.DataType]:
+        import pyarrow as pa
+
+        places = {"start": pa.int64(), "end": pa.int64()}
+        span = {"label": pa.string(), **places, "score": pa.float32(), "text": pa.string()}
+        return {"entities": pa.list_(pa.struct(span))}

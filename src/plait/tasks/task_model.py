@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from plait.frontends.architectures.config import ENCODER, FIRST_TOKEN, Head, class_name
-from plait.frontends.architectures.families import FAMILIES
+from plait.frontends.architectures.families import FAMILIES, architecture_of, is_native
 from plait.frontends.weights.safetensors import is_safetensors
 from plait.loading.model_files import LocalModel, ModelFiles, find_config, origin_of
 from plait.model import open_model
@@ -22,13 +22,14 @@ from plait.tasks.postprocessing.embedding_head import (
     usual_head,
 )
 from plait.tasks.postprocessing.entities import Aggregation, Entities
+from plait.tasks.postprocessing.head_layers import Dense
 from plait.tasks.postprocessing.outputs import Postprocessing
 from plait.tasks.postprocessing.pooling import Pool
-from plait.tasks.postprocessing.top_k import Ranking, load_labels, load_ranking
+from plait.tasks.postprocessing.top_k import Ranking, Scores, load_labels, load_ranking
 from plait.tasks.postprocessing.vectors import Embedding, load_relevance, vector_output
 from plait.tasks.recipe import Recipe, Task
 from plait.tasks.rows import Row
-from plait.tasks.text.batching import IDS
+from plait.tasks.text.batching import IDS, TYPES
 from plait.tasks.text.config import load_text_config
 from plait.tasks.text.text_job import TextJob
 from plait.tasks.text.tokenizer import Tokenizer, read_tokenizer
@@ -93,8 +94,13 @@ class TaskModel:
         readout = self._readout_for(recipe)
         if isinstance(readout, Entities) and (prompt or texts > 1):
             raise InputError("tagging takes one text in each row, and no prompt")
+        self._refuse_lost_types(tokenizer)
+        # The pipeline of transformers takes an empty second text for none. `CrossEncoder` keeps it.
+        drops_empty = texts == 2 and recipe.task is Task.CLASSIFY and not strips
+        unpaired = self.tokenizer(1) if drops_empty else None
+        limit, finish = recipe.max_length, self.finish
         return TextJob(
-            self.model, tokenizer, recipe.max_length, prompt or "", self.finish, readout, strips
+            self.model, tokenizer, limit, prompt or "", finish, readout, strips, unpaired
         )
 
     def image_job(self, recipe: Recipe, opener: Callable[[Row], Image] | None = None) -> ImageJob:
@@ -109,15 +115,17 @@ class TaskModel:
     def _signature(self) -> str | None:
         """The entry point of the weights that computes only what the task reads."""
         task, head = self.recipe.task, self._head()
-        if head or self.recipe.pool not in (None, Pool.NONE):
-            reads_first = head and head.modes == (Pool.CLS,) and head.includes_prompt
-            is_ours = self._config.get("model_type") in FAMILIES
-            return FIRST_TOKEN if reads_first and is_ours and task is not Task.NONE else ENCODER
-        if task in _HEADS and Head.of(self._config) not in _HEADS[task]:
+        # A Dense module can make scores of a bare encoder's vectors.
+        scores = task is not Task.TAG and head and any(isinstance(x, Dense) for x in head.layers)
+        if task in _HEADS and not scores and Head.of(self._config) not in _HEADS[task]:
             raise InputError(
                 f"the model is a {class_name(self._config) or 'bare encoder'}, but to {task} takes "
                 f"one whose name ends in {' or '.join(_HEADS[task])}"
             )
+        if head or self.recipe.pool not in (None, Pool.NONE):
+            reads_first = head and head.modes == (Pool.CLS,) and head.includes_prompt
+            is_ours = self._config.get("model_type") in FAMILIES
+            return FIRST_TOKEN if reads_first and is_ours and task is not Task.NONE else ENCODER
         return None
 
     def _head(self) -> EmbeddingHead | None:
@@ -141,6 +149,9 @@ class TaskModel:
             return Entities(labels, recipe.aggregation or Aggregation.NONE)
         if recipe.task is Task.CLASSIFY or recipe.top:
             ranking = load_ranking(self._config, recipe.top or 1, recipe.labels, recipe.scores)
+            if is_safetensors(self.files.path) and not self.finish.head:
+                # These are logits for certain, even where a row of them happens to sum to one.
+                ranking = replace(ranking, scores=ranking.scores or Scores.SOFTMAX)
             return ranking.for_outputs(outputs, recipe.scores)
         return None
 
@@ -150,6 +161,17 @@ class TaskModel:
         if isinstance(self.readout, Entities) and recipe.aggregation:
             return replace(self.readout, aggregation=recipe.aggregation)
         return self.readout
+
+    def _refuse_lost_types(self, tokenizer: Tokenizer) -> None:
+        if not tokenizer.gives_types or any(spec.name == TYPES for spec in self.model.inputs):
+            return
+        is_ours = is_safetensors(self.files.path) and is_native(self._config)
+        if is_ours and (types := architecture_of(self._config).token_types) > 1:
+            raise UnsupportedError(
+                f"the model has {types} token types and its tokenizer uses them, but Plait's "
+                f"{self._config['model_type']} takes no {TYPES}: export it to ONNX with that "
+                "input, and name that file"
+            )
 
     def _refuse_state(self) -> None:
         if self.model.stateful:

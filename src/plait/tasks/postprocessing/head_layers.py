@@ -22,6 +22,11 @@ def _gelu(x: Array) -> Array:
     return np.asarray(x * (1 + np.vectorize(math.erf, [float])(x / math.sqrt(2))) / 2)
 
 
+def _gemv(matrix: Array, rows: Array) -> Array:
+    """Row by row, since a GEMM of BLAS rounds differently with the number of rows."""
+    return np.asarray((matrix @ rows[:, :, None])[:, :, 0])
+
+
 # By the names of their classes in `torch.nn`.
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "Identity": lambda x: x,
@@ -45,12 +50,11 @@ class Dense:
 
     def __call__(self, x: Array) -> Array:
         x = x.astype(np.float32)
-        y = ACTIVATIONS[self.activation](
-            x @ self.weight.T + (0 if self.bias is None else self.bias)
-        )
+        bias = 0 if self.bias is None else self.bias
+        y = ACTIVATIONS[self.activation](_gemv(self.weight, x) + bias)
         if not self.has_residual:
             return y
-        return np.asarray(y + (x if self.projection is None else x @ self.projection.T))
+        return np.asarray(y + (x if self.projection is None else _gemv(self.projection, x)))
 
 
 @dataclass(frozen=True, eq=False)

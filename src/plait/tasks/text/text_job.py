@@ -43,8 +43,13 @@ class TextJob:
         finish: Postprocessing,
         readout: Readout | None,
         strips: bool,
+        unpaired: Tokenizer | None = None,
     ) -> None:
-        """With `strips`, spaces at a text's end are left out: in a file nobody sees them."""
+        """With `strips`, spaces at a text's end are left out: in a file nobody sees them.
+
+        `unpaired` takes the first text of each pair whose second is empty.
+        """
+        self._unpaired = unpaired
         self._strips, self._wants_spans = strips, isinstance(readout, Entities)
         self._tokenizer, self._max_length, self._prompt = tokenizer, max_length, prompt
         stored, config = tokenizer.stored, tokenizer.config
@@ -112,9 +117,11 @@ class TextJob:
         return self._max_length or min(limits, default=None)
 
     def _batched(self, window: Sequence[Row]) -> list[list[Example]]:
-        tokens = self._tokenizer.encode(
-            list(map(self._texts, window)), self.limit, self._wants_spans
-        )
+        texts = list(map(self._texts, window))
+        tokens = self._tokenizer.encode(texts, self.limit, self._wants_spans)
+        for place, row in enumerate(texts):
+            if self._unpaired and not row[1]:
+                (tokens[place],) = self._unpaired.encode([row[:1]], self.limit)
         examples = map(self._measured, window, tokens)
         # Only the tokens tell how large the results are, so the window is divided again.
         read = self.step.readout.row_bytes if self.step.readout else 0

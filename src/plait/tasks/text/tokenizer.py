@@ -53,20 +53,23 @@ class Tokenizer:
     """For rows of so many `texts`: one or two. `overrides` are the changes to the stored one."""
 
     def __init__(self, stored: StoredTokenizer, config: TextConfig, texts: int) -> None:
-        from plait.tasks.text.tokenizer_overrides import overridden
+        from plait.tasks.text.tokenizer_overrides import gives_types, overridden
 
         self.stored, self.config, self.texts = stored, config, texts
         self._cuts_left = stored.cut_side(config) == "left"
         with interpreting("tokenizer_config.json"):
             self._tokenizer, self.overrides = overridden(stored.tokenizer, config)
-            names = config.tokenizer.get("model_input_names")
-            has_types = names is None or "token_type_ids" in names
+            has_types = gives_types(config)
         self._single = Template.of(self._tokenizer, 1)
         self._template = template = Template.of(self._tokenizer, texts)
         if not has_types and any(template.type_ids):
             self._template = replace(template, type_ids=(0,) * len(template.ids))
             self.overrides["token_type_ids"] = False
         self._warn_of_unused_ends()
+
+    @property
+    def gives_types(self) -> bool:
+        return any(self._template.type_ids)
 
     def encode(
         self, rows: Sequence[Sequence[str]], limit: int | None, with_spans: bool = False
@@ -151,14 +154,15 @@ class Tokenizer:
             size *= 2
         spans = np.full(len(tokens), -1, SPAN)
         spans[first : first + count] = [
-            (start + shift, end + shift, self._is_subword(text, token, start + shift, end + shift))
-            for token, (start, end) in zip(found.tokens[kept], found.offsets[kept], strict=True)
+            (start + shift, end + shift, self._is_subword(text, number, start + shift, end + shift))
+            for number, (start, end) in zip(found.ids[kept], found.offsets[kept], strict=True)
         ]
         return replace(tokens, spans=spans)
 
-    def _is_subword(self, text: str, token: str, start: int, end: int) -> bool:
+    def _is_subword(self, text: str, number: int, start: int, end: int) -> bool:
         """By the rules of transformers, which goes by spaces where tokens bear no mark."""
-        model = self._tokenizer.model
+        # By its id, since a Unigram encoding spells an unknown token as the text does.
+        model, token = self._tokenizer.model, self._tokenizer.id_to_token(number) or ""
         if token == (self.config.named_token("unk_token") or getattr(model, "unk_token", "<unk>")):
             return False
         if getattr(model, "continuing_subword_prefix", None):

@@ -28,6 +28,9 @@ _WITHOUT_PREFIX = {"debertav2": "first"} | dict.fromkeys(
     ("albert", "barthez", "bigbird", "camembert", "rembert", "xglm", "xlmroberta", _UNNAMED),
     "never",
 )
+# These replace the stored steps for spaces, which would make a token of a space at the end.
+_SPLIT_AT_SPACES = {"xlmroberta", "camembert"}
+_METASPACE = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always", "split": True}
 # The post-processors that classes build, and their usual first and last token.
 _ENDS: dict[str, tuple[Any, str, str]] = dict.fromkeys(
     BERT, (processors.BertProcessing, "[CLS]", "[SEP]")
@@ -58,6 +61,9 @@ def overridden(tokenizer: Tokenizer, config: TextConfig) -> tuple[Tokenizer, dic
             normalizer = [_BERT_NORMALIZER]
         if family == "llama" and getattr(tokenizer.model, "byte_fallback", False):
             normalizer, pre_tokenizer = [], [_llama_metaspace(settings)]
+        if family in _SPLIT_AT_SPACES and isinstance(tokenizer.model, models.Unigram):
+            normalizer = [step for step in normalizer if step["type"] == "Precompiled"]
+            pre_tokenizer = [{"type": "WhitespaceSplit"}, _METASPACE]
         normalizer = _normalizer(normalizer, settings, family)
         pre_tokenizer = _pre_tokenizer(pre_tokenizer, settings, family)
     if config.transformer.get("do_lower_case") and not any(map(_lowers, normalizer)):
@@ -74,6 +80,12 @@ def overridden(tokenizer: Tokenizer, config: TextConfig) -> tuple[Tokenizer, dic
     if settings and family in _ENDS:
         _use_named_tokens(tokenizer, config, *_ENDS[family])
     return tokenizer, {k: part for k, part in _parts(tokenizer).items() if part != before[k]}
+
+
+def gives_types(config: TextConfig) -> bool:
+    """Since transformers 5, the generic class gives token types only where its settings ask."""
+    names = config.tokenizer.get("model_input_names")
+    return family_of(config) not in _GENERIC if names is None else "token_type_ids" in names
 
 
 def family_of(config: TextConfig) -> str:
@@ -112,7 +124,7 @@ def _pre_tokenizer(steps: Steps, settings: Settings, family: str) -> Steps:
 def _llama_metaspace(settings: Settings) -> Settings:
     scheme = "always" if settings.get("legacy") else "first"
     scheme = "never" if settings.get("add_prefix_space") is False else scheme
-    return {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": False}
+    return _METASPACE | {"prepend_scheme": scheme, "split": False}
 
 
 def _switched(steps: Steps, group: Steps, is_on: bool) -> Steps:
