@@ -55,10 +55,7 @@ class Journal:
     @property
     def predates_tasks(self) -> bool:
         """Whether its rows were saved by a release in which `plait run` picked no task."""
-        if self.is_empty:
-            return False
-        with self._reading(self._header):
-            return TASK not in json.loads(self._header.read_bytes())["settings"]
+        return not self.is_empty and TASK not in self._recorded()[1]
 
     def start(self, settings: Settings) -> None:
         self.clear()
@@ -66,11 +63,7 @@ class Journal:
 
     def resume(self, settings: Settings, as_version_1: Callable[[], Settings]) -> None:
         """Refuse other settings. Rows that an earlier release got wrong are dropped."""
-        with self._reading(self._header):
-            header = json.loads(self._header.read_bytes())
-            if (version := header["version"]) not in range(1, VERSION + 1):
-                raise self._refusal(f"its format is {version}, and Plait's {VERSION}")
-            recorded = dict(header["settings"])
+        version, recorded = self._recorded()
         earlier = as_version_1() if version == 1 else settings
         self._check_same(recorded, earlier)
         if any((earlier.get(name) or None) != (value or None) for name, value in settings.items()):
@@ -126,6 +119,13 @@ class Journal:
             self._scratch.replace(path)
         finally:
             self._scratch.unlink(missing_ok=True)
+
+    def _recorded(self) -> tuple[int, Settings]:
+        with self._reading(self._header):
+            header = json.loads(self._header.read_bytes())
+            if (version := header["version"]) not in range(1, VERSION + 1):
+                raise self._refusal(f"its format is {version}, and Plait's {VERSION}")
+            return version, dict(header["settings"])
 
     def _describe(self, settings: Settings) -> None:
         with self.whole_file(self._header) as file:
