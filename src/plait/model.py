@@ -48,9 +48,11 @@ def load(
     """Read and compile a model.
 
     Args:
-        source: The path or the content of an ONNX or TFLite file, the path of a .pt2 file, a
-            `ModelProto`, an `ExportedProgram`, or `"hf://org/repo[@revision][/file]"`. Reading a
-            .pt2 file can run code that it holds: load only those that you trust.
+        source: `"hf://org/repo[@revision][/file]"` or a model's folder, either of which gives its
+            ONNX file if it has one, and otherwise its safetensors. Or the path or the content of
+            an ONNX or TFLite file, the path of safetensors beside their config.json, the path of
+            a .pt2 file, a `ModelProto` or an `ExportedProgram`. Reading a .pt2 file can run code
+            that it holds: load only those that you trust.
         backends: In order of preference. What none of them takes runs on `"reference"`, with a
             warning that lists the nodes.
         strict: Make that warning an `UnsupportedError`, and a failure to compile an error too.
@@ -64,7 +66,8 @@ def load(
         batch_size: The rows in each shard of a large batch. By default Plait chooses.
         batch_axes: The batch axis of each input and output, or None for one that has none. It is
             a promise that the rows are independent, for a model in which Plait cannot prove that.
-        signature: The entry point of a TFLite file that has several.
+        signature: The entry point of a TFLite file that has several. For safetensors, `"encoder"`
+            leaves out the head, and `"first_token"` also all tokens' results but the first's.
         workers: Run the model in this many processes, which share the threads.
         cache_dir: By default `PLAIT_CACHE_DIR`, or the user's cache folder. `False` keeps nothing.
     """

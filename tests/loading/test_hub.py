@@ -20,16 +20,19 @@ from plait.loading.hub import Address, parse_address
 from tests.models import model, noise
 
 CLIENT = """
-import json, sys
+import json, os, sys
 from plait import PlaitError
 from plait.loading import hub
 try:
-    found = hub.open_model(sys.argv[1])
+    found = hub.open_model(sys.argv[1], "PREFERS_WEIGHTS" in os.environ)
     sides = [found.side_file(name) for name in sys.argv[2:]]
     print(json.dumps({"path": str(found.path), "sides": [p and p.read_text() for p in sides]}))
 except PlaitError as error:
     print(json.dumps({"error": str(error)}))
 """
+BERT = b'{"model_type": "bert"}'
+BOTH = {"onnx/model.onnx": b"onnx", "model.safetensors": b"weights", "config.json": BERT}
+TASK, OFFLINE = {"PREFERS_WEIGHTS": "1"}, {"HF_HUB_OFFLINE": "1"}
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -50,7 +53,9 @@ class Handler(BaseHTTPRequestHandler):
         elif path.startswith("/org/repo/resolve/"):
             revision, name = map(unquote, path.split("/", 5)[4:])
             commit = hub.commit(revision)
-            if (content := hub.commits[commit][name]) is None:
+            if hub.is_gated:  # Its files are listed all the same.
+                self.answer(401, {"X-Error-Code": "GatedRepo"})
+            elif (content := hub.commits[commit][name]) is None:
                 self.answer(403, {})
             else:
                 etag = hashlib.sha1(content).hexdigest()
@@ -76,7 +81,7 @@ class Hub(ThreadingHTTPServer):
     def __init__(self, home):
         super().__init__(("127.0.0.1", 0), Handler)
         self.home, self.fault, self.finished = home, None, threading.Event()
-        self.commits, self.branches, self.requests = {}, {}, []
+        self.commits, self.branches, self.requests, self.is_gated = {}, {}, [], False
 
     def push(self, files, branch="main"):
         """A file whose content is None is listed, but cannot be downloaded."""
@@ -87,7 +92,7 @@ class Hub(ThreadingHTTPServer):
     def commit(self, revision):
         return revision if revision in self.commits else self.branches.get(revision)
 
-    def open(self, address, *sides, **variables):
+    def open(self, address, *sides, client=CLIENT, **variables):
         environment = {k: v for k, v in os.environ.items() if not k.startswith(("HF_", "HUGGING"))}
         environment |= {
             "HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}",
@@ -96,7 +101,7 @@ class Hub(ThreadingHTTPServer):
             "no_proxy": "127.0.0.1",
             **variables,
         }
-        command = [sys.executable, "-c", CLIENT, address, *sides]
+        command = [sys.executable, "-c", client, address, *sides]
         done = subprocess.run(command, env=environment, capture_output=True, timeout=120)
         assert done.returncode == 0, done.stderr.decode()
         return json.loads(done.stdout)
@@ -170,7 +175,7 @@ def test_candidates_are_listed_as_addresses(hub):
 @pytest.mark.parametrize(
     ("address", "fault", "message"),
     [
-        ("hf://org/repo", None, "has no .onnx file"),
+        ("hf://org/repo", None, "has no model.safetensors, and no .onnx"),
         ("hf://org/repo@v9", None, "has no revision 'v9'"),
         ("hf://org/other", None, "there is no such repository"),
         ("hf://org/a b", None, "does not name a repository"),
@@ -181,7 +186,7 @@ def test_candidates_are_listed_as_addresses(hub):
     ],
 )
 def test_failures(hub, address, fault, message):
-    hub.push({"model.safetensors": b""})
+    hub.push({"README.md": b""})
     hub.fault = fault
     assert message in hub.open(address)["error"]
 
@@ -244,3 +249,73 @@ def test_a_branch_is_followed_and_a_failed_update_loses_nothing(hub):
     hub.push({"model.onnx": None})
     assert "HTTP 403" in hub.open("hf://org/repo")["error"]
     assert hub.content("hf://org/repo", HF_HUB_OFFLINE="1") == b"second"
+
+
+def test_a_task_takes_the_weights_and_leaves_the_export(hub):
+    hub.push(BOTH)
+    found = Path(hub.open("hf://org/repo", **TASK)["path"])
+    assert (found.read_bytes(), found.with_name("config.json").read_bytes()) == (b"weights", BERT)
+    assert not any("onnx" in path for path in hub.requests)
+    assert hub.content("hf://org/repo", **TASK, **OFFLINE) == b"weights"
+    # The export may have other inputs and outputs, so the weights cannot stand in for it.
+    assert "'onnx/model.onnx'" in hub.open("hf://org/repo", **OFFLINE)["error"]
+
+
+def test_load_takes_the_export_which_then_serves_a_task_offline(hub):
+    hub.push(BOTH)
+    assert hub.content("hf://org/repo") == b"onnx"
+    assert not any("safetensors" in path for path in hub.requests)
+    assert hub.content("hf://org/repo", **TASK, **OFFLINE) == b"onnx"
+    assert hub.content("hf://org/repo/onnx/model.onnx", **TASK) == b"onnx"
+
+
+def test_a_task_takes_the_export_of_an_architecture_that_plait_lacks(hub):
+    hub.push(BOTH | {"config.json": b'{"model_type": "deberta"}', "model.safetensors": None})
+    assert hub.content("hf://org/repo", **TASK) == b"onnx"
+
+
+def test_weights_that_transformers_downloaded_serve_offline(hub):
+    hub.push(BOTH)
+    client = """from huggingface_hub import hf_hub_download
+for name in "config.json", "model.safetensors":
+    hf_hub_download("org/repo", name)
+print("{}")"""
+    hub.open("", client=client)
+    for variables in {}, TASK:
+        assert hub.content("hf://org/repo", **variables, **OFFLINE) == b"weights"
+
+    asking = {"client": CLIENT.replace("PlaitError as", "UserWarning as"), **TASK, **OFFLINE}
+    asking |= {"PYTHONWARNINGS": "error::UserWarning"}
+    assert (
+        "whether hf://org/repo has a"
+        in hub.open("hf://org/repo", "modules.json", **asking)["error"]
+    )
+    hub.open("hf://org/repo", **TASK)
+    assert hub.open("hf://org/repo", "modules.json", **asking)["sides"] == [None]
+
+
+def test_shards_land_beside_their_index(hub):
+    index = json.dumps({"weight_map": {"a": "a.safetensors", "b": "b.safetensors"}}).encode()
+    files = {"model.safetensors.index.json": index, "config.json": BERT, "a.safetensors": b"a"}
+    hub.push(files, "broken")
+    hub.push(files | {"b.safetensors": b"b", "pytorch_model.bin": None})
+    error = hub.open("hf://org/repo@broken")["error"]
+    assert "needs 'b.safetensors', which the repository lacks" in error
+
+    shard = Path(hub.open("hf://org/repo")["path"]).with_name("b.safetensors")
+    assert shard.read_bytes() == b"b"
+    shard.unlink()
+    assert "'b.safetensors'" in hub.open("hf://org/repo", **OFFLINE)["error"]
+
+
+def test_weights_without_a_configuration_are_not_downloaded(hub):
+    hub.push({"model.safetensors": None})
+    assert "needs 'config.json', which the repository lacks" in hub.open("hf://org/repo")["error"]
+
+
+@pytest.mark.parametrize("variables", [{}, TASK], ids=["load", "task"])
+def test_a_gated_repository_lists_its_files_and_withholds_them(hub, variables):
+    hub.push(BOTH)
+    hub.is_gated = True
+    error = hub.open("hf://org/repo", **variables)["error"]
+    assert error.endswith("is gated: ask for access on its page, then run `hf auth login`")

@@ -19,9 +19,9 @@ from pathlib import Path, PurePosixPath
 from urllib.parse import quote, unquote
 
 from plait.frontends.formats import format_of
-from plait.frontends.weights.safetensors import USUAL_NAMES
+from plait.frontends.weights.safetensors import CONFIG, USUAL_NAMES, is_safetensors
 from plait.loading.repository import DEFAULT_FILES, model_file, native_weights, weights_file
-from plait.support.errors import ModelError
+from plait.support.errors import ModelError, warn
 
 # Seconds to wait for the listing: briefly, where an earlier download can serve instead.
 TIMEOUT, TIMEOUT_WHEN_CACHED = 30.0, 2.0
@@ -60,6 +60,15 @@ class Snapshot:
     commit: str
     files: tuple[str, ...]
     outage: str | None = None
+    is_listed: bool = True  # Otherwise `files` are only those that another program has cached.
+
+    def lacks(self, file: str) -> bool:
+        """For certain. The hub's client records the files that it asked for in vain."""
+        from huggingface_hub import try_to_load_from_cache
+
+        if self.is_listed or file in self.files:
+            return file not in self.files
+        return try_to_load_from_cache(self.repo, file, revision=self.commit) is not None
 
     def fetch(self, file: str, revision: str | None = None) -> Path:
         from huggingface_hub import hf_hub_download
@@ -95,6 +104,13 @@ class HubModel:
         for folder in PurePosixPath(self.file).parents:
             if (file := str(folder / name)) in self.snapshot.files:
                 return self.snapshot.fetch(file)
+        # transformers never fetches this one, and an embedding is pooled otherwise without it.
+        if name == "modules.json" and not self.snapshot.lacks(name):
+            warn(
+                f"{self.snapshot.outage}, and the cache does not tell whether "
+                f"hf://{self.snapshot.repo} has a {name}, which would say how to pool. Plait "
+                "goes on without one: load the model once online to be sure"
+            )
         return None
 
 
@@ -111,21 +127,25 @@ def open_model(text: str, prefers_weights: bool = False) -> HubModel:
     snapshot = _snapshot(address)
     file = prefers_weights and _native_file(address, snapshot)
     file = file or _model_file(address, snapshot.files)
+    # First, since the weights are large and of no use without it.
+    _fetch_beside(address, snapshot, file, [CONFIG] * is_safetensors(Path(file)))
     if not snapshot.outage and not _cached(address.repo, file, snapshot.commit):
         # By name, so that the cache records the branch: it prunes commits that nothing names.
         snapshot.fetch(file, address.revision)
-    kind = format_of(path := snapshot.fetch(file))
-    needed = [
-        str(PurePosixPath(file).parent / n) for n in (*kind.side_files, *kind.data_files(path))
-    ]
-    if not snapshot.outage and (lacking := [name for name in needed if name not in snapshot.files]):
-        raise ModelError(f"{address} needs {lacking[0]!r}, which the repository lacks")
-    for name in needed:
-        snapshot.fetch(name)
+    path = snapshot.fetch(file)
+    _fetch_beside(address, snapshot, file, format_of(path).data_files(path))
     # Only now, so that a download that breaks off leaves the earlier commit usable offline.
     if not snapshot.outage:
         _remember(address, snapshot)
     return HubModel(path, file, snapshot)
+
+
+def _fetch_beside(address: Address, snapshot: Snapshot, file: str, names: list[str]) -> None:
+    needed = [str(PurePosixPath(file).parent / name) for name in names]
+    if not snapshot.outage and (lacking := [name for name in needed if name not in snapshot.files]):
+        raise ModelError(f"{address} needs {lacking[0]!r}, which the repository lacks")
+    for name in needed:
+        snapshot.fetch(name)
 
 
 def _snapshot(address: Address) -> Snapshot:
@@ -144,7 +164,7 @@ def _snapshot(address: Address) -> Snapshot:
         if cached is None:
             raise ModelError(f"cannot download {address}: {_reason(error)}") from None
         _log.info("using the cached %s, since %s", address, _reason(error))
-        return Snapshot(address.repo, cached.commit, cached.files, _reason(error))
+        return replace(cached, outage=_reason(error))
     if not info.sha:
         raise ModelError(f"cannot download {address}: the hub's answer names no commit")
     return Snapshot(address.repo, info.sha, tuple(file.rfilename for file in info.siblings or ()))
@@ -227,5 +247,5 @@ def _found_in_cache(address: Address) -> Snapshot | None:
         if path := _cached(address.repo, file, address.revision):
             root = path.parents[len(PurePosixPath(file).parts) - 1]
             files = tuple(found.relative_to(root).as_posix() for found in root.rglob("*"))
-            return Snapshot(address.repo, root.name, files)
+            return Snapshot(address.repo, root.name, files, is_listed=False)
     return None

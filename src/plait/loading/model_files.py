@@ -56,7 +56,7 @@ def locate(source: str | os.PathLike[str], prefers_weights: bool = False) -> Mod
     """With `prefers_weights`, safetensors of an architecture that Plait has go before exports."""
     if is_address(source):
         return hub.open_model(str(source), prefers_weights)
-    return LocalModel(model_in(Path(source), prefers_weights))
+    return LocalModel(model_in(source, prefers_weights))
 
 
 def origin_of(files: ModelFiles, options: Options) -> ModelSource:

@@ -114,7 +114,7 @@ def _kept(source: Any, options: Options) -> Any:
         return source
     if isinstance(source, str | os.PathLike):
         # Links stay unresolved: external data lies beside the link.
-        return rereadable(model_in(Path(source)).absolute())
+        return rereadable(model_in(source).absolute())
     if is_exported(source):
         return Frozen.of(source, options.pin)
 

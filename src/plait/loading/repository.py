@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path, PurePosixPath
 
 from plait.frontends.architectures.config import read_config_at
 from plait.frontends.architectures.families import is_native
-from plait.frontends.weights.safetensors import CONFIG, USUAL_NAMES
+from plait.frontends.weights.safetensors import CONFIG, USUAL_NAMES, is_safetensors
 from plait.support.errors import ModelError
 
 DEFAULT_FILES = ("onnx/model.onnx", "model.onnx")
-_PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".bin.index.json")
+# Not any .bin file: OpenVINO's weights and a trainer's arguments end so too.
+_PYTORCH_WEIGHTS = re.compile(r"(.*/)?pytorch_model[^/]*\.bin(\.index\.json)?")
+_SHARD = re.compile(r".*-\d+-of-\d+\.safetensors")
 
 
 def model_file(repository: str, files: Sequence[str], named: str | None = None) -> str:
     """An exported graph if it is clear which, and otherwise the weights."""
+    if named and _PYTORCH_WEIGHTS.fullmatch(named):
+        raise _pickled(f"{repository}/{named} is a pickle")
     if found := next((f for f in ([named] if named else DEFAULT_FILES) if f in files), None):
         return found
     models = sorted(file for file in files if file.lower().endswith((".onnx", ".tflite", ".pt2")))
@@ -26,16 +31,16 @@ def model_file(repository: str, files: Sequence[str], named: str | None = None) 
     weights = weights_file(files)
     if not named and (found := preferred[0] if len(preferred) == 1 else weights):
         return found
-    if models := [*models, *filter(None, [weights])]:
+    models += sorted(f for f in files if is_safetensors(Path(f)) and not _SHARD.fullmatch(f))
+    pickles = [f for f in files if _PYTORCH_WEIGHTS.fullmatch(f) or f.endswith((".pt", ".pth"))]
+    if models:
         listing = "".join(f"\n  {repository}/{file}" for file in models)
-        wanted = named or DEFAULT_FILES[0]
-        raise ModelError(f"{repository} has no {wanted!r}; name one of its models:{listing}")
-    if not named and (pickles := [file for file in files if file.endswith(_PICKLES)]):
-        raise ModelError(
-            f"{repository} has its weights only as a pickle, {pickles[0]!r}, and reading one can "
-            "run code. If you trust it, load it with transformers and call save_pretrained, "
-            "which writes safetensors"
-        )
+        wanted = repr(named) if named else f"{DEFAULT_FILES[0]!r} or {USUAL_NAMES[0]!r}"
+        raise ModelError(f"{repository} has no {wanted}; name one of its models:{listing}")
+    if not named and any(map(_SHARD.fullmatch, files)):
+        raise ModelError(f"{repository} has shards, but not their index, {USUAL_NAMES[1]!r}")
+    if not named and pickles:
+        raise _pickled(f"{repository} has its weights only as a pickle, {pickles[0]!r}")
     lacking = repr(named) if named else "model.safetensors, and no .onnx, .tflite or .pt2 file"
     raise ModelError(f"{repository} has no {lacking}")
 
@@ -54,14 +59,25 @@ def native_weights(files: Sequence[str], fetch: Callable[[str], Path]) -> str | 
     return weights if weights and config in files and _is_native(fetch(config)) else None
 
 
-def model_in(path: Path, prefers_weights: bool = False) -> Path:
+def model_in(source: str | os.PathLike[str], prefers_weights: bool = False) -> Path:
     """The model's file, for a path that may be a folder."""
-    if not path.is_dir():
+    if source == "":  # As from a variable that is not set. It must not pass for this folder.
+        raise ModelError("the model's path is empty")
+    if not os.path.isdir(path := Path(source)):
+        if _PYTORCH_WEIGHTS.fullmatch(path.name):
+            raise _pickled(f"{str(path)!r} is a pickle")
         return path
     found = (each for pattern in ("*", "onnx/*", "0_*/*") for each in path.glob(pattern))
     files = [each.relative_to(path).as_posix() for each in found if each.name[0] != "."]
     native = native_weights(files, path.joinpath) if prefers_weights else None
     return path / (native or model_file(str(path), files))
+
+
+def _pickled(fact: str) -> ModelError:
+    return ModelError(
+        f"{fact}, and reading one can run code. If you trust it, load it with transformers and "
+        "call save_pretrained, which writes safetensors"
+    )
 
 
 def _is_native(config: Path) -> bool:

@@ -10,13 +10,14 @@ from pathlib import Path
 import onnx
 
 from plait.frontends.onnx.importer import import_proto, open_model
+from plait.frontends.weights.safetensors import is_safetensors
 from plait.loading.compile_cache import obtain
 from plait.loading.model_source import ModelSource
 from plait.ort.options import Edits, SessionOptions
 from plait.ort.values import outline
 from plait.runtime.program import Program
 from plait.support.cache_folder import key_of
-from plait.support.errors import InputError
+from plait.support.errors import InputError, UnsupportedError
 from plait.support.options import Options
 from plait.support.resources import MAX_THREADS
 
@@ -38,6 +39,11 @@ def load(
     origin = ModelSource.of(
         source, Options.of(threads=min(asked, MAX_THREADS) if asked > 0 else None)
     )
+    if is_safetensors(origin.source):
+        raise UnsupportedError(
+            f"a session takes an ONNX model, and {str(origin.source)!r} is safetensors: "
+            "use plait.load"
+        )
     model, folder = open_model(origin.source)
     origin.check_unchanged()
     # Weights from elsewhere would have to be hashed too.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import re
 from collections.abc import Collection, Mapping
 from enum import StrEnum
@@ -18,24 +19,27 @@ ENCODER, FIRST_TOKEN = "encoder", "first_token"
 
 # Settings that leave the forward pass as it is.
 _RECORDS = """architectures model_type transformers_version torch_dtype dtype name_or_path name
-language finetuning_task total_flos"""
+language finetuning_task total_flos model_name unsloth_fixed unsloth_version"""
 _FOR_TASKS = """id2label label2id num_labels problem_type function_to_apply task_specific_params
-tokenizer_class processor_class sentence_transformers sbert_ce_default_activation_function"""
+tokenizer_class processor_class sentence_transformers sbert_ce_default_activation_function
+matryoshka_dimensions do_lower_case model_max_length max_seq_length transformers.js_config"""
 _FOR_TRAINING = """initializer_range initializer_cutoff_factor gradient_checkpointing decoder_bias
 tie_word_embeddings tie_weights_ tie_encoder_decoder sparse_prediction sparse_pred_ignore_index
 repad_logits_with_grad tf_legacy_loss sinusoidal_pos_embds"""
 _FOR_PYTORCH = """use_cache output_past output_attentions output_hidden_states return_dict
 torchscript use_bfloat16 attn_implementation chunk_size_feed_forward reference_compile
-deterministic_flash_attn"""
+deterministic_flash_attn xla_device keys_to_ignore_at_inference"""
 _FOR_GENERATING = """max_length min_length do_sample early_stopping num_beams num_beam_groups
 diversity_penalty temperature top_k top_p typical_p repetition_penalty length_penalty prefix
 no_repeat_ngram_size encoder_no_repeat_ngram_size num_return_sequences remove_invalid_values
-output_scores return_dict_in_generate"""
-# Google's first BERT wrote these, and no published code reads them.
+output_scores return_dict_in_generate bad_words_ids suppress_tokens begin_suppress_tokens
+exponential_decay_length_penalty encoder_repetition_penalty epsilon_cutoff eta_cutoff"""
+# Google's first BERT and Huawei's TinyBERT wrote these, and transformers does not read them.
 _VESTIGIAL = """directionality pooler_fc_size pooler_num_attention_heads pooler_num_fc_layers
-pooler_size_per_head pooler_type"""
+pooler_size_per_head pooler_type cell pre_trained structure"""
 _INERT = " ".join([_RECORDS, _FOR_TASKS, _FOR_TRAINING, _FOR_PYTORCH, _FOR_GENERATING, _VESTIGIAL])
-_INERT_NAME = re.compile("|".join([*_INERT.split(), "_.*", ".*dropout(_prob)?", ".*_token_ids?"]))
+_INERT_PATTERNS = ("_.*", ".*dropout(_prob|_rate)?", ".*_token_ids?")
+_INERT_NAME = re.compile("|".join([*map(re.escape, _INERT.split()), *_INERT_PATTERNS]))
 
 
 class Head(StrEnum):
@@ -88,6 +92,7 @@ class Settings:
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         self._unread = {key: value for key, value in config.items() if value is not None}
+        self.nulls = config.keys() - self._unread.keys()
 
     def take(self, key: str, default: Any = None) -> Any:
         return self._unread.pop(key, default)
@@ -98,8 +103,8 @@ class Settings:
         return value
 
     def number(self, key: str, default: float) -> float:
-        if type(value := self.take(key, default)) not in (int, float) or not value >= 0:
-            raise _malformed(key, value, "a number that is not negative")
+        if type(value := self.take(key, default)) not in (int, float) or not 0 < value < math.inf:
+            raise _malformed(key, value, "a positive number")
         return float(value)
 
     def flag(self, key: str) -> bool:
@@ -120,12 +125,14 @@ class Settings:
             raise _malformed(key, value, "an object")
         return Settings(value)
 
-    def refuse_unread(self) -> None:
-        if "auto_map" in self._unread:
+    def refuse_remote_code(self) -> None:
+        if self.take("auto_map"):
             raise UnsupportedError(
                 "config.json has an auto_map, so the model is defined by code in its repository, "
                 "which Plait never runs: export it to ONNX, and load that"
             )
+
+    def refuse_unread(self) -> None:
         if unknown := [key for key in self._unread if not _INERT_NAME.fullmatch(key)]:
             raise UnsupportedError(
                 f"config.json has {unknown}, which Plait does not understand. If they have no "

@@ -14,6 +14,7 @@ _TANH_GELUS = ("gelu_new", "gelu_fast", "gelu_accurate", "gelu_pytorch_tanh", "g
 ACTIVATIONS = {"gelu_python": "gelu", "swish": "silu"} | dict.fromkeys(_TANH_GELUS, "tanh_gelu")
 ACTIVATIONS |= {name: name for name in ("gelu", "relu", "silu", "tanh")}
 HEADS = (Head.NONE, Head.SEQUENCE, Head.TOKEN, Head.SPAN)
+_OF_DECODERS = "is_decoder is_causal causal_mask is_encoder_decoder add_cross_attention".split()  # noqa: SIM905
 _FULL, _SLIDING = "full_attention", "sliding_attention"
 
 
@@ -71,13 +72,21 @@ class Architecture:
 
 def architecture_of(config: Mapping[str, Any]) -> Architecture:
     settings = Settings(config)
-    for key in "is_decoder", "is_causal", "is_encoder_decoder", "add_cross_attention":
+    # First, since it is the cause of whatever other settings are unknown.
+    settings.refuse_remote_code()
+    for key in _OF_DECODERS:
         settings.choice(key, False)
     settings.choice("pruned_heads", {})
     found = FAMILIES[config["model_type"]](settings)
+    # Converters leave these behind. Any other value would mean a projection of the embeddings.
+    for key in "embedding_size", "emb_size":
+        settings.choice(key, found.width)
     settings.refuse_unread()
-    if found.width % found.heads:
-        raise ModelError(f"config.json divides a width of {found.width} into {found.heads} heads")
+    # Rotary positions turn a head's features in pairs.
+    if found.width % (found.heads * (2 if found.layers[0].rope_theta else 1)):
+        raise ModelError(
+            f"config.json has {found.heads} heads, which do not fit a width of {found.width}"
+        )
     return found
 
 
@@ -161,13 +170,14 @@ def _distilbert(s: Settings) -> Architecture:
         head="pre_classifier",
         unused=("vocab_",),
     )
+    # transformers also takes BERT's names for three of the sizes, and prefers them.
     return Architecture(
         names,
         vocabulary=s.count("vocab_size", 30522),
-        width=s.count("dim", 768),
-        heads=s.count("n_heads", 12),
+        width=s.count("hidden_size", s.count("dim", 768)),
+        heads=s.count("num_attention_heads", s.count("n_heads", 12)),
         mlp_width=s.count("hidden_dim", 3072),
-        layers=(Layer(),) * _layer_count(s, "n_layers", 6),
+        layers=(Layer(),) * _layer_count(s, "num_hidden_layers", _layer_count(s, "n_layers", 6)),
         activation=_activation(s, "activation"),
         positions=s.count("max_position_embeddings", 512),
         head_activation="relu",
@@ -226,10 +236,10 @@ def _alternating_layers(s: Settings) -> tuple[Layer, ...]:
         return found
 
     window = s.count("local_attention", 128) // 2
-    kinds = {
-        _FULL: Layer(None, theta(_FULL, "global_rope_theta", 160_000)),
-        _SLIDING: Layer(window, theta(_SLIDING, "local_rope_theta", 10_000)),
-    }
+    far = theta(_FULL, "global_rope_theta", 160_000)
+    # In the releases that wrote a null here, it meant the same angle in all layers.
+    near = theta(_SLIDING, "local_rope_theta", far if "local_rope_theta" in s.nulls else 10_000)
+    kinds = {_FULL: Layer(None, far), _SLIDING: Layer(window, near)}
     rope.refuse_unread()
     count = _layer_count(s, "num_hidden_layers", 22)
     period = s.count("global_attn_every_n_layers", 3)

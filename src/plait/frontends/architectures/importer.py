@@ -20,6 +20,7 @@ from plait.frontends.architectures.packing import Packing
 from plait.frontends.architectures.parameters import Parameters
 from plait.frontends.weights.safetensors import CONFIG, Checkpoint
 from plait.ir import I64, Batching, Module, TensorType, Value, dims
+from plait.ir.source import Wiring
 from plait.ops import Builder
 from plait.support.errors import InputError, ModelError, closest
 
@@ -68,9 +69,16 @@ def _encoder(
             results = outputs_of(head, encoder, states, label_count(config))
     parameters.refuse_unread([*_BUFFERS, *design.names.unused, *head_modules(own_head, design)])
 
-    for name in set(outputs) - results.keys():
-        raise ModelError(f"nothing defines the output {name!r}{closest(name, results)}")
+    known = results | {source.name: value for source, value in parameters.norms.items()}
+    for name in set(outputs) - known.keys():
+        raise ModelError(f"nothing defines the output {name!r}{closest(name, known)}")
     wanted = tuple(outputs or results)
-    graph = b.graph(inputs, [results[name] for name in wanted])
     batching = Batching((0,) * len(inputs), (0,) * len(wanted), None, "its architecture says so")
-    return Module(graph, wanted, sources=tuple(parameters.sources), batching=batching)
+    return Module(
+        b.graph(inputs, [known[name] for name in wanted]),
+        wanted,
+        sources=tuple(parameters.sources),
+        wiring=tuple(Wiring(source, (), (source.name,)) for source in parameters.norms),
+        # Inner tensors are packed, and so have no batch axis.
+        batching=batching if results.keys() >= set(wanted) else None,
+    )

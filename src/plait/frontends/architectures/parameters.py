@@ -40,7 +40,9 @@ class Parameters:
         self._unread = {_plain(name.removeprefix(prefix)): name for name in tensors}
         if len(self._unread) < len(tensors):
             raise ModelError("the weights hold one tensor twice, under an old name and a new one")
+        self._read: list[str] = []
         self.sources: list[Source] = []
+        self.norms: dict[Source, Value] = {}  # Their results, which a profile can show.
 
     def enter(self, name: str, kind: str) -> None:
         source = Source(name, kind)
@@ -51,6 +53,7 @@ class Parameters:
         if name not in self._unread:
             raise ModelError(f"the weights lack the tensor {name!r}, which config.json calls for")
         tensor = self._tensors[stored_name := self._unread.pop(name)]
+        self._read.append(name)
         if tensor.shape != shape:
             raise ModelError(
                 f"the tensor {stored_name!r} has the shape {list(tensor.shape)}, "
@@ -79,7 +82,10 @@ class Parameters:
         self.enter(name, "LayerNorm")
         y = b.apply(ops.LayerNorm((x.rank - 1,), epsilon), x)
         y *= b.constant(self.floats(f"{name}.weight", _width(x)))
-        return y + b.constant(self.floats(f"{name}.bias", _width(x))) if has_bias else y
+        if has_bias:
+            y += b.constant(self.floats(f"{name}.bias", _width(x)))
+        self.norms[self.sources[-1]] = y
+        return y
 
     def look_up(self, name: str, ids: Value, rows: int, width: int) -> Value:
         b = self._b
@@ -88,8 +94,9 @@ class Parameters:
         return b.cast(b.apply(ops.Gather(0), table, unwrapped(b, ids, rows)), F32)
 
     def refuse_unread(self, unused: Sequence[str]) -> None:
-        """`unused` are the beginnings of names that are known to have no part in the outputs."""
-        if names := [self._unread[n] for n in self._unread if not n.startswith(tuple(unused))]:
+        """`unused` are the beginnings of the names of modules that may be left out, as a whole."""
+        spare = tuple(each for each in unused if not any(n.startswith(each) for n in self._read))
+        if names := [self._unread[n] for n in self._unread if not n.startswith(spare)]:
             more = f" and {len(names) - 1} more" * (len(names) > 1)
             raise UnsupportedError(
                 f"the weights hold the tensor {names[0]!r}{more}, "

@@ -16,6 +16,7 @@ _INDEX = ".safetensors.index.json"
 # As transformers names them.
 USUAL_NAMES = ("model.safetensors", f"model{_INDEX}")
 _FLOATS = ("F32", "F16", "BF16")
+_POINTER = b"version https://git-lfs"
 
 
 def is_safetensors(source: object) -> bool:
@@ -64,13 +65,22 @@ def _opened(path: Path) -> Any:
     from safetensors import SafetensorError, safe_open
 
     try:
-        size = path.stat().st_size
+        # The library reports any file that it cannot open as missing.
+        with path.open("rb") as file:
+            size, is_pointer = path.stat().st_size, file.read(len(_POINTER)) == _POINTER
+        if is_pointer:
+            raise ModelError(
+                f"{str(path)!r} is a Git LFS pointer, not the weights: run `git lfs pull` there"
+            )
         return safe_open(path, "numpy")
     except OSError as error:
         raise ModelError(f"cannot read {str(path)!r}: {error.strerror or error}") from None
     except SafetensorError as error:
+        # The hub's client would otherwise give the same file from its cache.
+        how = ", with `hf download --force-download`" * ("snapshots" in path.parts)
         raise ModelError(
-            f"{str(path)!r} is damaged or truncated, at {size:,} bytes ({error}): download it again"
+            f"{str(path)!r} is damaged or truncated, at {size:,} bytes ({error}): "
+            f"download it again{how}"
         ) from None
 
 
@@ -84,4 +94,7 @@ def _weight_map(path: Path) -> dict[str, str]:
     listed = index.get("weight_map") if isinstance(index, dict) else None
     if not (listed and isinstance(listed, dict) and set(map(type, listed.values())) == {str}):
         raise ModelError(f"the index {str(path)!r} has no weight_map from tensors to files")
+    for name in set(listed.values()):
+        if not name.isprintable() or Path(name).is_absolute() or ".." in Path(name).parts:
+            raise ModelError(f"the index {str(path)!r} lists {name!r}, which is not in its folder")
     return listed

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from plait.frontends import import_model, is_pt2, is_tflite
+from plait.frontends.weights.safetensors import is_safetensors
 from plait.loading.model_files import locate
 from plait.support.errors import InputError
 from plait.support.hardware import cpu_name
@@ -27,10 +28,9 @@ def benchmark(
     path = locate(model).path
     if os.path.exists(path) and path.is_fifo():
         raise InputError("each engine reads the model for itself, so it cannot be a pipe")
-    if is_pt2(path):
-        raise InputError(
-            "no other engine here reads a .pt2 file: `plait profile` times Plait alone"
-        )
+    if is_pt2(path) or is_safetensors(path):
+        kind = "a .pt2 file" if is_pt2(path) else "safetensors"
+        raise InputError(f"no other engine here reads {kind}: `plait profile` times Plait alone")
     peers = _peers(path, against)
     module = import_model(path, signature=options.signature)
     sample_inputs.check_comparable(module)

@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from plait.frontends import is_tflite
+from plait.frontends.weights.safetensors import is_safetensors
 from plait.ir import Array, Module
 from plait.runtime.inputs import TensorSpec
 from plait.runtime.interface import output_specs
@@ -69,7 +70,7 @@ def standard_for(
     own, is_lowered = readers_of(job.path)[0], job.options.precision != "f32"
     exact = replace(job, options=replace(job.options, precision="f32"))
     if original:
-        if is_tflite(job.path) or is_tflite(original):
+        if is_tflite(job.path) or is_tflite(original) or is_safetensors(original):
             raise InputError("`original=` is for a quantised ONNX model, and names an ONNX file")
         source = replace(exact, path=original, sizes={})
         standard = Standard("the f32 original", own, source, own, 1.5, specs)

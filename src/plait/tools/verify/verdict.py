@@ -11,6 +11,7 @@ from typing import Any, Literal
 from plait.compiler.pipeline import compile_module
 from plait.frontends import is_pt2, is_tflite, rereadable
 from plait.frontends.onnx.importer import import_proto, open_model
+from plait.frontends.weights.safetensors import is_safetensors
 from plait.loading.model_files import locate
 from plait.model import Model
 from plait.support.errors import InputError, UnsupportedError
@@ -45,6 +46,11 @@ def verify_model(
         raise UnsupportedError(
             "verify cuts a model into smaller ONNX models, so it cannot take a .pt2 file: "
             "export the model with torch.onnx.export"
+        )
+    if is_safetensors(content):
+        raise UnsupportedError(
+            "verify cuts a model into smaller ONNX models, so it cannot take safetensors: "
+            'compare the outputs of plait.load with those of backends=["reference"]'
         )
     proto, folder = open_model(content)
     module = import_proto(proto, folder)
