@@ -15,13 +15,14 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: bench-serving bench-torch bench-gpu bench-data accuracy conformance soak fuzz
 
 demo: $(DEMO)/.installed
-	$(DEMO)/plait run hf://Xenova/all-MiniLM-L6-v2 examples/sentences.txt --pool mean \
-		-o embeddings.parquet --overwrite
+	$(DEMO)/plait run hf://sentence-transformers/all-MiniLM-L6-v2 examples/reviews.csv \
+		--column body --keep id -o vectors.parquet --overwrite
 
 test: lint
 	$(DEV)/pytest -q -n auto --dist worksteal -m "not long"
 
-# The table of op cases on the other backends and instruction sets, and Ray's failures.
+# The table of op cases on the other backends and instruction sets, Ray's failures, and the tasks
+# on the hub's models.
 test-long: $(DEV)/.installed
 	$(DEV)/pytest -q -n auto --dist worksteal -m long
 

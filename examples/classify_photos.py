@@ -1,44 +1,32 @@
-"""Labels the photographs in a folder, with an ImageNet classifier that takes 3 × 224 × 224 pixels.
+"""Labels the photographs in a folder. The model's own files give its labels and its preprocessing.
 
-python examples/classify_photos.py resnet50.onnx labels.txt photos/
+python examples/classify_photos.py hf://microsoft/resnet-50 photos/
+
+That model needs PyTorch and transformers for its first load. An export to ONNX needs neither.
 """
 
 import argparse
 from pathlib import Path
 
-import numpy as np
-from PIL import Image, ImageOps
-
-import plait
 import plait.data
-
-MEAN, DEVIATION = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
+from plait.tasks import Classifier
 
 
 def is_photo(path):
     return Path(path).suffix.lower() in (".jpg", ".jpeg", ".png", ".webp")
 
 
-def pixels(path):
-    with Image.open(path) as photo:
-        square = ImageOps.fit(ImageOps.exif_transpose(photo).convert("RGB"), (224, 224))
-    return ((np.asarray(square, np.float32) / 255 - MEAN) / DEVIATION).transpose(2, 0, 1)
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("model")
-    parser.add_argument("labels", help="a file with the name of each class on a line")
+    parser.add_argument("model", help="a hub address, a folder or a file")
     parser.add_argument("folder")
     arguments = parser.parse_args()
 
-    labels = list(plait.data.from_lines(arguments.labels))
     paths = plait.data.from_files(arguments.folder).filter(is_photo)
-    with plait.load(arguments.model) as model:
-        # The pipeline finds out by itself how many threads should decode.
-        logits = paths.map(pixels).batch(32).infer(model).unbatch()
-        for path, scores in zip(paths, logits, strict=True):
-            print(f"{path}: {labels[scores.argmax()]}")
+    with Classifier(arguments.model) as classifier:
+        labels = paths.batch(64).map(classifier).unbatch()
+        for path, (best,) in zip(paths, labels, strict=True):
+            print(f"{path}: {best.label}")
 
 
 if __name__ == "__main__":

@@ -6,26 +6,9 @@ python examples/semantic_search.py examples/sentences.txt "What will the weather
 import argparse
 
 import numpy as np
-from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
 
-import plait
 import plait.data
-from plait.tasks.postprocessing.pooling import Pool, normalized, pooled
-from plait.tasks.text.batching import TextInputs
-
-REPOSITORY = "Xenova/all-MiniLM-L6-v2"
-
-
-def embed(texts, tokenizer, model):
-    """Unit vectors: the mean of each text's states, without its padding."""
-    inputs, tokens = TextInputs(model.inputs), tokenizer.encode_batch(texts)
-    vectors = {}
-    # Texts of similar length share a batch, so that little of it is padding.
-    for batch in inputs.batches([len(each) for each in tokens], most_rows=lambda length: 32):
-        feeds, mask = inputs.feeds([tokens[index] for index in batch], pad_id=0)
-        vectors.update(zip(batch, pooled(model(**feeds), mask, Pool.MEAN), strict=True))
-    return normalized(np.stack([vectors[index] for index in range(len(texts))]))
+from plait.tasks import Embedder
 
 
 def main():
@@ -35,11 +18,9 @@ def main():
     arguments = parser.parse_args()
 
     lines = list(plait.data.from_lines(arguments.file).filter(str.strip))
-    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
-    tokenizer.no_padding()
-    with plait.load(f"hf://{REPOSITORY}") as model:
-        vectors = embed([arguments.question, *lines], tokenizer, model)
-    scores = vectors[1:] @ vectors[0]
+    with Embedder("hf://sentence-transformers/all-MiniLM-L6-v2") as embedder:
+        # This model's vectors have unit length, so their dot products are cosines.
+        scores = embedder.encode(lines) @ embedder.encode(arguments.question)
     for place in np.argsort(-scores)[:3]:
         print(f"{scores[place]:.2f}  {lines[place]}")
 

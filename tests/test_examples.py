@@ -10,6 +10,7 @@ import onnx
 from PIL import Image
 
 from benchmarks import inputs, zoo
+from tests.cli.text_models import configure
 from tests.models import model
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -28,13 +29,15 @@ def test_semantic_search():
     assert all("cat" in line or "kitten" in line for line in found[:2])
 
 
-def test_classify_photos(tmp_path):
+def test_classify_photos(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     brightest = model("y = ReduceMean(x, [2, 3], keepdims=0)", x="float32[n, 3, 224, 224]")
     onnx.save(brightest, tmp_path / "model.onnx")
-    (labels := tmp_path / "labels.txt").write_text("red\ngreen\nblue\n")
+    configure("config", id2label=dict(enumerate(["red", "green", "blue"])))
+    configure("preprocessor_config", size={"height": 224, "width": 224}, do_normalize=False)
     for colour in ("blue", "red"):
         Image.new("RGB", (300, 200), colour).save(tmp_path / f"{colour}.JPG")
-    found = lines_of("classify_photos.py", tmp_path / "model.onnx", labels, tmp_path)
+    found = lines_of("classify_photos.py", tmp_path, tmp_path)
     assert found == [f"{tmp_path / colour}.JPG: {colour}" for colour in ("blue", "red")]
 
 

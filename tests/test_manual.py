@@ -84,18 +84,38 @@ def test_tutorial(folder, capsys):
         assert quoted in explained
 
 
-def test_the_readmes_command_works_after_the_demo(folder, capsys):
-    (folder / "examples").symlink_to(ROOT / "examples")
-    (folder / "embeddings.parquet").write_text("What `make demo` left.")
+def test_the_readmes_command_is_the_demo(folder, capsys):
+    (folder / "reviews.csv").symlink_to(ROOT / "examples/reviews.csv")
     lines = "".join(blocks("README.md", "sh")).splitlines()
     (line,) = (line for line in lines if line.startswith("plait run"))
-    assert pyarrow.parquet.read_table(command(line, capsys)[-1]).num_rows > 1
+    table = pyarrow.parquet.read_table(command(line, capsys)[-1])
+    assert table.num_rows > 1 and {"id", "embedding"} <= set(table.column_names)
+    makefile = " ".join((ROOT / "Makefile").read_text().replace("\\", "").split())
+    assert line.replace("reviews", "examples/reviews") in makefile
+
+
+def assert_prints_its_comments(block, capsys, **names):
+    names = run(block, **names)
+    assert capsys.readouterr().out.splitlines() == re.findall(r"print\(.*\)  # (.*)", block)
+    return names
 
 
 def test_readme(capsys):
     (block,) = blocks("README.md")
-    run(block)
-    assert f"# {capsys.readouterr().out}" in block
+    assert_prints_its_comments(block, capsys)
+
+
+@pytest.mark.long
+def test_tasks(capsys):
+    names = {}
+    for block in blocks("tasks.md"):
+        names = assert_prints_its_comments(block, capsys, **names)
+
+
+@pytest.mark.long
+def test_models():
+    (block,) = blocks("models.md")
+    assert run(block)["logits"].shape == (1, 2)
 
 
 def test_interface(capsys):
@@ -135,8 +155,11 @@ def test_precision():
         assert run(block, x=X)["error"] < 0.02
 
 
-def test_data():
-    iterating, resuming = blocks("data.md")
+def test_data(capsys):
+    iterating, embedding, resuming = blocks("data.md")
+    pyarrow.parquet.write_table(pyarrow.table({"id": [7], "body": ["Good"]}), "reviews.parquet")
+    run(embedding, plait=plait)
+    assert capsys.readouterr().out == "7 (384,)\n"
     functions = {
         "read": Image.open,
         "decode": lambda photo: np.float32([*photo.getpixel((0, 0)), 1]),
@@ -184,7 +207,7 @@ def test_command(line, folder, monkeypatch, capsys):
     for name, value in {"ROUNDS": 1, "TURN": 0.002, "PAUSE": 0}.items():
         monkeypatch.setattr(rounds, name, value)
     (folder / "examples").symlink_to(ROOT / "examples")
-    (folder / "reviews.csv").write_text("stars,body\n5,Very good\n1,Broken\n")
+    (folder / "reviews.csv").write_text("id,stars,body\n01,5,Very good\n02,1,Broken\n")
     words = command(line.replace("32,128", "2,16"), capsys)
     if words[-1].endswith(".parquet"):
         assert pyarrow.parquet.read_table(words[-1]).num_rows > 1

@@ -1,10 +1,12 @@
 """`plait.ray.infer`, on a real Ray."""
 
 import os
+import pickle
 import re
 import shutil
 import signal
 import sys
+from dataclasses import asdict
 
 import numpy as np
 import onnx
@@ -13,10 +15,12 @@ import pytest
 from pyarrow import parquet
 
 import plait
-from plait.ray import _Inference, infer
+from plait.ray import _Inference, _TaskInference, infer
+from plait.tasks import Classifier, Embedder, Reranker, Tagger
 from plait.tasks.batch_job.ray_connection import CLUSTER_SWITCH, local_ray
 from tests import manual
 from tests.models import model, noise
+from tests.tasks.tiny_models import ENTITIES, save_model
 from tests.tflite_models import counter
 
 X, W = noise(60, 4), noise(4, 3)
@@ -161,8 +165,57 @@ def test_a_stateful_model_is_refused(rows):
         infer(rows, counter(), actors=1).take_all()
 
 
+def test_entities_keep_their_type_where_a_whole_block_has_none(rows, tmp_path):
+    import ray.data
+
+    save_model(tmp_path, "bert", "ForTokenClassification", ENTITIES)
+    tagger, texts = Tagger(tmp_path, threads=5), ["", " ", "the ferry", "in Oslo", "", ""]
+    items = [{"id": number, "body": text} for number, text in enumerate(texts)]
+    blocks = ray.data.from_items(items, override_num_blocks=3)
+    results = infer(blocks, tagger.stage("body"), batch_size=2, actors=1).materialize()
+    assert len({block.schema for block in ray.get(results.to_arrow_refs())}) == 1
+    results.write_parquet(tmp_path / "tagged")
+    found = parquet.read_table(tmp_path / "tagged").sort_by("id")
+    assert found["body"].to_pylist() == texts
+    expected = [list(map(asdict, spans)) for spans in tagger(texts)]
+    assert any(expected) and found["entities"].to_pylist() == expected
+
+
+@pytest.mark.parametrize(
+    ("task", "columns"), [(Embedder, ["a"]), (Reranker, ["a", "b"]), (Classifier, ["b"])]
+)
+def test_a_stage_adds_its_columns_within_the_cores_of_its_actor(
+    task, columns, tmp_path, monkeypatch
+):
+    from ray.data import DataContext
+    from ray.data.block import BlockAccessor
+
+    save_model(tmp_path, "bert", "ForSequenceClassification", ["score"])
+    stage = task(tmp_path, backends=["reference"], threads=5).stage(*columns)
+    monkeypatch.setattr("plait.ray._keep_to_assigned_cores", lambda: None)
+    monkeypatch.setattr("plait.tasks.base.has_grant", lambda: True)
+    monkeypatch.setattr("plait.support.options.allowed_threads", lambda: 1)
+    monkeypatch.setattr(DataContext.get_current(), "raise_original_map_exception", False)
+    actor, batch = _TaskInference(pickle.dumps(stage)), {"a": ["in", ""], "b": ["the", "ferry"]}
+    found = BlockAccessor.for_block(actor(pa.table(batch))).to_numpy()
+    assert actor._stage.task.model._origin.options.threads == 1
+    for name, column in stage(batch).items():
+        np.testing.assert_array_equal(list(found.pop(name)), column)
+    assert not found
+    with pytest.raises(plait.InputError, match=r"item 0 must be a .*None"):
+        actor(pa.table({"a": [None, "in"], "b": [None, "in"]}))
+
+
+def test_the_manuals_task(rows, tmp_path):
+    block, _ = manual.blocks("ray.md")
+    (tmp_path / "reviews").mkdir()
+    parquet.write_table(pa.table({"body": ["Good", "Bad"]}), tmp_path / "reviews/all.parquet")
+    manual.run(re.sub('"(?=reviews|vectors)', f'"{tmp_path}/', block))
+    assert parquet.read_table(tmp_path / "vectors").column_names == ["body", "embedding"]
+
+
 def test_the_manuals_example(rows, tmp_path):
-    (block,) = manual.blocks("ray.md")
+    _, block = manual.blocks("ray.md")
     onnx.save(PRODUCT, tmp_path / "model.onnx")
     (tmp_path / "features").mkdir()
     parquet.write_table(pa.table({"x": list(X)}), tmp_path / "features/all.parquet")

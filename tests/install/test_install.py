@@ -19,7 +19,8 @@ from tokenizers import Tokenizer
 from tests.models import model, run_onnxruntime
 
 PROJECT = Path(__file__).parents[2]
-MINILM = "Xenova/all-MiniLM-L6-v2"
+PUBLISHED = "sentence-transformers/all-MiniLM-L6-v2"
+MINILM = "Xenova/all-MiniLM-L6-v2"  # Its export to ONNX.
 SENTENCES = ["A plait has three strands.", "It rains."]
 
 
@@ -46,6 +47,8 @@ def installed(folder, requirement):
     venv.create(folder / "env", symlinks=True)
     (folder / "env/bin/git").symlink_to(shutil.which("git"))
     (folder / "in.txt").write_text("\n".join(SENTENCES))
+    records = [f"0{number},{text}\n" for number, text in enumerate(SENTENCES)]
+    (folder / "reviews.csv").write_text("".join(["id,body\n", *records]))
     environment, pip = Environment(folder), (sys.executable, "-m", "pip", "--python", "env")
     environment.run(*pip, "install", "--no-compile", requirement)
     yield environment
@@ -81,10 +84,13 @@ def embedding(sentence):
 @pytest.mark.parametrize("origin", ["from_wheel", "from_git"])
 def test_the_main_job_runs(request, origin):
     environment = request.getfixturevalue(origin)
-    command = f"plait run hf://{MINILM} in.txt --pool mean --strict -o out.parquet"
-    assert "Wrote 2 rows" in environment.run(*command.split())
-    found = pq.read_table(environment.folder / "out.parquet").columns[-1].to_pylist()
-    np.testing.assert_allclose(found, list(map(embedding, SENTENCES)), atol=1e-4)
+    command = f"plait run hf://{PUBLISHED} reviews.csv --column body --keep id -o out.parquet"
+    assert "Wrote 2 rows" in environment.run(*command.split(), "--strict")
+    found = pq.read_table(environment.folder / "out.parquet").to_pydict()
+    assert found["id"] == ["00", "01"]
+    expected = [vector / np.linalg.norm(vector) for vector in map(embedding, SENTENCES)]
+    np.testing.assert_allclose(found["embedding"], expected, atol=1e-4)
+    assert "No module named 'torch'" in environment.run("python", "-c", "import torch", status=1)
 
 
 def test_the_wheel_holds_the_package_with_its_types_and_nothing_else(wheel):
