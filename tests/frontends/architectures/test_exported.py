@@ -53,9 +53,8 @@ def without(part):
 @pytest.mark.parametrize(
     "name",
     [
-        "ElectraForQuestionAnswering",
         "BartForSequenceClassification",
-        long("AlbertModel"),
+        long("AlbertForQuestionAnswering"),
         long("DebertaV2ForTokenClassification"),
         long("LlamaForCausalLM"),
         long("MistralForSequenceClassification"),
@@ -64,7 +63,7 @@ def without(part):
 def test_texts_of_any_number_and_length(name, tmp_path, here):
     model, loaded = saved(tmp_path, name), interpreted(tmp_path)
     assert all(shape == TOKENS for shape in shapes(loaded.inputs).values())
-    assert ("token_type_ids" in shapes(loaded.inputs)) == name.startswith(("Electra", "Albert"))
+    assert ("token_type_ids" in shapes(loaded.inputs)) == name.startswith("Albert")
     for shape in shapes(loaded.outputs).values():
         assert [size for size in shape if not isinstance(size, int)] in (TOKENS, ["batch"])
     for lengths in [1], [2, 2], [13, 5, 1], [64]:
@@ -227,6 +226,20 @@ def test_tensors_that_do_not_fit(change, error, message, tmp_path, here):
     edit_weights(tmp_path, change)
     with pytest.raises(error, match=message):
         interpreted(tmp_path)
+
+
+def test_no_class_may_excuse_a_missing_weight_nor_a_head_that_runs_a_spare_one(
+    tmp_path, monkeypatch
+):
+    saved(tmp_path, "LlamaForCausalLM")
+    monkeypatch.setattr(tf.LlamaForCausalLM, "_keys_to_ignore_on_load_missing", ["lm_head"])
+    edit_weights(tmp_path, without("lm_head"))
+    with pytest.raises(ModelError, match=r"lack the tensor 'lm_head\.weight'"):
+        built(tmp_path)
+    edit_weights(tmp_path, lambda tensors: tensors | {"lm_head.lora": noise(2)})
+    with pytest.raises(UnsupportedError, match=r"hold the tensor 'lm_head\.lora'"):
+        built(tmp_path)
+    assert built(tmp_path, encoder_only=True)
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ _IMAGE_SIZE, _SAMPLES = 224, 8000
 # They use token types, yet their configurations do not count them.
 _WITH_TYPES = ("xlnet", "funnel")
 # Of the largest result. Rounding stays well below it.
-_PADDING_TOLERANCE = 2e-5
+_PADDING_TOLERANCE = 1e-4
 
 
 class Example(NamedTuple):

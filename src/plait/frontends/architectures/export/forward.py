@@ -70,7 +70,7 @@ class Forward(torch.nn.Module):
         is_end = ids == self.config.eos_token_id
         last = torch.where(is_end, torch.arange(ids.shape[1]), -1).amax(1)
         torch._assert_async((last >= 0).all(), "each row of input_ids needs an eos token")
-        picked = states.gather(1, last[:, None, None].expand(-1, 1, states.shape[2]))
+        picked = states.gather(1, last.clamp(min=0)[:, None, None].expand(-1, 1, states.shape[2]))
         return model.classification_head(picked[:, 0])
 
 

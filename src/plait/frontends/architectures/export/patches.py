@@ -19,7 +19,7 @@ from plait.frontends.architectures.export.forward import Forward
 @contextmanager
 def freeing_sizes(forward: Forward) -> Iterator[None]:
     shifted = partial(_shifted, getattr(forward.config, "pad_token_id", None))
-    wrappers = {
+    wrappers: dict[str, Callable[..., Tensor]] = {
         "interpolate_pos_encoding": _interpolated,
         "shift_tokens_right": shifted,
         "_shift_right": shifted,
@@ -38,6 +38,6 @@ def _interpolated(function: Callable[..., Tensor], *args: Any, **kwargs: Any) ->
         return function(*args, **kwargs)
 
 
-def _shifted(filler: int, function: Callable[..., Tensor], ids: Tensor, *args: Any) -> Tensor:
+def _shifted(filler: Any, function: Callable[..., Tensor], ids: Tensor, *args: Any) -> Tensor:
     """It slices `length - 1` tokens, and tracing would require at least two of those."""
     return function(pad(ids, (0, 1), value=filler), *args)[:, :-1]

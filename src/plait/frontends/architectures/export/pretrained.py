@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping
 from inspect import signature
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
 import transformers
@@ -35,35 +36,45 @@ class Pretrained(NamedTuple):
 def load_pretrained(path: Path, settings: Mapping[str, Any], encoder_only: bool) -> Pretrained:
     """The class that saved the tensors reads them, whichever part runs, so all have a place."""
     config = _configuration(settings)
-    kind, tensors = _model_class(config, class_name(settings)), _tensors(path)
-    model, report = kind.from_pretrained(
-        None,
-        config=config,
-        state_dict=dict(tensors),
-        dtype=torch.float32,
-        # The default groups tokens by their expert, which makes sizes depend on data.
-        experts_implementation="batched_mm" if _has_experts(kind) else None,
-        ignore_mismatched_sizes=True,  # They are then in the report.
-        output_loading_info=True,
-    )
-    model.eval().requires_grad_(False)
-    part = model.base_model if encoder_only or _PRETRAINING.search(kind.__name__) else model
+    model, report = _built(_model_class(config, class_name(settings)), config, _tensors(path))
+    part = model.base_model if encoder_only or _PRETRAINING.search(type(model).__name__) else model
     is_bare = part is model.base_model
     if encoder_only and needs_decoder_input(part):
         part = part.get_encoder()
-    _refuse_misfits(model, report)
+    _refuse_misfits(model, part, report)
 
     own = {id(tensor) for tensor in part.state_dict(keep_vars=True).values()}
     named = model.state_dict(keep_vars=True)
-    missing = {name for name in report["missing_keys"] if id(named[name]) in own}
-    # Some classes do not report that their pooler is missing.
-    if not any(map(_is_pooler, tensors)):
-        missing |= {name for name in named if _is_pooler(name) and id(named[name]) in own}
-    has_pooler = not any(map(_is_pooler, missing))
+    missing = [name for name in report["missing_keys"] if id(named[name]) in own]
     needed = [x for x in missing if not (x.endswith(_MASK_TOKENS) or (is_bare and _is_pooler(x)))]
     if needed:
         raise ModelError(f"the weights lack {_listed(needed)}, which config.json calls for")
-    return Pretrained(part, model.config, has_pooler)
+    return Pretrained(part, model.config, has_pooler=not any(map(_is_pooler, missing)))
+
+
+def _built(kind: Any, config: Any, tensors: dict[str, torch.Tensor]) -> tuple[Any, dict[str, Any]]:
+    """A class may leave missing parameters out of its report, and still initialise them."""
+    excusing, absent = kind._adjust_missing_and_unexpected_keys, set()
+
+    def noting(model: Any, info: Any) -> None:
+        absent.update(info.missing_keys & dict(model.named_parameters()).keys())
+        excusing(model, info)
+
+    with patch.object(kind, excusing.__name__, noting):
+        model, report = kind.from_pretrained(
+            None,
+            config=config,
+            state_dict=tensors,
+            dtype=torch.float32,
+            # The default groups tokens by their expert, which makes sizes depend on data.
+            experts_implementation="batched_mm" if _has_experts(kind) else None,
+            ignore_mismatched_sizes=True,  # They are then in the report.
+            output_loading_info=True,
+        )
+    # Where a class excuses its positions, they are sinusoids, which it computes.
+    absent = {name for name in absent if not name.endswith("embed_positions.weight")}
+    report["missing_keys"] = absent.union(report["missing_keys"])
+    return model.eval().requires_grad_(False), report
 
 
 def needs_decoder_input(module: Any) -> bool:
@@ -82,8 +93,8 @@ def _configuration(settings: Mapping[str, Any]) -> Any:
 
 def _model_class(config: Any, name: str | None) -> Any:
     if name is None:
-        found = transformers.MODEL_MAPPING[type(config)]
-        return found[0] if isinstance(found, tuple) else found
+        bare = transformers.MODEL_MAPPING[type(config)]
+        return bare[0] if isinstance(bare, tuple) else bare
     found = getattr(transformers, name, None)
     if not (isinstance(found, type) and issubclass(found, transformers.PreTrainedModel)):
         raise _unknown(f"the class {name!r}")
@@ -105,7 +116,7 @@ def _tensors(path: Path) -> dict[str, torch.Tensor]:
     files = [path.parent / name for name in shard_names(path)] or [path]
     tensors = {name: tensor for file in files for name, tensor in load_file(file).items()}
     for name, tensor in tensors.items():
-        # Integers of 64 bits are buffers, such as positions.
+        # Other tensors may be integers, such as positions and counts.
         if tensor.dtype not in _FLOATS and name.endswith("weight"):
             raise UnsupportedError(
                 f"the tensor {name!r} is {tensor.dtype}, and Plait reads weights of float32, "
@@ -114,18 +125,19 @@ def _tensors(path: Path) -> dict[str, torch.Tensor]:
     return tensors
 
 
-def _refuse_misfits(model: Any, report: Mapping[str, Any]) -> None:
+def _refuse_misfits(model: Any, part: Any, report: Mapping[str, Any]) -> None:
     for name, found, wanted in sorted(report["mismatched_keys"]):
         raise ModelError(
             f"the tensor {name!r} has the shape {list(found)}, "
             f"but config.json calls for {list(wanted)}"
         )
-    prefix = f"{model.base_model_prefix}."
+    running = {name for each in (part, model.base_model) for name, _ in each.named_children()}
+    spare, prefix = {"pooler", *_PRETRAINING_HEADS} - running, f"{model.base_model_prefix}."
     unexpected = [
         name
         for name in report["unexpected_keys"]
-        if not (_is_pooler(name) or name.endswith(_MASK_TOKENS))
-        and name.removeprefix(prefix).partition(".")[0] not in _PRETRAINING_HEADS
+        if name.removeprefix(prefix).partition(".")[0] not in spare
+        and not name.endswith(_MASK_TOKENS)
     ]
     if unexpected:
         raise UnsupportedError(
