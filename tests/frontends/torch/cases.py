@@ -71,11 +71,11 @@ def convolutions(x, w, bias):
 
 
 @case((2, N, M, 3))
-def adaptive_pools_with_channels_last(x):
+def adaptive_pools(x):
     return [
-        F.adaptive_avg_pool1d(x[0].mT, 1),
+        F.adaptive_avg_pool1d(x[0], 1),
         F.adaptive_avg_pool1d(x[0, 0].T, 3),
-        F.adaptive_avg_pool2d(x.permute(0, 3, 1, 2), 1),
+        F.adaptive_avg_pool2d(x.permute(0, 3, 1, 2), (1, 2)),
         F.adaptive_avg_pool3d(x.permute(3, 0, 1, 2), (1, 2, 2)),
     ]
 

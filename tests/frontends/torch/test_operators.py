@@ -53,7 +53,7 @@ def test_symbolic_sizes(name):
         "norms",
         "upsampling",
         "upsampling_by_fractions",
-        "adaptive_pools_with_channels_last",
+        "adaptive_pools",
     ],
 )
 def test_operators_that_only_an_export_keeps_whole(name):
@@ -71,6 +71,14 @@ def test_ties_between_neighbours_fall_as_in_eager_mode(mode, dtype):
 
     image = torch.randn(1, 4, 2, 2, dtype=dtype)
     inputs = [image[:, :, 0], image, image.contiguous(memory_format=torch.channels_last)]
+    check(compiled(exported(function, inputs)), function, inputs)
+
+
+def test_an_exported_global_pool_whose_channels_lie_last():
+    def function(x):
+        return F.adaptive_avg_pool1d(x[0].mT, 1), F.adaptive_avg_pool2d(x.permute(0, 3, 1, 2), 1)
+
+    inputs = made([(2, 4, 5, 3)])
     check(compiled(exported(function, inputs)), function, inputs)
 
 
