@@ -12,7 +12,7 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-long test-neon test-install lint bench bench-threads bench-narrow bench-plans
-.PHONY: bench-serving bench-torch bench-gpu bench-data accuracy conformance soak fuzz
+.PHONY: bench-hub bench-serving bench-torch bench-gpu bench-data accuracy conformance soak fuzz
 
 demo: $(DEMO)/.installed
 	$(DEMO)/plait run hf://sentence-transformers/all-MiniLM-L6-v2 examples/reviews.csv \
@@ -71,6 +71,9 @@ bench-narrow: $(DEV)/.installed
 
 bench-plans: $(DEV)/.installed
 	$(DEV)/python -m benchmarks.plans
+
+bench-hub: $(DEV)/.installed
+	$(DEV)/python -m benchmarks.hub_models
 
 bench-serving: $(DEV)/.installed
 	$(DEV)/python -m benchmarks.serving
