@@ -29,7 +29,7 @@ from plait.tasks.postprocessing.top_k import Ranking, Scores, load_labels, load_
 from plait.tasks.postprocessing.vectors import Embedding, load_relevance, vector_output
 from plait.tasks.recipe import Recipe, Task
 from plait.tasks.rows import Row
-from plait.tasks.text.batching import IDS, TYPES
+from plait.tasks.text.batching import IDS, Budget, TYPES
 from plait.tasks.text.config import load_text_config
 from plait.tasks.text.text_job import TextJob
 from plait.tasks.text.tokenizer import Tokenizer, read_tokenizer
@@ -58,7 +58,9 @@ class TaskModel:
         self._config = find_config(self._places, "config.json")
         self._tokenizers: dict[int, Tokenizer] = {}
         self._reading = threading.Lock()
-        if is_safetensors(files.path):
+        has_weights = is_safetensors(files.path)
+        self._is_native = has_weights and self._config.get("model_type") in FAMILIES
+        if has_weights:
             options = replace(options, signature=options.signature or self._signature())
         self.origin = origin_of(files, options)
         self.model = open_model(self.origin)
@@ -98,9 +100,10 @@ class TaskModel:
         # The pipeline of transformers takes an empty second text for none. `CrossEncoder` keeps it.
         drops_empty = texts == 2 and recipe.task is Task.CLASSIFY and not strips
         unpaired = self.tokenizer(1) if drops_empty else None
+        budget = Budget.when_packed(self.model.threads) if self._is_native else Budget()
         limit, finish = recipe.max_length, self.finish
         return TextJob(
-            self.model, tokenizer, limit, prompt or "", finish, readout, strips, unpaired
+            self.model, tokenizer, limit, prompt or "", finish, readout, budget, strips, unpaired
         )
 
     def image_job(self, recipe: Recipe, opener: Callable[[Row], Image] | None = None) -> ImageJob:
@@ -124,8 +127,11 @@ class TaskModel:
             )
         if head or self.recipe.pool not in (None, Pool.NONE):
             reads_first = head and head.modes == (Pool.CLS,) and head.includes_prompt
-            is_ours = self._config.get("model_type") in FAMILIES
-            return FIRST_TOKEN if reads_first and is_ours and task is not Task.NONE else ENCODER
+            return (
+                FIRST_TOKEN
+                if reads_first and self._is_native and task is not Task.NONE
+                else ENCODER
+            )
         return None
 
     def _head(self) -> EmbeddingHead | None:

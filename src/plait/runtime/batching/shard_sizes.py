@@ -11,6 +11,7 @@ from typing import NamedTuple, Protocol
 from plait.backends.accelerator import Accelerator
 from plait.ir import Dim, Graph, Sizes, Value, dims
 from plait.ops import cost
+from plait.ops.selection import NonZero
 from plait.support.hardware import cache_bytes_per_core
 from plait.support.options import Options
 
@@ -55,6 +56,7 @@ class Workload:
     activations: Dim  # The most bytes that one node reads and writes.
     weights: int
     interface: Dim  # The bytes of the inputs and the outputs.
+    ceilings: Mapping[str, Dim]  # The most that some sizes can be, which data decides.
 
     @staticmethod
     def of(graph: Graph) -> Workload:
@@ -74,7 +76,14 @@ class Workload:
             sum(map(size, max(traffic, key=cost.typical_bytes, default=[]))),
             sum(data.nbytes for data in weights.values()),
             sum(map(size, graph.inputs + graph.outputs)),
+            {str(n.op.count): n.inputs[0].type.size for n in graph.nodes if type(n.op) is NonZero},
         )
+
+    def sizes(self, symbols: Mapping[str, int]) -> Sizes:
+        """With guesses for the sizes that data decides, such as the tokens under a mask."""
+        sizes = Sizes(guessed := defaultdict(lambda: 128, symbols))
+        guessed.update({name: sizes(ceiling) for name, ceiling in self.ceilings.items()})
+        return Sizes(guessed)
 
 
 @dataclass(frozen=True)
@@ -87,7 +96,7 @@ class CacheSized:
 
     def cuts(self, rows: int, one_row: Mapping[str, int], fixed: int | None) -> list[Cut]:
         threads, work = self.options.threads, self.workload
-        sizes = _with_guesses(one_row)
+        sizes = work.sizes(one_row)
         flops, activations = max(sizes(work.flops), 1), max(sizes(work.activations), 1)
         lanes = [threads, 1] if self.may_overlap and threads > 1 else [1]
         if size := fixed or self.options.batch_size:
@@ -115,7 +124,7 @@ class DeviceSized:
     accelerator: Accelerator
 
     def cuts(self, rows: int, one_row: Mapping[str, int], fixed: int | None) -> list[Cut]:
-        sizes, work = _with_guesses(one_row), self.workload
+        sizes, work = self.workload.sizes(one_row), self.workload
         most = min(
             _DEVICE_FLOPS // max(sizes(work.flops), 1),
             _DEVICE_ACTIVATIONS // max(sizes(work.activations), 1),
@@ -137,15 +146,10 @@ class Spread:
     def cuts(self, rows: int, one_row: Mapping[str, int], fixed: int | None) -> list[Cut]:
         step = fixed or 1
         steps = max(math.ceil(rows / step), 1)
-        sizes, work = _with_guesses(one_row), self.workload
+        sizes, work = self.workload.sizes(one_row), self.workload
         flops, fitting = sizes(work.flops) * steps, self.window // (sizes(work.interface) + 1)
         lanes = max(min(self.workers, steps, int(flops / _LEAST_FLOPS)), 1)
         return [Cut(min(math.ceil(steps / lanes), fitting or steps) * step, lanes)]
-
-
-def _with_guesses(symbols: Mapping[str, int]) -> Sizes:
-    """For the sizes that data decides."""
-    return Sizes(defaultdict(lambda: 128, symbols))
 
 
 def _even(rows: int, size: int, lanes: int) -> Cut:

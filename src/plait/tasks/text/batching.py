@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -16,10 +16,18 @@ from plait.tasks.text.special_tokens import Tokens
 
 T = TypeVar("T")
 IDS, MASK, TYPES, POSITIONS = "input_ids", "attention_mask", "token_type_ids", "position_ids"
-# Enough rows for matrix products to reach full speed, while activations stay in the cache.
-BATCH_TOKENS = 2048
-# The share of a batch that may be padding.
-MAX_PADDING = 0.1
+
+
+class Budget(NamedTuple):
+    """Of a batch. By default, enough for GEMMs at full speed, with activations in the cache."""
+
+    tokens: int = 2048
+    padding: float = 0.1  # As a share of the tokens.
+
+    @staticmethod
+    def when_packed(threads: int) -> Budget:
+        """Padding then costs only copies, and each thread should get several shards of its own."""
+        return Budget(4096 * threads, 0.3)
 
 
 class TextInputs:
@@ -45,12 +53,12 @@ class TextInputs:
         )
 
     def batches(
-        self, lengths: Sequence[int], most_rows: Callable[[int], int]
+        self, lengths: Sequence[int], most_rows: Callable[[int], int], budget: Budget
     ) -> Iterator[list[int]]:
         """Indices of lines, the longest first, so that one that the model refuses fails early."""
         # Padding changes the results without a mask, and on the left it may shift the positions.
         is_hidden = self.masked and not self.pads_left
-        allowed = MAX_PADDING if is_hidden else 0
+        allowed = budget.padding if is_hidden else 0
         batch: list[int] = []
         width = padding = most = 0
         for index in sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True):
@@ -63,7 +71,7 @@ class TextInputs:
                 batch = []
             if not batch:
                 width, padding = length, 0
-                most = self.rows or min(BATCH_TOKENS // width, most_rows(width))
+                most = self.rows or min(budget.tokens // width, most_rows(width))
             batch.append(index)
             padding += width - length
         if batch:

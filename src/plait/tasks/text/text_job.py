@@ -19,7 +19,7 @@ from plait.tasks.postprocessing.entities import Entities
 from plait.tasks.postprocessing.outputs import Postprocessing, find_token_axes
 from plait.tasks.reporting import counted
 from plait.tasks.rows import Example, Row
-from plait.tasks.text.batching import MASK, POSITIONS, TYPES, TextInputs, chunks
+from plait.tasks.text.batching import MASK, POSITIONS, TYPES, Budget, TextInputs, chunks
 from plait.tasks.text.config import TextConfig
 from plait.tasks.text.special_tokens import Tokens
 from plait.tasks.text.tokenizer import Tokenizer
@@ -42,6 +42,7 @@ class TextJob:
         prompt: str,
         finish: Postprocessing,
         readout: Readout | None,
+        budget: Budget,
         strips: bool,
         unpaired: Tokenizer | None = None,
     ) -> None:
@@ -49,7 +50,7 @@ class TextJob:
 
         `unpaired` takes the first text of each pair whose second is empty.
         """
-        self._unpaired = unpaired
+        self._budget, self._unpaired = budget, unpaired
         self._strips, self._wants_spans = strips, isinstance(readout, Entities)
         self._tokenizer, self._max_length, self._prompt = tokenizer, max_length, prompt
         stored, config = tokenizer.stored, tokenizer.config
@@ -140,7 +141,7 @@ class TextJob:
 
         good = [example for example in examples if not example[0].error]
         bad = [example for example in examples if example[0].error]
-        groups = self._inputs.batches([row.tokens for row, _ in good], most_rows)
+        groups = self._inputs.batches([row.tokens for row, _ in good], most_rows, self._budget)
         batches = [[good[index] for index in group] for group in groups]
         return [bad, *batches] if bad else batches
 

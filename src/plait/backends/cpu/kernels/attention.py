@@ -43,7 +43,8 @@ def attention(
     cycles = 500 + dims.minimum(share, query_count) * key_count * per_score // (2 * k.lanes)
     flops = 2, key_size + value_size, key_count, *heads, query_count
     parts = dims.ceil_div(query_count, share)
-    for *head, part in k.work(*heads, parts, cycles=cycles, flops=flops):
+    # Under a causal mask, the items of one part take equally long, and so share out evenly.
+    for part, *head in k.work(parts, *heads, cycles=cycles, flops=flops):
         first, end = k.block(part, share, query_count)
         rows, own_masks = end - first, [mask.at(*head).starting(first) for mask in masks]
         run.begin(q.at(*head).starting(first), rows)
@@ -146,9 +147,9 @@ class _QueryRun:
         first, end = self._own_keys(query, base, start, stop)
         largest = k.variable(k.splat(self.peaks[query]))
         for j, count in k.vectors(first, end):
-            logits = k.padded(self._logits(row, masks, j, count), count, -math.inf)
-            row.store(j, value=logits)
-            largest.value = larger(k, logits, largest.value)
+            scores = k.padded(self._logits(row, masks, j, count), count, -math.inf)
+            row.store(j, value=scores)
+            largest.value = larger(k, scores, largest.value)
         peak = k.across(largest.value, partial(larger, k))
         # While every score is -inf, the weights must be zeros, since later keys may be visible.
         shift = k.select(peak == -math.inf, 0, peak)
@@ -158,7 +159,9 @@ class _QueryRun:
             weights = decay(k, row.vector(j) - shift)
             row.store(j, value=weights)
             added.value += weights
-        self.rescales[i] = decay(k, self.peaks[query] - shift)
+        self.rescales[i] = 1
+        with k.when(self.totals[query] != 0):
+            self.rescales[i] = decay(k, self.peaks[query] - shift)
         total = k.fma(self.totals[query], self.rescales[i], k.across(added.value, Expr.__add__))
         self.peaks[query], self.totals[query] = peak, total
         if self.op.bounded:

@@ -10,8 +10,8 @@ from plait.ir import Dim, dims
 _FLOAT = 4
 # Divisible by the height of every tile.
 QUERY_BLOCK = 24
-# A block's scores stay in L1. A run's queries share each packing of its keys, and stay in L2.
-KEY_BLOCK, _QUERY_RUN = 256, 16 * QUERY_BLOCK
+# A block's scores stay in L1. A run's queries share each packing of its keys.
+KEY_BLOCK, _QUERY_RUN = 256, 32 * QUERY_BLOCK
 # What a tile this many vectors wide costs per multiply-add. Narrow ones load more.
 _PRICE = {1: 1.3, 2: 1.04, 3: 1.02, 4: 1.0}
 
