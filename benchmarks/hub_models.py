@@ -34,9 +34,10 @@ from tests.models import model, noise
 
 WEIGHTS, EXPORT = "sentence-transformers/all-MiniLM-L6-v2", "Xenova/all-MiniLM-L6-v2"
 SOURCES = {"plait": WEIGHTS, "onnxruntime": EXPORT, "sentence_transformers": WEIGHTS}
+LIBRARY = "sentence-transformers"
 PASSAGES, STARTS = 300, 9
-# Each peer runs at the fastest of these.
-BATCH_SIZES = (4, 8, 16, 32)
+# A peer runs at the usual size of a batch, and also at the fastest of these.
+USUAL, BATCH_SIZES = (32,), (2, 4, 8, 16, 32)
 
 Call = Callable[[], np.ndarray]
 # In an engine's process.
@@ -50,10 +51,10 @@ def passages() -> list[str]:
     return [" ".join(random.choice(words, count)) for count in counts]
 
 
-def _embedding(engine: str) -> Call:
+def _embedding(engine: str, sizes: Sequence[int]) -> Call:
     warnings.filterwarnings("ignore", "cut ")
     encode, texts = embedders.ENGINES[engine](SOURCES[engine], THREADS), passages()
-    calls = [partial(encode, texts, size) for size in BATCH_SIZES[: 1 if engine == "plait" else 4]]
+    calls = [partial(encode, texts, size) for size in sizes]
     return min(calls, key=lambda call: min(median_time(call, 0) for _ in range(2)))
 
 
@@ -95,29 +96,31 @@ def _race(engines: Mapping[str, Callable[[], Call]]) -> dict[str, list[float]]:
         return take_turns({name: partial(turn, each) for name, each in processes.items()})
 
 
-def _cells(times: Mapping[str, list[float]]) -> list[str]:
-    """Plait's come first."""
-    ours, *theirs = times.values()
-    seconds = [f"{statistics.median(each):.3f}" for each in times.values()]
-    return [*seconds, *(f"{median_ratio(each, ours):.2f}×" for each in theirs)]
-
-
 def embedding() -> Iterator[Sequence[object]]:
-    peers = "ONNX Runtime", "sentence-transformers"
-    yield "Seconds", "Plait", *peers, *(f"Over {peer}" for peer in peers)
     tokenizer = Tokenizer.from_file(hf_hub_download(WEIGHTS, "tokenizer.json"))
     tokenizer.no_padding()
     tokenizer.enable_truncation(embedders.LIMIT)
     mean = statistics.mean(map(len, tokenizer.encode_batch(passages())))
-    times = _race({engine: partial(_embedding, engine) for engine in SOURCES})
-    yield f"MiniLM-L6, {PASSAGES} passages of {mean:.0f} tokens on average", *_cells(times)
+    title = f"MiniLM-L6, {PASSAGES} passages of {mean:.0f} tokens on average"
+    yield title, "Seconds", "Plait's speed-up"
+    engines = {"Plait": partial(_embedding, "plait", USUAL)}
+    for peer, engine in ("ONNX Runtime", "onnxruntime"), (LIBRARY, "sentence_transformers"):
+        engines[f"{peer}, sorted batches of 32"] = partial(_embedding, engine, USUAL)
+        engines[f"{peer}, at its fastest size of batch"] = partial(_embedding, engine, BATCH_SIZES)
+    times = _race(engines)
+    for name, seconds in times.items():
+        ratio = f"{median_ratio(seconds, times['Plait']):.2f}×" if name != "Plait" else ""
+        yield name, f"{statistics.median(seconds):.2f}", ratio
 
 
 def attention() -> Iterator[Sequence[object]]:
     yield "Causal attention, seconds", "Plait", "PyTorch", "Speed-up"
     for heads, length, size in (8, 8192, 64), (4, 8192, 128), (12, 1024, 64):
         engines = {e: partial(_attention, e, heads, length, size) for e in ("plait", "torch")}
-        yield f"{length:,} tokens, {heads} heads of {size}", *_cells(_race(engines))
+        ours, theirs = _race(engines).values()
+        seconds = (f"{statistics.median(each):.3f}" for each in (ours, theirs))
+        label = f"{length:,} tokens, {heads} heads of {size}"
+        yield label, *seconds, f"{median_ratio(theirs, ours):.2f}×"
 
 
 def _first_result(engine: str, source: str, cache: str) -> tuple[float, float]:
@@ -131,9 +134,9 @@ def start() -> Iterator[Sequence[object]]:
     """All the files are downloaded, and in the system's page cache."""
     compileall.compile_dir(Path(plait.__file__).parent, quiet=1)  # As pip does when it installs.
     # In this order, so that the cold start fills the cache.
-    engines = {"Cold": "plait", "sentence-transformers": "sentence_transformers"}
+    engines = {"Cold": "plait", LIBRARY: "sentence_transformers"}
     engines |= {"Cached": "plait", "ONNX Runtime": "onnxruntime"}
-    yield "First result, seconds", *engines, "Cold / sentence-transformers", "Cached / ONNX Runtime"
+    yield "First result, seconds", *engines, f"Cold / {LIBRARY}", "Cached / ONNX Runtime"
     wanted = ["*.json", "model.safetensors", "onnx/model.onnx"]
     folders = {
         engine: snapshot_download(name, allow_patterns=wanted[: 2 + (name == EXPORT)])

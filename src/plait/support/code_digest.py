@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import time
 from functools import cache
 from pathlib import Path
@@ -17,15 +18,27 @@ _IMPORTED_AT = time.time()
 
 
 @cache
-def _sources() -> list[Path]:
+def _sources() -> list[str]:
+    """As plain strings, since every start goes through some hundreds of them."""
     root = Path(__file__).parents[1]
-    return sorted(x for name in COVERED for x in (root / name).rglob("[!.]*.py"))
+    return sorted(
+        os.path.join(folder, name)
+        for package in COVERED
+        for folder, _, names in os.walk(root / package)
+        for name in names
+        if name.endswith(".py") and not name.startswith(".")
+    )
+
+
+def _hash_of(path: str) -> str:
+    with open(path, "rb", buffering=0) as file:
+        return xxhash.xxh3_128_hexdigest(file.read())
 
 
 def is_code_current() -> bool:
     """Whether the source on disk is still what this process has imported, and not an upgrade."""
     try:
-        return all(file.stat().st_ctime < _IMPORTED_AT for file in _sources())
+        return all(os.stat(file).st_ctime < _IMPORTED_AT for file in _sources())
     except OSError as error:
         reraise_interrupt(error)
         return False
@@ -38,7 +51,7 @@ def code_digest() -> str:
     It is empty if the code that runs is not on disk: after an upgrade, or in a zip archive.
     """
     try:
-        hashes = [xxhash.xxh3_128_hexdigest(file.read_bytes()) for file in _sources()]
+        hashes = list(map(_hash_of, _sources()))
     except OSError as error:
         reraise_interrupt(error)
         return ""

@@ -87,7 +87,8 @@ def _cgroups(root: Path) -> Iterator[Path]:
 
 def _read(path: Path) -> str:
     try:
-        return os.fsdecode(path.read_bytes())
+        # Most are absent, and telling an error from an interrupt takes longer than asking.
+        return os.fsdecode(path.read_bytes()) if os.access(path, os.R_OK) else ""
     except OSError as error:
         reraise_interrupt(error)
         return ""
