@@ -1,6 +1,6 @@
 """Flash attention: two GEMMs around an online softmax, on scores that never leave the cache.
 
-An item is a run of one head's queries. It packs one block of keys and values at a time, and each
+A run of one head's queries packs one block of keys and values at a time, and each
 query keeps its greatest score so far, the sum of its weights and their sum of values. Keys that no
 query of a tile sees are skipped. Blocks start at fixed positions and hidden keys add exact zeros,
 so a query's result does not depend on which queries or how much padding it is computed with.
@@ -9,7 +9,7 @@ so a query's result does not depend on which queries or how much padding it is c
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial, reduce
 from operator import and_
 
@@ -22,7 +22,8 @@ from plait.backends.cpu.kernels.tiling import (
     KEY_BLOCK,
     QUERY_BLOCK,
     choose_tiling,
-    queries_per_item,
+    items_per_head,
+    queries_per_run,
     tallest,
 )
 from plait.ir import BOOL, I64, Dim, dims
@@ -36,15 +37,25 @@ def attention(
     *heads, query_count, value_size = out.shape
     key_count, key_size = keys.shape[-2:]
     bounds, masks = (limits[:2], limits[2:]) if op.bounded else ((), limits)
-    share = dims.call(queries_per_item, query_count, dims.product(heads), k.threads)
+    share = dims.call(queries_per_run, query_count, dims.product(heads), k.threads)
     run = _QueryRun(k, op, share, key_size, value_size)
 
     per_score = key_size + value_size + 32
-    cycles = 500 + dims.minimum(share, query_count) * key_count * per_score // (2 * k.lanes)
-    flops = 2, key_size + value_size, key_count, *heads, query_count
     parts = dims.ceil_div(query_count, share)
-    # Under a causal mask, the items of one part take equally long, and so share out evenly.
-    for part, *head in k.work(parts, *heads, cycles=cycles, flops=flops):
+    items = dims.call(items_per_head, parts, k.threads)
+    cycles = 500 + dims.ceil_div(query_count, dims.maximum(items, 1)) * key_count * per_score // (
+        2 * k.lanes
+    )
+    flops = 2, key_size + value_size, key_count, *heads, query_count
+
+    def runs() -> Iterator[tuple[list[Index], Index]]:
+        """An early run goes with a late one, so that under a causal mask all items are equal."""
+        for *head, item in k.work(*heads, items, cycles=cycles, flops=flops):
+            mirror = k.lift(parts - 1 - item)
+            for turn in k.range(k.select(mirror >= items, 2, 1)):
+                yield head, k.select(k.lift(turn) == 0, item, mirror)
+
+    for head, part in runs():
         first, end = k.block(part, share, query_count)
         rows, own_masks = end - first, [mask.at(*head).starting(first) for mask in masks]
         run.begin(q.at(*head).starting(first), rows)
@@ -65,7 +76,7 @@ def attention(
 
 
 class _QueryRun:
-    """One item's state. `start` and `stop` count keys from the `base` of the packed block."""
+    """One run's state. `start` and `stop` count keys from the `base` of the packed block."""
 
     def __init__(self, k: Kernel, op: Attention, most: Dim, key_size: Dim, value_size: Dim) -> None:
         self.k, self.op = k, op

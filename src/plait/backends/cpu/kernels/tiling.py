@@ -9,9 +9,9 @@ from plait.ir import Dim, dims
 
 _FLOAT = 4
 # Divisible by the height of every tile.
-QUERY_BLOCK = 24
+QUERY_BLOCK = 12
 # A block's scores stay in L1. A run's queries share each packing of its keys.
-KEY_BLOCK, _QUERY_RUN = 256, 32 * QUERY_BLOCK
+KEY_BLOCK, _QUERY_RUN = 512, 64 * QUERY_BLOCK
 # What a tile this many vectors wide costs per multiply-add. Narrow ones load more.
 _PRICE = {1: 1.3, 2: 1.04, 3: 1.02, 4: 1.0}
 
@@ -95,11 +95,17 @@ def panels_per_item(panels: int, blocks: int, threads: int) -> int:
     return max(-(-panels // parts), 1)
 
 
-def queries_per_item(queries: int, heads: int, threads: int) -> int:
-    """Each item packs keys and values anew, so a short head is split only to occupy threads."""
+def queries_per_run(queries: int, heads: int, threads: int) -> int:
+    """Each run packs keys and values anew, so a short head is split only to occupy the threads."""
     parts = 1 if heads % threads == 0 or heads >= 8 * threads else threads
-    parts = max(parts, -(-queries // _QUERY_RUN))
+    if (least := -(-queries // _QUERY_RUN)) > parts:
+        parts = least + least % 2
     return max(-(-queries // (parts * QUERY_BLOCK)), 1) * QUERY_BLOCK
+
+
+def items_per_head(runs: int, threads: int) -> int:
+    """Runs are paired only where that leaves each thread some."""
+    return -(-runs // 2) if runs > 2 * threads else runs
 
 
 def patches_per_item(
