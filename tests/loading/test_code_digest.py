@@ -16,7 +16,7 @@ from plait.support import code_digest
 from tests.loading.test_compile_cache import check, product
 
 ROOT = Path(plait.__file__).parent
-HASHED = {file.relative_to(ROOT).parts[0] for file in code_digest._sources()}
+HASHED = {Path(file).relative_to(ROOT).parts[0] for file in code_digest._sources()}
 OTHERS = sorted({each.name for each in pkgutil.iter_modules([str(ROOT)])} - HASHED)
 
 

@@ -7,11 +7,10 @@ one that was never fetched.
 
 from __future__ import annotations
 
-import hashlib
 import json
 import logging
+import os
 import re
-import uuid
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from http import HTTPStatus
@@ -211,6 +210,8 @@ def _cached(repo: str, file: str, revision: str) -> Path | None:
 
 
 def _record(address: Address) -> Path:
+    import hashlib
+
     from huggingface_hub import constants
 
     digest = hashlib.sha256(str(address).encode()).hexdigest()
@@ -219,7 +220,7 @@ def _record(address: Address) -> Path:
 
 def _remember(address: Address, snapshot: Snapshot) -> None:
     record = _record(address)
-    partial = record.with_suffix(f".{uuid.uuid4().hex}")
+    partial = record.with_suffix(f".{os.urandom(16).hex()}")
     # A cache that is mounted read-only still serves.
     with suppress(OSError):
         record.parent.mkdir(parents=True, exist_ok=True)

@@ -29,7 +29,7 @@ from plait.tasks.postprocessing.top_k import Ranking, Scores, load_labels, load_
 from plait.tasks.postprocessing.vectors import Embedding, load_relevance, vector_output
 from plait.tasks.recipe import Recipe, Task
 from plait.tasks.rows import Row
-from plait.tasks.text.batching import IDS, Budget, TYPES
+from plait.tasks.text.batching import IDS, TYPES, Budget
 from plait.tasks.text.config import load_text_config
 from plait.tasks.text.text_job import TextJob
 from plait.tasks.text.tokenizer import Tokenizer, read_tokenizer

@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any
 
-import ml_dtypes  # noqa: F401  It gives NumPy the bfloat16 that safetensors asks for by name.
-
 from plait.frontends.architectures.config import class_name
 from plait.ir import Array
 from plait.loading.model_files import (
@@ -72,6 +70,7 @@ class _Module:
         return find_config([self.folder], "config.json") if self.folder.name else {}
 
     def weights(self) -> dict[str, Array]:
+        import ml_dtypes  # noqa: F401  safetensors asks NumPy for its bfloat16 by name.
         from safetensors import SafetensorError
         from safetensors.numpy import load_file
 

@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
-from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -87,7 +86,9 @@ def _joined(pieces: Iterable[_Tagged]) -> list[_Tagged]:
             groups.append([])
         groups[-1].append(piece)
     return [
-        _Tagged(g[0].label.split("-", 1)[-1], g[0].start, g[-1].end, fmean(x.score for x in g))
+        _Tagged(
+            g[0].label.split("-", 1)[-1], g[0].start, g[-1].end, sum(x.score for x in g) / len(g)
+        )
         for g in groups
     ]
 
