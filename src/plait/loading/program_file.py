@@ -54,6 +54,9 @@ def store(folder: Folder, key: str, program: object, supplied: Supplied) -> int:
     for name in weights.keys() - present:
         folder.write("weights", name, weights[name])
     folder.write("programs", key, content)
+    # Verified now, while the model is slow to load anyway, so that the very next start is fast.
+    for name in weights.keys() - present:
+        weight_files.is_stored(folder, name)
     return size
 
 
