@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import multiprocessing
 import statistics
-import subprocess
 import sys
 import time
 from collections import deque
@@ -18,12 +17,11 @@ from typing import Any
 
 import numpy as np
 import psutil
-import pyarrow.parquet as pq
 from PIL import Image
 
 import plait.data
 from benchmarks import inputs, loaders, zoo
-from benchmarks.measures import check_agreement, print_tables
+from benchmarks.measures import print_tables
 from plait.tools.bench.rounds import median_ratio
 
 SECONDS, SCREENING_SECONDS, ROUNDS = 10, 1, 7
@@ -123,53 +121,33 @@ def overhead() -> Iterator[Sequence[object]]:
         yield label, f"{1e6 * extra / count / 3:.1f}"
 
 
-_THEIRS = """
-import sys, time, numpy
-from sentence_transformers import SentenceTransformer
-model = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device="cpu")
-model.max_seq_length = int(sys.argv[3])
-lines = open(sys.argv[1], encoding="utf-8").read().splitlines()
-start = time.perf_counter()
-numpy.save(sys.argv[2], model.encode(lines))
-print(time.perf_counter() - start)
-"""
-
-
-def _measured(*command: object) -> tuple[float, float, str]:
-    """A whole process's seconds, its peak of resident bytes, and what it printed."""
+def _measured(*command: object) -> tuple[float, float]:
+    """A whole process's seconds, and its peak of resident bytes."""
     start, peak = time.perf_counter(), 0
-    with psutil.Popen(
-        [sys.executable, *map(str, command)], stdout=subprocess.PIPE, text=True
-    ) as process:
+    with psutil.Popen([sys.executable, *map(str, command)]) as process:
         while process.poll() is None:
             peak = max(peak, process.memory_info().rss)
             time.sleep(0.05)
         if process.returncode:
             raise SystemExit(f"{command} failed")
-        return time.perf_counter() - start, peak, process.stdout.read()
+        return time.perf_counter() - start, peak
 
 
 def embedding() -> Iterator[Sequence[object]]:
     """Texts of 3 to 150 words, most of them short. Plait's program is in its cache."""
-    yield "Embedding with MiniLM", "Texts", "Whole process, s", "Encoding alone, s", "Peak, MB"
+    yield "`plait run`, embedding with MiniLM", "Whole process, s", "Peak, MB"
     words, random = inputs.SENTENCES.read_text("utf-8").split(), np.random.default_rng(0)
     lengths = np.clip(random.lognormal(2.8, 0.8, 50_000), 3, 150).astype(int)
     lines = [" ".join(random.choice(words, length)) + "\n" for length in lengths]
     plait.load(model := zoo.model_path("minilm"))
     with TemporaryDirectory() as folder:
-        texts, theirs = Path(folder, "texts.txt"), Path(folder, "theirs.npy")
+        texts = Path(folder, "texts.txt")
         for count in (5_000, 50_000):
             texts.write_text("".join(lines[:count]), "utf-8")
             flags = "--pool", "mean", "--normalize", "--max-length", MAX_LENGTH
             ours = Path(folder, f"{count}.parquet")
-            seconds, peak, _ = _measured("-m", "plait", "run", model, texts, *flags, "-o", ours)
-            if count == 5_000:
-                whole, their_peak, printed = _measured("-c", _THEIRS, texts, theirs, MAX_LENGTH)
-                vectors = np.array(pq.read_table(ours)["last_hidden_state"].to_pylist())
-                check_agreement([{"vectors": np.load(theirs)}, {"vectors": vectors}])
-                cells = f"{whole:.1f}", f"{float(printed):.1f}", f"{their_peak / 1e6:.0f}"
-                yield "sentence-transformers", f"{count:,}", *cells
-            yield "`plait run`", f"{count:,}", f"{seconds:.1f}", "", f"{peak / 1e6:.0f}"
+            seconds, peak = _measured("-m", "plait", "run", model, texts, *flags, "-o", ours)
+            yield f"{count:,} texts", f"{seconds:.1f}", f"{peak / 1e6:.0f}"
 
 
 if __name__ == "__main__":

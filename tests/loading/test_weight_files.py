@@ -97,8 +97,8 @@ def test_spoilt_weights_are_a_miss_even_once_verified(cache, compilations, spoil
 
 
 def test_a_file_that_may_still_change_unnoticed_is_not_recorded(cache, monkeypatch):
-    check()
     monkeypatch.setattr(time, "time", lambda: 0)
+    check()
     check()
     assert not stored(cache, "verified")
 

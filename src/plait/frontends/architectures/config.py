@@ -83,7 +83,10 @@ def read_config_at(path: Path) -> dict[str, Any]:
     except (OSError, ValueError) as error:
         raise ModelError(f"cannot read the configuration {str(path)!r}: {error}") from None
     if not isinstance(config, dict) or not isinstance(config.get("model_type"), str):
-        raise ModelError(f"the configuration {str(path)!r} names no model_type")
+        raise ModelError(
+            f"the configuration {str(path)!r} names no model_type, as those of transformers do: "
+            "export a model of timm or another library to ONNX, and load that"
+        )
     return config
 
 

@@ -85,12 +85,12 @@ def _joined(pieces: Iterable[_Tagged]) -> list[_Tagged]:
         if begins or not groups or _kind(piece.label) != _kind(groups[-1][-1].label):
             groups.append([])
         groups[-1].append(piece)
-    return [
-        _Tagged(
-            g[0].label.split("-", 1)[-1], g[0].start, g[-1].end, sum(x.score for x in g) / len(g)
-        )
-        for g in groups
-    ]
+    return list(map(_entity, groups))
+
+
+def _entity(group: Sequence[_Tagged]) -> _Tagged:
+    label, score = group[0].label.split("-", 1)[-1], sum(x.score for x in group) / len(group)
+    return _Tagged(label, group[0].start, group[-1].end, score)
 
 
 def _kind(label: str) -> str:
