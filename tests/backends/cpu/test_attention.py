@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import plait
+from plait.backends.cpu.kernels.tiling import KEY_BLOCK, items_per_head, queries_per_run
 from tests.backends.cpu.guards import assert_close, check, grid, load_guarded, run_guarded
 from tests.backends.cpu.inspection import kernels
 from tests.models import model, noise
@@ -70,22 +71,22 @@ def test_keys_shared_between_heads():
 def test_many_blocks_of_keys_of_which_the_first_are_masked():
     def feeds(inputs):
         mask = np.zeros_like(inputs["mask"])
-        mask[..., :300] = -np.inf
+        mask[..., : KEY_BLOCK + 20] = -np.inf
         # Rising scores make each block rescale the sums of those before it.
         rise = np.linspace(0.1, 3, mask.shape[-1], dtype=np.float32)[:, None]
         return {"mask": mask, "k": inputs["k"] * rise}
 
-    sizes = grid(b=[1], m=[1, 400], n=[301, 512, 777])
+    sizes = grid(b=[1], m=[1, 400], n=[KEY_BLOCK + 21, 2 * KEY_BLOCK, 3 * KEY_BLOCK + 1])
     check_fused("y = Softmax(s + mask) @ v", sizes, feeds, **heads(), mask="float32[b, 1, 1, n]")
 
 
 def test_zeroed_weights_still_spread_a_nan_among_the_values():
     def feeds(inputs):
-        inputs["q"][0, 0, 1] = inputs["v"][0, 0, 3, 2] = inputs["k"][0, 1, 290] = np.nan
+        inputs["q"][0, 0, 1] = inputs["v"][0, 0, 3, 2] = inputs["k"][0, 1, KEY_BLOCK + 9] = np.nan
         return inputs
 
     text = "p = Softmax(s); y = Where(IsNaN(p), 0.0, p) @ v"
-    check_fused(text, grid(b=[1], m=[3], n=[600]), feeds, **heads())
+    check_fused(text, grid(b=[1], m=[3], n=[2 * KEY_BLOCK + 9]), feeds, **heads())
 
 
 def by_definition(q, k, v, visible):
@@ -111,6 +112,22 @@ def test_bounds_skip_keys_and_need_no_mask(before, after):
         for at_end in True, False:
             feeds = {"q": q, "k": k, "v": v, "keep": keep, "counts": counts}
             assert_close(run_guarded(loaded, feeds, at_end)["y"], expected)
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "before", "runs"),
+    [(1537, 1537, -1, 4), (1601, 1601, KEY_BLOCK + 1, 4), (49_897, 5, -1, 65)],
+)
+def test_paired_runs_cover_every_query(m, n, before, runs):
+    """Of an odd number of runs, the middle one has no partner."""
+    assert -(-m // queries_per_run(m, 2, threads=1)) == runs > items_per_head(runs, threads=1)
+    text = f"y = Attention(q, k, v, is_causal=1, left_window_size={before})"
+    loaded = load_guarded(model(text, opset=25, **heads()), threads=1)
+    q, k, v = noise(1, 2, m, 16), noise(1, 2, n, 16, seed=1), noise(1, 2, n, 16, seed=2)
+    behind = np.arange(m)[:, None] - np.arange(n)
+    expected = by_definition(q, k, v, (behind >= 0) & ((before < 0) | (behind <= before)))
+    for at_end in True, False:
+        assert_close(run_guarded(loaded, {"q": q, "k": k, "v": v}, at_end)["y"], expected)
 
 
 def test_causal_attention_takes_linear_memory_and_ignores_what_follows():
