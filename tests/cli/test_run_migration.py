@@ -133,3 +133,16 @@ def test_version_2_keeps_its_columns_however_often_it_is_stopped(plait, monkeypa
     assert list(rows[0]) == ["id", "line", "text", "error", column]
     assert [row["id"] for row in rows] == ["01", "02", "03", "04", None, "06"]
     assert [row[column] for row in rows] == [[1.5], None, [pytest.approx(8 / 3)], [3], None, [2]]
+
+
+def test_version_2_is_computed_again_if_its_texts_are_now_tokenised_otherwise(plait):
+    """As XLM-RoBERTa's are. Its fingerprint cannot tell that from a setting that has changed."""
+    shutil.copytree(Path(__file__).with_name("unfinished_v2"), ".", dirs_exist_ok=True)
+    configure("tokenizer_config", do_lower_case=True)
+    command = "run model.onnx in.csv --column text -o outputs.jsonl --resume"
+    before = stored("outputs")
+    assert "--max-length was not set" in plait.error(f"{command} --max-length 2")
+    assert stored("outputs") == before
+    printed, found = finished(plait, command)
+    assert "Computing the saved rows again" in printed
+    assert found == [[1.5], [pytest.approx(8 / 3)], [3], [2]]

@@ -10,7 +10,8 @@ Every later release must resume such a folder. So the settings' names, their fin
 fields of `Row` stay as they are, and a new flag must be null or false unless it is asked for. A
 change to what the rows hold needs a new version. Version 2 added pairs of texts, and the settings
 that `migration.py` lists. Version 3 added records and `Row.is_empty`, so empty cells that earlier
-versions saved stay bad rows, as they were reported.
+versions saved stay bad rows, as they were reported. It also corrected some tokenizers, so a folder
+of version 2 whose fingerprint for that differs is computed again.
 """
 
 from __future__ import annotations
@@ -32,7 +33,7 @@ from plait.tasks.batch_job.table import joined, storable
 from plait.tasks.rows import Result, Row
 
 VERSION = 3
-INPUT, TASK = "the input", "--task"
+INPUT, TASK, TOKENIZING = "the input", "--task", "the tokenizer's configuration"
 
 Settings = Mapping[str, Any]
 
@@ -65,6 +66,8 @@ class Journal:
         """Refuse other settings. Rows that an earlier release got wrong are dropped."""
         version, recorded = self._recorded()
         earlier = as_version_1() if version == 1 else settings
+        if version == 2:
+            earlier = {**settings, TOKENIZING: recorded.get(TOKENIZING)}
         self._check_same(recorded, earlier)
         if any((earlier.get(name) or None) != (value or None) for name, value in settings.items()):
             self.truncate(0)
