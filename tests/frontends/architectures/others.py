@@ -21,6 +21,7 @@ SETTINGS = {
     "electra": _TEXT | {"embedding_size": 8},
     "deberta-v2": _TEXT | _RELATIVE | {"pooler_hidden_size": 16, "norm_rel_ebd": "layer_norm"},
     "convbert": _TEXT | {"embedding_size": 16},
+    "mobilebert": _TEXT | {"embedding_size": 8, "intra_bottleneck_size": 8},
     "bart": _SEQ2SEQ,
     "t5": _IDS
     | {"d_model": 16, "d_kv": 8, "d_ff": 24, "num_layers": 1, "num_heads": 2}

@@ -82,6 +82,13 @@ def test_a_model_that_padding_would_change_takes_no_mask(tmp_path, here):
 
 
 @pytest.mark.long
+def test_mobilebert_takes_the_two_tokens_of_an_empty_text(tmp_path, here):
+    model, loaded = saved(tmp_path, "MobileBertModel"), interpreted(tmp_path)
+    for lengths in [2], [1], [5, 5], [64]:
+        assert_texts_match(loaded, model, lengths)
+
+
+@pytest.mark.long
 def test_an_encoder_decoder_takes_its_decoders_input(tmp_path, here):
     model, loaded = saved(tmp_path, "T5ForConditionalGeneration"), interpreted(tmp_path)
     assert shapes(loaded.outputs)["logits"][:2] == ["batch", "target_length"]
