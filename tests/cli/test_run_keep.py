@@ -170,3 +170,9 @@ def test_an_empty_cell_of_a_lone_column_is_a_row_but_a_blank_line_is_not(plait):
     Path("in.csv").write_text('body\n1\n""\n\n2\n')
     assert "1 of 3 rows with an empty cell" in plait(f"{RUN} in.csv -o out.jsonl").err
     assert written("jsonl") == {"line": [2, 3, 5], "text": ["1", "", "2"], "y": [[1], None, [2]]}
+
+
+def test_an_object_without_its_first_text_does_not_cost_a_kept_column(plait):
+    save_json({"body": "1", "text": "2"}, {"text": "3"})
+    plait(f"{RUN} --column text in.jsonl --keep text --skip-errors -o out.jsonl")
+    assert written("jsonl")["input_text"] == ["2", "3"]

@@ -61,7 +61,7 @@ class JournalTables:
         varying = {*self.by_token, *(name for name, x in stand_ins.items() if x.dtype.names)}
         identifiers = self._identifiers(rows)
         # A text that is kept under the name that it has anyway is written once.
-        repeated = [name for i, name in self.kept.text_names.items() if _TEXTS[i:][:1] == (name,)]
+        repeated = [name for i, name in self.kept.text_names.items() if _TEXTS[i] == name]
         kept = {name: cells for name, cells in kept.items() if name not in repeated}
         return Table(len(rows), identifiers, outputs, failed, varying, kept)
 

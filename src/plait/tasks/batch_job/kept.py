@@ -42,7 +42,7 @@ class KeptColumns:
         return [name for name, kind in self._kinds.items() if arrow_type(kind) is None]
 
     def choose(
-        self, names: Sequence[str], texts: Sequence[int], are_optional: bool = False
+        self, names: Sequence[str], texts: Sequence[int | None], are_optional: bool = False
     ) -> dict[str, int]:
         """The position among `names` of each column to keep. `texts` are those of `--column`."""
         chosen: dict[str, int] = {}

@@ -85,7 +85,7 @@ class Reader:
         names, values = list(record), list(record.values())
         cells: dict[str, Any] = {}
         try:
-            texts = [index for column in self.columns for index in matches(column, names)]
+            texts = [next(iter(matches(column, names)), None) for column in self.columns]
             cells = {n: values[i] for n, i in kept.choose(names, texts, are_optional=True).items()}
             row = self._with_cells(row, [values[i] for i in positions(self.columns, names)])
         except NoColumn as error:
