@@ -146,3 +146,11 @@ def test_version_2_is_computed_again_if_its_texts_are_now_tokenised_otherwise(pl
     printed, found = finished(plait, command)
     assert "Computing the saved rows again" in printed
     assert found == [[1.5], [pytest.approx(8 / 3)], [3], [2]]
+
+
+def test_a_run_that_predates_tasks_keeps_its_export_beside_weights(plait):
+    shutil.copytree(Path(__file__).with_name("unfinished_v2"), ".", dirs_exist_ok=True)
+    configure("config", model_type="bert")
+    Path("model.safetensors").write_text("never read")
+    printed, _ = finished(plait, "run . in.csv --column text -o outputs.jsonl --resume")
+    assert "Resuming after 3 rows" in printed

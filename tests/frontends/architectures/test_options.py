@@ -19,6 +19,7 @@ from plait.backends import cpu
 from plait.cli import main
 from plait.frontends import import_model
 from plait.loading.model_source import ModelSource
+from plait.runtime.batching.shard_sizes import Workload
 from plait.support.options import Options
 from plait.tools.bench.agreement import relative_error
 from tests.backends.cpu.xeon import host_or_emulated
@@ -52,6 +53,12 @@ def test_padding_reaches_no_gemm(bert, signature):
     rows = [str(count) for count, _ in shapes]
     assert [each for each in rows if not each.startswith("#")] == ["batch"] * 4 * bool(signature)
     assert len(rows) == 9
+
+
+def test_shards_are_sized_for_rows_without_padding(bert):
+    work = Workload.of(import_model(bert[0] / "model.safetensors").graph)
+    (tokens,) = work.ceilings
+    assert [work.sizes({"batch": 1, "length": n}).values[tokens] for n in (3, 500)] == [3, 500]
 
 
 @pytest.mark.parametrize("backend", ["reference", "cpu"])
