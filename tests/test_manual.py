@@ -8,6 +8,7 @@ import warnings
 
 import numpy as np
 import onnx
+import openpyxl
 import pyarrow.parquet
 import pytest
 import torch
@@ -208,6 +209,11 @@ def test_command(line, folder, monkeypatch, capsys):
         monkeypatch.setattr(rounds, name, value)
     (folder / "examples").symlink_to(ROOT / "examples")
     (folder / "reviews.csv").write_text("id,stars,body\n01,5,Very good\n02,1,Broken\n")
+    (folder / "hits.tsv").write_text("query\tpassage\nkettle\tIt leaks.\n")
+    workbook = openpyxl.Workbook()
+    for row in ("id", "note"), (1, "The ferry leaves Oslo."):
+        workbook.active.append(row)
+    workbook.save(folder / "notes.xlsx")
     words = command(line.replace("32,128", "2,16"), capsys)
     if words[-1].endswith(".parquet"):
         assert pyarrow.parquet.read_table(words[-1]).num_rows > 1

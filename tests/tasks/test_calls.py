@@ -42,11 +42,12 @@ def test_a_result_is_the_same_bits_among_any_neighbours_and_on_any_thread(task, 
 @pytest.mark.parametrize("task", TASKS)
 def test_a_pickle_holds_the_source_and_the_options(task, saved, monkeypatch):
     monkeypatch.chdir(saved(task))
-    original = task(".", backends=["reference"])
+    original = task(".", threads=1)
     monkeypatch.undo()
     assert len(pickled := pickle.dumps(original)) < 500
     inputs = inputs_for(task, 4)
-    assert plain(pickle.loads(pickled)(inputs)) == plain(original(inputs))
+    copy = pickle.loads(pickled)
+    assert (copy.model.threads, plain(copy(inputs))) == (1, plain(original(inputs)))
 
 
 def test_one_input_alone_or_none(loaded):

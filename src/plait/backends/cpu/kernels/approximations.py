@@ -47,9 +47,8 @@ def exp(f: Function, x: Expr) -> Expr:
 
 
 def decay(f: Function, x: Expr) -> Expr:
-    """exp(x) for x <= 0, within 3e-7. It is zero below -87, since subnormals are slow."""
-    # With a factor of two moved into the fraction, the power is zero before a product is subnormal.
-    fraction, rounded = _split_exp(f, f.maximum(x, -87.3), moved=1)
+    """exp(x) for x <= 0, within 3e-7 down to -87. From -88 on, its power of two is zero."""
+    fraction, rounded = _split_exp(f, f.maximum(x, -88))
     return fraction * (rounded.reinterpret(I32) << 23).reinterpret(F32)
 
 
@@ -161,12 +160,11 @@ def _with_edges_of_log(f: Function, x: Expr, ordinary: Expr) -> Expr:
     return f.select((x > 0) & (x < math.inf), ordinary, edge)
 
 
-def _split_exp(f: Function, x: Expr, moved: int = 0) -> tuple[Expr, Expr]:
-    """exp(x) / 2**n and n + _ROUNDER, where n + `moved` is the integer nearest to x / ln 2."""
-    rounded = f.fma(x, 1 / math.log(2), _ROUNDER - moved)
-    nearest = rounded - (_ROUNDER - moved)
-    rest = f.fma(nearest, -_LN2_LOW, f.fma(nearest, -_LN2_HIGH, x))
-    return _horner(f, rest, [each * 2**moved for each in _EXP]), rounded
+def _split_exp(f: Function, x: Expr) -> tuple[Expr, Expr]:
+    """exp(x) / 2**n and n + _ROUNDER, where n is the integer nearest to x / ln 2."""
+    rounded = f.fma(x, 1 / math.log(2), _ROUNDER)
+    n = rounded - _ROUNDER
+    return _horner(f, f.fma(n, -_LN2_LOW, f.fma(n, -_LN2_HIGH, x)), _EXP), rounded
 
 
 def _saturating(
