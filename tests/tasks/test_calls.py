@@ -44,7 +44,8 @@ def test_a_pickle_holds_the_source_and_the_options(task, saved, monkeypatch):
     monkeypatch.chdir(saved(task))
     original = task(".", threads=1)
     monkeypatch.undo()
-    assert len(pickled := pickle.dumps(original)) < 500
+    pickled = pickle.dumps(original)
+    assert len(pickled) < 500
     inputs = inputs_for(task, 4)
     copy = pickle.loads(pickled)
     assert (copy.model.threads, plain(copy(inputs))) == (1, plain(original(inputs)))

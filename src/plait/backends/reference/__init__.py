@@ -64,7 +64,8 @@ class Interpreter(Executable):
 
         def take(value: Value) -> Array:
             if value.data is not None:
-                return value.data
+                # BLAS sums in an order that follows the layout, and the cache keeps no strides.
+                return np.asarray(value.data, order="C")
             reads_left[value] -= 1
             return arrays[value] if reads_left[value] else arrays.pop(value)
 
