@@ -18,8 +18,8 @@ from plait.support.errors import InputError
 from plait.support.options import Options
 
 # Reads a cluster's inputs and fills its outputs, which are tensors on the backend's device. On the
-# host they are aligned, row-major arrays. It never writes to an input, and keeps no tensor past
-# its return, since their memory is reused. Several threads may call it at once.
+# host they are aligned, row-major arrays. It writes to no input that is not also an output, and
+# keeps no tensor past its return, since their memory is reused. Threads may call it at once.
 Bound: TypeAlias = Callable[[Sequence[Any], Sequence[Any], CallContext], None]
 
 
@@ -55,6 +55,7 @@ class Backend(ABC):
     accelerator: Accelerator | None = None  # Its memory, if callers can keep tensors there.
     follows_threads = False  # Whether a call keeps to its `THREADS`, and releases the GIL.
     is_storable = False  # Whether its executables are plain data, which the cache can hold.
+    updates_in_place = False  # Whether an output may be the very input that it is an update of.
     runs_quantised = False  # Whether it wants quantised weights as they are, and not as floats.
     precisions: tuple[str, ...] = ("f32",)  # Those that it can compute in, on this machine.
     seconds_per_node = 0.0  # What the smallest node costs it.

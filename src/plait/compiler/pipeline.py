@@ -34,7 +34,7 @@ from plait.runtime.offload import Offloaded
 from plait.runtime.program import Program
 from plait.runtime.vm.routine import Routine, Runnable
 from plait.support.errors import InputError, UnsupportedError, warn
-from plait.support.options import Options
+from plait.support.options import QUANTISED, Options
 
 
 class Compiled(NamedTuple):
@@ -45,6 +45,10 @@ class Compiled(NamedTuple):
 
 def compile_module(module: Module, options: Options, *, optimise: bool = True) -> Compiled:
     """Without `optimise`, the backends get the graph as it was imported."""
+    if options.precision in QUANTISED:
+        if not module.is_quantised:
+            raise InputError(f"the precision {options.precision} is only for generating text")
+        options = replace(options, precision="f32")
     batching = _batching(module, options)
     names = dict.fromkeys([*options.backends, *options.pin.values()])
     started = {name: start(name, options) for name in names}
@@ -81,7 +85,7 @@ def compile_module(module: Module, options: Options, *, optimise: bool = True) -
 
 def _batching(module: Module, options: Options) -> Batching | str:
     axes = options.batch_axes
-    if not module.state:
+    if not module.state and not module.aliases:
         if axes is not None:
             return given_batching(module, axes)
         return module.batching or infer_batching(module)

@@ -33,3 +33,7 @@ class Module:
     # and gives their successors after its named outputs.
     state: tuple[Array, ...] = ()
     batching: Batching | None = None  # If it is known without a proof.
+    is_quantised: bool = False  # Whether its importer has applied a precision of int8 or int4.
+    # For an output, the input whose memory it takes: a call updates that one in place. Only the
+    # chain of updates that leads to the output may read it.
+    aliases: Mapping[int, int] = field(default_factory=dict)

@@ -13,6 +13,7 @@ from plait.ops.builder import Builder
 from plait.ops.composites import Composite, Softmax
 from plait.ops.elementwise import Equal, IsNaN
 from plait.ops.generators import Iota
+from plait.ops.movement import Slice
 from plait.ops.reduce import ReduceMax
 
 
@@ -74,3 +75,14 @@ def zero_blind_queries(b: Builder, y: Value, masks: Sequence[Value]) -> Value:
     seen = reduce(and_, visible)
     most = b.apply(ReduceMax((seen.rank - 1,)), b.cast(seen, I32))
     return b.where(most > 0, y, 0)
+
+
+class Rotary(Composite):
+    """Turns feature i of x together with feature i + pairs, by angles of the shape [..., pairs]."""
+
+    def decompose(self, b: Builder, x: Value, cos: Value, sin: Value) -> Value:
+        *outer, features = x.shape
+        halves = b.reshape(x, (*outer, 2, features // 2))
+        cos, sin = (b.unsqueeze(each, each.rank - 1) for each in (cos, sin))
+        swapped = b.apply(Slice(x.rank - 1, 1, 2, -1), halves)
+        return b.reshape(halves * cos + swapped * (sin * b.constant([[-1], [1]], x.dtype)), x.shape)

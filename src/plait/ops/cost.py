@@ -7,8 +7,10 @@ from collections.abc import Iterable
 
 from plait import ops
 from plait.ir import Node, Shape, Value, dims
+from plait.ops.blocks import BlockMatMul, WideningMatMul
 from plait.ops.control import FOREVER, Loop
 from plait.ops.integer import IntegerConv, IntegerMatMul
+from plait.ops.kv_cache import PAGE, PagedAttention
 from plait.ops.precise import Precise
 from plait.ops.window import ConvTranspose
 
@@ -29,6 +31,10 @@ def flops(node: Node) -> Shape:
             return 2, filters.shape[0] // groups, *filters.shape[2:], *x.shape
         case ops.Attention(), (q, keys, values, *_):
             return 2, q.shape[-1] + values.shape[-1], keys.shape[-2], *node.output.shape[:-1]
+        case BlockMatMul() | WideningMatMul(), (x, *_):
+            return 2, x.shape[-1], *node.output.shape
+        case PagedAttention(), (q, _, tables, *_):
+            return 4, PAGE, tables.shape[1], *q.shape
         case ops.Pool(window=window), _:
             return *(sweep.size for sweep in window), *node.output.shape
         case ops.Reduce(), (x, *_):

@@ -26,7 +26,7 @@ class IndexOutOfRange(Exception):
             super().__init__(f"index {index} is out of range for an axis of size {size}")
 
 
-def _checked(indices: Array, size: int) -> Array:
+def checked_indices(indices: Array, size: int) -> Array:
     outside = indices[(indices < -size) | (indices >= size)]
     if outside.size:
         raise IndexOutOfRange(outside.flat[0], size)
@@ -46,7 +46,7 @@ class Gather(Primitive):
         return x.with_shape(x.shape[: self.axis] + indices.shape + x.shape[self.axis + 1 :])
 
     def evaluate(self, x: Array, indices: Array) -> Any:
-        return x.take(_checked(indices, x.shape[self.axis]), self.axis)
+        return x.take(checked_indices(indices, x.shape[self.axis]), self.axis)
 
     def track(self, *inputs: Array) -> Array | None:
         x, indices = inputs
@@ -77,12 +77,12 @@ class GatherND(Primitive):
     def evaluate(self, x: Array, indices: Array) -> Any:
         batch = np.indices(indices.shape[:-1], sparse=True)[: self.batch_axes]
         columns = zip(np.moveaxis(indices, -1, 0), x.shape[self.batch_axes :], strict=False)
-        return x[(*batch, *(_checked(np.asarray(column), size) for column, size in columns))]
+        return x[(*batch, *(checked_indices(np.asarray(column), size) for column, size in columns))]
 
 
 def _element_addresses(shape: tuple[int, ...], indices: Array, axis: int) -> tuple[Array, ...]:
     addresses: list[Array] = list(np.indices(indices.shape, sparse=True))
-    addresses[axis] = _checked(indices, shape[axis])
+    addresses[axis] = checked_indices(indices, shape[axis])
     return tuple(addresses)
 
 

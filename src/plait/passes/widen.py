@@ -10,6 +10,7 @@ from plait import ops
 from plait.ir import Op, Value, elements
 from plait.ops import Builder
 from plait.ops.conversion import Widen, widened
+from plait.ops.kv_cache import PagedAttention
 from plait.passes.patterns import op, var
 from plait.passes.rewrite import rule
 
@@ -45,7 +46,8 @@ def in_float32(b: Builder, root: Value) -> Value | None:
 def _computes(candidate: Op) -> bool:
     if isinstance(candidate, ops.Primitive):
         return not candidate.reads_bits and not isinstance(candidate, Widen)
-    return isinstance(candidate, ops.Composite)
+    # A cache is only read in part, and is widened as it is.
+    return isinstance(candidate, ops.Composite) and not isinstance(candidate, PagedAttention)
 
 
 RULES = (widen_before_cast, drop_round_trip, compute_in_float32)

@@ -92,8 +92,24 @@ class Program:
         way = self._ways.get(shapes_of(inputs), self._first_way)
         if isinstance(way, Shards):
             return _owned(way.run(self._call, inputs, context), _identities(inputs))
+        if self.interface.aliases:
+            return self._updated(inputs, way.copy(), context)
         results = self._call(inputs, way.copy(), context)
         return _owned(results, _identities(inputs)) if self.routine.may_share else results
+
+    def _updated(self, inputs: list[Any], symbols: Symbols, context: CallContext) -> list[Any]:
+        """The results, of which the aliased ones are the caller's own inputs."""
+        places = {output: inputs[i] for output, i in self.interface.aliases.items()}
+        if not all(x.flags.carray for x in places.values()):
+            raise InputError("an input that is updated in place must be a writable row-major array")
+        into = [places.get(output) for output in range(len(self.interface.result_types))]
+        results = self._call(
+            inputs, symbols, context, into if self.routine.updates_in_place else ()
+        )
+        for output, place in places.items():
+            if results[output] is not place:
+                place[...], results[output] = results[output], place
+        return results
 
     def _warm_up(self, way: Symbols | Shards, inputs: list[Any]) -> None:
         for number in way.unlike_shards() if isinstance(way, Shards) else [0]:

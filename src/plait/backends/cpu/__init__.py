@@ -24,7 +24,7 @@ class CpuBackend(Backend):
     """Its methods import the kernels, since a start from the cache needs none."""
 
     name = "cpu"
-    follows_threads = is_storable = runs_quantised = True
+    follows_threads = is_storable = runs_quantised = updates_in_place = True
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)

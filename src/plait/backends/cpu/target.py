@@ -26,7 +26,7 @@ _PRICE_OF_HALVES = 1.06
 class Dot:
     """An instruction that sums, in each lane of 32 bits, the products of its int8 or bfloat16."""
 
-    element: Literal["i8", "i16", "bfloat"]  # As LLVM spells it.
+    element: Literal["i8", "i16", "bfloat", "u8"]  # As LLVM spells it. "u8" sums only pairs.
     intrinsic: str
     feature: str = ""  # If the baseline lacks it.
     accumulates: bool = True
@@ -61,6 +61,10 @@ class Target:
         names = [*(dot.feature for dot in self.dots), *_AMX * self.has_matrix_unit]
         return ",".join(f"+{name}" for name in names if name)
 
+    @property
+    def converts_float16(self) -> bool:
+        return self.architecture == "aarch64" or "f16c" in self.needs
+
     def dot(self, element: str) -> Dot | None:
         return next((dot for dot in self.dots if dot.element == element), None)
 
@@ -82,11 +86,13 @@ _AMX = ("amx-tile", "amx-int8", "amx-bf16")
 _DOTS_512 = (
     Dot("i8", "llvm.x86.avx512.vpdpbusd.512", "avx512vnni", unsigned_left=True),
     Dot("i16", "llvm.x86.avx512.pmaddw.d.512", accumulates=False),
+    Dot("u8", "llvm.x86.avx512.pmaddubs.w.512", accumulates=False),
     Dot("bfloat", "llvm.x86.avx512bf16.dpbf16ps.512", "avx512bf16"),
 )
 _DOTS_256 = (
     Dot("i8", "llvm.x86.avx512.vpdpbusd.256", "avxvnni", unsigned_left=True),
     Dot("i16", "llvm.x86.avx2.pmadd.wd", accumulates=False),
+    Dot("u8", "llvm.x86.avx2.pmadd.ub.sw", accumulates=False),
 )
 _DOTS_128 = (Dot("i16", "llvm.x86.sse2.pmadd.wd", accumulates=False),)
 _DOTS_NEON = (Dot("i8", "llvm.aarch64.neon.sdot.v4i32.v16i8", "dotprod"),)

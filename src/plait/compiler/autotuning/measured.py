@@ -34,7 +34,7 @@ class _Decision(NamedTuple):
 class Measured:
     """Decides at the first call and at each warm-up. Other calls follow the nearest in size."""
 
-    may_share = True
+    may_share, updates_in_place = True, False
     uploaded: Collection[int] = ()
 
     def __init__(self, choices: Choices) -> None:

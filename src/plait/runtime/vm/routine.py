@@ -23,6 +23,8 @@ class Runnable(Protocol):
     may_share: bool
     # The inputs that it only copies to another device or layout, and so takes with any strides.
     uploaded: Collection[int]
+    # Whether `into` may hold the inputs that the model's aliases name.
+    updates_in_place: bool
 
     def run(
         self,
@@ -52,6 +54,9 @@ class Routine(Listing):
         self._arena = Arena(plan, in_order=kind is Linear) or None
         fresh = {slot for step in steps if not isinstance(step, HostStep) for slot in step.writes}
         self.may_share = len(fresh.intersection(plan.results)) < len(plan.results)
+        self.updates_in_place = all(
+            isinstance(x, Segment) and x.backend.updates_in_place for x in steps
+        )
         read = {slot for step in steps if not isinstance(step, Move) for slot in step.reads}
         self.uploaded: Collection[int] = {*range(len(plan.graph.inputs))} - read - {*plan.results}
 

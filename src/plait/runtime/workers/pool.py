@@ -65,7 +65,7 @@ class _Post:
 
 
 class Workers:
-    may_share = False
+    may_share = updates_in_place = False
     uploaded: Collection[int] = ()
 
     def __init__(self, service: str, source: object, options: Options) -> None:

@@ -72,6 +72,22 @@ def to_bfloat(x: Expr) -> Expr:
     return x.derive(f"bitcast {vector} {rounded} to {type_text(BFLOAT, x.lanes)}", BFLOAT)
 
 
+def from_float16(x: Expr) -> Expr:
+    halves = "half" if x.lanes == 1 else f"<{x.lanes} x half>"
+    read = x.f.emitter.define(f"bitcast {x} to {halves}")
+    return x.derive(f"fpext {halves} {read} to {type_text(F32, x.lanes)}", F32)
+
+
+def pair_products(instruction: Dot, unsigned: Expr, signed: Expr) -> Expr:
+    """In each lane of 16 bits, the sum of the products of its two bytes. It must not overflow."""
+    f, short = unsigned.f, np.dtype(np.int16)
+    x, y = (words.regrouped(np.dtype(np.int8)) for words in (unsigned, signed))
+    result = type_text(short, 2 * unsigned.lanes)
+    f.emitter.declare(result, instruction.intrinsic, [x.type, y.type])
+    name = f.emitter.define(f"call {result} @{instruction.intrinsic}({x}, {y})")
+    return Expr(f, name, short, 2 * unsigned.lanes)
+
+
 def from_bfloat(x: Expr) -> Expr:
     return (x.astype(I32) << 16).reinterpret(F32)
 

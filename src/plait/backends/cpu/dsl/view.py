@@ -11,7 +11,7 @@ import numpy as np
 from plait.backends.cpu.dsl.emitter import TraceError, type_suffix, type_text
 from plait.backends.cpu.dsl.expr import Expr, Index, Operand
 from plait.backends.cpu.dsl.function import Function
-from plait.ir import BOOL, I32, I64, DType, Shape
+from plait.ir import BOOL, F32, I32, I64, DType, Shape
 
 # How many lanes of a vector are wanted: None for all. No memory is touched for the others.
 Count: TypeAlias = "Index | None"
@@ -77,6 +77,14 @@ class View:
         view = copy(self)
         view._pointer = self._pointer.derive(f"freeze ptr {self._pointer.name}")
         return view
+
+    def of_type(self, dtype: DType) -> View:
+        """Adjacent elements of another type, from the same address on."""
+        return View(self.f, self._pointer.name, dtype, (0,), (1,))
+
+    def as_floats(self) -> View:
+        """Its words' bits as float32."""
+        return View(self.f, self._pointer.name, F32, self.shape, self.strides)
 
     def in_words(self) -> View:
         """With a last axis that steps by 32 bits. It must be adjacent, and fill them."""
@@ -188,8 +196,8 @@ class View:
     def _mask(self, count: Count) -> Expr:
         return self.f.first_lanes(self.f.lanes if count is None else count)
 
-    def prefetch(self) -> None:
-        """Bring the first element's line into L2. Any address is harmless."""
+    def prefetch(self, to_l1: bool = False) -> None:
+        """Bring the first element's line into L2, or nearer. Any address is harmless."""
         self.f.emitter.declare("void", "llvm.prefetch.p0", ["ptr", "i32", "i32", "i32"])
-        arguments = f"ptr {self._pointer.name}, i32 0, i32 2, i32 1"
+        arguments = f"ptr {self._pointer.name}, i32 0, i32 {2 + to_l1}, i32 1"
         self.f.emitter.do(f"call void @llvm.prefetch.p0({arguments})")

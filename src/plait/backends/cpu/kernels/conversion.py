@@ -1,6 +1,7 @@
 """Casts. A narrow type is held as the unsigned integer of its bits, and converted by arithmetic.
 
-One routine each way serves every float format, on every target.
+One routine each way serves every float format, on every target. Only float16 is also widened by
+an instruction, where there is one.
 """
 
 from __future__ import annotations
@@ -9,7 +10,7 @@ import math
 
 import numpy as np
 
-from plait.backends.cpu.dsl import Expr, Function
+from plait.backends.cpu.dsl import Expr, Function, packed
 from plait.ir import BOOL, F32, F64, I32, I64, DType, elements
 from plait.ir.elements import FloatFormat
 
@@ -49,7 +50,14 @@ def quantise(f: Function, x: Expr, scale: Expr, zero: Expr, **_: object) -> Expr
     return ((y + _ROUNDER).reinterpret(I32) + zero.astype(I32)).astype(zero.dtype)
 
 
+def nearest_integer(x: Expr) -> Expr:
+    """As an int32, for a float32 of less than 2**22."""
+    return (x + _ROUNDER).reinterpret(I32) - x.f.lift(_ROUNDER, F32).reinterpret(I32)
+
+
 def widen(f: Function, x: Expr, source: DType) -> Expr:
+    if source == np.float16 and f.target.converts_float16:
+        return packed.from_float16(x)
     if form := elements.float_format(source):
         return _decode(f, x.astype(I32), form)
     if elements.is_power_of_two(source):

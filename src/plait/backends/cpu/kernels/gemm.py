@@ -8,12 +8,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from plait.backends.cpu.dsl import LINE, Count, Expr, Index, Kernel, Tile, View, packed
 from plait.backends.cpu.formula import Formula
+from plait.backends.cpu.kernels.conversion import widen
 from plait.backends.cpu.kernels.elementwise import Epilogue, instruction_count
 from plait.backends.cpu.kernels.tiling import Tiling, block_height, slab_length
-from plait.ir import F32, I32, dims
+from plait.ir import F32, I32, DType, dims
 
 # An epilogue is repeated for each of a tile's rows only if it is short, and follows so shallow a
 # GEMM that the way through memory would show. One loop for all tiles compiles much sooner.
@@ -27,12 +29,14 @@ def micro_kernel(
     panel: View,
     each_step: Callable[[], None] | None = None,
     tail: int = 0,
+    read: Callable[[Expr], Expr] | None = None,
 ) -> None:
     """acc[i] += rows[i] @ panel, where `panel` has a line for each word of a row.
 
     `acc` is the register tile, of MR rows by NR columns.
 
-    With a `tail`, the last word along a row's innermost axis has only so many elements.
+    With a `tail`, the last word along a row's innermost axis has only so many elements. `read`
+    widens a panel that is stored in a narrower type.
     """
     *outer, inner = rows[0].extents
     whole = inner - 1 if tail else inner
@@ -41,6 +45,7 @@ def micro_kernel(
 
     def step(runs: Sequence[View], p: Index, count: int | None = None) -> None:
         weights = [panel.vector(line.value, j * k.lanes) for j in range(acc.vectors)]
+        weights = list(map(read, weights)) if read else weights
         for i, run in enumerate(runs):
             x = k.splat(run.word(p, count))
             for j, weight in enumerate(weights):
@@ -67,6 +72,7 @@ def gemm(
     formula: Formula,
     tiling: Tiling,
     tail: int,
+    stored: DType | None = None,
 ) -> None:
     """out = formula(a @ b, *operands), with b cut into panels as wide as the tile.
 
@@ -74,7 +80,8 @@ def gemm(
     a:                [*batch, *rows, *depth]
     panels:           [*batch, panel, depth, column], padded with zeros
 
-    The depth counts words of 32 bits, each of which may pack four int8 or two bfloat16.
+    The depth counts words of 32 bits, each of which may pack four int8 or two bfloat16. Beside
+    a float32 A, the panels may hold the bits of a narrower float: the `stored` one.
 
     An item is one block of rows by one panel. A deep panel is taken in slabs, along the outermost
     axis of the depth, with the block's sums kept in scratch between them.
@@ -84,6 +91,7 @@ def gemm(
     outer_depth, *inner_depth = a.shape[len(out.shape) - 1 :]
     row_count, layer = dims.product(row_shape), dims.product(inner_depth)
     l2 = k.target.l2_bytes
+    read = None if stored is None else partial(widen, k, source=stored)
 
     slab = dims.call(slab_length, outer_depth, layer * width, l2)
     slabs = dims.maximum(dims.ceil_div(outer_depth, slab), 1)
@@ -134,7 +142,7 @@ def gemm(
                             acc.load(own)
                     places = [k.unravel(row + i, row_shape) for i in range(rows)]
                     lines = [a.at(*matrix, *place).part(start, stop) for place in places]
-                    micro_kernel(k, acc, lines, weights, ahead, tail)
+                    micro_kernel(k, acc, lines, weights, ahead, tail, read)
                     if in_line and rows == tiling.rows:
                         writer.from_registers(acc, places)
                     else:

@@ -17,7 +17,8 @@ _BLOCK = 2048
 _STRIP = 64
 
 
-def _position(k: Kernel, index: Expr, size: Dim) -> Expr:
+def position(k: Kernel, index: Expr, size: Dim) -> Expr:
+    """An index from data, checked, and counted from the start."""
     index = index.astype(I64)
     with k.when((index < -size) | (index >= size)):
         k.fail(IndexOutOfRange, index, size)
@@ -27,7 +28,7 @@ def _position(k: Kernel, index: Expr, size: Dim) -> Expr:
 def _addressed(k: Kernel, x: View, indices: View) -> View:
     """What remains of x when a row of indices fixes its leading axes."""
     for axis in range(*dims.known(indices.shape)):
-        x = x.at(_position(k, indices[axis], x.shape[0]))
+        x = x.at(position(k, indices[axis], x.shape[0]))
     return x
 
 
@@ -68,8 +69,8 @@ def gather_elements(k: Kernel, out: View, indices: View, x: View) -> None:
     for *index, block in k.work(*outer, blocks, cycles=cycles, touches=(out, out, indices)):
         for i in k.range(*k.block(block, per_item, picks)):
             for j in k.range(width):
-                position = _position(k, indices[*index, i, j], x.shape[-2])
-                out[*index, i, j] = x[*index, position, j]
+                place = position(k, indices[*index, i, j], x.shape[-2])
+                out[*index, i, j] = x[*index, place, j]
 
 
 def scatter(k: Kernel, out: View, indices: View, updates: View, *, combine: Op | None) -> None:
@@ -91,5 +92,5 @@ def scatter_elements(
     for *index, block in k.work(*outer, dims.ceil_div(width, _STRIP), cycles=cycles):
         for i in k.range(picks):
             for j in k.range(*k.block(block, _STRIP, width)):
-                place = out.at(*index, _position(k, indices[*index, i, j], out.shape[-2]))
+                place = out.at(*index, position(k, indices[*index, i, j], out.shape[-2]))
                 place[j] = _updated(k, combine, place[j], updates[*index, i, j])

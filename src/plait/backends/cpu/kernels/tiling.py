@@ -121,3 +121,19 @@ def patches_per_item(
     if blocks > 1:
         blocks = -(-blocks // threads) * threads
     return max(-(-patches // max(blocks, 1)), 1)
+
+
+def quantised_tiling(target: Target) -> Tiling:
+    """Each cell takes two registers: its block's integer sum, and the float sum of all blocks."""
+    return Tiling(target.registers // 16 * 3, 2)
+
+
+def quantised_height(rows: int, row_bytes: int, tile: int, l2: int) -> int:
+    """How many rounded rows share one decoding of the weights. They stay in L2."""
+    blocks = max(-(-rows * row_bytes // (l2 * 2 // 5)), 1)
+    return max(-(-rows // (blocks * tile)), 1) * tile
+
+
+def tokens_per_item(tokens: int, share: int) -> int:
+    """Of paged attention. A few tokens are mostly of different sequences, and share nothing."""
+    return 1 if tokens <= 16 else max(4 * QUERY_BLOCK // share, 1)

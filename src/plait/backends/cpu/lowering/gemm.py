@@ -14,14 +14,20 @@ from plait.backends.cpu.kernels.gemm_amx import TILE, gemm_amx
 from plait.backends.cpu.kernels.tiling import choose_tiling
 from plait.backends.cpu.lowering.schedule import Schedule
 from plait.backends.tensor import Tensor, coalesce
-from plait.ir import F32, I32, Dim, dims
+from plait.ir import F32, I32, Dim, DType, dims
 
 # In pixels, and in multiply-adds for each row of a tile.
 _WIDE_LINE, _SHALLOW = 24, 640
 
 
 def add_gemm(
-    s: Schedule, formula: Formula, tensors: Sequence[Tensor], a: Tensor, b: Tensor, batch_rank: int
+    s: Schedule,
+    formula: Formula,
+    tensors: Sequence[Tensor],
+    a: Tensor,
+    b: Tensor,
+    batch_rank: int,
+    stored: DType | None = None,
 ) -> None:
     """`tensors` are [*batch, *rows, n], `a` is [*batch, *rows, *depth], `b` [*batch, *depth, n]."""
     depth_start = tensors[0].rank - 1
@@ -59,6 +65,7 @@ def add_gemm(
         target=target,
         formula=formula,
         tiling=tiling,
+        stored=stored,
         tail=run % _per_word(a),
     )
 

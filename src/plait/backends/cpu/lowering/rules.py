@@ -20,6 +20,7 @@ class Rule:
     lower: Callable[..., Tensor | Sequence[Tensor]]
     refusal: Refusal
     takes_epilogue: bool
+    packs_from: int | None
 
 
 RULES: dict[type[Op], Rule] = {}
@@ -42,12 +43,19 @@ def native_types(node: Node) -> str | None:
 
 
 def lowers(
-    *kinds: type[Op], refusal: Refusal = any_type, takes_epilogue: bool = False
+    *kinds: type[Op],
+    refusal: Refusal = any_type,
+    takes_epilogue: bool = False,
+    packs_from: int | None = None,
 ) -> Callable[[Lower], Lower]:
-    """A rule that `takes_epilogue` writes through `Site.result`, and not to `Site.new`."""
+    """A rule that `takes_epilogue` writes through `Site.result`, and not to `Site.new`.
+
+    The inputs from `packs_from` on are constants that it lays out itself. They come as values,
+    which spares them a dense copy.
+    """
 
     def register(lower: Lower) -> Lower:
-        RULES.update(dict.fromkeys(kinds, Rule(lower, refusal, takes_epilogue)))
+        RULES.update(dict.fromkeys(kinds, Rule(lower, refusal, takes_epilogue, packs_from)))
         return lower
 
     return register

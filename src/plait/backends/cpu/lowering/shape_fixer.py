@@ -68,7 +68,7 @@ class ShapeFixer:
         self._tensors.update(zip(self.graph.inputs, inputs, strict=True))
         for node in self.graph.nodes:
             self.s.sources = node.sources
-            results = self._lower(node, [self._tensor(value) for value in node.inputs])
+            results = self._lower(node)
             results = [results] if isinstance(results, Tensor) else results
             self._tensors.update(zip(node.outputs, results, strict=True))
         return [self._tensor(value) for value in self.graph.outputs]
@@ -105,15 +105,21 @@ class ShapeFixer:
             self._tensors[value] = self.s.constant(value.data)
         return self._tensors[value]
 
-    def _lower(self, node: Node, inputs: list[Tensor]) -> Tensor | Sequence[Tensor]:
+    def _lower(self, node: Node) -> Tensor | Sequence[Tensor]:
         op = node.op
-        if not isinstance(op, Fused):
-            return RULES[type(op)].lower(Site(self, node, Formula(), ()), op, *inputs)
-        site = Site(self, node, op.formula, inputs[op.arity :])
-        if op.anchor:
-            return RULES[type(op.anchor)].lower(site, op.anchor, *inputs[: op.arity])
+        fused = (
+            op
+            if isinstance(op, Fused)
+            else Fused(op, len(node.inputs), Formula(), node.outputs[0].type)
+        )
+        own, operands = node.inputs[: fused.arity], node.inputs[fused.arity :]
+        site = Site(self, node, fused.formula, list(map(self._tensor, operands)))
+        if fused.anchor:
+            rule = RULES[type(fused.anchor)]
+            tensors = list(map(self._tensor, own[: rule.packs_from]))
+            return rule.lower(site, fused.anchor, *tensors, *own[len(tensors) :])
         result = site.result(site.order_like(site.operands))
-        self.s.map(result.out, result.operands, op.formula)
+        self.s.map(result.out, result.operands, fused.formula)
         return result.out
 
 

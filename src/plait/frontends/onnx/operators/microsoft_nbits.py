@@ -12,8 +12,13 @@ from plait.frontends.onnx.operators.layers import matmul
 from plait.frontends.onnx.operators.microsoft_layers import biased
 from plait.frontends.onnx.operators.registry import NoLowering
 from plait.frontends.onnx.operators.unschemed import lowers_microsoft
-from plait.ir import I32, Dim, DType, Op, Value
+from plait.ir import F32, I32, Dim, DType, Op, Value
 from plait.ops import Builder
+from plait.ops.blocks import BlockMatMul
+from plait.ops.encodings import BYTE, WORD, nbits_encoding
+
+# The `accuracy_level` that lets the input be rounded to int8.
+_INT8 = 4
 
 
 class _Evaluator(Builder):
@@ -41,7 +46,11 @@ def matmul_nbits(
     bits: int = 4,
     weight_prepacked: int = 0,
 ) -> Value:
-    """2, 4 or 8 bits, without `g_idx` or prepacking. Constant weights become floats at load."""
+    """2, 4 or 8 bits, without `g_idx` or prepacking.
+
+    With `accuracy_level` 4 and whole blocks of 4 or 8 bits, constant weights stay packed, and the
+    input is rounded to int8 by block. Otherwise they become floats at load.
+    """
     if bits not in (2, 4, 8):
         raise NoLowering(f"weights of {bits} bits have no lowering")
     if group_index or weight_prepacked:
@@ -62,6 +71,19 @@ def matmul_nbits(
         b.need.that(octets.dtype == np.uint8, f"expected {name} of uint8, found {octets.dtype}")
         octets = _in_rows(work, name, octets, N, -(-count * bits // 8))
         return work.apply(ops.Slice(1, 0, count), _digits(work, octets, bits, x.dtype))
+
+    points_are_levels = not zero_points or zero_points.dtype == BYTE
+    is_packable = constant and bits > 2 and K % block_size == 0 and points_are_levels
+    if accuracy_level == _INT8 and is_packable and x.dtype == scales.dtype == F32:
+        b.need.that(packed.dtype == BYTE, f"expected B of uint8, found {packed.dtype}")
+        words = _in_rows(work, "B", packed, N, blocks, block_size * bits // 8).data
+        assert words is not None
+        segments = [per_block("scales", scales), b.constant(np.ascontiguousarray(words).view(WORD))]
+        if zero_points:
+            points = per_block("zero_points", unpacked("zero_points", zero_points, blocks))
+            segments.append(work.cast(points, BYTE))
+        op = BlockMatMul(nbits_encoding(bits, block_size, bool(zero_points)))
+        return biased(b, b.apply(op, x, *segments), bias)
 
     centre: Value | float = 2 ** (bits - 1)
     if zero_points:

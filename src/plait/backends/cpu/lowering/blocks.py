@@ -1,0 +1,105 @@
+"""Lowers the ops on block-quantised and 16-bit weights."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from plait.backends.cpu.kernels import block_gemm
+from plait.backends.cpu.kernels.superblock import word_order, zero_of
+from plait.backends.cpu.kernels.tiling import quantised_tiling
+from plait.backends.cpu.lowering.gemm import add_gemm
+from plait.backends.cpu.lowering.rules import float32_only, lowers
+from plait.backends.cpu.lowering.schedule import Schedule
+from plait.backends.cpu.lowering.shape_fixer import Site
+from plait.backends.cpu.memory import pack
+from plait.backends.tensor import Tensor
+from plait.ir import I32, Node, Value, dims
+from plait.ops.blocks import BlockGather, BlockMatMul, WideningMatMul
+from plait.ops.encodings import BYTE, Encoding
+
+
+def _refusal(node: Node) -> str | None:
+    is_constant = all(segment.data is not None for segment in node.inputs[1:])
+    return float32_only(node) if is_constant else "its weights are not constant"
+
+
+@lowers(BlockMatMul, refusal=_refusal, takes_epilogue=True, packs_from=1)
+def matmul(site: Site, op: BlockMatMul, x: Tensor, *segments: Value) -> Tensor:
+    s, encoding = site.s, op.encoding
+    *outer, columns = site.value.shape
+    rows = dims.product(outer)
+    result = site.result()
+    if (out := result.out.reshaped((rows, columns))) is None:
+        out = s.new(result.out.dtype, (rows, columns))
+    s.add(
+        block_gemm.block_gemm,
+        out,
+        _rounded(site, encoding, s.reshaped(x, (rows, x.shape[-1]))),
+        _panels(s, encoding, segments),
+        *(s.reshaped(operand, (rows, columns)) for operand in result.operands),
+        pointwise_from=3,
+        formula=result.formula,
+        encoding=encoding,
+        tiling=quantised_tiling(s.target),
+    )
+    if out.buffer is not result.out.buffer:
+        s.copy(result.out, s.reshaped(out, result.out.shape))
+    return result.out
+
+
+@lowers(BlockGather, refusal=_refusal, packs_from=1)
+def gather(site: Site, op: BlockGather, indices: Tensor, *segments: Value) -> Tensor:
+    out, grouped = site.new(), _panels(site.s, op.encoding, segments)
+    groups, vectors, *rest = grouped.shape
+    panels = site.s.reshaped(grouped, (groups * vectors, *rest))
+    rows = segments[0].shape[0]
+    site.s.add(block_gemm.block_gather, out, indices, panels, encoding=op.encoding, rows=rows)
+    return out
+
+
+@lowers(WideningMatMul, refusal=_refusal, takes_epilogue=True, packs_from=1)
+def widening_matmul(site: Site, op: WideningMatMul, x: Tensor, bits: Value) -> Tensor:
+    assert bits.data is not None
+    s, result = site.s, site.result()
+    # Files hold the transpose, which is then packed with no copy before.
+    if (key := (op, bits)) not in s.packed:
+        s.packed[key] = s.constant(bits.data.T).transposed([1, 0])
+    x = x.resized(-1, bits.shape[0])
+    add_gemm(s, result.formula, result.tensors, x, s.packed[key], 0, op.source)
+    return result.out
+
+
+def _rounded(site: Site, encoding: Encoding, x: Tensor) -> Tensor:
+    """GEMMs that read the same rows share them."""
+    s, block, (rows, depth) = site.s, encoding.layout.block, x.shape
+    order, zero = word_order(encoding)[:16], zero_of(encoding)
+    if (key := (site.fixer, x, block, order, zero)) not in s.packed:
+        s.packed[key] = s.new(I32, (rows, depth // block, block_gemm.activation_words(block)))
+        blocks = s.with_innermost(x, 1).split(1, depth // block, block)
+        s.add(block_gemm.round_blocks, s.packed[key], blocks, order=order, zero=zero)
+    return s.packed[key]
+
+
+def _panels(s: Schedule, encoding: Encoding, segments: Sequence[Value]) -> Tensor:
+    """[groups, vectors, superblocks, bytes]"""
+    if (key := (encoding, *segments)) in s.packed:
+        return s.packed[key]
+    lanes, vectors = s.target.lanes, quantised_tiling(s.target).vectors
+    rows, count, _ = dims.known(segments[0].shape)
+    groups, whole = -(-rows // (lanes * vectors)), rows // lanes
+    panels = s.packed[key] = s.new_constant(BYTE, (groups, vectors, count, encoding.size * lanes))
+    memory = panels.array()
+    assert memory is not None
+    memory = memory.reshape(groups * vectors, count, -1)
+    memory[whole:] = 0
+    record = [("", part.dtype, (part.length, lanes)) for part in encoding.layout.segments]
+    records = memory.view(record)[..., 0]
+    for name, segment in zip(records.dtype.names or (), segments, strict=True):
+        assert segment.data is not None
+        by_row, length = np.moveaxis(records[name], -1, 1), segment.data.shape[2]
+        pack(by_row[:whole], segment.data[: whole * lanes].reshape(whole, lanes, count, length))
+        if rest := rows % lanes:
+            by_row[whole, :rest] = segment.data[whole * lanes :]
+    return panels

@@ -1,0 +1,110 @@
+"""Ops on block-quantised and 16-bit weights, which stay packed where a backend has a kernel.
+
+Quantised weights are one input for each segment of their encoding, as [rows, superblocks, length].
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+from itertools import product
+from operator import or_
+
+import numpy as np
+
+from plait.ir import F32, I32, DType, Value
+from plait.ops.builder import Builder
+from plait.ops.composites import Composite
+from plait.ops.conversion import BitCast, widened
+from plait.ops.elementwise import Abs, Round, Shift
+from plait.ops.encodings import HALF, WORD, Bits, Encoding, Field
+from plait.ops.indexing import Gather
+from plait.ops.reduce import ReduceMax
+
+LARGEST_ACTIVATION = 127
+
+
+@dataclass(frozen=True)
+class BlockMatMul(Composite):
+    """x @ weights.T for x of [..., depth], with each block of x scaled and rounded to int8."""
+
+    encoding: Encoding
+
+    def decompose(self, b: Builder, x: Value, *segments: Value) -> Value:
+        weights, block = dequantised(b, self.encoding, segments), self.encoding.layout.block
+        depth = weights.shape[1]
+        b.need.equal(x.shape[-1], depth, "the inner sizes of a product differ: {} and {}")
+        blocks = b.reshape(x, (*x.shape[:-1], depth // block, block))
+        peak = b.apply(ReduceMax((x.rank,)), b.apply(Abs(), blocks))
+        levels = b.apply(Round(), blocks * b.where(peak > 0, LARGEST_ACTIVATION / peak, 0))
+        rounded = b.reshape(levels * (peak / LARGEST_ACTIVATION), (*x.shape[:-1], depth))
+        return rounded @ b.transpose_matrices(weights)
+
+
+@dataclass(frozen=True)
+class BlockGather(Composite):
+    """The rows of the weights that a vector of indices names, as float32."""
+
+    encoding: Encoding
+    kinds = "i"
+
+    def decompose(self, b: Builder, indices: Value, *segments: Value) -> Value:
+        b.need.that(indices.rank == 1, f"expected a vector of indices, found {indices.type}")
+        return dequantised(b, self.encoding, [b.apply(Gather(0), x, indices) for x in segments])
+
+
+def dequantised(b: Builder, encoding: Encoding, segments: Sequence[Value]) -> Value:
+    """[rows, depth]"""
+    layout, (rows, count, _) = encoding.layout, segments[0].shape
+    for value, segment in zip(segments, layout.segments, strict=True):
+        fits = value.dtype == segment.dtype and value.shape == (rows, count, segment.length)
+        b.need.that(fits, f"{value.type} is no segment of {encoding.name}")
+
+    def per_block(segment: int, steps: Field | None) -> Value:
+        number = segments[segment]
+        if number.dtype == HALF:
+            number = widened(b, b.apply(BitCast(np.dtype(np.float16)), number))
+        return b.unsqueeze(number * _numbers(b, steps, segments) if steps else number, 3)
+
+    levels = _numbers(b, layout.levels, segments) - layout.zero
+    levels = b.reshape(levels, (rows, count, encoding.superblock // layout.block, layout.block))
+    weights = per_block(layout.scale, layout.scale_steps) * levels
+    if layout.minimum is not None:
+        minimum = per_block(layout.minimum, layout.minimum_steps)
+        weights = weights - minimum if layout.minimum_steps else weights + minimum
+    return b.reshape(weights, (rows, count * encoding.superblock))
+
+
+def _numbers(b: Builder, field: Field, segments: Sequence[Value]) -> Value:
+    """[rows, superblocks, numbers], as float32."""
+
+    def piece(position: int, segment: int) -> Value | None:
+        found = [(*number, None, None)[position] for number in field.numbers]
+        own = [bits if bits and bits.segment == segment else Bits(segment, 0, 0) for bits in found]
+        if not any(bits.width for bits in own):
+            return None
+        _, starts, widths = np.array(own).T
+        places, shifts = np.divmod(starts, 8 * segments[segment].dtype.itemsize)
+        below = [sum(bits.width for bits in number[:position]) for number in field.numbers]
+        words = b.cast(b.apply(Gather(2), segments[segment], b.constant(places)), WORD)
+        low = b.apply(Shift(left=False), words, b.constant(shifts, WORD))
+        masked = low & b.constant((1 << widths) - 1, WORD)
+        return b.apply(Shift(left=True), masked, b.constant(below, WORD))
+
+    positions = range(max(map(len, field.numbers)))
+    pieces = filter(None, (piece(*each) for each in product(positions, range(len(segments)))))
+    whole = b.cast(reduce(or_, pieces), I32)
+    if field.is_signed:
+        whole = b.where(whole < 1 << field.width - 1, whole, whole - (1 << field.width))
+    return b.cast(whole, F32)
+
+
+@dataclass(frozen=True)
+class WideningMatMul(Composite):
+    """x @ weights in float32, for weights that stay the bits of a float16 or a bfloat16."""
+
+    source: DType
+
+    def decompose(self, b: Builder, x: Value, bits: Value) -> Value:
+        return x @ widened(b, b.apply(BitCast(self.source), bits))
