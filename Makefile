@@ -4,6 +4,7 @@ PEERS := .venv-bench/bin
 DEMO := .venv-demo/bin
 # Installed without its dependencies: it asks for the OpenCV that needs a desktop's libraries.
 RAPIDOCR := rapidocr-onnxruntime==1.4.4
+LLAMA_CPP := llama-cpp-python==0.3.38
 
 export ORT_DISABLE_TELEMETRY := 1
 export OPENVINO_TELEMETRY_OPTOUT := 1
@@ -12,7 +13,7 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-long test-neon test-install lint bench bench-threads bench-narrow bench-plans
-.PHONY: bench-hub bench-serving bench-torch bench-gpu bench-data accuracy conformance soak fuzz
+.PHONY: bench-generation bench-hub bench-serving bench-torch bench-gpu bench-data accuracy conformance soak fuzz
 
 demo: $(DEMO)/.installed
 	$(DEMO)/plait run hf://sentence-transformers/all-MiniLM-L6-v2 examples/reviews.csv \
@@ -27,7 +28,7 @@ test-long: $(DEV)/.installed
 	$(DEV)/pytest -q -n auto --dist worksteal -m long
 
 # An AArch64 machine runs these itself. Elsewhere, the machine code runs under qemu-user.
-KERNELS := arithmetic attention gemm images indexing int8 rows selection winograd
+KERNELS := arithmetic attention blocks gemm images indexing int8 rows selection winograd
 NEON_TESTS := $(KERNELS:%=tests/backends/cpu/test_%.py) tests/ops/test_cases.py::test_case
 # Left out are the largest products, which are slow to emulate.
 NEON_CHOICE := (not test_case or symbolic-cpu-neon) and not (300-130 or past_the_cache)
@@ -74,6 +75,11 @@ bench-plans: $(DEV)/.installed
 
 bench-hub: $(DEV)/.installed
 	$(DEV)/python -m benchmarks.hub_models
+
+# Installing llama.cpp compiles it for this machine, which needs a C++ compiler and some minutes.
+bench-generation: $(DEV)/.installed
+	$(DEV)/pip install --quiet $(LLAMA_CPP)
+	$(DEV)/python -m benchmarks.generation
 
 bench-serving: $(DEV)/.installed
 	$(DEV)/python -m benchmarks.serving

@@ -1,5 +1,6 @@
 """Runs the manual's examples, on the files and the names that each takes for granted."""
 
+import io
 import re
 import shlex
 import subprocess
@@ -185,6 +186,11 @@ def test_pytorch():
     torch.testing.assert_close(found, layer(torch.from_numpy(X)))
 
 
+def test_generation():
+    (block,) = blocks("generation.md")
+    assert run(block)["reply"].text.startswith("The capital of France is Paris.")
+
+
 def test_tflite(folder):
     (block,) = blocks("tflite.md")
     (folder / "encoder.tflite").write_bytes(tflite_models.unary(decode="ABS", encode="NEG"))
@@ -209,6 +215,7 @@ def test_command(line, folder, monkeypatch, capsys):
         monkeypatch.setattr(rounds, name, value)
     (folder / "examples").symlink_to(ROOT / "examples")
     (folder / "reviews.csv").write_text("id,stars,body\n01,5,Very good\n02,1,Broken\n")
+    monkeypatch.setattr("sys.stdin", io.StringIO("Hi\n"))
     (folder / "hits.tsv").write_text("query\tpassage\nkettle\tIt leaks.\n")
     workbook = openpyxl.Workbook()
     for row in ("id", "note"), (1, "The ferry leaves Oslo."):

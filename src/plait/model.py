@@ -61,7 +61,8 @@ def load(
         pin: The backend for a node's name, or for an op type.
         executor: `"linear"`, `"dataflow"` or `"parallel"`. By default Plait chooses.
         precision: `"f32"` keeps the model's own types. `"bf16"` and `"f16"` let products and
-            convolutions round their operands to that type.
+            convolutions round their operands to that type. `"int8"` and `"int4"` are for
+            `plait.tasks.Generator`.
         threads: CPU threads. By default, what the affinity mask and the cgroup quota allow.
         batch_size: The rows in each shard of a large batch. By default Plait chooses.
         batch_axes: The batch axis of each input and output, or None for one that has none. It is

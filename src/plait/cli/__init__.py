@@ -9,6 +9,7 @@ import typer
 
 from plait.cli import cache
 from plait.cli.bench import bench
+from plait.cli.chat import chat
 from plait.cli.compile import compile_model
 from plait.cli.flags import Command, with_options
 from plait.cli.messages import plain_messages
@@ -25,6 +26,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command(cls=RunCommand)(with_options(run))
+app.command(cls=Command)(with_options(chat, ("signature", "batch_size", "batch_axes", "workers")))
 app.command(cls=Command)(with_options(bench))
 app.command(cls=Command)(with_options(explain))
 app.command(cls=Command)(with_options(profile))

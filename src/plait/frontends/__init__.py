@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
 from plait.frontends.common.detection import is_exported, is_pt2, is_tflite
-from plait.frontends.formats import format_of
+from plait.frontends.formats import Wanted, format_of
 from plait.support.errors import InputError, reporting_memory
 
 __all__ = ["import_model", "is_address", "is_exported", "is_pt2", "is_tflite", "rereadable"]
@@ -29,11 +29,12 @@ def import_model(
     outputs: Sequence[str] = (),
     pins: Mapping[str, str] = {},
     signature: str | None = None,
+    precision: str = "f32",
 ) -> Module:
     """`outputs` names tensors of the outermost graph, to give in place of the model's own."""
     content = rereadable(source) if isinstance(source, str | os.PathLike) else source
     found = format_of(content)
-    module = found.importer(content, outputs, pins, signature)
+    module = found.importer(content, Wanted(outputs, pins, signature, precision))
     # Only now is it known to be such a model, and not a damaged or missing file.
     if signature is not None and not found.has_signatures:
         raise InputError(

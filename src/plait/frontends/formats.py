@@ -8,22 +8,30 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from plait.frontends.common.detection import is_exported, is_pt2, is_tflite
+from plait.frontends.common.detection import is_exported, is_gguf, is_pt2, is_tflite
 from plait.frontends.common.external_data import onnx_locations
 from plait.frontends.torch.frozen import Frozen, imported
 from plait.frontends.weights.safetensors import CONFIG, is_safetensors, shard_names
 from plait.ir import Module
 
-Importer = Callable[[Any, Sequence[str], Mapping[str, str], str | None], Module]
+
+class Wanted(NamedTuple):
+    outputs: Sequence[str]
+    pins: Mapping[str, str]
+    signature: str | None
+    precision: str
+
+
+Importer = Callable[[Any, Wanted], Module]
 
 
 @dataclass(frozen=True)
 class Format:
     name: str
     recognises: Callable[[Any], bool]
-    importer: Importer  # It takes the source, the outputs, the pins and the signature.
+    importer: Importer
     has_signatures: bool = False
     # The files that a model's own names, as its external data or its shards.
     data_files: Callable[[Path], list[str]] = lambda path: []
@@ -45,31 +53,34 @@ def format_of(source: object) -> Format:
 
 
 @reads("a TFLite model", is_tflite, has_signatures=True)
-def _tflite(
-    source: Any, outputs: Sequence[str], pins: Mapping[str, str], key: str | None
-) -> Module:
+def _tflite(source: Any, wanted: Wanted) -> Module:
     from plait.frontends.tflite import import_model
 
-    return import_model(source, outputs, pins, key)
+    return import_model(source, wanted.outputs, wanted.pins, wanted.signature)
 
 
 @reads("an exported program", lambda x: is_pt2(x) or is_exported(x) or isinstance(x, Frozen))
-def _torch(source: Any, outputs: Sequence[str], pins: Mapping[str, str], _: str | None) -> Module:
-    return imported(source, pins).giving(outputs)
+def _torch(source: Any, wanted: Wanted) -> Module:
+    return imported(source, wanted.pins).giving(wanted.outputs)
 
 
 @reads("weights", is_safetensors, has_signatures=True, data_files=shard_names, side_files=(CONFIG,))
-def _safetensors(
-    source: Any, outputs: Sequence[str], pins: Mapping[str, str], key: str | None
-) -> Module:
+def _safetensors(source: Any, wanted: Wanted) -> Module:
     from plait.frontends.architectures.importer import import_model
 
-    return import_model(source, outputs, pins, key)
+    return import_model(source, wanted)
+
+
+@reads("a GGUF file", is_gguf)
+def _gguf(source: Any, wanted: Wanted) -> Module:
+    from plait.frontends.architectures.decoders.importer import import_gguf
+
+    return import_gguf(source, wanted)
 
 
 # Last, since ONNX files have no identifier. Its importer says what is wrong with anything else.
 @reads("an ONNX model", lambda _: True, data_files=onnx_locations)
-def _onnx(source: Any, outputs: Sequence[str], pins: Mapping[str, str], _: str | None) -> Module:
+def _onnx(source: Any, wanted: Wanted) -> Module:
     from plait.frontends.onnx import import_model
 
-    return import_model(source, outputs, pins)
+    return import_model(source, wanted.outputs, wanted.pins)

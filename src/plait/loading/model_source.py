@@ -78,7 +78,10 @@ class ModelSource:
         return replace(self.options, is_model_public=all(map(is_public, files)))
 
     def read(self, outputs: Sequence[str] = ()) -> Module:
-        module = import_model(self.source, outputs, self.options.pin, self.options.signature)
+        options = self.options
+        module = import_model(
+            self.source, outputs, options.pin, options.signature, options.precision
+        )
         # Asked afterwards, so that a file that changes meanwhile is not cached as the old one.
         self.check_unchanged()
         return module

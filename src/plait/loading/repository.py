@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path, PurePosixPath
 
 from plait.frontends.architectures.config import read_config_at
-from plait.frontends.architectures.families import is_native
+from plait.frontends.architectures.families import is_decoder, is_native
 from plait.frontends.weights.safetensors import CONFIG, USUAL_NAMES, is_safetensors
 from plait.support.errors import ModelError
 
@@ -29,6 +29,8 @@ def model_file(repository: str, files: Sequence[str], named: str | None = None) 
     inert = [file for file in models if not file.lower().endswith(".pt2")]
     preferred = [file for file in inert if file.lower().endswith(".onnx")] or inert
     weights = weights_file(files)
+    gguf = sorted(file for file in files if file.lower().endswith(".gguf"))
+    weights, models = weights or (gguf[0] if len(gguf) == 1 else None), models + gguf
     if not named and (found := preferred[0] if len(preferred) == 1 else weights):
         return found
     models += sorted(f for f in files if is_safetensors(Path(f)) and not _SHARD.fullmatch(f))
@@ -41,7 +43,9 @@ def model_file(repository: str, files: Sequence[str], named: str | None = None) 
         raise ModelError(f"{repository} has shards, but not their index, {USUAL_NAMES[1]!r}")
     if not named and pickles:
         raise _pickled(f"{repository} has its weights only as a pickle, {pickles[0]!r}")
-    lacking = repr(named) if named else "model.safetensors, and no .onnx, .tflite or .pt2 file"
+    lacking = (
+        repr(named) if named else "model.safetensors, and no .onnx, .tflite, .gguf or .pt2 file"
+    )
     raise ModelError(f"{repository} has no {lacking}")
 
 
@@ -82,6 +86,7 @@ def _pickled(fact: str) -> ModelError:
 
 def _is_native(config: Path) -> bool:
     try:
-        return is_native(read_config_at(config))
+        settings = read_config_at(config)
+        return is_native(settings) or is_decoder(settings)
     except ModelError:
         return False  # Loading the weights says what is wrong, and an export does not need it.

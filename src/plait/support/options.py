@@ -17,7 +17,8 @@ from plait.support.resources import MAX_THREADS, allowed_threads, has_grant
 
 PLACEMENTS = ("priority", "measured")
 EXECUTORS = ("linear", "dataflow", "parallel")
-PRECISIONS = ("f32", "bf16", "f16")
+QUANTISED = ("int8", "int4")  # These an importer applies, and the others a backend.
+PRECISIONS = ("f32", "bf16", "f16", *QUANTISED)
 LOAD_OPTIONS = (
     *("backends", "strict", "placement", "pin", "executor", "precision", "threads"),
     *("batch_size", "batch_axes", "signature", "workers", "cache_dir"),

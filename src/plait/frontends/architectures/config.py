@@ -16,6 +16,7 @@ T = TypeVar("T")
 
 # The entry points that leave out the head: each token's vector, or that of the first alone.
 ENCODER, FIRST_TOKEN = "encoder", "first_token"
+DECODER = "decoder"  # One step of a language model, over a KV cache.
 
 # Settings that leave the forward pass as it is.
 _RECORDS = """architectures model_type transformers_version torch_dtype dtype name_or_path name
@@ -93,21 +94,25 @@ def read_config_at(path: Path) -> dict[str, Any]:
 class Settings:
     """Each getter takes the default of transformers. A null counts as a setting that is absent."""
 
-    def __init__(self, config: Mapping[str, Any]) -> None:
+    def __init__(self, config: Mapping[str, Any], file: str = "config.json") -> None:
+        self._file, self._given = file, config.keys()
         self._unread = {key: value for key, value in config.items() if value is not None}
         self.nulls = config.keys() - self._unread.keys()
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._unread
 
     def take(self, key: str, default: Any = None) -> Any:
         return self._unread.pop(key, default)
 
     def count(self, key: str, default: int, least: int = 1) -> int:
         if type(value := self.take(key, default)) is not int or value < least:
-            raise _malformed(key, value, f"a whole number of at least {least}")
+            raise self._malformed(key, value, f"a whole number of at least {least}")
         return value
 
     def number(self, key: str, default: float) -> float:
         if type(value := self.take(key, default)) not in (int, float) or not 0 < value < math.inf:
-            raise _malformed(key, value, "a positive number")
+            raise self._malformed(key, value, "a positive number")
         return float(value)
 
     def flag(self, key: str) -> bool:
@@ -118,15 +123,15 @@ class Settings:
         value: T = self.take(key, default)
         if value not in (known := list(choices) or [default]):
             raise UnsupportedError(
-                f"config.json sets {key} to {json.dumps(value)}, "
+                f"{self._file} sets {key} to {json.dumps(value):.80}, "
                 f"and Plait implements only {', '.join(map(json.dumps, known))}"
             )
         return value
 
     def section(self, key: str) -> Settings:
         if not isinstance(value := self.take(key, {}), dict):
-            raise _malformed(key, value, "an object")
-        return Settings(value)
+            raise self._malformed(key, value, "an object")
+        return Settings(value, self._file)
 
     def refuse_remote_code(self) -> None:
         if self.take("auto_map"):
@@ -138,10 +143,10 @@ class Settings:
     def refuse_unread(self) -> None:
         if unknown := [key for key in self._unread if not _INERT_NAME.fullmatch(key)]:
             raise UnsupportedError(
-                f"config.json has {unknown}, which Plait does not understand. If they have no "
+                f"{self._file} has {unknown}, which Plait does not understand. If they have no "
                 "effect on the results, remove them from a copy of the model's folder"
             )
 
-
-def _malformed(key: str, value: object, expected: str) -> ModelError:
-    return ModelError(f"config.json sets {key} to {json.dumps(value)}, but it must be {expected}")
+    def _malformed(self, key: str, value: object, expected: str) -> ModelError:
+        found = f"{json.dumps(value):.80}" if key in self._given else "nothing"
+        return ModelError(f"{self._file} sets {key} to {found}, but it must be {expected}")

@@ -9,6 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from plait import ops
+from plait.frontends.architectures.decoders import rope
 from plait.frontends.architectures.families import Architecture, Layer
 from plait.frontends.architectures.packing import Packing
 from plait.frontends.architectures.parameters import Linear, Parameters
@@ -131,11 +132,8 @@ class Encoder:
 
     def _rotated(self, x: Value, theta: float) -> Value:
         b, size = self.b, self.design.width // self.design.heads
-        # Rounded where transformers rounds, since far positions magnify the difference.
-        exponents = np.arange(0, size, 2, dtype=F32) / size
-        frequencies = 1 / (theta ** exponents.astype(float)).astype(F32)
         positions = b.cast(b.apply(ops.Iota(x.shape[2])), F32)
-        angles = b.unsqueeze(positions, 0, 2) * b.constant(frequencies)
+        angles = b.unsqueeze(positions, 0, 2) * b.constant(rope.plain(theta, size).frequencies, F32)
         return rotate(b, x, b.apply(ops.Cos(), angles), b.apply(ops.Sin(), angles), False)
 
     @cached_property

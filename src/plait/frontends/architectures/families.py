@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from plait.frontends.architectures.config import Head, Settings
+from plait.frontends.architectures.config import Head, Settings, class_name
 from plait.support.errors import ModelError, UnsupportedError
 
 # By their names in transformers.
@@ -90,6 +90,10 @@ def architecture_of(config: Mapping[str, Any]) -> Architecture:
     return found
 
 
+def is_decoder(config: Mapping[str, Any]) -> bool:
+    return (class_name(config) or "").endswith("ForCausalLM")
+
+
 def is_native(config: Mapping[str, Any]) -> bool:
     """Whether Plait's own encoder is all of this model."""
     try:
@@ -106,7 +110,7 @@ def _activation(settings: Settings, key: str) -> str:
     return ACTIVATIONS[settings.choice(key, "gelu", ACTIVATIONS)]
 
 
-def _layer_count(settings: Settings, key: str, default: int) -> int:
+def layer_count(settings: Settings, key: str, default: int) -> int:
     if (count := settings.count(key, default)) > 1000:
         raise ModelError(f"config.json sets {key} to {count}, and the limit is 1,000")
     return count
@@ -120,7 +124,7 @@ def _post_norm(s: Settings, names: Names, vocabulary: int) -> Architecture:
         width=s.count("hidden_size", 768),
         heads=s.count("num_attention_heads", 12),
         mlp_width=s.count("intermediate_size", 3072),
-        layers=(Layer(),) * _layer_count(s, "num_hidden_layers", 12),
+        layers=(Layer(),) * layer_count(s, "num_hidden_layers", 12),
         activation=_activation(s, "hidden_act"),
         epsilon=s.number("layer_norm_eps", 1e-12),
         positions=s.count("max_position_embeddings", 512),
@@ -177,7 +181,7 @@ def _distilbert(s: Settings) -> Architecture:
         width=s.count("hidden_size", s.count("dim", 768)),
         heads=s.count("num_attention_heads", s.count("n_heads", 12)),
         mlp_width=s.count("hidden_dim", 3072),
-        layers=(Layer(),) * _layer_count(s, "num_hidden_layers", _layer_count(s, "n_layers", 6)),
+        layers=(Layer(),) * layer_count(s, "num_hidden_layers", layer_count(s, "n_layers", 6)),
         activation=_activation(s, "activation"),
         positions=s.count("max_position_embeddings", 512),
         head_activation="relu",
@@ -241,12 +245,23 @@ def _alternating_layers(s: Settings) -> tuple[Layer, ...]:
     near = theta(_SLIDING, "local_rope_theta", far if "local_rope_theta" in s.nulls else 10_000)
     kinds = {_FULL: Layer(None, far), _SLIDING: Layer(window, near)}
     rope.refuse_unread()
-    count = _layer_count(s, "num_hidden_layers", 22)
+    count = layer_count(s, "num_hidden_layers", 22)
     period = s.count("global_attn_every_n_layers", 3)
-    listed = s.take("layer_types", [_SLIDING if i % period else _FULL for i in range(count)])
-    if not isinstance(listed, list) or len(listed) != count or set(map(str, listed)) - set(kinds):
-        raise ModelError(f"layer_types in config.json must list {count} of {list(kinds)}")
-    return tuple(kinds[kind] for kind in listed)
+    slides = sliding_layers(s, [bool(number % period) for number in range(count)])
+    return tuple(kinds[_SLIDING if each else _FULL] for each in slides)
+
+
+def sliding_layers(s: Settings, usual: list[bool]) -> list[bool]:
+    """Whether each layer has a sliding window: as `layer_types` lists, or else as is `usual`."""
+    kinds = [_FULL, _SLIDING]
+    listed = s.take("layer_types", [kinds[each] for each in usual])
+    if (
+        not isinstance(listed, list)
+        or len(listed) != len(usual)
+        or any(x not in kinds for x in listed)
+    ):
+        raise ModelError(f"layer_types in config.json must list {len(usual)} of {kinds}")
+    return [each == _SLIDING for each in listed]
 
 
 FAMILIES: dict[str, Callable[[Settings], Architecture]] = {

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from plait.frontends.architectures.config import (
+    DECODER,
     ENCODER,
     FIRST_TOKEN,
     Head,
@@ -18,6 +19,7 @@ from plait.frontends.architectures.families import FAMILIES, HEADS, architecture
 from plait.frontends.architectures.heads import head_modules, outputs_of, reads_first_token
 from plait.frontends.architectures.packing import Packing
 from plait.frontends.architectures.parameters import Parameters
+from plait.frontends.formats import Wanted
 from plait.frontends.weights.safetensors import CONFIG, Checkpoint
 from plait.ir import I64, Batching, Module, TensorType, Value, dims
 from plait.ir.source import Wiring
@@ -28,12 +30,15 @@ from plait.support.errors import InputError, ModelError, closest
 _BUFFERS = ("embeddings.position_ids", "embeddings.token_type_ids")
 
 
-def import_model(
-    path: Path, outputs: Sequence[str], pins: Mapping[str, str], signature: str | None
-) -> Module:
+def import_model(path: Path, wanted: Wanted) -> Module:
     checkpoint, config = Checkpoint(path), read_config_at(path.with_name(CONFIG))
-    if signature not in (None, ENCODER, FIRST_TOKEN):
-        raise InputError(f"signature is {signature!r}; the model has {[ENCODER, FIRST_TOKEN]}")
+    outputs, pins, signature, _ = wanted
+    if signature not in (None, *(known := [ENCODER, FIRST_TOKEN, DECODER])):
+        raise InputError(f"signature is {signature!r}; safetensors have {known}")
+    if signature == DECODER:
+        from plait.frontends.architectures.decoders.importer import import_checkpoint
+
+        return import_checkpoint(checkpoint, config, wanted)
     if config["model_type"] in FAMILIES and (signature or Head.of(config) in HEADS):
         return _encoder(checkpoint, config, outputs, pins, signature)
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from plait import ops
 from plait.frontends.common.positions import unwrapped
+from plait.frontends.weights.matrices import Matrix
 from plait.ir import F32, Array, Source, Value, dims
 from plait.ops import Builder
 from plait.support.errors import ModelError, UnsupportedError
@@ -19,15 +20,16 @@ _OLD_NAMES = {"gamma": "weight", "beta": "bias"}
 
 
 class Linear(NamedTuple):
-    weight: Array  # [outputs, inputs]
+    weight: Matrix
     bias: Array | None
 
     def part(self, start: int, stop: int) -> Linear:
-        return Linear(self.weight[start:stop], None if self.bias is None else self.bias[start:stop])
+        rows = slice(start, stop)
+        return Linear(self.weight.rows(rows), None if self.bias is None else self.bias[rows])
 
     def __call__(self, b: Builder, x: Value) -> Value:
-        y = x @ b.constant(self.weight.T)
-        return y if self.bias is None else y + b.constant(self.bias)
+        y = self.weight.apply(b, x)
+        return y if self.bias is None else y + b.constant(self.bias, F32)
 
 
 class Parameters:
@@ -69,10 +71,11 @@ class Parameters:
         self.enter(names[0], "Linear")
 
         def joined(part: str, *rest: int) -> Array:
-            each = [self.floats(f"{name}.{part}", outputs // len(names), *rest) for name in names]
+            each = [self.stored(f"{name}.{part}", outputs // len(names), *rest) for name in names]
+            each = each if len({x.dtype for x in each}) == 1 else [x.astype(F32) for x in each]
             return np.concatenate(each) if len(each) > 1 else each[0]
 
-        return Linear(joined("weight", inputs), joined("bias") if has_bias else None)
+        return Linear(Matrix(joined("weight", inputs)), joined("bias") if has_bias else None)
 
     def project(self, name: str, x: Value, outputs: int, has_bias: bool = True) -> Value:
         return self.linear([name], _width(x), outputs, has_bias)(self._b, x)
@@ -90,8 +93,8 @@ class Parameters:
     def look_up(self, name: str, ids: Value, rows: int, width: int) -> Value:
         b = self._b
         self.enter(name, "Embedding")
-        table = b.constant(self.stored(f"{name}.weight", rows, width))
-        return b.cast(b.apply(ops.Gather(0), table, unwrapped(b, ids, rows)), F32)
+        table = Matrix(self.stored(f"{name}.weight", rows, width))
+        return table.look_up(b, unwrapped(b, ids, rows))
 
     def refuse_unread(self, unused: Sequence[str]) -> None:
         """`unused` are the beginnings of the names of modules that may be left out, as a whole."""

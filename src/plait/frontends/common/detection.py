@@ -29,10 +29,21 @@ def is_tflite(source: object) -> bool:
         return False
     if source.suffix.lower() == ".tflite":
         return True
-    if not os.path.isfile(source):
+    return is_tflite(_beginning(source))
+
+
+def is_gguf(source: object) -> bool:
+    """By its name or by its content, since some programs store such files under a hash."""
+    if not isinstance(source, Path):
         return False
+    return source.suffix.lower() == ".gguf" or _beginning(source).startswith(b"GGUF")
+
+
+def _beginning(path: Path) -> bytes:
+    if not os.path.isfile(path):
+        return b""
     try:
-        with source.open("rb") as file:
-            return is_tflite(file.read(8))
+        with path.open("rb") as file:
+            return file.read(8)
     except OSError:
-        return False  # Importing it says what is wrong.
+        return b""  # Importing it says what is wrong.

@@ -1,0 +1,1 @@
+"""Language models: one decoder, which GGUF or safetensors configure and fill."""

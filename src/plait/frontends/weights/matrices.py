@@ -1,0 +1,63 @@
+"""A layer's weights as [outputs, inputs], in the form in which they stay in memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from plait import ops
+from plait.ir import F32, Array, TensorType, Value
+from plait.ops import Builder
+from plait.ops.blocks import BlockGather, BlockMatMul, WideningMatMul
+from plait.ops.encodings import HALF, Encoding
+
+
+@dataclass(frozen=True, eq=False)
+class Matrix:
+    """`stored` is floats, or with an `encoding` each row's bytes."""
+
+    stored: Array
+    encoding: Encoding | None = None
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        rows, width = self.stored.shape
+        if self.encoding:
+            return rows, width // self.encoding.size * self.encoding.superblock
+        return rows, width
+
+    @property
+    def kind(self) -> object:
+        """Matrices of one kind can be joined."""
+        return self.encoding or self.stored.dtype
+
+    def rows(self, chosen: slice | Array) -> Matrix:
+        return replace(self, stored=self.stored[chosen])
+
+    def apply(self, b: Builder, x: Value) -> Value:
+        """x @ matrix.T"""
+        if self.encoding:
+            return b.apply(BlockMatMul(self.encoding), x, *self._segments)
+        if self.stored.dtype == F32:
+            return x @ b.constant(self.stored.T)
+        return b.apply(WideningMatMul(self.stored.dtype), x, b.constant(self.stored.view(HALF).T))
+
+    def look_up(self, b: Builder, ids: Value) -> Value:
+        if self.encoding:
+            return b.apply(BlockGather(self.encoding), ids, *self._segments)
+        return b.cast(b.apply(ops.Gather(0), b.constant(self.stored), ids), F32)
+
+    @cached_property
+    def _segments(self) -> list[Value]:
+        """The same values each time, by which a backend knows tied weights."""
+        assert self.encoding
+        parts = self.encoding.split(self.stored)
+        return [Value(TensorType(part.dtype, part.shape), data=part) for part in parts]
+
+
+def joined(matrices: Sequence[Matrix]) -> Matrix:
+    first, *others = matrices
+    return replace(first, stored=np.concatenate([x.stored for x in matrices])) if others else first

@@ -1,0 +1,1 @@
+"""Generating text: the KV cache's pages, the scheduler, sampling and chat templates."""

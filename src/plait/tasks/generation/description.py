@@ -1,0 +1,98 @@
+"""What a language model's files say beside its weights: its tokenizer, template and defaults."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from plait.frontends.architectures.decoders import from_config, from_gguf
+from plait.frontends.weights.gguf import Gguf
+from plait.loading.model_files import ModelFiles, find_config, find_file, interpreting
+from plait.support.errors import ModelError, UnsupportedError
+from plait.tasks.generation.sampling import Sampling
+from plait.tasks.text.config import load_text_config
+from plait.tasks.text.special_tokens import Template
+from plait.tasks.text.tokenizer import read_tokenizer
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+
+# A GGUF file names one token that ends a reply, where a model may have several.
+_ENDS = "<|im_end|> <|eot_id|> <|eom_id|> <|end|> <end_of_turn> <|endoftext|> <|end_of_text|>"
+_LLAMA_CPP_SAMPLING = Sampling(temperature=0.8, top_k=40, top_p=0.95, min_p=0.05)
+_GGUF_SAMPLING = {"temp": "temperature", "penalty_repeat": "repetition_penalty"}
+_GGUF_SAMPLING |= {name: name for name in ("top_k", "top_p", "min_p")}
+
+
+@dataclass(frozen=True)
+class Description:
+    vocabulary: int
+    context: int
+    tokenizer: Tokenizer
+    start: tuple[int, ...]  # What goes before a plain text.
+    ends: frozenset[int]
+    template: str | None
+    named_tokens: Mapping[str, str]  # For the template, such as "bos_token".
+    sampling: Sampling
+
+
+def describe_gguf(file: Gguf) -> Description:
+    from plait.tasks.generation.gguf_tokenizer import LLAMA_3, gguf_tokenizer
+
+    def section(prefix: str) -> dict[str, Any]:
+        return {k.removeprefix(prefix): v for k, v in file.metadata.items() if k.startswith(prefix)}
+
+    design, own = from_gguf.design_of(file), section("tokenizer.ggml.")
+    try:
+        tokenizer = gguf_tokenizer(own)
+        ids = {r: own[key] for r in ("bos", "eos", "eot", "eom") if (key := f"{r}_token_id") in own}
+        named = {f"{role}_token": own["tokens"][number] for role, number in ids.items()}
+        starts = own.get("add_bos_token", own["model"] == "llama" or own.get("pre") in LLAMA_3)
+        start = (ids.pop("bos"),) if starts else ()
+        ends = {ids.get(role) for role in ("eos", "eot", "eom")} | set(
+            map(tokenizer.token_to_id, _ENDS.split())
+        )
+        given = {
+            _GGUF_SAMPLING[k]: v
+            for k, v in section("general.sampling.").items()
+            if k in _GGUF_SAMPLING
+        }
+        sampling = replace(_LLAMA_CPP_SAMPLING, **given)
+    except UnsupportedError:
+        raise
+    # The tokenizers library has no error type of its own.
+    except Exception as error:
+        raise ModelError(f"the GGUF file's tokenizer is missing or malformed: {error!r}") from None
+    template = file.metadata.get("tokenizer.chat_template")
+    known = frozenset(end for end in ends if end is not None)
+    return Description(
+        design.vocabulary, design.context, tokenizer, start, known, template, named, sampling
+    )
+
+
+def describe_checkpoint(files: ModelFiles) -> Description:
+    from plait.tasks.text.tokenizer_overrides import overridden
+
+    config = load_text_config([files], None)
+    design = from_config.design_of(config.model)
+    with interpreting("tokenizer_config.json"):
+        tokenizer, _ = overridden(read_tokenizer([files], None, config).tokenizer, config)
+        names = (key for key in config.tokenizer if key.endswith("_token"))
+        named = {key: text for key in names if (text := config.named_token(key))}
+        template = config.tokenizer.get("chat_template")
+        if isinstance(template, list):
+            template = next((x["template"] for x in template if x["name"] == "default"), None)
+        if path := find_file([files], "chat_template.jinja"):
+            template = path.read_text("utf-8-sig")
+    with interpreting("generation_config.json"):
+        defaults = find_config([files], "generation_config.json") or config.model
+        ends = defaults.get("eos_token_id", config.model.get("eos_token_id"))
+        ends = frozenset([ends] if isinstance(ends, int) else ends or ())
+        usual = {"temperature": 1, "top_k": 50, "top_p": 1, "min_p": 0, "repetition_penalty": 1}
+        given = {key: usual[key] if defaults.get(key) is None else defaults[key] for key in usual}
+        sampling = Sampling(**given | ({} if defaults.get("do_sample") else {"temperature": 0}))
+    start = Template.of(tokenizer, 1).prefix
+    return Description(
+        design.vocabulary, design.context, tokenizer, start, ends, template, named, sampling
+    )

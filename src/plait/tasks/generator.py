@@ -1,0 +1,167 @@
+"""Text from a language model in GGUF or safetensors."""
+
+from __future__ import annotations
+
+import copyreg
+import os
+from collections.abc import Generator as Pieces
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+
+from plait.frontends.architectures.config import DECODER
+from plait.frontends.common.detection import is_gguf
+from plait.frontends.weights.safetensors import is_safetensors
+from plait.ir import Array
+from plait.loading.hub import HubModel
+from plait.loading.model_files import locate, origin_of
+from plait.model import open_model
+from plait.support.errors import InputError, UnsupportedError, reporting_memory
+from plait.support.options import LOAD_OPTIONS, Options, names_in, whole
+from plait.tasks.generation.reply import Generation, Reply
+
+# One step's KV cache is updated in place, and is not a batch.
+_UNSUITED = ("workers", "batch_size", "batch_axes", "signature")
+
+
+class Generator:
+    """Any number of threads may call it at once, and their requests are batched step by step.
+
+    A prompt is a text, a list of token ids, or a list of messages with a `role` and a `content`.
+    """
+
+    def __init__(self, source: str | os.PathLike[str], **options: Any) -> None:
+        """`options` are those of `plait.load`. `precision` may also be `"int8"` or `"int4"`."""
+        # Imported here, because the other tasks start sooner without them.
+        from plait.frontends.weights.gguf import Gguf
+        from plait.tasks.generation.description import describe_checkpoint, describe_gguf
+        from plait.tasks.generation.prompts import Prompts
+        from plait.tasks.generation.scheduler import Scheduler
+
+        if not isinstance(source, str | os.PathLike):
+            raise InputError(f"expected a hub address or a path, found {type(source).__name__}")
+        for name in sorted(options):
+            if name not in LOAD_OPTIONS or (name in _UNSUITED and options[name]):
+                raise InputError(f"a generator has no option {name!r}")
+        checked, files = Options.of(**options), locate(source, prefers_weights=True)
+        if is_gguf(files.path):
+            self._description = describe_gguf(Gguf(files.path))
+        elif is_safetensors(files.path):
+            self._description, checked = (
+                describe_checkpoint(files),
+                replace(checked, signature=DECODER),
+            )
+        else:
+            raise UnsupportedError(f"generating needs GGUF or safetensors, not {files.path.name!r}")
+        origin = origin_of(files, checked)
+        self._model, self._prompts = open_model(origin), Prompts(self._description)
+        self._scheduler = Scheduler(self._model)
+        found = files.address if isinstance(files, HubModel) else str(files.path.absolute())
+        plain = origin.to_dict()["options"]
+        self._arguments = {"source": found} | {key: plain[key] for key in options if key in plain}
+
+    @property
+    def context_length(self) -> int:
+        """The most tokens of a prompt and its reply."""
+        return self._description.context
+
+    def tokenize(self, prompt: Any) -> list[int]:
+        return self._prompts.tokens(prompt)[0]
+
+    def generate(self, prompt: Any, **choices: Any) -> Generation:
+        """The whole reply. It takes the arguments of `stream`."""
+        pieces = list(self.stream(prompt, **choices))
+        tokens = [token for piece in pieces for token in piece.tokens]
+        return Generation("".join(x.text for x in pieces), tokens, pieces[-1].finish_reason)
+
+    def stream(
+        self,
+        prompt: Any,
+        *,
+        max_tokens: int | None = None,
+        temperature: float | None = None,
+        top_p: float | None = None,
+        top_k: int | None = None,
+        min_p: float | None = None,
+        repetition_penalty: float | None = None,
+        seed: int | None = None,
+        stop: str | Iterable[str] = (),
+        ignore_eos: bool = False,
+        schema: Mapping[str, Any] | None = None,
+    ) -> Pieces[Generation, None, None]:
+        """One piece for each token. Closing the stream cancels the request.
+
+        Args:
+            max_tokens: By default, as many as the context has room for.
+            temperature: Zero takes the likeliest token. This and the next four come from the
+                model's files unless they are given.
+            seed: The same seed gives the same reply.
+            stop: Texts that end the reply, and are left out of it.
+            ignore_eos: Go on past the model's end tokens.
+            schema: A JSON schema, which the reply then follows.
+        """
+        tokens, is_chat = self._prompts.tokens(prompt)
+        if not (room := self.context_length - len(tokens)):
+            raise InputError(f"the prompt fills the model's context of {len(tokens):,} tokens")
+        cuts = {"top_p": top_p, "top_k": top_k, "min_p": min_p}
+        given: dict[str, Any] = cuts | {
+            "temperature": temperature,
+            "repetition_penalty": repetition_penalty,
+        }
+        given = {name: value for name, value in given.items() if value is not None}
+        usual = self._description.sampling
+        if given.keys() & cuts.keys() and not usual.temperature:
+            usual = replace(usual, temperature=1)  # Or they would have no effect.
+        if "" in (stops := names_in(stop, "stop")):
+            raise InputError("a stop string cannot be empty")
+        if schema is not None and ignore_eos:
+            raise InputError("ignore_eos does not go with a schema, which ends the reply")
+        reply = Reply(
+            self._description,
+            tokens,
+            is_chat,
+            replace(usual, **given),
+            None if seed is None else whole("seed", seed, 0),
+            room if max_tokens is None else min(whole("max_tokens", max_tokens), room),
+            stops,
+            bool(ignore_eos),
+            None if schema is None else self._schema(schema),
+        )
+        return self._scheduler.run(tokens, reply)
+
+    def logits(self, tokens: Any) -> Array:
+        """float32 [tokens, vocabulary]: for each token of a prompt, the logits of the next."""
+        prompt = self.tokenize(tokens)
+        with reporting_memory():
+            return np.concatenate(
+                [*self._scheduler.run(prompt, lambda x: (x, None), wants_all=True)]
+            )
+
+    def close(self) -> None:
+        self._model.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return copyreg.__newobj__, (type(self),), self._arguments  # type: ignore[attr-defined]
+
+    def __setstate__(self, arguments: dict[str, Any]) -> None:
+        type(self).__init__(self, **arguments)
+
+    def _schema(self, schema: Mapping[str, Any]) -> Any:
+        from plait.tasks.generation.schema import Schema
+
+        return Schema(self._guided_tokenizer, schema)
+
+    @cached_property
+    def _guided_tokenizer(self) -> Any:
+        from plait.tasks.generation.schema import guided_tokenizer
+
+        return guided_tokenizer(self._description)
