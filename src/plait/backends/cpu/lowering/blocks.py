@@ -20,12 +20,12 @@ from plait.ops.blocks import BlockGather, BlockMatMul, WideningMatMul
 from plait.ops.encodings import BYTE, Encoding
 
 
-def _refusal(node: Node) -> str | None:
+def unfit_weights(node: Node) -> str | None:
     is_constant = all(segment.data is not None for segment in node.inputs[1:])
     return float32_only(node) if is_constant else "its weights are not constant"
 
 
-@lowers(BlockMatMul, refusal=_refusal, takes_epilogue=True, packs_from=1)
+@lowers(BlockMatMul, refusal=unfit_weights, takes_epilogue=True, packs_from=1)
 def matmul(site: Site, op: BlockMatMul, x: Tensor, *segments: Value) -> Tensor:
     s, encoding = site.s, op.encoding
     *outer, columns = site.value.shape
@@ -37,7 +37,7 @@ def matmul(site: Site, op: BlockMatMul, x: Tensor, *segments: Value) -> Tensor:
         block_gemm.block_gemm,
         out,
         _rounded(site, encoding, s.reshaped(x, (rows, x.shape[-1]))),
-        _panels(s, encoding, segments),
+        packed_panels(s, encoding, segments),
         *(s.reshaped(operand, (rows, columns)) for operand in result.operands),
         pointwise_from=3,
         formula=result.formula,
@@ -49,9 +49,9 @@ def matmul(site: Site, op: BlockMatMul, x: Tensor, *segments: Value) -> Tensor:
     return result.out
 
 
-@lowers(BlockGather, refusal=_refusal, packs_from=1)
+@lowers(BlockGather, refusal=unfit_weights, packs_from=1)
 def gather(site: Site, op: BlockGather, indices: Tensor, *segments: Value) -> Tensor:
-    out, grouped = site.new(), _panels(site.s, op.encoding, segments)
+    out, grouped = site.new(), packed_panels(site.s, op.encoding, segments)
     groups, vectors, *rest = grouped.shape
     panels = site.s.reshaped(grouped, (groups * vectors, *rest))
     rows = segments[0].shape[0]
@@ -59,7 +59,7 @@ def gather(site: Site, op: BlockGather, indices: Tensor, *segments: Value) -> Te
     return out
 
 
-@lowers(WideningMatMul, refusal=_refusal, takes_epilogue=True, packs_from=1)
+@lowers(WideningMatMul, refusal=unfit_weights, takes_epilogue=True, packs_from=1)
 def widening_matmul(site: Site, op: WideningMatMul, x: Tensor, bits: Value) -> Tensor:
     assert bits.data is not None
     s, result = site.s, site.result()
@@ -82,7 +82,7 @@ def _rounded(site: Site, encoding: Encoding, x: Tensor) -> Tensor:
     return s.packed[key]
 
 
-def _panels(s: Schedule, encoding: Encoding, segments: Sequence[Value]) -> Tensor:
+def packed_panels(s: Schedule, encoding: Encoding, segments: Sequence[Value]) -> Tensor:
     """[groups, vectors, superblocks, bytes]"""
     if (key := (encoding, *segments)) in s.packed:
         return s.packed[key]
