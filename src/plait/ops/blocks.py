@@ -13,16 +13,20 @@ from operator import or_
 
 import numpy as np
 
-from plait.ir import F32, I32, DType, Value
+from plait.ir import F32, I32, DType, Value, describe, dims
 from plait.ops.builder import Builder
 from plait.ops.composites import Composite
 from plait.ops.conversion import BitCast, widened
 from plait.ops.elementwise import Abs, Round, Shift
 from plait.ops.encodings import HALF, WORD, Bits, Encoding, Field
+from plait.ops.evaluator import builder_for
 from plait.ops.indexing import Gather
 from plait.ops.reduce import ReduceMax
+from plait.support.limits import require_memory
 
 LARGEST_ACTIVATION = 127
+# In weights. Each step of their decoding makes an array of so many.
+_DECODED_AT_ONCE = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -32,14 +36,24 @@ class BlockMatMul(Composite):
     encoding: Encoding
 
     def decompose(self, b: Builder, x: Value, *segments: Value) -> Value:
-        weights, block = dequantised(b, self.encoding, segments), self.encoding.layout.block
-        depth = weights.shape[1]
+        weights, block = _matrix(b, self.encoding, segments), self.encoding.layout.block
+        depth = weights.shape[0]
         b.need.equal(x.shape[-1], depth, "the inner sizes of a product differ: {} and {}")
         blocks = b.reshape(x, (*x.shape[:-1], depth // block, block))
         peak = b.apply(ReduceMax((x.rank,)), b.apply(Abs(), blocks))
         levels = b.apply(Round(), blocks * b.where(peak > 0, LARGEST_ACTIVATION / peak, 0))
         rounded = b.reshape(levels * (peak / LARGEST_ACTIVATION), (*x.shape[:-1], depth))
-        return rounded @ b.transpose_matrices(weights)
+        return rounded @ weights
+
+
+@dataclass(frozen=True)
+class DequantisingMatMul(Composite):
+    """x @ weights.T for x of [..., depth], which stays float32."""
+
+    encoding: Encoding
+
+    def decompose(self, b: Builder, x: Value, *segments: Value) -> Value:
+        return x @ _matrix(b, self.encoding, segments)
 
 
 @dataclass(frozen=True)
@@ -52,6 +66,22 @@ class BlockGather(Composite):
     def decompose(self, b: Builder, indices: Value, *segments: Value) -> Value:
         b.need.that(indices.rank == 1, f"expected a vector of indices, found {indices.type}")
         return dequantised(b, self.encoding, [b.apply(Gather(0), x, indices) for x in segments])
+
+
+def _matrix(b: Builder, encoding: Encoding, segments: Sequence[Value]) -> Value:
+    """[depth, rows]. Constants are decoded now, since no pass folds a result that outgrows them."""
+    arrays = [segment.data for segment in segments if segment.data is not None]
+    if len(arrays) < len(segments):
+        return b.transpose_matrices(dequantised(b, encoding, segments))
+    rows, depth = dims.known([segments[0].shape[0], segments[0].shape[1] * encoding.superblock])
+    require_memory(rows * depth * F32.itemsize, f"{describe(b.sources)}: its weights as floats")
+    matrix, step = np.empty((depth, rows), F32), _DECODED_AT_ONCE // max(depth, 1) + 1
+    for top in range(0, rows, step):
+        work = builder_for(b, *segments)
+        with work.active():
+            parts = [work.constant(array[top : top + step]) for array in arrays]
+            matrix.T[top : top + step] = dequantised(work, encoding, parts).data
+    return b.constant(matrix)
 
 
 def dequantised(b: Builder, encoding: Encoding, segments: Sequence[Value]) -> Value:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from plait import ops
 from plait.ir import Node, Shape, Value, dims
-from plait.ops.blocks import BlockMatMul, WideningMatMul
+from plait.ops.blocks import BlockMatMul, DequantisingMatMul, WideningMatMul
 from plait.ops.control import FOREVER, Loop
 from plait.ops.integer import IntegerConv, IntegerMatMul
 from plait.ops.kv_cache import PAGE, PagedAttention
@@ -31,7 +31,7 @@ def flops(node: Node) -> Shape:
             return 2, filters.shape[0] // groups, *filters.shape[2:], *x.shape
         case ops.Attention(), (q, keys, values, *_):
             return 2, q.shape[-1] + values.shape[-1], keys.shape[-2], *node.output.shape[:-1]
-        case BlockMatMul() | WideningMatMul(), (x, *_):
+        case BlockMatMul() | DequantisingMatMul() | WideningMatMul(), (x, *_):
             return 2, x.shape[-1], *node.output.shape
         case PagedAttention(), (q, _, tables, *_):
             return 4, PAGE, tables.shape[1], *q.shape

@@ -9,7 +9,7 @@ weights shares a scale and a minimum:
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import NamedTuple
 
@@ -161,13 +161,20 @@ def ggml_encodings() -> dict[str, Encoding]:
 
 
 @cache
-def nbits_encoding(bits: int, block: int, has_zero_points: bool) -> Encoding:
-    """ONNX Runtime's: a scale, the levels in order, and optionally a zero point in a byte."""
-    segments = Segment(F32), Segment(WORD, block * bits // 32)
+def nbits_encoding(
+    bits: int, block: int, has_zero_points: bool, scale: DType = F32, point: DType = BYTE
+) -> Encoding:
+    """ONNX Runtime's: a scale, the levels in order, and optionally a zero point.
+
+    A `point` of float32 is held times minus the scale, which makes it a minimum.
+    """
+    segments = Segment(scale), Segment(WORD, block * bits // 32)
     levels = _field(block, lambda i: [Bits(1, bits * i, bits)])
-    name = f"{bits} bits in blocks of {block}"
+    name = f"{bits} bits in blocks of {block}, with float{8 * scale.itemsize} scales"
     if not has_zero_points:
         return Encoding(name, Layout(segments, levels, block, zero=1 << bits - 1))
+    layout = Layout((*segments, Segment(point)), levels, block, minimum=2)
+    if point == F32:
+        return Encoding(f"{name} and minimums", layout)
     points = _field(1, lambda _: [Bits(2, 0, 8)])
-    layout = Layout((*segments, Segment(BYTE)), levels, block, minimum=0, minimum_steps=points)
-    return Encoding(f"{name}, with zero points", layout)
+    return Encoding(f"{name} and zero points", replace(layout, minimum=0, minimum_steps=points))

@@ -62,11 +62,11 @@ def test_a_decoder_is_one_graph_whose_keys_are_not_repeated():
 
 
 @pytest.mark.parametrize("weights", ["W", "Reshape(W, [512, 32, 16])"])
-def test_large_weights_are_dequantised_at_load(weights):
+def test_large_weights_stay_packed(weights):
     text = f"y = microsoft.MatMulNBits(x, {weights}, S, Z, K=1024, N=512, block_size=32)"
     tensors = {"W": octets(512, 512), "S": noise(512, 32), "Z": octets(512, 16)}
     graph = optimise(import_model(model(text, x="float32[n, 1024]", **tensors)).graph)
-    assert [node.op.name for node in graph.nodes] == ["MatMul"]
+    assert [node.op.name for node in graph.nodes] == ["DequantisingMatMul"]
 
 
 def test_packed_inputs_of_multi_head_attention():

@@ -6,10 +6,10 @@ interleaved element by element, so packing is a transposition and takes no more 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache, reduce
 from itertools import accumulate, pairwise
-from operator import or_
+from operator import add, or_
 
 import numpy as np
 
@@ -21,6 +21,8 @@ from plait.ops.encodings import HALF, Bits, Encoding, Field
 _EACH_BYTE = 0x01010101
 # Times four adjacent bits, this puts a copy of each at the bottom of its own byte.
 _SPREAD = 0x00204081
+# So many levels of 2, 4 or 8 bits fill whole words.
+_RUN = 16
 
 
 @cache
@@ -63,6 +65,10 @@ class Superblock:
         levels = reduce(or_, map(self._in_bytes, zip(*four, strict=True), below))
         return levels ^ _int32(_EACH_BYTE << field.width - 1) if field.is_signed else levels
 
+    def level(self, number: int, words_on: Index = 0) -> Expr:
+        """As a float, with its sign if it has one. It may be read some words further on."""
+        return self._step(self._layout.levels, number, words_on)
+
     def scale(self, block: int) -> Expr:
         scale, steps = self._float(self._layout.scale), self._layout.scale_steps
         return scale * self._step(steps, block) if steps else scale
@@ -82,22 +88,22 @@ class Superblock:
         assert gaps == {8} and shift < 8
         return (word >> shift - up if shift >= up else word << up - shift) & mask
 
-    def _step(self, field: Field, number: int) -> Expr:
+    def _step(self, field: Field, number: int, words_on: Index = 0) -> Expr:
         pieces = field.numbers[number]
         if field.is_signed:
             (bits,) = pieces
-            word, shift = self._holding(bits)
+            word, shift = self._holding(bits, words_on)
             return ((word << 32 - shift - bits.width) >> 32 - bits.width).astype(F32)
         whole = []
         for bits, up in zip(pieces, accumulate((x.width for x in pieces), initial=0), strict=False):
-            word, shift = self._holding(bits)
+            word, shift = self._holding(bits, words_on)
             whole.append(((word >> shift) & (1 << bits.width) - 1) << up)
         return reduce(or_, whole).astype(F32)
 
-    def _holding(self, bits: Bits) -> tuple[Expr, int]:
+    def _holding(self, bits: Bits, words_on: Index = 0) -> tuple[Expr, int]:
         """The element that holds them as an int32, and where in it they start."""
         number, shift = divmod(bits.start, 8 * self._views[bits.segment].dtype.itemsize)
-        return self._element(bits.segment, number).astype(I32), shift
+        return self._element(bits.segment, number, words_on).astype(I32), shift
 
     def _float(self, segment: int) -> Expr:
         if segment not in self._floats:
@@ -106,9 +112,40 @@ class Superblock:
             self._floats[segment] = widen(self._k, stored, np.dtype("f2")) if is_half else stored
         return self._floats[segment]
 
-    def _element(self, segment: int, number: int) -> Expr:
-        view, start = self._views[segment], number * self._k.lanes
+    def _element(self, segment: int, number: int, further: Index = 0) -> Expr:
+        view, start = self._views[segment].offset(further * self._k.lanes), number * self._k.lanes
         return view.vector(start) if self._lane is None else view[self._lane + start]
+
+
+def float_weights(
+    k: Kernel, encoding: Encoding, panels: Sequence[Superblock]
+) -> Iterator[tuple[Index, int, list[Expr]]]:
+    """Each weight of some panels in turn, after its place: the start of a run, and where in that.
+
+    Levels that lie in order are taken in a loop, so that the code does not grow with the block.
+    """
+    layout = encoding.layout
+    run = _RUN if _lie_in_order(layout.levels) else layout.block
+    for block, first in enumerate(range(0, encoding.superblock, layout.block)):
+        lines: list[tuple[Superblock, Expr, Expr | int]] = []
+        for panel in panels:
+            scale, minimum = panel.scale(block), panel.minimum(block)
+            terms = [scale * -layout.zero] if layout.zero else []
+            terms += [] if minimum is None else [minimum]
+            lines.append((panel, scale, reduce(add, terms) if terms else 0))
+        for number in k.range(layout.block // run):
+            words_on = number * (run * layout.levels.width // 32)
+            for i in range(run):
+                weights = [
+                    k.fma(panel.level(first + i, words_on), scale, offset)
+                    for panel, scale, offset in lines
+                ]
+                yield number * run + first, i, weights
+
+
+def _lie_in_order(levels: Field) -> bool:
+    segment, width = levels.numbers[0][0].segment, levels.width
+    return all(bits == (Bits(segment, i * width, width),) for i, bits in enumerate(levels.numbers))
 
 
 def _int32(bits: int) -> int:
