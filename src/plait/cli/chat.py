@@ -5,37 +5,28 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterator
 from contextlib import closing
-from typing import Annotated, Any
-
-from typer import Option
+from typing import Any
 
 from plait.cli import flags
 from plait.cli.messages import say
 from plait.support.errors import InputError
 from plait.support.options import Options
 from plait.support.text_tables import printable_lines
-from plait.tasks import Generator
-
-_OPTIONS = "backends", "strict", "placement", "pin", "executor", "precision", "threads"
+from plait.tasks.generation.opening import open_generator
 
 
 def chat(
     options: Options,
     model: flags.Source,
-    system: Annotated[str | None, Option(metavar="TEXT", help="The system message.")] = None,
-    max_tokens: Annotated[int | None, Option(metavar="N", help="Of each reply.", min=1)] = None,
-    temperature: Annotated[
-        float | None, Option(metavar="T", help="0 is greedy. By default, the model's own.", min=0)
-    ] = None,
-    seed: Annotated[
-        int | None, Option(metavar="N", help="Makes replies repeatable.", min=0)
-    ] = None,
+    system: flags.System = None,
+    max_tokens: flags.MaxTokens = None,
+    temperature: flags.Temperature = None,
+    seed: flags.Seed = None,
 ) -> None:
     """Talk to a language model. Each line is a message, and Ctrl-C ends a reply."""
-    chosen = {name: getattr(options, name) for name in _OPTIONS}
     choices = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed}
     messages = [] if system is None else [{"role": "system", "content": system}]
-    with Generator(model, **chosen, cache_dir=options.cache_dir or False) as generator:
+    with open_generator(model, options) as generator:
         for line in _lines():
             asked = [*messages, {"role": "user", "content": line}]
             try:

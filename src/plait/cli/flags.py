@@ -65,6 +65,12 @@ Inputs = Annotated[
     Path | None, Option(metavar="FILE", help="Real inputs (.npy, .npz), not generated ones.")
 ]
 Json = Annotated[bool, Option("--json", help="Print the report as JSON.")]
+System = Annotated[str | None, Option(metavar="TEXT", help="The system message.")]
+MaxTokens = Annotated[int | None, Option(metavar="N", help="The most tokens of a reply.", min=1)]
+Temperature = Annotated[
+    float | None, Option(metavar="T", help="0 is greedy. By default, the model's own.", min=0)
+]
+Seed = Annotated[int | None, Option(metavar="N", help="Makes replies repeatable.", min=0)]
 
 
 class Command(TyperCommand):

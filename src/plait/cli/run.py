@@ -22,6 +22,7 @@ from plait.tasks.batch_job.readers import Reader
 from plait.tasks.batch_job.request import Request
 from plait.tasks.batch_job.stream import run_here, run_on_ray
 from plait.tasks.batch_job.task_choice import asked_task
+from plait.tasks.generation.choices import Choices
 from plait.tasks.images.preprocessing import Resample
 from plait.tasks.postprocessing.entities import Aggregation
 from plait.tasks.postprocessing.pooling import Pool
@@ -34,7 +35,8 @@ _RAY_ADDRESS = re.compile(r"auto|local|ray://.+|[^-/][^/]*:\d+")
 _PURPOSES = (
     ("text and images", (*TEXTS, Kind.IMAGES), ("skip_errors", "ray", "task classify")),
     ("text", TEXTS, ("max_length", "tokenizer", "prompt", "prompt_name", "aggregation")),
-    ("text", TEXTS, ("task embed", "task rerank", "task tag")),
+    ("text", TEXTS, ("task embed", "task rerank", "task tag", "task generate")),
+    ("text", TEXTS, tuple(vars(Choices()))),
     ("text files", (Kind.LINES, Kind.CSV, Kind.JSON_LINES), ("encoding",)),
     ("tables, with --column", TABLES, ("keep",)),
     ("tables", TABLES, ("column",)),
@@ -119,6 +121,18 @@ def run(
     ] = None,
     prompt: Annotated[str | None, _valued("TEXT", "Put this before each text.")] = None,
     prompt_name: Annotated[str | None, _valued("NAME", "Use this prompt of the model's.")] = None,
+    system: flags.System = None,
+    raw: Annotated[
+        bool, Option("--raw", help="Continue each text, without the chat template.")
+    ] = False,
+    max_tokens: flags.MaxTokens = None,
+    temperature: flags.Temperature = None,
+    seed: flags.Seed = None,
+    stop: Annotated[list[str] | None, _valued("TEXT", "End a reply at this. Repeatable.")] = None,
+    schema: Annotated[Path | None, _valued("FILE", "A JSON schema that replies follow.")] = None,
+    concurrency: Annotated[
+        int | None, _valued("N", "The most replies that grow at once.", min=1)
+    ] = None,
     preprocessor: Annotated[
         Path | None, _valued("FILE", "Another preprocessor_config.json.")
     ] = None,
@@ -160,12 +174,22 @@ def run(
         labels=labels,
         scores=scores,
         aggregation=aggregation,
+        generation=Choices(
+            max_tokens=max_tokens,
+            temperature=temperature,
+            seed=seed,
+            stop=tuple(stop) if stop else None,
+            schema=schema,
+            system=system,
+            raw=raw or None,
+            concurrency=concurrency,
+        ),
     )
     reader = Reader(
         tuple(column or ()), encoding or "utf-8", _delimiter(delimiter), quoting, sheet, header_line
     )
     asked_task(recipe, options)
-    used = vars(recipe) | recipe.image_overrides | vars(reader)
+    used = vars(recipe) | recipe.image_overrides | vars(recipe.generation) | vars(reader)
     used |= {"column": column or None, "keep": keep or None, "encoding": encoding}
     used |= {"skip_errors": skip_errors or None, "ray": ray, f"task {task}": task}
 

@@ -8,8 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from plait.frontends.architectures.config import Head, label_count
+from plait.frontends.architectures.families import is_decoder
+from plait.frontends.common.detection import is_gguf
 from plait.frontends.weights.safetensors import is_safetensors
 from plait.loading.model_files import ModelFiles, find_config
+from plait.tasks.generation.choices import Choices
 from plait.tasks.postprocessing.embedding_head import lists_pooling, transformer_places
 from plait.tasks.postprocessing.entities import Aggregation
 from plait.tasks.postprocessing.pooling import Pool
@@ -21,6 +24,7 @@ class Task(StrEnum):
     RERANK = "rerank"
     CLASSIFY = "classify"
     TAG = "tag"
+    GENERATE = "generate"
     NONE = "none"  # The model's own outputs.
 
 
@@ -39,6 +43,23 @@ class Recipe:
     labels: Path | None = None
     scores: Scores | None = None
     aggregation: Aggregation | None = None
+    generation: Choices = field(default_factory=Choices)
+
+
+def is_language_model(files: ModelFiles) -> bool:
+    """Whether its files say that it is for generating. A decoder may embed or classify instead."""
+    if is_gguf(files.path):
+        return True
+    if not is_safetensors(files.path):
+        is_onnx = files.path.suffix.lower() == ".onnx"
+        return is_onnx and files.side_file("genai_config.json") is not None
+    config = find_config([files], "config.json")
+    if not is_decoder(config) or lists_pooling(files):
+        return False
+    # Imported here, because it brings in the ops, which are slow to load.
+    from plait.frontends.architectures.decoders.from_config import FAMILIES
+
+    return str(config.get("model_type")) in FAMILIES
 
 
 def stated_task(files: ModelFiles, texts: int) -> Task:

@@ -48,6 +48,10 @@ class Row:
         return replace(self, error=f"{self.place} {problem}")
 
 
+class ChatRow(Row):
+    """Its cell held a list of messages, and its `text` is their JSON."""
+
+
 def has_surrogate(text: str) -> bool:
     """Python's texts can hold half of a pair, which no encoding and no tokenizer takes."""
     return not text.isascii() and bool(re.search("[\ud800-\udfff]", text))

@@ -20,6 +20,7 @@ from plait.runtime.interface import input_specs, output_specs
 from plait.support.errors import InputError
 from plait.support.limits import require_memory
 from plait.support.text_tables import printable
+from plait.tools.decoder_inputs import is_decoder_step, step_feeds
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -35,6 +36,8 @@ def feeds_for(
         raise InputError("`inputs=` fixes the shapes, so it cannot be used with `shape=`")
     if inputs:
         return npy_files.as_feeds(npy_files.read_arrays(inputs), input_specs(module))
+    if is_decoder_step(specs := input_specs(module)):
+        return step_feeds(specs, parse_shapes(shapes or ()))
     return generate_feeds(module, parse_shapes(shapes or ()))
 
 

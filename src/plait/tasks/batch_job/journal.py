@@ -58,6 +58,11 @@ class Journal:
         """Whether its rows were saved by a release in which `plait run` picked no task."""
         return not self.is_empty and TASK not in self._recorded()[1]
 
+    @property
+    def task(self) -> str | None:
+        """That of its rows, as their settings name it."""
+        return None if self.is_empty else self._recorded()[1].get(TASK)
+
     def start(self, settings: Settings) -> None:
         self.clear()
         self._describe(settings)

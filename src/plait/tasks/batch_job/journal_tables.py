@@ -24,6 +24,7 @@ class JournalTables:
     kept: KeptColumns
     example: dict[str, Array]
     by_token: Collection[str]  # The outputs that have lost their padding.
+    texts: Collection[str]  # The outputs whose bytes are UTF-8.
     has_paths: bool
     has_pairs: bool
     has_errors: bool
@@ -57,6 +58,10 @@ class JournalTables:
             name: Ragged([found.get(name, stand_in) for _, found in results])
             for name, stand_in in stand_ins.items()
         }
+        for name in self.texts:
+            outputs[name] = [
+                found[name].tobytes().decode() if found else None for _, found in results
+            ]
         failed = np.array([row.error is not None for row in rows])
         varying = {*self.by_token, *(name for name, x in stand_ins.items() if x.dtype.names)}
         identifiers = self._identifiers(rows)

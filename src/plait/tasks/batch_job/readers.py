@@ -27,7 +27,7 @@ from plait.tasks.batch_job.kept import KeptColumns, means_all
 from plait.tasks.batch_job.text_guard import is_plaits_header, unguarded
 from plait.tasks.batch_job.workbook import open_workbook, shown
 from plait.tasks.reporting import counted, logger
-from plait.tasks.rows import LONGEST_TEXT, TOO_LONG, Row, has_surrogate
+from plait.tasks.rows import LONGEST_TEXT, TOO_LONG, ChatRow, Row, has_surrogate
 
 _NAME_ENCODING = "name its encoding, such as `encoding=cp1252` or `encoding=utf-16`"
 # Bytes that did not decode, and NUL: UTF-16 without a byte-order mark is often valid UTF-8.
@@ -252,6 +252,8 @@ class Reader:
     def _with_cells(self, row: Row, cells: Sequence[object]) -> Row:
         texts: list[str] = []
         for column, cell in zip(self.columns, cells, strict=True):
+            if len(cells) == 1 and (spelt := _spelt_messages(cell)):
+                row, cell = ChatRow(**vars(row)), spelt
             if cell is not None and not isinstance(cell, str):
                 return row.failed(f"has {cell!s:.40} in column {column!r}, which is not text")
             cell = cell or ""
@@ -274,6 +276,15 @@ def _json_object(line: str) -> dict[str, Any] | str:
     except (ValueError, RecursionError) as error:
         return f"is not one JSON object: {getattr(error, 'msg', error)}"
     return record if isinstance(record, dict) else "is not one JSON object"
+
+
+def _spelt_messages(cell: object) -> str | None:
+    """The JSON of a list of chat messages, or None for any other cell."""
+    if not isinstance(cell, list) or not cell or _depth(cell) > _DEEPEST:
+        return None
+    if not all(isinstance(each, dict) and "role" in each for each in cell):
+        return None
+    return json.dumps(cell, ensure_ascii=False, default=str)
 
 
 def _depth(value: Any) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,7 +15,8 @@ import xxhash
 
 from plait.ir import Array
 from plait.loading import npy_files
-from plait.loading.model_files import LocalModel, ModelFiles, locate
+from plait.loading.model_files import LocalModel, ModelFiles, locate, origin_of
+from plait.loading.model_source import ModelSource
 from plait.model import Model
 from plait.support.errors import InputError, reporting_memory
 from plait.support.options import Options
@@ -25,18 +27,33 @@ from plait.tasks.batch_job.journal_tables import JournalTables
 from plait.tasks.batch_job.kept import KeptColumns
 from plait.tasks.batch_job.migration import version_1_settings
 from plait.tasks.batch_job.readers import Reader
-from plait.tasks.batch_job.stream import Job, Runner, Tally, stream
+from plait.tasks.batch_job.stream import Runner, Tally, run_here, stream
 from plait.tasks.batch_job.table import Spool
-from plait.tasks.batch_job.task_choice import check_choices, load_for_task
+from plait.tasks.batch_job.task_choice import asked_task, check_choices, generates, load_for_task
 from plait.tasks.batch_job.tensor_job import TensorJob
+from plait.tasks.generation.opening import open_generator
+from plait.tasks.images.image_job import ImageJob
 from plait.tasks.postprocessing.entities import Aggregation
 from plait.tasks.postprocessing.pooling import Pool
 from plait.tasks.postprocessing.top_k import Ranking, Scores
 from plait.tasks.recipe import Recipe, Task
 from plait.tasks.reporting import Reporter, counted, logger
-from plait.tasks.rows import Row
+from plait.tasks.rows import ChatRow, Row
 from plait.tasks.task_model import TaskModel
 from plait.tasks.text.text_job import TextJob
+
+Job = TextJob | ImageJob
+
+
+@dataclass(frozen=True)
+class _Done:
+    """What the output needs to know of the job whose results are in the journal."""
+
+    tally: Tally
+    example: dict[str, Array]  # Should every cell be empty, the columns still need their types.
+    by_token: Collection[str] = ()
+    texts: Collection[str] = ()
+    limit: int | None = None  # At which texts were cut.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,37 +101,81 @@ class Request:
 
     def _row_by_row(self, destination: Destination, kept: KeptColumns) -> int:
         paths, has_images = self.inputs.paths, self.inputs.kind is Kind.IMAGES
-        rows = map(Row, paths) if has_images else self.reader.rows(self.inputs, kept)
-        first, journal = next(rows), destination.journal
-        total = len(paths) if has_images else None
+        rest = map(Row, paths) if has_images else self.reader.rows(self.inputs, kept)
+        first, journal, recipe = next(rest), destination.journal, self.recipe
+        rows = chain([first], rest)
         texts = 0 if has_images else len(self.reader.columns) or 1
-        keeps_outputs = destination.resume and journal.predates_tasks
-        loaded = load_for_task(self.model, self.options, self.recipe, texts, keeps_outputs)
-        with loaded.model as model:
-            job = self._job(loaded, texts)
-            self._begin(destination, self._settings(loaded) | job.settings(), job, loaded.files)
-            # Should every cell be empty, the columns still need their types.
-            example = _example(job, model) if first.is_empty else {}
-            run, every = partial(self.runner, job.step, model), chain([first], rows)
-            tally = stream(job, run, every, total, destination, self.skip_errors, self.reporter)
+        resumes = destination.resume and not journal.is_empty
+        # A run that was saved before the command picked tasks keeps the model's own outputs.
+        keeps_outputs = resumes and journal.predates_tasks and not recipe.task
+        asked = Task.NONE if keeps_outputs else asked_task(recipe, self.options)
+        files = locate(self.model, prefers_weights=asked is not Task.NONE)
+        if generates(files, recipe, asked, texts, resumes and journal.task != Task.GENERATE):
+            done = self._generate(files, rows, destination)
+        else:
+            loaded = load_for_task(self.model, files, self.options, recipe, asked, texts)
+            done = self._compute(loaded, texts, rows, first.is_empty, destination)
+        tally = done.tally
         good = (outputs for part in journal for row, outputs in part if not row.error)
-        if not (example := next(good, {} if tally.failed else example)):
+        if not (example := next(good, {} if tally.failed else done.example)):
             journal.clear()
             raise InputError(f"every row is bad; the first: {(tally.first_failed or first).error}")
-        is_by_token = isinstance(job, TextJob) and job.is_by_token
         tables = JournalTables(
             journal=journal,
             kept=kept,
             example=example,
-            by_token=[n for n, t in job.step.treatments.items() if is_by_token and t.token_axes],
+            by_token=done.by_token,
+            texts=done.texts,
             has_paths=has_images or len(paths) > 1,
             has_pairs=texts == 2,
             has_errors=self.skip_errors or tally.failed > 0,
         )
         _report_kept(tables, destination)
         destination.write(tables)
-        self._report(tally, job)
+        self._report(tally, done.limit)
         return tally.rows
+
+    def _compute(
+        self,
+        loaded: TaskModel,
+        texts: int,
+        rows: Iterable[Row],
+        needs_example: bool,
+        destination: Destination,
+    ) -> _Done:
+        total = None if texts else len(self.inputs.paths)
+        with loaded.model as model:
+            job = self._job(loaded, texts)
+            self._begin(destination, self._settings(loaded) | job.settings(), job, loaded.files)
+            example = _example(job, model) if needs_example else {}
+            run, unit = partial(self.runner, job.step, model), job.step.unit
+            rows = map(_without_messages, rows)
+            tally = stream(
+                job, run, rows, total, unit, destination, self.skip_errors, self.reporter
+            )
+        if not isinstance(job, TextJob):
+            return _Done(tally, example)
+        by_token = [n for n, t in job.step.treatments.items() if job.is_by_token and t.token_axes]
+        return _Done(tally, example, by_token=by_token, limit=job.limit)
+
+    def _generate(self, files: ModelFiles, rows: Iterable[Row], destination: Destination) -> _Done:
+        # Imported here, because it brings in the ops, which are slow to load.
+        from plait.tasks.generation import generation_job as replies
+
+        if self.runner is not run_here:
+            raise InputError("`ray=` does not apply to generating text")
+        with open_generator(self.model, self.options) as generator:
+            job = replies.GenerationJob(generator, self.recipe.generation, self.recipe.prompt)
+            shared = self._shared_settings(origin_of(files, self.options), Task.GENERATE)
+            settings = shared | job.settings()
+            destination.begin(settings, lambda: settings)
+            if not (job.is_chat or self.recipe.generation.raw):
+                logger.info("The model has no chat template, so it continues each text.")
+            tally = stream(
+                job, job.run, rows, None, "row", destination, self.skip_errors, self.reporter
+            )
+        example = replies.reply_outputs("", "")
+        return _Done(tally, example, texts=list(example))
 
     def _begin(
         self, destination: Destination, settings: dict[str, Any], job: Job, files: ModelFiles
@@ -138,15 +199,14 @@ class Request:
             logger.info(f"Using no prompt. The model has {names}: choose one with `prompt_name=`.")
         return job
 
-    def _settings(self, loaded: TaskModel) -> dict[str, Any]:
-        """What the results depend on. Backends and threads change only their rounding."""
-        columns, recipe, ranking = self.reader.columns, loaded.recipe, _ranking(loaded)
-        labels = getattr(loaded.readout, "labels", None)
+    def _shared_settings(self, origin: ModelSource, task: Task | None) -> dict[str, Any]:
+        """What any task's results depend on. Backends and threads change only their rounding."""
+        columns = self.reader.columns
         return {
             INPUT: self.inputs.fingerprint(),
-            "the model": loaded.origin.identity.digest,
+            "the model": origin.identity.digest,
             # `--top` tells classifying from no task.
-            TASK: None if recipe.task in (Task.NONE, Task.CLASSIFY) else recipe.task,
+            TASK: None if task in (Task.NONE, Task.CLASSIFY) else task,
             "--signature": self.options.signature,
             "--precision": None if self.options.precision == "f32" else self.options.precision,
             "--column": columns[0] if len(columns) == 1 else columns,
@@ -154,6 +214,12 @@ class Request:
             "--delimiter": self.reader.delimiter,
             "--sheet": self.reader.sheet,
             "--header-line": self.reader.header_line,
+        }
+
+    def _settings(self, loaded: TaskModel) -> dict[str, Any]:
+        recipe, ranking = loaded.recipe, _ranking(loaded)
+        labels = getattr(loaded.readout, "labels", None)
+        return self._shared_settings(loaded.origin, recipe.task) | {
             "--pool": None if recipe.pool is Pool.NONE else recipe.pool,
             "--normalize": recipe.normalize,
             "--top": ranking and ranking.top,
@@ -163,11 +229,11 @@ class Request:
             "the reranker's activation": getattr(loaded.readout, "activation", None),
         }
 
-    def _report(self, tally: Tally, job: Job) -> None:
-        if (row := tally.first_cut) and isinstance(job, TextJob):
+    def _report(self, tally: Tally, limit: int | None) -> None:
+        if row := tally.first_cut:
             cut = f"{tally.cut:,} of {counted(tally.rows, row.unit)}"
             first = row.place if len(self.inputs.paths) > 1 else f"{row.unit} {row.number}"
-            logger.info(f"Cut {cut} at {job.limit} tokens; the first is {first}.")
+            logger.info(f"Cut {cut} at {limit} tokens; the first is {first}.")
         if row := tally.first_empty:
             share = f"{tally.empty:,} of {counted(tally.rows, 'row')} with an empty cell"
             advice = ". No row has any text: check `column=`" * (tally.empty == tally.rows)
@@ -182,6 +248,12 @@ def _example(job: Job, model: Model) -> dict[str, Array]:
     assert isinstance(job, TextJob)
     (batch,) = job.batches_in_turn([Row("", text="a", text_pair="a")])
     return job.step.run(model, batch)[0][1]
+
+
+def _without_messages(row: Row) -> Row:
+    if not isinstance(row, ChatRow) or row.error:
+        return row
+    return replace(row, text="").failed("has a list of messages, which only `task=generate` takes")
 
 
 def _report_kept(tables: JournalTables, destination: Destination) -> None:

@@ -98,7 +98,8 @@ def _widths(table: Table) -> dict[str, int | None]:
     """How many cells each column's vector is spread over, or None for a column of one cell."""
     widths: dict[str, int | None] = dict.fromkeys(table.columns())
     for name, column in table.outputs.items():
-        assert isinstance(column, np.ndarray | Ragged)
+        if not isinstance(column, np.ndarray | Ragged):
+            continue
         shape = column.rows[0].shape if isinstance(column, Ragged) else column.shape[1:]
         if len(shape) == 1 and shape[0] and name not in table.varying:
             widths[name] = shape[0]
@@ -127,6 +128,8 @@ def _cells(
     """Those of each row."""
     if isinstance(column, list | Cells):
         values = column if isinstance(column, list) else column.plain()
+        if name in table.outputs and any(_is_too_long(guarded(x or "")) for x in values):
+            raise _overflow(name)
         yield from ([speller.value(value)] for value in values)
         return
     for index, row in enumerate(column.rows if isinstance(column, Ragged) else column):
@@ -146,7 +149,11 @@ def _as_json(name: str, array: Array) -> str:
         text = json.dumps(as_json_value(array), ensure_ascii=False)
         if not _is_too_long(text):
             return text
-    raise InputError(
+    raise _overflow(name)
+
+
+def _overflow(name: str) -> InputError:
+    return InputError(
         f"a row of {name!r} takes more than the {CELL_CHARACTERS:,} characters that a "
         f"spreadsheet's cell holds: {KEEP_RESULTS}"
     )

@@ -9,20 +9,22 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, islice
+from typing import Protocol
 
 from plait.model import Model
 from plait.support.errors import InputError
 from plait.tasks.batch_job.destination import Destination, writing
 from plait.tasks.batch_runner import BatchRunner
-from plait.tasks.images.image_job import ImageJob
 from plait.tasks.reporting import Reporter, counted, logger
 from plait.tasks.rows import Example, Result, Row
-from plait.tasks.text.text_job import TextJob
 
-Job = TextJob | ImageJob
 # The results of each batch, in the batches' order.
 Results = Generator[list[Result], None, None]
 Runner = Callable[[BatchRunner, Model, Iterable[list[Example]]], Results]
+
+
+class Job(Protocol):
+    def batches(self, rows: Iterator[Row]) -> Iterable[list[Example]]: ...
 
 
 def run_here(step: BatchRunner, model: Model, batches: Iterable[list[Example]]) -> Results:
@@ -68,6 +70,7 @@ def stream(
     run: Callable[[Iterable[list[Example]]], Results],
     rows: Iterable[Row],
     total: int | None,
+    unit: str,
     destination: Destination,
     skip_errors: bool,
     reporter: Reporter,
@@ -97,8 +100,8 @@ def stream(
             yield results
 
     with (
-        reporter.progress(total and total - done, f"{job.step.unit}s") as advance,
-        closing(iter(job.batches(remaining))) as batches,
+        reporter.progress(total and total - done, f"{unit}s") as advance,
+        closing(_batches(job, remaining)) as batches,
         closing(run(batches)) as computed,
         ThreadPoolExecutor(1) as writer,
     ):
@@ -108,6 +111,11 @@ def stream(
             saving = writer.submit(save, results)
         saving.result()
     return tally
+
+
+def _batches(job: Job, rows: Iterator[Row]) -> Generator[list[Example], None, None]:
+    """Closing it closes the job's own iterator, which may have threads."""
+    yield from job.batches(rows)
 
 
 def _past_saved(destination: Destination, rows: Iterator[Row], tally: Tally) -> Iterator[Row]:

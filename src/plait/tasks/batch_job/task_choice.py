@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from plait.frontends.common.detection import is_gguf
 from plait.frontends.weights.safetensors import is_safetensors
-from plait.loading.model_files import locate
+from plait.loading.model_files import ModelFiles, locate
 from plait.support.errors import InputError
 from plait.support.options import Options
+from plait.tasks.generation.opening import check_options
 from plait.tasks.postprocessing.pooling import Pool
-from plait.tasks.recipe import Recipe, Task, stated_task
+from plait.tasks.recipe import Recipe, Task, is_language_model, stated_task
 from plait.tasks.reporting import logger
 from plait.tasks.task_model import TaskModel
 
@@ -22,6 +24,8 @@ _TASKS = {
     "scores": (Task.CLASSIFY,),
     "labels": (Task.CLASSIFY, Task.TAG),
 }
+# A prompt is never cut, and a language model's tokenizer and template go together.
+_NOT_FOR_GENERATING = "max_length", "tokenizer", "prompt_name"
 
 
 def asked_task(recipe: Recipe, options: Options) -> Task | None:
@@ -32,10 +36,18 @@ def asked_task(recipe: Recipe, options: Options) -> Task | None:
     task = task or (Task.CLASSIFY if recipe.top else Task.TAG if recipe.aggregation else None)
     if task:
         check_choices(recipe, task)
+    if task is Task.GENERATE:
+        check_options(options)
     return task
 
 
 def check_choices(recipe: Recipe, task: Task) -> None:
+    if task is Task.GENERATE:
+        for name in _NOT_FOR_GENERATING:
+            if getattr(recipe, name) is not None:
+                raise InputError(f"`{name}=` does not apply to generating text")
+    elif given := recipe.generation.given():
+        raise InputError(f"`{given[0]}=` is for `task=generate`, but this run's task is {task}")
     if recipe.pool is Pool.NONE and task is Task.EMBED:
         raise InputError("`pool=none` keeps a vector for each token, so it needs `task=none`")
     for name, tasks in _TASKS.items():
@@ -47,12 +59,29 @@ def check_choices(recipe: Recipe, task: Task) -> None:
             raise InputError(f"`{name}=` needs `top=`")
 
 
+def generates(
+    files: ModelFiles, recipe: Recipe, asked: Task | None, texts: int, resumes_another: bool
+) -> bool:
+    """With `resumes_another`, the saved rows are a language model's own outputs, and stay so."""
+    if asked:
+        chosen = asked is Task.GENERATE
+    else:
+        is_free = not resumes_another or bool(recipe.generation.given())
+        chosen = is_gguf(files.path) or (is_free and is_language_model(files))
+    if not chosen and is_gguf(files.path):
+        raise InputError("a GGUF file only generates text, so its task is `task=generate`")
+    if chosen:
+        check_choices(recipe, Task.GENERATE)
+        if texts != 1:
+            found = "a pair of them" if texts else "images"
+            raise InputError(f"a language model takes one text in each row, and not {found}")
+    return chosen
+
+
 def load_for_task(
-    source: str, options: Options, recipe: Recipe, texts: int, keeps_outputs: bool
+    source: str, files: ModelFiles, options: Options, recipe: Recipe, asked: Task | None, texts: int
 ) -> TaskModel:
-    """With `keeps_outputs`, as in a run that was saved without a task, none is picked."""
-    asked = Task.NONE if keeps_outputs and not recipe.task else asked_task(recipe, options)
-    files = locate(source, prefers_weights=asked is not Task.NONE)
+    """For any task but generating. `files` are those of the `source`."""
     task = asked or stated_task(files, texts)
     if not asked and recipe.normalize and task is not Task.EMBED:
         task = Task.NONE

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from plait.frontends import import_model, is_pt2, is_tflite
+from plait.frontends.common.detection import is_gguf
 from plait.frontends.weights.safetensors import is_safetensors
 from plait.loading.model_files import locate
 from plait.support.errors import InputError
@@ -28,8 +29,8 @@ def benchmark(
     path = locate(model).path
     if os.path.exists(path) and path.is_fifo():
         raise InputError("each engine reads the model for itself, so it cannot be a pipe")
-    if is_pt2(path) or is_safetensors(path):
-        kind = "a .pt2 file" if is_pt2(path) else "safetensors"
+    if is_pt2(path) or is_safetensors(path) or is_gguf(path):
+        kind = "a .pt2 file" if is_pt2(path) else "GGUF" if is_gguf(path) else "safetensors"
         raise InputError(f"no other engine here reads {kind}: `plait profile` times Plait alone")
     peers = _peers(path, against)
     module = import_model(path, signature=options.signature)

@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from plait.compiler.pipeline import compile_module
 from plait.frontends import is_pt2, is_tflite, rereadable
+from plait.frontends.common.detection import is_gguf
 from plait.frontends.onnx.importer import import_proto, open_model
 from plait.frontends.weights.safetensors import is_safetensors
 from plait.loading.model_files import locate
@@ -47,10 +48,12 @@ def verify_model(
             "verify cuts a model into smaller ONNX models, so it cannot take a .pt2 file: "
             "export the model with torch.onnx.export"
         )
-    if is_safetensors(content):
+    if is_safetensors(content) or is_gguf(content):
+        kind = "a GGUF file" if is_gguf(content) else "safetensors"
+        results = "the logits of a Generator" if is_gguf(content) else "the outputs of plait.load"
         raise UnsupportedError(
-            "verify cuts a model into smaller ONNX models, so it cannot take safetensors: "
-            'compare the outputs of plait.load with those of backends=["reference"]'
+            f"verify cuts a model into smaller ONNX models, so it cannot take {kind}: "
+            f'compare {results} with those of backends=["reference"]'
         )
     proto, folder = open_model(content)
     module = import_proto(proto, folder)
