@@ -25,6 +25,7 @@ from plait.ops.reduce import ReduceMax
 from plait.support.limits import require_memory
 
 LARGEST_ACTIVATION = 127
+_FLOAT16 = np.dtype(np.float16)
 # In weights. Each step of their decoding makes an array of so many.
 _DECODED_AT_ONCE = 1 << 16
 
@@ -65,7 +66,8 @@ class BlockGather(Composite):
 
     def decompose(self, b: Builder, indices: Value, *segments: Value) -> Value:
         b.need.that(indices.rank == 1, f"expected a vector of indices, found {indices.type}")
-        return dequantised(b, self.encoding, [b.apply(Gather(0), x, indices) for x in segments])
+        rows = [b.apply(Gather(0), _typed(b, segment), indices) for segment in segments]
+        return dequantised(b, self.encoding, rows)
 
 
 def _matrix(b: Builder, encoding: Encoding, segments: Sequence[Value]) -> Value:
@@ -88,13 +90,12 @@ def dequantised(b: Builder, encoding: Encoding, segments: Sequence[Value]) -> Va
     """[rows, depth]"""
     layout, (rows, count, _) = encoding.layout, segments[0].shape
     for value, segment in zip(segments, layout.segments, strict=True):
-        fits = value.dtype == segment.dtype and value.shape == (rows, count, segment.length)
+        dtype = HALF if value.dtype == _FLOAT16 else value.dtype
+        fits = dtype == segment.dtype and value.shape == (rows, count, segment.length)
         b.need.that(fits, f"{value.type} is no segment of {encoding.name}")
 
     def per_block(segment: int, steps: Field | None) -> Value:
-        number = segments[segment]
-        if number.dtype == HALF:
-            number = widened(b, b.apply(BitCast(np.dtype(np.float16)), number))
+        number = widened(b, _typed(b, segments[segment]))
         return b.unsqueeze(number * _numbers(b, steps, segments) if steps else number, 3)
 
     levels = _numbers(b, layout.levels, segments) - layout.zero
@@ -104,6 +105,15 @@ def dequantised(b: Builder, encoding: Encoding, segments: Sequence[Value]) -> Va
         minimum = per_block(layout.minimum, layout.minimum_steps)
         weights = weights - minimum if layout.minimum_steps else weights + minimum
     return b.reshape(weights, (rows, count * encoding.superblock))
+
+
+def _typed(b: Builder, segment: Value) -> Value:
+    """The bits of a float16 as that type. A constant needs no `BitCast`, which delegates lack."""
+    if segment.dtype != HALF:
+        return segment
+    if segment.data is None:
+        return b.apply(BitCast(_FLOAT16), segment)
+    return b.constant(segment.data.view(_FLOAT16))
 
 
 def _numbers(b: Builder, field: Field, segments: Sequence[Value]) -> Value:

@@ -62,6 +62,25 @@ def test_two_bits_under_int8_activations(backend):
     assert_close(loaded(x[:1]), expected[:1])
 
 
+@pytest.mark.parametrize("is_scattered", [False, True])
+def test_the_groups_of_gptq(is_scattered):
+    groups = np.arange(96, dtype=np.int32) // 32
+    if is_scattered:
+        np.random.default_rng(0).shuffle(groups)
+    text = "y = microsoft.MatMulNBits(x, W, S, {}, G, K=96, N=9, block_size=32, accuracy_level=4)"
+    tensors = {"x": "float32[m, 96]", "W": octets(9, 3, 16), "S": noise(9, 3), "Z": octets(9, 2)}
+    plain, shifted = (model(text.format(points), G=groups, **tensors) for points in (None, "Z"))
+    x = noise(3, 96)
+    (expected,) = run_onnxruntime(plain, {"x": x})
+    assert_close(plait.load(plain, strict=True)(x), expected)
+    # ONNX Runtime's CPU kernel ignores packed zero points when there is a g_idx.
+    points = np.stack([tensors["Z"] & 15, tensors["Z"] >> 4], 2).reshape(9, 4)[:, :3]
+    shifts = (8 - points.astype(np.float32)) * tensors["S"]
+    assert_close(plait.load(shifted, strict=True)(x), expected + x @ shifts[:, groups].T)
+    with pytest.raises(plait.UnsupportedError, match="not whole blocks"):
+        plait.load(model(text.format(None), G=groups // 2, **tensors))
+
+
 def tied(level, dtype="float32"):
     text = f"""
         x = microsoft.GatherBlockQuantized(Reshape(W, [512, 64]), i, S, Z, block_size=32)

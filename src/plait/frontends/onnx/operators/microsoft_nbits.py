@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from plait import ops
 from plait.frontends.onnx.operators import nbits_weights
 from plait.frontends.onnx.operators.layers import matmul
@@ -36,15 +38,15 @@ def matmul_nbits(
     bits: int = 4,
     weight_prepacked: int = 0,
 ) -> Value:
-    """2, 4 or 8 bits, without `g_idx` or prepacking. Constant weights stay packed.
+    """2, 4 or 8 bits, without prepacking or an uneven `g_idx`. Constant weights stay packed.
 
-    With `accuracy_level` 4 the input is rounded to int8 by block, unless the zero points are
-    floats.
+    With `accuracy_level` 4 the input is rounded to int8 by block, unless there is a `g_idx` or the
+    zero points are floats.
     """
     if bits not in (2, 4, 8):
         raise NoLowering(f"weights of {bits} bits have no lowering")
-    if group_index or weight_prepacked:
-        raise NoLowering("g_idx and prepacked weights have no lowering")
+    if weight_prepacked:
+        raise NoLowering("prepacked weights have no lowering")
     b.need.that(min(K, N) > 0, f"K and N must be positive, found {K} and {N}")
     check_block_size(b, block_size)
     b.need.kind("f", x.type, scales.type)
@@ -58,6 +60,8 @@ def matmul_nbits(
         check_size(b, "zero_points", zero_points, N * -(-blocks * bits // 8), BYTE)
     check_size(b, "B", levels, N * blocks * block_size * bits // 8, BYTE)
     check_size(b, "scales", scales, N * blocks)
+    if group_index:
+        x, levels = _in_group_order(b, x, levels, group_index, (N, K), block_size, bits)
 
     weights = nbits_weights.packed(levels, scales, zero_points, N, bits, block_size)
     if weights is None:
@@ -68,9 +72,37 @@ def matmul_nbits(
     if missing := -K % block_size:
         none = (0,) * rows.rank
         rows = b.apply(ops.Pad(none, (*none[1:], missing)), rows, b.constant(0, F32))
-    kind = BlockMatMul if accuracy_level == _INT8 and not points_are_floats else DequantisingMatMul
+    rounds = accuracy_level == _INT8 and not points_are_floats and not group_index
+    kind = BlockMatMul if rounds else DequantisingMatMul
     y = b.apply(kind(weights.encoding), rows, *weights.segments)
     return biased(b, b.cast(b.reshape(y, (*x.shape[:-1], N)), x.dtype), bias)
+
+
+def _in_group_order(
+    b: Builder,
+    x: Value,
+    levels: Value,
+    group_index: Value,
+    shape: tuple[int, int],
+    block: int,
+    bits: int,
+) -> tuple[Value, Value]:
+    """GPTQ may scatter a block over the depth. Sorting both operands brings it together again."""
+    rows, depth = shape
+    if group_index.data is None or levels.data is None:
+        raise NoLowering("g_idx has no lowering unless it and the weights are constant")
+    b.need.kind("i", group_index.type)
+    groups = group_index.data.ravel()[:depth]
+    if not np.array_equal(np.sort(groups), np.arange(depth) // block):
+        raise NoLowering("a g_idx whose groups are not whole blocks has no lowering")
+    if (groups[:-1] <= groups[1:]).all():
+        return x, levels
+    order = np.argsort(groups, kind="stable")
+    planes = np.unpackbits(levels.data.reshape(rows, -1), axis=1, bitorder="little")
+    planes = planes.reshape(rows, -1, bits)
+    planes[:, :depth] = planes[:, order]
+    octets = np.packbits(planes.reshape(rows, -1), axis=1, bitorder="little")
+    return b.apply(ops.Gather(x.rank - 1), x, b.constant(order)), b.constant(octets)
 
 
 def _floats(
