@@ -1,4 +1,4 @@
-"""Generating text from GGUF files, against llama.cpp built for this machine."""
+"""Generating text from GGUF against llama.cpp built for this machine, and from ONNX."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -21,7 +22,7 @@ import numpy as np
 import plait
 from benchmarks import generators
 from benchmarks.cases import THREADS
-from benchmarks.gguf_files import SMOLLM, path_of, source
+from benchmarks.language_files import SMOLLM, onnx_folder, path_of, source
 from benchmarks.measures import print_tables
 from plait.backends.registry import start as start_backend
 from plait.support.options import Options
@@ -31,7 +32,7 @@ FILES = [(size, kind) for size in SMOLLM for kind in ("Q4_0", "Q8_0", "Q4_K_M")]
 FILES += [("1B", "Q4_K_M")]
 ROUNDS, PROMPT, LONG_PROMPT, DECODED = 5, 256, 2048, 32
 # Real text, of more than a prompt's tokens.
-TEXT = Path(__file__).parents[1] / "LICENSE"
+TEXT = " ".join((Path(__file__).parents[1] / "LICENSE").read_text("utf-8").split())[:2500]
 # llama.cpp runs in both of its ways, and the faster counts.
 PLAIT, PEERS = ("plait", {}), [("llama.cpp", {"flash_attn": each}) for each in (False, True)]
 
@@ -71,18 +72,27 @@ def _divergence(expected: np.ndarray, found: np.ndarray) -> float:
     return float((np.exp(p) * (p - q)).sum(-1, dtype=float).mean())
 
 
+@cache
+def _original(size: str) -> tuple[list[int], np.ndarray]:
+    """The text's tokens, and their logits from transformers in float32."""
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    tokens = AutoTokenizer.from_pretrained(source(size))(TEXT)["input_ids"]
+    model = AutoModelForCausalLM.from_pretrained(source(size), dtype=torch.float32)
+    with torch.no_grad():
+        return tokens, model(torch.tensor([tokens])).logits[0].numpy()
+
+
 def accuracy() -> Iterator[Sequence[object]]:
     """The random model has no float32 original, so there Plait is held to llama.cpp."""
     yield "KL divergence from float32", "Plait", "llama.cpp", "Ratio"
-    text, exact = " ".join(TEXT.read_text("utf-8").split())[:2500], {}
-    for size in SMOLLM:
-        original = generators.Plait(str(source(size)), THREADS)
-        exact[size] = original.logits(tokens := original.tokenize(text))
+    tokens, exact = _original("135M")[0], {size: _original(size)[1] for size in SMOLLM}
     for size, kind in FILES:
         with ExitStack() as stack:
             peer = "llama.cpp", {"logits_all": True, "context": 1024}
             engines = [_started(stack, path_of(size, kind), *each) for each in (PLAIT, peer)]
-            if any(engine(_call, "tokenize", text) != tokens for engine in engines):
+            if any(engine(_call, "tokenize", TEXT) != tokens for engine in engines):
                 raise SystemExit("the tokens differ")
             count = None if size in exact else 64
             ours, theirs = (engine(_call, "logits", tokens[:count]) for engine in engines)
@@ -118,6 +128,32 @@ def speed() -> Iterator[Sequence[object]]:
         yield f"{size} {kind}", *cells, f"{share:.0%}"
     means = map(statistics.geometric_mean, zip(*all_ratios, strict=True))
     yield "Geometric mean", *(f"{mean:.2f}×" for mean in means), ""
+
+
+def onnx() -> Iterator[Sequence[object]]:
+    """The ratios are to the faster of the two peers."""
+    named = {
+        "ONNX Runtime": ("session", {"module": "onnxruntime"}),
+        "onnxruntime-genai": ("genai", {}),
+        "Generator": PLAIT,
+        "plait.ort": ("session", {"module": "plait.ort"}),
+    }
+    yield "Tokens a second, in int4", *named
+    for size in SMOLLM:
+        tokens, exact = _original(size)
+        with ExitStack() as stack:
+            engines = [_started(stack, onnx_folder(size), *each) for each in named.values()]
+            losses = [_divergence(exact, engines[n](_call, "logits", tokens)) for n in (0, 2, 3)]
+            times = [[e(_seconds, _prompt(n), DECODED) for e in engines] for n in range(ROUNDS + 1)]
+        yield f"{size}, KL divergence", f"{losses[0]:.4f}", "", *(f"{x:.4f}" for x in losses[1:])
+        first, decoding = np.array(times[1:]).T
+        for title, seconds in ("prompt", first / PROMPT), ("decoding", decoding):
+            best, cells = (
+                min(seconds[:2], key=np.median),
+                [f"{1 / np.median(x):.0f}" for x in seconds],
+            )
+            ours = (f"{cells[n]}: {median_ratio(best, seconds[n]):.2f}×" for n in (2, 3))
+            yield f"{size}, {title}", *cells[:2], *ours
 
 
 def concurrency() -> Iterator[Sequence[object]]:
@@ -160,4 +196,4 @@ def start() -> Iterator[Sequence[object]]:
 
 
 if __name__ == "__main__":
-    print_tables([accuracy, speed, concurrency, start], __doc__)
+    print_tables([accuracy, speed, onnx, concurrency, start], __doc__)

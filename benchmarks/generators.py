@@ -1,12 +1,15 @@
-"""Plait and llama.cpp behind one interface, each importing only itself.
+"""Plait and its peers behind one interface, each importing only itself.
 
 As a script, `generators.py ENGINE FILE THREADS` is a whole process up to its first token. It prints
 its peak of memory.
 """
 
+import importlib
+import json
 import sys
 import time
 from collections.abc import Iterator
+from itertools import islice
 
 import numpy as np
 
@@ -52,10 +55,62 @@ class LlamaCpp:
             yield pending
 
 
-ENGINES = {"plait": Plait, "llama.cpp": LlamaCpp}
+class Genai:
+    def __init__(self, folder: str, threads: int) -> None:
+        import onnxruntime_genai as genai
+
+        config, options = genai.Config(folder), {"intra_op_num_threads": threads}
+        config.overlay(json.dumps({"model": {"decoder": {"session_options": options}}}))
+        self.parameters = genai.GeneratorParams(model := genai.Model(config))
+        self.parameters.set_search_options(max_length=CONTEXT, min_length=CONTEXT)
+        self.model, self.generator = model, genai.Generator(model, self.parameters)
+
+    def tokens(self, prompt: list[int], count: int) -> Iterator[object]:
+        if len(self.generator.get_sequence(0)):
+            self.generator.rewind_to(0)
+        self.generator.append_tokens(prompt)
+        for _ in range(count):
+            yield self.generator.generate_next_token()
 
 
-def seconds(engine: Plait | LlamaCpp, prompt: list[int], count: int) -> tuple[float, float]:
+class Session:
+    """The loop that users of ONNX Runtime write, where each step's presents are the next's past."""
+
+    def __init__(self, folder: str, threads: int, module: str) -> None:
+        ort = importlib.import_module(module)
+        options = ort.SessionOptions()
+        options.intra_op_num_threads = threads
+        self.session = ort.InferenceSession(f"{folder}/model.onnx", options)
+        with open(f"{folder}/genai_config.json") as file:
+            decoder = json.load(file)["model"]["decoder"]
+        empty = np.zeros((1, decoder["num_key_value_heads"], 0, decoder["head_size"]), np.float32)
+        self.pasts = {x.name: empty for x in self.session.get_inputs() if "past" in x.name}
+        self.outputs = ["logits", *(x.replace("past_key_values", "present") for x in self.pasts)]
+
+    def steps(self, prompt: list[int]) -> Iterator[np.ndarray]:
+        feeds, pending, total = dict(self.pasts), prompt, 0
+        while True:
+            total += len(pending)
+            feeds["input_ids"] = np.array([pending])
+            feeds["attention_mask"] = np.ones((1, total), np.int64)
+            logits, *presents = self.session.run(self.outputs, feeds)
+            feeds.update(zip(self.pasts, presents, strict=True))
+            pending = [int(logits[0, -1].argmax())]
+            yield logits[0]
+
+    def logits(self, prompt: list[int]) -> np.ndarray:
+        return next(self.steps(prompt))
+
+    def tokens(self, prompt: list[int], count: int) -> Iterator[object]:
+        return islice(self.steps(prompt), count)
+
+
+ENGINES = {"plait": Plait, "llama.cpp": LlamaCpp, "genai": Genai, "session": Session}
+
+
+def seconds(
+    engine: Plait | LlamaCpp | Genai | Session, prompt: list[int], count: int
+) -> tuple[float, float]:
     """To the first token, and for each of `count` more."""
     start, tokens = time.perf_counter(), engine.tokens(prompt, count + 1)
     next(tokens)

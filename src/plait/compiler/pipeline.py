@@ -14,6 +14,7 @@ from plait.compiler.assembly import assemble
 from plait.compiler.autotuning.measured import Measured
 from plait.compiler.autotuning.trial import Choices
 from plait.compiler.check_order import schedule_checks
+from plait.compiler.exported_decoders import as_step
 from plait.compiler.fallback import ClusterCompiler
 from plait.compiler.partition import partition, without_slivers
 from plait.compiler.pins import NO_PINS, Pins
@@ -45,6 +46,8 @@ class Compiled(NamedTuple):
 
 def compile_module(module: Module, options: Options, *, optimise: bool = True) -> Compiled:
     """Without `optimise`, the backends get the graph as it was imported."""
+    if options.context:
+        module = as_step(module, options.context, options.precision)
     if options.precision in QUANTISED:
         if not module.is_quantised:
             raise InputError(f"the precision {options.precision} is only for generating text")

@@ -30,11 +30,12 @@ def import_model(
     pins: Mapping[str, str] = {},
     signature: str | None = None,
     precision: str = "f32",
+    is_step: bool = False,
 ) -> Module:
     """`outputs` names tensors of the outermost graph, to give in place of the model's own."""
     content = rereadable(source) if isinstance(source, str | os.PathLike) else source
     found = format_of(content)
-    module = found.importer(content, Wanted(outputs, pins, signature, precision))
+    module = found.importer(content, Wanted(outputs, pins, signature, precision, is_step))
     # Only now is it known to be such a model, and not a damaged or missing file.
     if signature is not None and not found.has_signatures:
         raise InputError(

@@ -22,6 +22,7 @@ class Wanted(NamedTuple):
     pins: Mapping[str, str]
     signature: str | None
     precision: str
+    is_step: bool  # An ONNX decoder, as one step of generating.
 
 
 Importer = Callable[[Any, Wanted], Module]
@@ -81,6 +82,8 @@ def _gguf(source: Any, wanted: Wanted) -> Module:
 # Last, since ONNX files have no identifier. Its importer says what is wrong with anything else.
 @reads("an ONNX model", lambda _: True, data_files=onnx_locations)
 def _onnx(source: Any, wanted: Wanted) -> Module:
-    from plait.frontends.onnx import import_model
+    from plait.frontends.onnx import decoders, import_model
 
+    if wanted.is_step:
+        return decoders.import_decoder(source, wanted.pins)
     return import_model(source, wanted.outputs, wanted.pins)

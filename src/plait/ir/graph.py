@@ -79,7 +79,8 @@ def _substitute(value: T, evaluate: Callable[[Poly], int]) -> T:
     elif isinstance(value, tuple):
         result = tuple(_substitute(item, evaluate) for item in value)
     elif is_dataclass(value):
-        changes = {f.name: _substitute(getattr(value, f.name), evaluate) for f in fields(value)}
+        names = (field.name for field in fields(value) if field.compare)
+        changes = {name: _substitute(getattr(value, name), evaluate) for name in names}
         result = replace(result, **changes)
     return cast(T, result)
 

@@ -80,7 +80,12 @@ class ModelSource:
     def read(self, outputs: Sequence[str] = ()) -> Module:
         options = self.options
         module = import_model(
-            self.source, outputs, options.pin, options.signature, options.precision
+            self.source,
+            outputs,
+            options.pin,
+            options.signature,
+            options.precision,
+            bool(options.context),
         )
         # Asked afterwards, so that a file that changes meanwhile is not cached as the old one.
         self.check_unchanged()

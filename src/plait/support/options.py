@@ -43,6 +43,7 @@ class Options:
     # Whether to work on the threads of the host's OpenMP runtime, which would spin against others.
     on_openmp: bool = False
     freezing: bool = False  # Under `torch.compile`: no weight is written behind PyTorch's back.
+    context: int = 0  # If an ONNX decoder is to generate: for at most so many tokens.
     # Those whose values this machine has chosen.
     automatic: frozenset[str] = field(default=frozenset(), compare=False)
 
@@ -72,7 +73,7 @@ class Options:
         axes = self.batch_axes
         choices = self.backends, self.strict, self.placement, self.executor
         return (
-            (*choices, self.precision, self.signature, self.on_openmp),
+            (*choices, self.precision, self.signature, self.on_openmp, self.context),
             sorted(self.pin.items()),
             sorted(axes.items()) if isinstance(axes, Mapping) else axes,
         )

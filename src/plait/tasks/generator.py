@@ -1,4 +1,4 @@
-"""Text from a language model in GGUF or safetensors."""
+"""Text from a language model in GGUF, safetensors or ONNX."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from plait.ir import Array
 from plait.loading.hub import HubModel
 from plait.loading.model_files import locate, origin_of
 from plait.model import open_model
-from plait.support.errors import InputError, UnsupportedError, reporting_memory
+from plait.support.errors import InputError, ModelError, UnsupportedError, reporting_memory
 from plait.support.options import LOAD_OPTIONS, Options, names_in, whole
 from plait.tasks.generation.reply import Generation, Reply
 
@@ -37,7 +37,11 @@ class Generator:
         """`options` are those of `plait.load`. `precision` may also be `"int8"` or `"int4"`."""
         # Imported here, because the other tasks start sooner without them.
         from plait.frontends.weights.gguf import Gguf
-        from plait.tasks.generation.description import describe_checkpoint, describe_gguf
+        from plait.tasks.generation.description import (
+            describe_checkpoint,
+            describe_export,
+            describe_gguf,
+        )
         from plait.tasks.generation.prompts import Prompts
         from plait.tasks.generation.scheduler import Scheduler
 
@@ -50,12 +54,16 @@ class Generator:
         if is_gguf(files.path):
             self._description = describe_gguf(Gguf(files.path))
         elif is_safetensors(files.path):
-            self._description, checked = (
-                describe_checkpoint(files),
-                replace(checked, signature=DECODER),
-            )
+            self._description = describe_checkpoint(files)
+            checked = replace(checked, signature=DECODER)
+        elif not files.path.is_file():
+            raise ModelError(f"{str(files.path)!r} is not a file")
+        elif files.path.suffix.lower() == ".onnx":
+            self._description = describe_export(files)
+            checked = replace(checked, context=self._description.context)
         else:
-            raise UnsupportedError(f"generating needs GGUF or safetensors, not {files.path.name!r}")
+            name = files.path.name
+            raise UnsupportedError(f"generating needs GGUF, safetensors or ONNX, not {name!r}")
         origin = origin_of(files, checked)
         self._model, self._prompts = open_model(origin), Prompts(self._description)
         self._scheduler = Scheduler(self._model)

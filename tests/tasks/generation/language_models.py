@@ -113,3 +113,12 @@ def finish(writer, path):
     writer.write_tensors_to_file()
     writer.close()
     return path
+
+
+def build_onnx(folder, output, precision):
+    """By onnxruntime-genai's builder."""
+    from onnxruntime_genai.models import builder
+
+    arguments = None, str(folder), str(output), precision, "cpu", str(output / "scratch")
+    builder.create_model(*arguments, **builder.parse_extra_options(*arguments, None))
+    return output

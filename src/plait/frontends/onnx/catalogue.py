@@ -41,6 +41,7 @@ class Catalogue:
     ) -> None:
         self.folder, self._pins = folder, pins
         self._functions = {(f.domain, f.name, f.overload): deepcopy(f) for f in model.functions}
+        self.overrides: dict[str, Lowering] = {}
 
     def source(self, node: onnx.NodeProto) -> Source:
         source = source_of(node)
@@ -59,7 +60,8 @@ class Catalogue:
     def lowering(self, node: onnx.NodeProto, opsets: Opsets) -> Lowering | None:
         if self.local_function(node):
             return None
-        return find_lowering(full_name(node), opsets.get(domain_of(node.domain), 1))
+        name, opset = full_name(node), opsets.get(domain_of(node.domain), 1)
+        return self.overrides.get(name) or find_lowering(name, opset)
 
     def refuse_unknown(self, nodes: Iterable[onnx.NodeProto], opsets: Opsets) -> None:
         """List all the operators that nothing implements, at once."""

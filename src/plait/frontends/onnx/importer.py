@@ -48,25 +48,13 @@ def import_proto(
     pins: Mapping[str, str] = {},
 ) -> Module:
     graph, opsets = model.graph, opsets_of(model.opset_import)
-    catalogue = Catalogue(model, folder, pins)
-    check_extent(graph, lambda body: len(body.node), catalogue.bodies_used)
-    unstored = total_over_uses(graph, files.unstored_bytes, catalogue.bodies_used)
-    require_memory(unstored, "the model's sparse tensors and external data")
-    check_names(graph)
-    catalogue.refuse_unknown(graph.node, opsets)
-
-    # Old files list their weights among the inputs too.
-    weights = {t.name for t in graph.initializer}
-    weights |= {t.values.name for t in graph.sparse_initializer}
-    fed = [info for info in graph.input if info.name not in weights]
+    catalogue = checked_catalogue(model, folder, pins)
     declared = {info.name: declared_as(info, "output") for info in graph.output}
     declared = {name: declared.get(name, Declared()) for name in outputs or declared}
     if not (names := tuple(declared)):
         raise ModelError("the model has no outputs")
-    fed_as = {info.name: declared_as(info, "input", needs_type=True) for info in fed}
+    fed_as = fed_inputs(graph)
     inputs = {name: _input(name, each) for name, each in fed_as.items()}
-    if len(inputs) != len(fed):
-        raise ModelError(f"two inputs share a name: {[info.name for info in fed]}")
 
     b = Builder()
     scope = OnnxScope(catalogue, opsets, b, inputs)
@@ -82,6 +70,29 @@ def import_proto(
             )
     sources, wiring = tuple(all_sources(graph)), tuple(map(wiring_of, scope.live))
     return Module(b.graph(inputs.values(), results), names, declared | fed_as, sources, wiring)
+
+
+def checked_catalogue(
+    model: onnx.ModelProto, folder: Path | None, pins: Mapping[str, str]
+) -> Catalogue:
+    graph, catalogue = model.graph, Catalogue(model, folder, pins)
+    check_extent(graph, lambda body: len(body.node), catalogue.bodies_used)
+    unstored = total_over_uses(graph, files.unstored_bytes, catalogue.bodies_used)
+    require_memory(unstored, "the model's sparse tensors and external data")
+    check_names(graph)
+    catalogue.refuse_unknown(graph.node, opsets_of(model.opset_import))
+    return catalogue
+
+
+def fed_inputs(graph: onnx.GraphProto) -> dict[str, Declared]:
+    # Old files list their weights among the inputs too.
+    weights = {t.name for t in graph.initializer}
+    weights |= {t.values.name for t in graph.sparse_initializer}
+    fed = [info for info in graph.input if info.name not in weights]
+    declared = {info.name: declared_as(info, "input", needs_type=True) for info in fed}
+    if len(declared) != len(fed):
+        raise ModelError(f"two inputs share a name: {[info.name for info in fed]}")
+    return declared
 
 
 def _input(name: str, declared: Declared) -> Value:

@@ -25,7 +25,7 @@ def quantised(matrix: Matrix, precision: str) -> Matrix:
     stored = np.empty((rows, width // _BLOCK * encoding.size), BYTE)
     (scales, words), step = encoding.split(stored), max(_PIECE // width, 1)
     for part in (slice(top, top + step) for top in range(0, rows, step)):
-        blocks = matrix.stored[part].astype(F32).reshape(-1, width // _BLOCK, _BLOCK)
+        blocks = matrix.stored[part].astype(F32, order="C").reshape(-1, width // _BLOCK, _BLOCK)
         with np.errstate(all="ignore"):
             scale, levels = method(blocks)
         scales[part], words[part] = scale.astype(np.float16).view(HALF), levels.view(words.dtype)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
@@ -11,7 +12,7 @@ from plait.frontends.weights.gguf import Gguf
 from plait.loading.model_files import ModelFiles, find_config, find_file, interpreting
 from plait.support.errors import ModelError, UnsupportedError
 from plait.tasks.generation.sampling import Sampling
-from plait.tasks.text.config import load_text_config
+from plait.tasks.text.config import TextConfig, load_text_config
 from plait.tasks.text.special_tokens import Template
 from plait.tasks.text.tokenizer import read_tokenizer
 
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 # A GGUF file names one token that ends a reply, where a model may have several.
 _ENDS = "<|im_end|> <|eot_id|> <|eom_id|> <|end|> <end_of_turn> <|endoftext|> <|end_of_text|>"
+_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "context_length")
 _LLAMA_CPP_SAMPLING = Sampling(temperature=0.8, top_k=40, top_p=0.95, min_p=0.05)
 _GGUF_SAMPLING = {"temp": "temperature", "penalty_repeat": "repetition_penalty"}
 _GGUF_SAMPLING |= {name: name for name in ("top_k", "top_p", "min_p")}
@@ -72,10 +74,37 @@ def describe_gguf(file: Gguf) -> Description:
 
 
 def describe_checkpoint(files: ModelFiles) -> Description:
-    from plait.tasks.text.tokenizer_overrides import overridden
-
     config = load_text_config([files], None)
     design = from_config.design_of(config.model)
+    defaults = find_config([files], "generation_config.json")
+    return _from_side_files(files, config, design.vocabulary, design.context, defaults)
+
+
+def describe_export(files: ModelFiles) -> Description:
+    """An ONNX decoder has onnxruntime-genai's settings beside it, or those of transformers."""
+    config, genai = load_text_config([files], None), find_config([files], "genai_config.json")
+    if not genai and not config.model:
+        raise ModelError(f"{str(files.path)!r} has no genai_config.json or config.json beside it")
+    with interpreting("genai_config.json" if genai else "config.json"):
+        model = genai["model"] if genai else config.model
+        defaults = find_config([files], "generation_config.json")
+        defaults = model | genai.get("search", {}) if genai else defaults
+        key = next((key for key in _CONTEXT_KEYS if key in model), _CONTEXT_KEYS[0])
+        vocabulary, context = (operator.index(model[each]) for each in ("vocab_size", key))
+        if min(vocabulary, context) < 1:
+            raise ValueError(f"vocab_size and {key} must be positive")
+    return _from_side_files(files, config, vocabulary, context, defaults)
+
+
+def _from_side_files(
+    files: ModelFiles,
+    config: TextConfig,
+    vocabulary: int,
+    context: int,
+    defaults: Mapping[str, Any],
+) -> Description:
+    from plait.tasks.text.tokenizer_overrides import overridden
+
     with interpreting("tokenizer_config.json"):
         tokenizer, _ = overridden(read_tokenizer([files], None, config).tokenizer, config)
         names = (key for key in config.tokenizer if key.endswith("_token"))
@@ -86,13 +115,11 @@ def describe_checkpoint(files: ModelFiles) -> Description:
         if path := find_file([files], "chat_template.jinja"):
             template = path.read_text("utf-8-sig")
     with interpreting("generation_config.json"):
-        defaults = find_config([files], "generation_config.json") or config.model
+        defaults = defaults or config.model
         ends = defaults.get("eos_token_id", config.model.get("eos_token_id"))
         ends = frozenset([ends] if isinstance(ends, int) else ends or ())
         usual = {"temperature": 1, "top_k": 50, "top_p": 1, "min_p": 0, "repetition_penalty": 1}
         given = {key: usual[key] if defaults.get(key) is None else defaults[key] for key in usual}
         sampling = Sampling(**given | ({} if defaults.get("do_sample") else {"temperature": 0}))
     start = Template.of(tokenizer, 1).prefix
-    return Description(
-        design.vocabulary, design.context, tokenizer, start, ends, template, named, sampling
-    )
+    return Description(vocabulary, context, tokenizer, start, ends, template, named, sampling)

@@ -1,14 +1,4 @@
-"""The one transformer decoder, of which Llama and its relatives are configurations.
-
-A call is one step over any tokens of any sequences, packed end to end:
-
-    tokens, positions  [tokens]
-    sequences          [tokens]: each token's row of `tables`
-    tables             [sequences, most_pages]: each sequence's pages of the cache, in order
-    slots              [tokens]: where in the cache each token goes
-    wanted             [wanted]: the tokens whose `logits` are computed
-    cache              as in `ops/kv_cache.py`. The output `next_cache` is the same memory.
-"""
+"""The one transformer decoder, of which Llama and its relatives are configurations."""
 
 from __future__ import annotations
 
@@ -24,10 +14,10 @@ from plait.frontends.architectures.encoder import ACTIVATE
 from plait.frontends.common.movement import pieces
 from plait.frontends.common.positions import unwrapped
 from plait.frontends.weights.matrices import joined
-from plait.ir import F32, I64, Array, Dim, DType, Module, Source, TensorType, Value, dims
+from plait.ir import F32, Array, DType, Module, Source, Value, dims
 from plait.ops import Builder
 from plait.ops.attention import Rotary
-from plait.ops.kv_cache import PAGE, PagedAttention, WriteKv
+from plait.ops.decoder_step import DecoderStep
 
 
 def decoder_module(
@@ -36,9 +26,7 @@ def decoder_module(
     b = Builder()
     with b.active():
         decoder = _Decoder(b, design, weights, cache_type, pins)
-        graph = b.graph(decoder.inputs, [decoder.logits(), decoder.cache])
-    aliases = {1: len(decoder.inputs) - 1}
-    return Module(graph, ("logits", "next_cache"), sources=tuple(decoder.sources), aliases=aliases)
+        return decoder.step.module(decoder.logits(), tuple(decoder.sources))
 
 
 class _Decoder:
@@ -51,28 +39,27 @@ class _Decoder:
         pins: Mapping[str, str],
     ) -> None:
         self.b, self.design, self.weights, self._pins = b, design, weights, pins
-        self.inputs: list[Value] = []
         self.sources: list[Source] = []
         self._ropes: dict[Rope, Value] = {}
-        self._tokens, self._positions, self._sequences, self._slots = (
-            self._input(name, I64, "tokens")
-            for name in ("tokens", "positions", "sequences", "slots")
+        self.step = DecoderStep(
+            b, len(design.layers), design.kv_heads, design.head_size, cache_type
         )
-        self._tables = self._input("tables", I64, "sequences", "most_pages")
-        self._wanted = self._input("wanted", I64, "wanted")
-        page = len(design.layers), 2, design.kv_heads, PAGE * design.head_size
-        self.cache = self._input("cache", cache_type, "pages", *page)
 
     def logits(self) -> Value:
         b, design = self.b, self.design
         self._enter("token_embd", "Embedding")
         table = self.weights.matrix("token_embd", design.vocabulary, design.width)
-        x = table.look_up(b, unwrapped(b, self._tokens, design.vocabulary)) * design.embedding_scale
+        x = (
+            table.look_up(b, unwrapped(b, self.step.tokens, design.vocabulary))
+            * design.embedding_scale
+        )
         for number in range(len(design.layers)):
             at = f"blk.{number}."
             attended = self._attention(number, at, self._norm(f"{at}attn_norm", x))
             if number == len(design.layers) - 1:
-                x, attended = (b.apply(ops.Gather(0), each, self._wanted) for each in (x, attended))
+                x, attended = (
+                    b.apply(ops.Gather(0), each, self.step.wanted) for each in (x, attended)
+                )
             x += self._result(f"{at}attn_output", f"{at}post_attention_norm", attended)
             normed = self._norm(f"{at}ffn_norm", x)
             gate = self._project(normed, {f"{at}ffn_gate": design.mlp_width})
@@ -94,19 +81,14 @@ class _Decoder:
             factors = (self.weights.norm(f"{at}attn_{part}_norm", size) for part in "qk")
             qk = self._normalised(qk, np.repeat([*factors], [design.heads, groups], axis=0))
         q, k = pieces(b, self._rotated(qk, layer.rope), [design.heads, groups], 1)
-        self.cache = b.apply(WriteKv(number), self.cache, k, v, self._slots)
-        end = self._positions + 1
-        first = (
-            end - layer.window if layer.window else b.apply(ops.Expand((tokens,)), b.constant(0))
-        )
+        self.step.write(number, k, v)
         q = b.reshape(q, (tokens, groups, design.heads // groups, size))
-        op = PagedAttention(number, design.attention_scale)
-        y = b.apply(op, q, self.cache, self._tables, self._sequences, first, end)
+        y = self.step.attend(number, q, design.attention_scale, layer.window)
         return b.reshape(y, (tokens, design.heads * size))
 
     def _rotated(self, x: Value, rope: Rope) -> Value:
         b, turned = self.b, 2 * len(rope.frequencies)
-        positions = b.unsqueeze(b.cast(self._positions, F32), 1, 2)
+        positions = b.unsqueeze(b.cast(self.step.positions, F32), 1, 2)
         angles = positions * self._frequencies(rope)
         cos, sin = (b.apply(op, angles) * rope.magnitude for op in (ops.Cos(), ops.Sin()))
         if turned == x.shape[2]:
@@ -150,11 +132,6 @@ class _Decoder:
     def _normalised(self, x: Value, factor: Array) -> Value:
         op = ops.LayerNorm((x.rank - 1,), self.design.epsilon, centred=False)
         return self.b.apply(op, x) * self.b.constant(factor)
-
-    def _input(self, name: str, dtype: DType, *shape: str | int) -> Value:
-        sizes: list[Dim] = [dims.symbol(size) if isinstance(size, str) else size for size in shape]
-        self.inputs.append(Value(TensorType(dtype, tuple(sizes)), name=name))
-        return self.inputs[-1]
 
     def _enter(self, name: str, kind: str) -> None:
         source = Source(name, kind)

@@ -102,7 +102,7 @@ def group_query_attention(
     if form := next((name for name, present in uncovered.items() if present), None):
         raise NoLowering(f"{form} has no lowering")
     b.need.that(local_window_size == -1 or local_window_size > 0, "its window holds no position")
-    q, k, v = _by_head(b, query, key, value, num_heads, kv_num_heads)
+    q, k, v = by_head(b, query, key, value, num_heads, kv_num_heads)
     batch, _, length, _ = q.shape
     b.need.kind("i", total_length.type)
     (total,) = b.read_sizes(b.reshape(total_length, ()))
@@ -120,8 +120,7 @@ def group_query_attention(
         turns = (
             _rotary_positions(b, position_ids, batch, length, total) if position_ids else positions
         )
-        cos, sin = (rows_of(b, table, turns) for table in _tables(b, cos, sin))
-        q, k = (rotate(b, x, cos, sin, bool(rotary_interleaved)) for x in (q, k))
+        q, k = (rotated(b, cos, sin, turns, x, bool(rotary_interleaved)) for x in (q, k))
     k, v = kv_cache.append(b, kv_cache.with_blank(b, k), kv_cache.with_blank(b, v), past_k, past_v)
     k, v = (kv_cache.compacted(b, x, starts, held, capacity) for x in (k, v))
 
@@ -140,7 +139,14 @@ def group_query_attention(
     return heads.merge_heads(b, y), k, v
 
 
-def _by_head(
+def rotated(
+    b: Builder, cos: Value | None, sin: Value | None, positions: Value, x: Value, interleaved: bool
+) -> Value:
+    cos, sin = (rows_of(b, table, positions) for table in _tables(b, cos, sin))
+    return rotate(b, x, cos, sin, interleaved)
+
+
+def by_head(
     b: Builder, query: Value, key: Value | None, value: Value | None, count: int, groups: int
 ) -> list[Value]:
     b.need.that(min(count, groups) > 0, f"it cannot have {count} heads in {groups} groups")

@@ -1,9 +1,11 @@
-"""The GGUF files of the benchmark, made once and kept in `models/`."""
+"""The language models of the benchmark, made once and kept in `models/`."""
 
 from __future__ import annotations
 
 import ctypes
 import json
+import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import gguf
@@ -12,9 +14,9 @@ import numpy as np
 from huggingface_hub import snapshot_download
 
 from plait.ops.encodings import HALF, ggml_encodings
-from tests.tasks.generation.language_models import add_tokenizer, finish, write_gguf
+from tests.tasks.generation.language_models import add_tokenizer, build_onnx, finish, write_gguf
 
-FOLDER = Path(__file__).parents[1] / "models" / "gguf"
+FOLDER = Path(__file__).parents[1] / "models" / "language"
 SMOLLM = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M")}
 
 
@@ -34,6 +36,14 @@ def path_of(size: str, kind: str) -> Path:
             _quantise(path_of(size, "F16"), partial, kind)
         partial.rename(path)
     return path
+
+
+def onnx_folder(size: str) -> Path:
+    """In int4, as onnxruntime-genai's builder writes it by default."""
+    if not (folder := FOLDER / f"{size}-int4").exists():
+        with redirect_stdout(sys.stderr):
+            build_onnx(source(size), folder.with_suffix(".partial"), "int4").rename(folder)
+    return folder
 
 
 def _quantise(original: Path, path: Path, kind: str) -> None:
