@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from typing import TypeAlias
 
 from plait.ir import Op, Shape
+from plait.ops.blocks import PackedMatMul
 from plait.ops.cumulative import Cumulative
 from plait.ops.elementwise import Elementwise
 from plait.ops.indexing import Gather, GatherElements, GatherND, ScatterElements
@@ -42,6 +43,8 @@ def parallel_axes(op: Op, shapes: Sequence[Shape], rank: int) -> AxisMap:
         case MatMul():
             matrices: AxisMap = {rank - 2: (ranks[0] - 2, None), rank - 1: (None, ranks[1] - 1)}
             return {axis: aligned(axis) for axis in range(rank - 2)} | matrices
+        case PackedMatMul():
+            return all_but([rank - 1])
         case Transpose(order=order):
             return {axis: (source,) for axis, source in enumerate(order)}
         case Slice(axis=axis, start=0, step=1, count=count) if count == shapes[0][axis]:

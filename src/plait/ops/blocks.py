@@ -13,7 +13,7 @@ from operator import or_
 
 import numpy as np
 
-from plait.ir import F32, I32, DType, Value, describe, dims
+from plait.ir import F32, I32, Dim, DType, Needs, TensorType, Value, describe, dims
 from plait.ops.builder import Builder
 from plait.ops.composites import Composite
 from plait.ops.conversion import BitCast, widened
@@ -31,15 +31,26 @@ _DECODED_AT_ONCE = 1 << 16
 
 
 @dataclass(frozen=True)
-class BlockMatMul(Composite):
-    """x @ weights.T for x of [..., depth], with each block of x scaled and rounded to int8."""
+class PackedMatMul(Composite):
+    """x @ weights.T for x of [..., depth]."""
 
     encoding: Encoding
+
+    def infer(self, need: Needs, *inputs: TensorType) -> TensorType:
+        """Stated, since a model has hundreds of these and the decomposition is long."""
+        x, *segments = inputs
+        need.that(x.dtype == F32 and x.rank > 0, f"expected rows of float32, found {x}")
+        rows, depth = _extent(need, self.encoding, segments)
+        need.equal(x.shape[-1], depth, "the inner sizes of a product differ: {} and {}")
+        return x.with_shape((*x.shape[:-1], rows))
+
+
+class BlockMatMul(PackedMatMul):
+    """Each block of x is scaled and rounded to int8."""
 
     def decompose(self, b: Builder, x: Value, *segments: Value) -> Value:
         weights, block = _matrix(b, self.encoding, segments), self.encoding.layout.block
         depth = weights.shape[0]
-        b.need.equal(x.shape[-1], depth, "the inner sizes of a product differ: {} and {}")
         blocks = b.reshape(x, (*x.shape[:-1], depth // block, block))
         peak = b.apply(ReduceMax((x.rank,)), b.apply(Abs(), blocks))
         levels = b.apply(Round(), blocks * b.where(peak > 0, LARGEST_ACTIVATION / peak, 0))
@@ -47,11 +58,8 @@ class BlockMatMul(Composite):
         return rounded @ weights
 
 
-@dataclass(frozen=True)
-class DequantisingMatMul(Composite):
-    """x @ weights.T for x of [..., depth], which stays float32."""
-
-    encoding: Encoding
+class DequantisingMatMul(PackedMatMul):
+    """x stays float32."""
 
     def decompose(self, b: Builder, x: Value, *segments: Value) -> Value:
         return x @ _matrix(b, self.encoding, segments)
@@ -89,10 +97,7 @@ def _matrix(b: Builder, encoding: Encoding, segments: Sequence[Value]) -> Value:
 def dequantised(b: Builder, encoding: Encoding, segments: Sequence[Value]) -> Value:
     """[rows, depth]"""
     layout, (rows, count, _) = encoding.layout, segments[0].shape
-    for value, segment in zip(segments, layout.segments, strict=True):
-        dtype = HALF if value.dtype == _FLOAT16 else value.dtype
-        fits = dtype == segment.dtype and value.shape == (rows, count, segment.length)
-        b.need.that(fits, f"{value.type} is no segment of {encoding.name}")
+    whole = _extent(b.need, encoding, [segment.type for segment in segments])
 
     def per_block(segment: int, steps: Field | None) -> Value:
         number = widened(b, _typed(b, segments[segment]))
@@ -104,7 +109,16 @@ def dequantised(b: Builder, encoding: Encoding, segments: Sequence[Value]) -> Va
     if layout.minimum is not None:
         minimum = per_block(layout.minimum, layout.minimum_steps)
         weights = weights - minimum if layout.minimum_steps else weights + minimum
-    return b.reshape(weights, (rows, count * encoding.superblock))
+    return b.reshape(weights, whole)
+
+
+def _extent(need: Needs, encoding: Encoding, segments: Sequence[TensorType]) -> tuple[Dim, Dim]:
+    rows, count, _ = segments[0].shape
+    for found, segment in zip(segments, encoding.layout.segments, strict=True):
+        dtype = HALF if found.dtype == _FLOAT16 else found.dtype
+        if dtype != segment.dtype or found.shape != (rows, count, segment.length):
+            need.that(False, f"{found} is no segment of {encoding.name}")
+    return rows, count * encoding.superblock
 
 
 def _typed(b: Builder, segment: Value) -> Value:

@@ -13,6 +13,7 @@ from typing import NamedTuple, TypeAlias
 from plait import ops
 from plait.ir import I32, I64, Dim, Graph, Node, Shape, Sources, Value, describe, dims
 from plait.ops.axes import parallel_axes
+from plait.ops.blocks import PackedMatMul
 from plait.ops.control import If, Loop
 from plait.ops.host import HostOp, ReadSizes
 
@@ -82,7 +83,7 @@ class Proof:
                 return states
             case HostOp():
                 raise Blocked("runs in Python, where rows cannot be followed", node.sources)
-            case ops.Composite():
+            case ops.Composite() if not isinstance(op, PackedMatMul):
                 return self.follow(op.body_of(node), states)
         return [self._moved(node, states)]
 

@@ -10,6 +10,7 @@ from plait import ops
 from plait.backends.delegates.export import operators
 from plait.backends.delegates.openvino.integers import WIDE, limit, magnitude
 from plait.ir import BOOL, F32, Node, Value
+from plait.ops.blocks import PackedMatMul
 from plait.ops.cumulative import Cumulative
 from plait.ops.elementwise import Mod, Xor
 from plait.ops.indexing import GatherElements, Scatter
@@ -38,6 +39,8 @@ _TO_INTEGERS = (
 def refusal(node: Node) -> str | None:
     if node.op.regions:
         return "left to the host"
+    if isinstance(node.op, PackedMatMul) and all(x.data is not None for x in node.inputs[1:]):
+        return None  # Its weights reach OpenVINO as floats.
     written = operators(node)
     if isinstance(written, str):
         return written
