@@ -15,7 +15,7 @@ from plait.ir import F32, I32, I64, DType
 # How generated code holds a bfloat16.
 BFLOAT: DType = np.dtype(np.uint16)
 
-_SIGN_BITS = 0x80808080 - 2**32
+SIGN_BITS = 0x80808080 - 2**32
 
 
 def dot(total: Expr, x: Expr, weights: Expr, dtype: DType) -> Expr:
@@ -46,7 +46,7 @@ def dot(total: Expr, x: Expr, weights: Expr, dtype: DType) -> Expr:
 def as_read(words: Expr, dtype: DType) -> Expr:
     """With bytes in the type that `Target.byte_type` names."""
     is_offset = dtype.itemsize == 1 and words.f.target.byte_type(dtype) != dtype
-    return words ^ _SIGN_BITS if is_offset else words
+    return words ^ SIGN_BITS if is_offset else words
 
 
 def short_fma(x: Expr, weights: Expr, total: Expr) -> Expr:

@@ -63,6 +63,11 @@ class View:
         """The same axes, with the origin moved along the leading ones."""
         return self._moved(self._steps(index), 0)
 
+    def without(self, axis: int) -> View:
+        """What remains when this axis is fixed at its start."""
+        shape, strides = ((*x[:axis], *x[axis + 1 :]) for x in (self.shape, self.strides))
+        return View(self.f, self._pointer.name, self.dtype, shape, strides)
+
     def part(self, start: Index, stop: Index) -> View:
         """A range of the first axis."""
         part = self.starting(start)

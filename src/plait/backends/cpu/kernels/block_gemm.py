@@ -13,8 +13,10 @@ from typing import NamedTuple
 import numpy as np
 
 from plait.backends.cpu.dsl import LINE, Expr, Index, Kernel, Tile, View
-from plait.backends.cpu.dsl.block_dot import BlockDot, plane, planes
+from plait.backends.cpu.dsl.amx import SIDE
+from plait.backends.cpu.dsl.block_dot import BlockDot, in_every_lane, offset, plane, planes
 from plait.backends.cpu.formula import Formula
+from plait.backends.cpu.kernels import block_amx
 from plait.backends.cpu.kernels.conversion import nearest_integer
 from plait.backends.cpu.kernels.elementwise import Epilogue, instruction_count
 from plait.backends.cpu.kernels.indexing import position
@@ -27,6 +29,8 @@ from plait.ops.encodings import Encoding
 # In bytes. It covers the latency of memory, and is little beside a panel.
 _PREFETCH_DISTANCE = 1536
 _RUN = 16
+# So many independent integer sums hide the latency of a dot product.
+_CHAINS = 4
 
 
 def activation_words(block: int) -> int:
@@ -85,7 +89,10 @@ def block_gemm(
     per_superblock, words = encoding.superblock // layout.block, layout.block // 4
     plane_count, width = planes(k.target, layout.levels.width), tiling.vectors * k.lanes
     decoded = k.scratch(blocks, vectors, plane_count * words + 2, k.lanes, dtype=I32)
-    floats, sums = decoded.as_floats(), k.scratch(tiling.rows, width)
+    depth: Dim = blocks * layout.block
+    has_squares = block_amx.pays(k.target, row_count, layout.block, depth)
+    tallest = SIDE if has_squares else tiling.rows
+    floats, sums = decoded.as_floats(), k.scratch(tallest, width)
 
     def in_memory(panel: View, number: Index) -> list[_Block]:
         memory = panel.at(number).opaque()
@@ -94,14 +101,14 @@ def block_gemm(
         found = Superblock(k, encoding, memory)
 
         def levels(block: int, number: int, word: int) -> Expr:
-            return plane(found.levels(block, word), number, plane_count)
+            return plane(found.levels(block, word), number, layout.levels.width)
 
         return [
             _Block(partial(levels, n), partial(found.scale, n), partial(found.minimum, n))
             for n in range(per_superblock)
         ]
 
-    def in_scratch(block: Index, vector: int) -> _Block:
+    def in_scratch(block: Index, vector: Index) -> _Block:
         own, own_floats = decoded.at(block, vector), floats.at(block, vector)
         return _Block(
             lambda number, word: own.vector(number * words + word, 0),
@@ -140,9 +147,36 @@ def block_gemm(
             )
         acc.store(sums)
 
+    def square(unit: block_amx.BlockSums, top: Index, vector: Index) -> None:
+        acc, rows = k.tile(SIDE, 1), x.starting(top).opaque()
+
+        def scale(block: Index, integers: View) -> None:
+            column = rows.starting(0, block).opaque()
+            rounded, weights = [column.at(i, 0) for i in range(SIDE)], [in_scratch(block, vector)]
+            _add_scaled(k, acc, encoding, rounded, weights, lambda i, _: integers.vector(i, 0))
+
+        unit.run(rows, decoded.starting(0, vector).without(1), scale)
+        acc.store(sums.starting(0, vector * k.lanes))
+
+    def squares(group: Index, first: Index, end: Index) -> None:
+        with block_amx.block_sums(k, words) as unit:
+            for start in k.range(first, end, SIDE):
+                bottom = k.minimum(start + SIDE, end)
+                for vector in k.range(vectors):
+                    square(unit, bottom - SIDE, vector)
+                write(group, bottom - SIDE, start, bottom)
+
+    def write(group: Index, top: Index, start: Index, bottom: Index) -> None:
+        """The rows from `start` on, of the sums of those from `top` on."""
+        for row in k.range(start, bottom):
+            finish = Epilogue(formula, out, operands).at(row)
+            for j in k.range(0, width, k.lanes):
+                column = group * width + j
+                count = None if columns % width == 0 else columns - column
+                finish(column, value=sums.vector(row - top, j), count=count)
+
     row_bytes = 4 * blocks * activation_words(layout.block)
-    height = dims.call(quantised_height, row_count, row_bytes, tiling.rows, k.target.l2_bytes)
-    depth: Dim = blocks * layout.block
+    height = dims.call(quantised_height, row_count, row_bytes, tallest, k.target.l2_bytes)
     cycles = (dims.minimum(height, row_count) + 1) * tiling.vectors * depth // 5
     flops = 2 * depth + instruction_count(formula), *out.shape
     for part, group in k.work(dims.ceil_div(row_count, height), groups, cycles=cycles, flops=flops):
@@ -150,6 +184,11 @@ def block_gemm(
         is_lone = k.lift(end - first) == 1
         with k.when(~is_lone):
             decode(panels.at(group))
+        if has_squares:
+            taken = block_amx.rows_taken(k, first, end)
+            with k.when(taken > first):
+                squares(group, first, taken)
+            first = taken
         for top in k.range(first, end, tiling.rows):
             bottom = k.minimum(top + tiling.rows, end)
             for lone in k.branch(is_lone):
@@ -159,12 +198,7 @@ def block_gemm(
                 for rows in range(1, tiling.rows + 1):
                     with k.when(bottom - top == rows):
                         tile(top, rows)
-            for row in k.range(top, bottom):
-                finish = Epilogue(formula, out, operands).at(row)
-                for j in k.range(0, width, k.lanes):
-                    column = group * width + j
-                    count = None if columns % width == 0 else columns - column
-                    finish(column, value=sums.vector(row - top, j), count=count)
+            write(group, top, top, bottom)
 
 
 def _accumulate(
@@ -172,19 +206,35 @@ def _accumulate(
 ) -> None:
     """The micro-kernel: one block of some rounded rows, times the same block of some panels."""
     bits, words = encoding.layout.levels.width, encoding.layout.block // 4
-    dots = {cell: BlockDot(k, bits) for cell in acc.cells()}
+    chains = min(words // 4, max(_CHAINS // len(acc.cells()), 1))
+    dots = {cell: BlockDot(k, bits, chains) for cell in acc.cells()}
     for number in range(planes(k.target, bits)):
         for word in range(words):
             levels = [panel.levels(number, word) for panel in panels]
             for i, row in enumerate(rows):
-                activations = k.splat(row[word])
+                activations = in_every_lane(row, word)
                 for j, own in enumerate(levels):
                     dots[i, j].add(own, activations, number)
+    _add_scaled(k, acc, encoding, rows, panels, lambda i, j: dots[i, j].result())
+
+
+def _add_scaled(
+    k: Kernel,
+    acc: Tile,
+    encoding: Encoding,
+    rows: list[View],
+    panels: list[_Block],
+    integer_sum: Callable[[int, int], Expr],
+) -> None:
+    """All the rounding is here, so a row's result is the same wherever its integers are summed."""
+    words, stated = encoding.layout.block // 4, zero_of(encoding)
+    zero = stated - offset(k.target, encoding.layout.levels.width)
     for i, row in enumerate(rows):
         scale, total = (k.splat(row.as_floats()[words + n]) for n in range(2))
+        correction = total if zero in (0, stated) else total * (-zero / (-stated or 1))
         for j, panel in enumerate(panels):
-            products = dots[i, j].result().astype(F32)
-            real = k.fma(products, scale, total) if zero_of(encoding) else products * scale
+            products = integer_sum(i, j).astype(F32)
+            real = k.fma(products, scale, correction) if zero else products * scale
             acc[i, j] = k.fma(real, panel.scale(), acc[i, j])
             if (minimum := panel.minimum()) is not None:
                 acc[i, j] = k.fma(minimum, total, acc[i, j])

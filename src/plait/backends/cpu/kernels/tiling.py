@@ -6,12 +6,15 @@ from dataclasses import dataclass
 
 from plait.backends.cpu.target import Target
 from plait.ir import Dim, dims
+from plait.ops.encodings import Layout
 
 _FLOAT = 4
 # Divisible by the height of every tile.
 QUERY_BLOCK = 12
 # A block's scores stay in L1. A run's queries share each packing of its keys.
 KEY_BLOCK, _QUERY_RUN = 512, 64 * QUERY_BLOCK
+# The width of a tile of block-quantised weights.
+QUANTISED_VECTORS = 2
 # What a tile this many vectors wide costs per multiply-add. Narrow ones load more.
 _PRICE = {1: 1.3, 2: 1.04, 3: 1.02, 4: 1.0}
 
@@ -123,9 +126,23 @@ def patches_per_item(
     return max(-(-patches // max(blocks, 1)), 1)
 
 
-def quantised_tiling(target: Target) -> Tiling:
-    """Each cell takes two registers: its block's integer sum, and the float sum of all blocks."""
-    return Tiling(target.registers // 16 * 3, 2)
+def quantised_tiling(target: Target, layout: Layout) -> Tiling:
+    """Each cell takes two registers: its block's integer sum, and the float sum of all blocks.
+
+    With 32 registers, each height is the greatest at which LLVM spills little or nothing.
+    """
+    dot = target.dot("i8")
+    if target.registers < 32:
+        rows = 3
+    elif dot and dot.unsigned_left:
+        rows = 6 if layout.minimum is None else 5
+    elif dot:
+        rows = 4  # Each row's activations stay in a register too.
+    elif layout.levels.width == 8:
+        rows = 2  # Sums of 16 bits fill up within a block, so wider ones are held beside them.
+    else:
+        rows = 4 if target.dots and layout.levels.width <= 4 else 3
+    return Tiling(rows, QUANTISED_VECTORS)
 
 
 def quantised_height(rows: int, row_bytes: int, tile: int, l2: int) -> int:

@@ -8,7 +8,7 @@ import numpy as np
 
 from plait.backends.cpu.kernels import block_gemm
 from plait.backends.cpu.kernels.superblock import word_order, zero_of
-from plait.backends.cpu.kernels.tiling import quantised_tiling
+from plait.backends.cpu.kernels.tiling import QUANTISED_VECTORS, quantised_tiling
 from plait.backends.cpu.lowering.gemm import add_gemm
 from plait.backends.cpu.lowering.rules import float32_only, lowers
 from plait.backends.cpu.lowering.schedule import Schedule
@@ -42,7 +42,7 @@ def matmul(site: Site, op: BlockMatMul, x: Tensor, *segments: Value) -> Tensor:
         pointwise_from=3,
         formula=result.formula,
         encoding=encoding,
-        tiling=quantised_tiling(s.target),
+        tiling=quantised_tiling(s.target, encoding.layout),
     )
     if out.buffer is not result.out.buffer:
         s.copy(result.out, s.reshaped(out, result.out.shape))
@@ -86,7 +86,7 @@ def packed_panels(s: Schedule, encoding: Encoding, segments: Sequence[Value]) ->
     """[groups, vectors, superblocks, bytes]"""
     if (key := (encoding, *segments)) in s.packed:
         return s.packed[key]
-    lanes, vectors = s.target.lanes, quantised_tiling(s.target).vectors
+    lanes, vectors = s.target.lanes, QUANTISED_VECTORS
     rows, count, _ = dims.known(segments[0].shape)
     groups, whole = -(-rows // (lanes * vectors)), rows // lanes
     panels = s.packed[key] = s.new_constant(BYTE, (groups, vectors, count, encoding.size * lanes))
