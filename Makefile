@@ -28,7 +28,8 @@ test-long: $(DEV)/.installed
 	$(DEV)/pytest -q -n auto --dist worksteal -m long
 
 # An AArch64 machine runs these itself. Elsewhere, the machine code runs under qemu-user.
-KERNELS := arithmetic attention blocks gemm images indexing int8 rows selection winograd
+KERNELS := arithmetic attention blocks block_variants gemm images indexing int8 kv_cache rows
+KERNELS += selection winograd
 NEON_TESTS := $(KERNELS:%=tests/backends/cpu/test_%.py) tests/ops/test_cases.py::test_case
 # Left out are the largest products, which are slow to emulate.
 NEON_CHOICE := (not test_case or symbolic-cpu-neon) and not (300-130 or past_the_cache)
