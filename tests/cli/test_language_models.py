@@ -15,8 +15,10 @@ from plait.loading.model_files import locate
 from plait.model import Model
 from plait.tasks import Generation, Generator
 from plait.tasks.batch_job import sheet_writer
+from plait.tasks.batch_job.destination import Destination
 from plait.tasks.generation import generation_job
 from plait.tasks.recipe import is_language_model
+from tests.cli.text_models import save_embedding, save_tokenizer
 from tests.models import model
 from tests.tasks.generation.language_models import save_tiny, write_gguf
 
@@ -243,6 +245,21 @@ def test_which_files_are_a_language_model(plait, folder):
     for change in {"model_type": "gpt_neox"}, {"architectures": ["LlamaForSequenceClassification"]}:
         Path("other/config.json").write_text(json.dumps(config | change))
         assert not is_language_model(locate("other"))
+
+
+def test_a_run_that_saved_a_models_own_outputs_goes_on_with_them(plait):
+    save_embedding(np.ones((5, 2), np.float32))
+    save_tokenizer(list("01234"), "0")
+    Path("in.jsonl").write_text('{"p": "1 2"}\n' + json.dumps({"p": chat("1")}))
+    command = "run model.onnx in.jsonl --column p --skip-errors --resume -o out.jsonl"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Destination, "write", lambda *_: None)
+        plait(command)
+    Path("genai_config.json").write_text("{}")
+    assert "Resuming after 2 rows" in plait(command).err
+    good, bad = read()
+    assert good["y"] == [[1, 1], [1, 1]]
+    assert "line 2 has a list of messages, which only --task generate takes" in bad["error"]
 
 
 def test_bench_counts_the_tokens_that_it_times(plait, steps):
