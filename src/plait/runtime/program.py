@@ -74,10 +74,11 @@ class Program:
         with reporting_memory():
             inputs = self._read(feeds, state)
             way = self._ways.get(shapes_of(inputs), self._first_way)
-            self._call(*_shard(way, inputs, 0), UNLIMITED)
-            self._call(*_shard(way, inputs, 0), UNLIMITED.probed(Span()))
+            call = self._updated if self.interface.aliases else self._call
+            call(*_shard(way, inputs, 0), UNLIMITED)
+            call(*_shard(way, inputs, 0), UNLIMITED.probed(Span()))
             shard, root = _shard(way, inputs, 0), Span()
-            results = self._call(*shard, UNLIMITED.probed(root))
+            results = call(*shard, UNLIMITED.probed(root))
         root.end, root.batch = time.perf_counter(), self._batch_facts(way)
         del results
         return root

@@ -56,8 +56,8 @@ def vector_operations(body):
         ("avx512-vnni", "Q8_0", "vpdpbusd", 8, 12, 0),
         ("avx512-vnni", "Q4_1", "vpdpbusd", 8, 13, 0),
         ("avx512", "Q4_0", "vpmaddubsw", 8, 19, 0),
-        # Two float sums live in memory. A lower tile would wait for the dot product instead.
-        ("avx-vnni", "Q8_0", "vpdpbusd", 8, 12, 4),
+        ("avx-vnni", "Q8_0", "vpdpbusd", 8, 12, 0),
+        ("avx2", "Q4_0", "vpmaddubsw", 8, 19, 0),
         ("neon-dot", "Q8_0", "sdot", 8, 12, 0),
         ("neon-dot", "Q4_1", "sdot", 8, 13, 0),
         ("neon", "Q4_0", "smlal", 14, 29, 0),

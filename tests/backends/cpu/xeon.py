@@ -12,7 +12,7 @@ from unittest import mock
 
 import numpy as np
 
-from plait.backends.cpu.dsl import View, amx, packed
+from plait.backends.cpu.dsl import Expr, View, amx, packed
 from plait.backends.cpu.kernels import block_amx, gemm_amx
 from plait.backends.cpu.target import TARGETS, Target, host_targets
 from plait.ir import F32, I32
@@ -118,6 +118,7 @@ def emulated(model=XEON):
     with (
         mock.patch.object(packed, "_apply", lambda dot, *xs: _sum_of_products(dot.element, *xs)),
         mock.patch.object(packed, "pair_products", _pair_products),
+        mock.patch.object(Expr, "pinned", lambda x: x),  # No register here is so wide.
         mock.patch.object(packed, "to_bfloat", _to_bfloat),
         mock.patch.object(gemm_amx, "matrix_unit", _matrix_unit),
         mock.patch.object(block_amx, "matrix_unit", _matrix_unit),

@@ -62,6 +62,11 @@ class Target:
         return ",".join(f"+{name}" for name in names if name)
 
     @property
+    def register_class(self) -> str:
+        """Of vectors, as a constraint of inline assembly."""
+        return "w" if self.architecture == "aarch64" else "v"
+
+    @property
     def converts_float16(self) -> bool:
         return self.architecture == "aarch64" or "f16c" in self.needs
 

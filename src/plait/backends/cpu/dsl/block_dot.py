@@ -82,7 +82,8 @@ class BlockDot:
         else:
             x, y = (words.regrouped(_INT8).astype(_INT16) for words in (levels, activations))
             products = x * y
-        self._pending.append(products if so_far is None else so_far + products)
+        total = products if so_far is None else so_far + products
+        self._pending.append(total.pinned() if self._pairs else total)
 
     def result(self) -> Expr:
         self._flush()

@@ -56,6 +56,14 @@ class Expr:
         name = self.f.emitter.define(instruction)
         return Expr(self.f, name, self.dtype if dtype is None else dtype, self.lanes)
 
+    def pinned(self) -> Expr:
+        """The same vector, computed before any that is pinned later.
+
+        LLVM would otherwise reorder a long unrolled sum until its terms overflow the registers.
+        """
+        registers = self.f.target.register_class
+        return self.derive(f'call {self.type} asm sideeffect "", "={registers},0"({self})')
+
     def intrinsic(self, name: str, *others: Expr) -> Expr:
         """Call an LLVM intrinsic whose operands and result all have this type."""
         return self.call(f"llvm.{name}.{type_suffix(self.dtype, self.lanes)}", *others)

@@ -85,11 +85,27 @@ class Tile:
         for i, j in self.cells():
             matrix.store(i, j * matrix.f.lanes, value=self[i, j])
 
+    def moved_to(self, matrix: View) -> Tile:
+        """For sums that are added to too seldom to earn their registers."""
+        self.store(matrix)
+        return _StoredTile(matrix, self.rows, self.vectors)
+
     def __getitem__(self, cell: tuple[int, int]) -> Expr:
         return self._slots[cell].value
 
     def __setitem__(self, cell: tuple[int, int], value: Expr) -> None:
         self._slots[cell].value = value
+
+
+class _StoredTile(Tile):
+    def __init__(self, matrix: View, rows: int, vectors: int) -> None:
+        self._matrix, self.rows, self.vectors = matrix, rows, vectors
+
+    def __getitem__(self, cell: tuple[int, int]) -> Expr:
+        return self._matrix.vector(cell[0], cell[1] * self._matrix.f.lanes)
+
+    def __setitem__(self, cell: tuple[int, int], value: Expr) -> None:
+        self._matrix.store(cell[0], cell[1] * self._matrix.f.lanes, value=value)
 
 
 class Kernel(Function):

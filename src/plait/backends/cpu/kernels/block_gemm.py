@@ -6,7 +6,7 @@ either way the weights are read once. Each row's arithmetic is the same, whateve
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -26,7 +26,7 @@ from plait.ir import F32, I32, Dim, dims
 from plait.ops.blocks import LARGEST_ACTIVATION
 from plait.ops.encodings import Encoding
 
-# In bytes. It covers the latency of memory, and is little beside a panel.
+# In bytes, past the superblock at hand. It covers the latency of memory.
 _PREFETCH_DISTANCE = 1536
 _RUN = 16
 # So many independent integer sums hide the latency of a dot product.
@@ -83,8 +83,7 @@ def block_gemm(
     x:      [rows, blocks, words], from `round_blocks`
     panels: [groups, tiling.vectors, superblocks, bytes], padded with zeros
     """
-    (row_count, columns), (groups, vectors, superblocks, size) = out.shape, panels.shape
-    assert isinstance(size, int)
+    (row_count, columns), (groups, vectors, superblocks, size) = out.shape, dims.known(panels.shape)
     layout, blocks = encoding.layout, x.shape[1]
     per_superblock, words = encoding.superblock // layout.block, layout.block // 4
     plane_count, width = planes(k.target, layout.levels.width), tiling.vectors * k.lanes
@@ -94,19 +93,19 @@ def block_gemm(
     tallest = SIDE if has_squares else tiling.rows
     floats, sums = decoded.as_floats(), k.scratch(tallest, width)
 
-    def in_memory(panel: View, number: Index) -> list[_Block]:
+    def in_memory(panel: View, number: Index) -> Iterator[_Block]:
         memory = panel.at(number).opaque()
-        for line in range(0, size, LINE):
-            memory.offset(_PREFETCH_DISTANCE + line).prefetch(to_l1=True)
-        found = Superblock(k, encoding, memory)
+        found, lines = Superblock(k, encoding, memory), range(0, size, LINE)
 
         def levels(block: int, number: int, word: int) -> Expr:
             return plane(found.levels(block, word), number, layout.levels.width)
 
-        return [
-            _Block(partial(levels, n), partial(found.scale, n), partial(found.minimum, n))
-            for n in range(per_superblock)
-        ]
+        for n in range(per_superblock):
+            # Evenly spread, since a burst fills the queue of misses and stalls.
+            start, stop = (each * len(lines) // per_superblock for each in (n, n + 1))
+            for line in lines[start:stop]:
+                memory.offset(_PREFETCH_DISTANCE + size + line).prefetch(to_l1=True)
+            yield _Block(partial(levels, n), partial(found.scale, n), partial(found.minimum, n))
 
     def in_scratch(block: Index, vector: Index) -> _Block:
         own, own_floats = decoded.at(block, vector), floats.at(block, vector)
@@ -138,14 +137,20 @@ def block_gemm(
                     for i, part in enumerate(parts):
                         own.store(i, 0, value=part)
 
-    def tile(top: Index, rows: int) -> None:
+    def tile(top: Index, rows: int, upcoming: View) -> None:
         acc = k.tile(rows, tiling.vectors)
+        if is_crowded := k.target.registers < 32:
+            acc = acc.moved_to(sums.opaque())
         for block in k.range(blocks):
+            # A few rows would otherwise leave memory idle, and then wait for it.
+            for line in range(0, pace := vectors * size // per_superblock, LINE):
+                upcoming.offset(block * pace + line).prefetch()
             rounded = [x.starting(top).at(i, block) for i in range(rows)]
             _accumulate(
                 k, acc, encoding, rounded, [in_scratch(block, j) for j in range(acc.vectors)]
             )
-        acc.store(sums)
+        if not is_crowded:
+            acc.store(sums)
 
     def square(unit: block_amx.BlockSums, top: Index, vector: Index) -> None:
         acc, rows = k.tile(SIDE, 1), x.starting(top).opaque()
@@ -197,7 +202,7 @@ def block_gemm(
                     continue
                 for rows in range(1, tiling.rows + 1):
                     with k.when(bottom - top == rows):
-                        tile(top, rows)
+                        tile(top, rows, panels.at(group + 1, 0, 0))
             write(group, top, top, bottom)
 
 

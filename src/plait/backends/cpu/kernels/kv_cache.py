@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 
@@ -68,11 +69,19 @@ def paged_attention(
     run = QueryRun(k, op, per_item * share, features, features, mixing, usual_rows=share)
     read = None if keys.dtype == F32 else partial(widen, k, source=_FLOAT16)
 
-    def page_block(page: Index, head: Index) -> KeyBlock:
+    def page_block(page: Index, next_page: Index, head: Index) -> KeyBlock:
+        """Its values are fetched while its keys are read, and the next keys during its values."""
+        order = keys.at(page, head), values.at(page, head), keys.at(next_page, head)
+        # A distance backwards wraps around, and so comes right when it is added to an address.
+        to_values, to_keys = (
+            (later.address - view.address) // keys.dtype.itemsize for view, later in pairwise(order)
+        )
+
         def key_panel(key: Index) -> View:
             return keys.at(page, head, key // KEY_PANEL).starting(0, key % KEY_PANEL)
 
-        return KeyBlock(key_panel, lambda column: values.at(page, head).starting(0, column), read)
+        value_panel = partial(values.at(page, head).starting, 0)
+        return KeyBlock(key_panel, value_panel, read, (to_values, to_keys))
 
     def attend(head: Index, first: Index, count: Index) -> None:
         for i in k.range(rows := count * share):
@@ -81,7 +90,8 @@ def paged_attention(
         table = tables.at(position(k, sequences[first], tables.shape[0]))
         for base, keys_here in run.blocks(rows, room, PAGE):
             page = position(k, table[base // PAGE], keys.shape[0])
-            run.attend(rows, base, keys_here, page_block(page, head), ())
+            next_page = table[k.minimum(base // PAGE + 1, tables.shape[1] - 1)]
+            run.attend(rows, base, keys_here, page_block(page, next_page, head), ())
         for i in k.range(rows):
             run.finish(i, out.at(first + i // share, head, i % share), (), room)
 

@@ -13,7 +13,7 @@ from functools import partial, reduce
 from operator import and_
 from typing import NamedTuple
 
-from plait.backends.cpu.dsl import Count, Expr, Index, Kernel, View
+from plait.backends.cpu.dsl import LINE, Count, Expr, Index, Kernel, Tile, View
 from plait.backends.cpu.kernels.approximations import decay
 from plait.backends.cpu.kernels.gemm import micro_kernel
 from plait.backends.cpu.kernels.normalise import larger
@@ -28,6 +28,8 @@ class KeyBlock(NamedTuple):
     key_panel: Callable[[Index], View]  # [features, keys], from this key on
     value_panel: Callable[[Index], View]  # [keys, features], from this feature on
     read: Callable[[Expr], Expr] | None = None  # From the type that they are stored in.
+    # In elements: how far beyond each key, and each value, to prefetch while it is read.
+    leads: tuple[Index, Index] | None = None
 
 
 class QueryRun:
@@ -118,7 +120,7 @@ class QueryRun:
             panel = block.key_panel(vector * k.lanes)
             for row, rows in k.runs(0, height, self._heights(tiling)):
                 acc, queries = k.tile(rows, vectors), self.queries.starting(top + row)
-                micro_kernel(k, acc, [queries.at(i) for i in range(rows)], panel, read=block.read)
+                self._multiply(acc, [queries.at(i) for i in range(rows)], panel, block, 0)
                 acc.store(self.scores.starting(row, vector * k.lanes))
 
     def _weigh(
@@ -165,8 +167,22 @@ class QueryRun:
                 for i, j in acc.cells():
                     acc[i, j] = sums.vector(i, j * k.lanes) * rescales[i]
                 lines = [weights.at(i).part(start, stop) for i in range(rows)]
-                micro_kernel(k, acc, lines, panel, read=block.read)
+                self._multiply(acc, lines, panel, block, 1)
                 acc.store(sums)
+
+    def _multiply(
+        self, acc: Tile, rows: Sequence[View], panel: View, block: KeyBlock, part: int
+    ) -> None:
+        k, line = self.k, self.k.variable(0)
+        ahead = panel.offset(block.leads[part]).opaque() if block.leads else None
+
+        def prefetch() -> None:
+            for column in range(0, acc.vectors * k.lanes, LINE // panel.dtype.itemsize):
+                assert ahead
+                ahead.starting(line.value, column).prefetch()
+            line.value += 1
+
+        micro_kernel(k, acc, rows, panel, prefetch if ahead else None, read=block.read)
 
     def _heights(self, tiling: Tiling) -> list[int]:
         return sorted({tiling.rows, self._usual_rows % tiling.rows or 1, 1}, reverse=True)

@@ -129,11 +129,12 @@ def patches_per_item(
 def quantised_tiling(target: Target, layout: Layout) -> Tiling:
     """Each cell takes two registers: its block's integer sum, and the float sum of all blocks.
 
-    With 32 registers, each height is the greatest at which LLVM spills little or nothing.
+    With 16 registers the float sums stay in memory. With 32, each height is the greatest at which
+    LLVM spills little or nothing.
     """
     dot = target.dot("i8")
     if target.registers < 32:
-        rows = 3
+        rows = 4
     elif dot and dot.unsigned_left:
         rows = 6 if layout.minimum is None else 5
     elif dot:
