@@ -9,7 +9,9 @@ import json
 import logging
 import mmap
 import stat
+from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,13 +21,16 @@ from plait.loading import weight_files
 from plait.loading.serialisation import Encoder, Supplied, Unstorable, decode
 from plait.support.cache_folder import Folder, hash_of
 from plait.support.code_digest import is_code_current
-from plait.support.interrupts import reraise_interrupt
+from plait.support.host_memory import paused_collection
+from plait.support.interrupts import reraise_interrupt, shielded
 
 logger = logging.getLogger("plait.cache")
 
 _ALIGNMENT, _WORD, _CHECKSUM = 64, 8, 16
 # Each file of weights costs a mapping, and a little time at each start.
 _LEAST_WEIGHT_BYTES, _MOST_WEIGHT_FILES = 128 << 10, 2048
+# Each mostly waits for the disk.
+_WRITERS = 8
 
 
 def store(folder: Folder, key: str, program: object, supplied: Supplied) -> int:
@@ -51,13 +56,22 @@ def store(folder: Folder, key: str, program: object, supplied: Supplied) -> int:
     present = {name for name in weights if weight_files.is_stored(_sharing(folder), name)}
     size = sum(map(len, [content, *weights.values()]))
     folder.make_room(size, sum(len(weights[name]) for name in present))
-    for name in weights.keys() - present:
-        folder.write("weights", name, weights[name])
+    _write(folder, {name: weights[name] for name in weights.keys() - present})
     folder.write("programs", key, content)
-    # Verified now, while the model is slow to load anyway, so that the very next start is fast.
-    for name in weights.keys() - present:
-        weight_files.is_stored(folder, name)
     return size
+
+
+def _write(folder: Folder, weights: Mapping[str, memoryview]) -> None:
+    """They are verified now, while the model is slow to load anyway, so the next start is fast."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    def write() -> None:
+        with threads:
+            list(threads.map(partial(folder.write, "weights"), weights, weights.values()))
+            list(threads.map(partial(weight_files.is_stored, folder), weights))
+
+    threads = ThreadPoolExecutor(_WRITERS, "plait-cache")
+    shielded(write, partial(threads.shutdown, wait=False, cancel_futures=True))
 
 
 def fetch(folder: Folder, key: str, supplied: Supplied) -> tuple[Any, int] | None:
@@ -71,10 +85,11 @@ def fetch(folder: Folder, key: str, supplied: Supplied) -> tuple[Any, int] | Non
             if hash_of(file, key.encode(), content.size - _CHECKSUM) != file.read():
                 raise ValueError(f"{file.name} is damaged")
         end = int.from_bytes(content[-_CHECKSUM - _WORD : -_CHECKSUM].tobytes(), "little")
-        places, rows = json.loads(content[end : -_CHECKSUM - _WORD].tobytes())
-        weights = {x: weight_files.fetch(shared, x) for x in places if isinstance(x, str)}
-        arrays = [weights[x] if isinstance(x, str) else content[slice(*x)] for x in places]
-        return decode(rows, arrays, supplied), sum(map(len, [content, *weights.values()]))
+        with paused_collection():
+            places, rows = json.loads(content[end : -_CHECKSUM - _WORD].tobytes())
+            weights = {x: weight_files.fetch(shared, x) for x in places if isinstance(x, str)}
+            arrays = [weights[x] if isinstance(x, str) else content[slice(*x)] for x in places]
+            return decode(rows, arrays, supplied), sum(map(len, [content, *weights.values()]))
     # Compiling again reports any cause that lies outside the cache.
     except Exception as error:
         reraise_interrupt(error)

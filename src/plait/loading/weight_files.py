@@ -10,6 +10,7 @@ import time
 import weakref
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 
@@ -45,12 +46,18 @@ def is_stored(folder: Folder, key: str) -> bool:
     return False
 
 
+@cache
+def _c_library() -> ctypes.CDLL:
+    libc = ctypes.CDLL(None)
+    libc.mmap.restype = ctypes.c_ssize_t
+    return libc
+
+
 def _mapped(descriptor: int, size: int) -> Array:
     """By the C library, since Python's `mmap` would hold a descriptor for each file."""
     if os.name != "posix":
         return np.frombuffer(mmap.mmap(descriptor, size, access=mmap.ACCESS_READ), np.uint8)
-    libc, length = ctypes.CDLL(None), ctypes.c_size_t(size)
-    libc.mmap.restype = ctypes.c_ssize_t
+    libc, length = _c_library(), ctypes.c_size_t(size)
     start = libc.mmap(None, length, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, ctypes.c_long())
     if start == -1:
         raise OSError(f"cannot map {size} bytes")

@@ -21,6 +21,7 @@ from plait.ops.elementwise import Abs, Round, Shift
 from plait.ops.encodings import HALF, WORD, Bits, Encoding, Field
 from plait.ops.evaluator import builder_for
 from plait.ops.indexing import Gather
+from plait.ops.movement import Concat
 from plait.ops.reduce import ReduceMax
 from plait.support.limits import require_memory
 
@@ -32,7 +33,11 @@ _DECODED_AT_ONCE = 1 << 16
 
 @dataclass(frozen=True)
 class PackedMatMul(Composite):
-    """x @ weights.T for x of [..., depth]."""
+    """x @ weights.T for x of [..., depth].
+
+    The segments of several matrices may follow each other, and stand for all their rows in turn.
+    So Q, K and V are one GEMM, and no copy of them is made to join them.
+    """
 
     encoding: Encoding
 
@@ -40,9 +45,10 @@ class PackedMatMul(Composite):
         """Stated, since a model has hundreds of these and the decomposition is long."""
         x, *segments = inputs
         need.that(x.dtype == F32 and x.rank > 0, f"expected rows of float32, found {x}")
-        rows, depth = _extent(need, self.encoding, segments)
-        need.equal(x.shape[-1], depth, "the inner sizes of a product differ: {} and {}")
-        return x.with_shape((*x.shape[:-1], rows))
+        extents = [_extent(need, self.encoding, each) for each in self.encoding.matrices(segments)]
+        for _, depth in extents:
+            need.equal(x.shape[-1], depth, "the inner sizes of a product differ: {} and {}")
+        return x.with_shape((*x.shape[:-1], sum(rows for rows, _ in extents)))
 
 
 class BlockMatMul(PackedMatMul):
@@ -80,6 +86,9 @@ class BlockGather(Composite):
 
 def _matrix(b: Builder, encoding: Encoding, segments: Sequence[Value]) -> Value:
     """[depth, rows]. Constants are decoded now, since no pass folds a result that outgrows them."""
+    if len(matrices := encoding.matrices(segments)) > 1:
+        work = builder_for(b, *segments)
+        return work.apply(Concat(1), *(_matrix(b, encoding, each) for each in matrices))
     arrays = [segment.data for segment in segments if segment.data is not None]
     if len(arrays) < len(segments):
         return b.transpose_matrices(dequantised(b, encoding, segments))

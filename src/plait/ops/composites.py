@@ -12,6 +12,10 @@ from plait.ops.builder import Builder
 from plait.ops.elementwise import Equal, Erf, Log1p
 from plait.ops.reduce import ReduceMax, ReduceMean, ReduceSum
 
+# Results' types that need no check. A model's layers repeat, and each pass asks again.
+_UNCONDITIONAL: dict[tuple[Op, tuple[TensorType, ...]], TensorType] = {}
+_MOST_REMEMBERED = 4096
+
 
 class Composite(Op):
     kinds: ClassVar[str] = "f"  # Of its first input.
@@ -31,10 +35,16 @@ class Composite(Op):
         return self.body(Needs(node.sources, lambda check: None), *(x.type for x in node.inputs))
 
     def infer(self, need: Needs, *inputs: TensorType) -> TensorType:
+        if known := _UNCONDITIONAL.get((self, inputs)):
+            return known
         need.kind(self.kinds, inputs[0])
         body = self.body(need, *inputs)
         for check in body.checks:
             need.defer(check)
+        if len(_UNCONDITIONAL) > _MOST_REMEMBERED:
+            _UNCONDITIONAL.clear()
+        if not body.checks:
+            _UNCONDITIONAL[self, inputs] = body.outputs[0].type
         return body.outputs[0].type
 
 

@@ -8,14 +8,16 @@ weights shares a scale and a minimum:
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from plait.ir import F32, Array, DType
+
+T = TypeVar("T")
 
 # A float16 is held as its bits, so that no pass widens it.
 BYTE, HALF, WORD = (np.dtype(kind) for kind in (np.uint8, np.uint16, np.uint32))
@@ -75,6 +77,11 @@ class Encoding:
     def size(self) -> int:
         """Of a superblock, in bytes."""
         return sum(segment.size for segment in self.layout.segments)
+
+    def matrices(self, segments: Sequence[T]) -> list[Sequence[T]]:
+        """From the segments of several, those of each."""
+        count = len(self.layout.segments)
+        return [segments[start : start + count] for start in range(0, len(segments), count)]
 
     def split(self, rows: Array) -> list[Array]:
         """From rows of bytes, a view of each segment as [rows, superblocks, length]."""

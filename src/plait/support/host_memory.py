@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import gc
 import mmap
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from ctypes import c_size_t
 from typing import Any, Generic, TypeAlias, TypeVar
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from plait.support.memory_planner import ALIGNMENT
 
@@ -44,6 +46,33 @@ def _mapped(size: int) -> Array:
     with suppress(AttributeError, OSError):  # Only Linux may have them.
         memory.madvise(mmap.MADV_HUGEPAGE)
     return np.frombuffer(memory, np.uint8)
+
+
+def unload(array: Array) -> None:
+    """If it lies in a file that is mapped for reading, its pages stop being resident."""
+    owner: Any = array
+    while isinstance(owner, np.ndarray | memoryview):
+        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
+    if not isinstance(owner, mmap.mmap) or not array.size:
+        return
+    if not (whole := np.frombuffer(owner, np.uint8)).flags.writeable:
+        low, high = (bound - address_of(whole) for bound in byte_bounds(array))
+        # A fault maps its neighbouring pages too, so those before may have come back.
+        low = max(low - HUGE_PAGE, 0) // mmap.PAGESIZE * mmap.PAGESIZE
+        with suppress(AttributeError, OSError):  # Windows has no such advice.
+            owner.madvise(mmap.MADV_DONTNEED, low, high - low)
+
+
+@contextmanager
+def paused_collection() -> Iterator[None]:
+    """For making many objects and no cycles, where each collection would walk them all in vain."""
+    was_enabled = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Blocks(Generic[Block]):

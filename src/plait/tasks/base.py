@@ -12,8 +12,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-import numpy as np
-
 from plait.frontends import is_address
 from plait.ir import Array
 from plait.loading.hub import HubModel
@@ -25,7 +23,7 @@ from plait.support.resources import has_grant
 from plait.tasks.batch_runner import BatchRunner
 from plait.tasks.recipe import Recipe, Task
 from plait.tasks.reporting import counted, progress_bar
-from plait.tasks.rows import Example, Row, has_surrogate
+from plait.tasks.rows import Example, Row, has_surrogate, listed
 from plait.tasks.task_model import TaskModel
 
 if TYPE_CHECKING:
@@ -160,28 +158,6 @@ class Stage:
     def arrow_types(self) -> dict[str, pa.DataType]:
         """Of the results whose values may not show their type, such as lists that are empty."""
         return self.task._arrow_types()
-
-
-def listed(items: Any, name: str) -> list[Any]:
-    """A table would give its columns' names, and a set its own order."""
-    is_wrong = isinstance(items, str | bytes | Mapping | set | frozenset) or hasattr(
-        items, "columns"
-    )
-    if is_wrong or not isinstance(items, Iterable):
-        raise InputError(f"{name} must be a list, found {type(items).__name__}")
-    if _is_batch_of_pairs(items):
-        return list(zip(*items, strict=True))
-    return list(items.to_pylist() if hasattr(items, "to_pylist") else items)
-
-
-def _is_batch_of_pairs(items: Any) -> bool:
-    """`Dataset.batch` turns pairs into two columns, which could pass for two pairs."""
-    return (
-        isinstance(items, tuple)
-        and len(items) == 2
-        and all(isinstance(x, np.ndarray) and x.dtype == object and x.ndim == 1 for x in items)
-        and len(items[0]) == len(items[1])
-    )
 
 
 def _text_row(number: int, item: Any, texts: int) -> Row:

@@ -12,9 +12,9 @@ import numpy as np
 
 from plait.support.errors import InputError
 from plait.support.options import whole
-from plait.tasks.base import BaseTask, Outputs, listed
+from plait.tasks.base import BaseTask, Outputs
 from plait.tasks.recipe import Task
-from plait.tasks.rows import Row
+from plait.tasks.rows import Row, listed
 
 if TYPE_CHECKING:
     from PIL.Image import Image

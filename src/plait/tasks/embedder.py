@@ -9,9 +9,9 @@ import numpy as np
 
 from plait.ir import Array
 from plait.support.errors import InputError
-from plait.tasks.base import BaseTask, listed
+from plait.tasks.base import BaseTask
 from plait.tasks.recipe import Task
-from plait.tasks.rows import has_surrogate
+from plait.tasks.rows import has_surrogate, listed
 
 
 class Embedder(BaseTask):

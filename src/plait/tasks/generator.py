@@ -14,14 +14,19 @@ import numpy as np
 
 from plait.frontends.architectures.config import DECODER
 from plait.frontends.common.detection import is_gguf
+from plait.frontends.weights.gguf import Gguf
 from plait.frontends.weights.safetensors import is_safetensors
 from plait.ir import Array
 from plait.loading.hub import HubModel
 from plait.loading.model_files import locate, origin_of
 from plait.model import open_model
 from plait.support.errors import InputError, ModelError, UnsupportedError, reporting_memory
+from plait.support.host_memory import paused_collection
 from plait.support.options import LOAD_OPTIONS, Options, names_in, whole
+from plait.tasks.generation.description import describe_checkpoint, describe_export, describe_gguf
+from plait.tasks.generation.prompts import Prompts
 from plait.tasks.generation.reply import Generation, Reply
+from plait.tasks.generation.scheduler import Scheduler
 
 # One step's KV cache is updated in place, and is not a batch.
 _UNSUITED = ("workers", "batch_size", "batch_axes", "signature")
@@ -35,16 +40,6 @@ class Generator:
 
     def __init__(self, source: str | os.PathLike[str], **options: Any) -> None:
         """`options` are those of `plait.load`. `precision` may also be `"int8"` or `"int4"`."""
-        # Imported here, because the other tasks start sooner without them.
-        from plait.frontends.weights.gguf import Gguf
-        from plait.tasks.generation.description import (
-            describe_checkpoint,
-            describe_export,
-            describe_gguf,
-        )
-        from plait.tasks.generation.prompts import Prompts
-        from plait.tasks.generation.scheduler import Scheduler
-
         if not isinstance(source, str | os.PathLike):
             raise InputError(f"expected a hub address or a path, found {type(source).__name__}")
         for name in sorted(options):
@@ -52,7 +47,8 @@ class Generator:
                 raise InputError(f"a generator has no option {name!r}")
         checked, files = Options.of(**options), locate(source, prefers_weights=True)
         if is_gguf(files.path):
-            self._description = describe_gguf(Gguf(files.path))
+            with paused_collection():
+                self._description = describe_gguf(Gguf(files.path))
         elif is_safetensors(files.path):
             self._description = describe_checkpoint(files)
             checked = replace(checked, signature=DECODER)

@@ -10,8 +10,9 @@ import numpy as np
 
 from plait.ir import Array
 from plait.support.options import whole
-from plait.tasks.base import BaseTask, listed
+from plait.tasks.base import BaseTask
 from plait.tasks.recipe import Task
+from plait.tasks.rows import listed
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+import numpy as np
+
 from plait.ir import Array
+from plait.support.errors import InputError
 
 # In characters. Every step holds a text whole, and the output repeats it.
 LONGEST_TEXT = 1 << 26
@@ -63,3 +66,25 @@ Columns = Mapping[str, Array | list[Array]]
 Example = tuple[Row, Any]
 # A row with its part of each output, or with none if it has failed.
 Result = tuple[Row, dict[str, Array]]
+
+
+def listed(items: Any, name: str) -> list[Any]:
+    """A table would give its columns' names, and a set its own order."""
+    is_wrong = isinstance(items, str | bytes | Mapping | set | frozenset) or hasattr(
+        items, "columns"
+    )
+    if is_wrong or not isinstance(items, Iterable):
+        raise InputError(f"{name} must be a list, found {type(items).__name__}")
+    if _is_batch_of_pairs(items):
+        return list(zip(*items, strict=True))
+    return list(items.to_pylist() if hasattr(items, "to_pylist") else items)
+
+
+def _is_batch_of_pairs(items: Any) -> bool:
+    """`Dataset.batch` turns pairs into two columns, which could pass for two pairs."""
+    return (
+        isinstance(items, tuple)
+        and len(items) == 2
+        and all(isinstance(x, np.ndarray) and x.dtype == object and x.ndim == 1 for x in items)
+        and len(items[0]) == len(items[1])
+    )

@@ -7,9 +7,10 @@ from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
 from plait.support.errors import InputError
-from plait.tasks.base import BaseTask, listed
+from plait.tasks.base import BaseTask
 from plait.tasks.postprocessing.entities import Aggregation
 from plait.tasks.recipe import Task
+from plait.tasks.rows import listed
 
 if TYPE_CHECKING:
     import pyarrow as pa

@@ -38,8 +38,8 @@ class _Place(NamedTuple):
 class Gguf(Mapping[str, Matrix]):
     """Its tensors by name. A vector is a matrix of one row."""
 
-    def __init__(self, path: Path) -> None:
-        self._label, self._at = repr(str(path)), 0
+    def __init__(self, path: Path, reads_vocabulary: bool = True) -> None:
+        self._label, self._at, self._reads_vocabulary = repr(str(path)), 0, reads_vocabulary
         try:
             with path.open("rb") as file:
                 self._content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
@@ -111,17 +111,31 @@ class Gguf(Mapping[str, Matrix]):
             return self._unpack(_SCALARS[kind])[0]
         inner, count = self._unpack("IQ") if kind == _ARRAY else (kind, 0)
         if inner == _STRING:
-            return [self._string() for _ in range(count)]
+            return self._strings(count, self._reads_vocabulary)
         if inner not in _SCALARS:
             raise ValueError(f"its metadata has a value of the type {inner}")
         return list(self._unpack(f"{count}{_SCALARS[inner]}"))
 
     def _string(self) -> str:
-        start = self._at + _LENGTH.size
-        self._at = start + _LENGTH.unpack_from(self._content, self._at)[0]
-        if self._at > len(self._content):
-            raise ValueError("it ends within its header")
-        return self._content[start : self._at].decode()
+        return self._strings(1)[0]
+
+    def _strings(self, count: int, keeps: bool = True) -> list[str]:
+        """A vocabulary has hundreds of thousands, so the loop is kept tight."""
+        content, end, size, length_at = (
+            self._content,
+            self._at,
+            len(self._content),
+            _LENGTH.unpack_from,
+        )
+        found = []
+        for _ in range(count):
+            start = end + 8
+            if (end := start + length_at(content, end)[0]) > size:
+                raise ValueError("it ends within its header")
+            if keeps:
+                found.append(content[start:end].decode())
+        self._at = end
+        return found
 
     def _unpack(self, form: str) -> tuple[Any, ...]:
         values = struct.unpack_from(f"<{form}", self._content, self._at)

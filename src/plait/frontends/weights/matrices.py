@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -34,16 +33,18 @@ class Matrix:
         """Matrices of one kind can be joined."""
         return self.encoding or self.stored.dtype
 
-    def rows(self, chosen: slice | Array) -> Matrix:
+    def rows(self, chosen: slice) -> Matrix:
         return replace(self, stored=self.stored[chosen])
 
-    def apply(self, b: Builder, x: Value) -> Value:
-        """x @ matrix.T"""
+    def apply(self, b: Builder, x: Value, *others: Matrix) -> Value:
+        """x @ matrix.T, with the results of `others` of its kind beside it, in one GEMM."""
         if self.encoding:
-            return b.apply(BlockMatMul(self.encoding), x, *self._segments)
-        if self.stored.dtype == F32:
-            return x @ b.constant(self.stored.T)
-        return b.apply(WideningMatMul(self.stored.dtype), x, b.constant(self.stored.view(HALF).T))
+            segments = (segment for each in (self, *others) for segment in each._segments)
+            return b.apply(BlockMatMul(self.encoding), x, *segments)
+        rows = np.concatenate([each.stored for each in (self, *others)]) if others else self.stored
+        if rows.dtype == F32:
+            return x @ b.constant(rows.T)
+        return b.apply(WideningMatMul(rows.dtype), x, b.constant(rows.view(HALF).T))
 
     def look_up(self, b: Builder, ids: Value) -> Value:
         if self.encoding:
@@ -56,8 +57,3 @@ class Matrix:
         assert self.encoding
         parts = self.encoding.split(self.stored)
         return [Value(TensorType(part.dtype, part.shape), data=part) for part in parts]
-
-
-def joined(matrices: Sequence[Matrix]) -> Matrix:
-    first, *others = matrices
-    return replace(first, stored=np.concatenate([x.stored for x in matrices])) if others else first

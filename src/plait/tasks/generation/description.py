@@ -13,8 +13,6 @@ from plait.loading.model_files import ModelFiles, find_config, find_file, interp
 from plait.support.errors import ModelError, UnsupportedError
 from plait.tasks.generation.sampling import Sampling
 from plait.tasks.text.config import TextConfig, load_text_config
-from plait.tasks.text.special_tokens import Template
-from plait.tasks.text.tokenizer import read_tokenizer
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -103,6 +101,8 @@ def _from_side_files(
     context: int,
     defaults: Mapping[str, Any],
 ) -> Description:
+    from plait.tasks.text.special_tokens import Template
+    from plait.tasks.text.tokenizer import read_tokenizer
     from plait.tasks.text.tokenizer_overrides import overridden
 
     with interpreting("tokenizer_config.json"):

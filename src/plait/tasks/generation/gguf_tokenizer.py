@@ -20,7 +20,7 @@ _QWEN = ("qwen2", "deepseek-r1-qwen")
 def gguf_tokenizer(metadata: Mapping[str, Any]) -> Tokenizer:
     """It adds no token of its own. `metadata` has its keys without "tokenizer.ggml."."""
     tokens = metadata["tokens"]
-    ids = {token: number for number, token in enumerate(tokens)}
+    ids = dict(zip(tokens, range(len(tokens)), strict=True))
     if (kind := metadata["model"]) not in ("gpt2", "llama"):
         raise UnsupportedError(f"the file's tokenizer is {kind!r:.40}, which Plait lacks")
     tokenizer = (_byte_level if kind == "gpt2" else _sentencepiece)(metadata, ids)

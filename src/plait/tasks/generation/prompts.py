@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import json
+import os
 import re
-import secrets
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
@@ -12,9 +12,8 @@ from numbers import Integral
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from plait.support.errors import InputError, ModelError
-from plait.tasks.base import listed
 from plait.tasks.generation.description import Description
-from plait.tasks.rows import has_surrogate
+from plait.tasks.rows import has_surrogate, listed
 
 if TYPE_CHECKING:
     from jinja2 import Template
@@ -65,7 +64,7 @@ class Prompts:
                 isinstance(each.get(key), str) for key in ("role", "content")
             ):
                 raise InputError(f"message {number} must have a role and a content, both texts")
-        mark = f"\ue000{secrets.randbits(64)}\ue000"
+        mark = f"\ue000{int.from_bytes(os.urandom(8))}\ue000"
         starts = re.compile(f"(?={self._any_special})(.)", re.DOTALL)
         text = self._render(_map_texts(lambda x: starts.sub(rf"\1{mark}", x), messages))
         if mark not in text:

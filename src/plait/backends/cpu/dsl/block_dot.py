@@ -75,7 +75,12 @@ class BlockDot:
         if self._room is None:
             start = self._zeros if so_far is None else so_far
             read_as = self._f.target.byte_type(_UINT8)
-            self._pending.append(packed.dot(start, levels, activations, read_as))
+            total = packed.dot(start, levels, activations, read_as)
+            self._pending.append(
+                total.pinned()
+                if self._f.target.registers < 32 and self._f.target.dot("i8")
+                else total
+            )
             return
         if self._pairs:
             products = packed.pair_products(self._pairs, levels, activations)

@@ -15,9 +15,13 @@ from plait.backends.cpu.lowering.schedule import Schedule
 from plait.backends.cpu.lowering.shape_fixer import Site
 from plait.backends.cpu.memory import pack
 from plait.backends.tensor import Tensor
-from plait.ir import I32, Node, Value, dims
+from plait.ir import I32, Array, Node, Value, dims
 from plait.ops.blocks import BlockGather, BlockMatMul, WideningMatMul
 from plait.ops.encodings import BYTE, Encoding
+from plait.support.host_memory import unload
+
+# In bytes. So much of a file is resident beside its packed copy.
+_PACKED_AT_ONCE = 16 << 20
 
 
 def unfit_weights(node: Node) -> str | None:
@@ -87,19 +91,37 @@ def packed_panels(s: Schedule, encoding: Encoding, segments: Sequence[Value]) ->
     if (key := (encoding, *segments)) in s.packed:
         return s.packed[key]
     lanes, vectors = s.target.lanes, QUANTISED_VECTORS
-    rows, count, _ = dims.known(segments[0].shape)
-    groups, whole = -(-rows // (lanes * vectors)), rows // lanes
-    panels = s.packed[key] = s.new_constant(BYTE, (groups, vectors, count, encoding.size * lanes))
+    matrices = [
+        [x.data for x in each if x.data is not None] for each in encoding.matrices(segments)
+    ]
+    rows, count = sum(len(first) for first, *_ in matrices), matrices[0][0].shape[1]
+    groups, size = -(-rows // (lanes * vectors)), encoding.size * lanes
+    panels = s.packed[key] = s.new_constant(BYTE, (groups, vectors, count, size))
     memory = panels.array()
     assert memory is not None
-    memory = memory.reshape(groups * vectors, count, -1)
-    memory[whole:] = 0
+    memory = memory.reshape(groups * vectors, count, size)
+    memory[rows // lanes :] = 0
     record = [("", part.dtype, (part.length, lanes)) for part in encoding.layout.segments]
     records = memory.view(record)[..., 0]
-    for name, segment in zip(records.dtype.names or (), segments, strict=True):
-        assert segment.data is not None
-        by_row, length = np.moveaxis(records[name], -1, 1), segment.data.shape[2]
-        pack(by_row[:whole], segment.data[: whole * lanes].reshape(whole, lanes, count, length))
-        if rest := rows % lanes:
-            by_row[whole, :rest] = segment.data[whole * lanes :]
+    by_row = [np.moveaxis(records[name], -1, 1) for name in records.dtype.names or ()]
+    top, step = 0, max(_PACKED_AT_ONCE // max(count * size, 1), 1) * lanes
+    for arrays in matrices:
+        for start in range(0, len(arrays[0]), step):
+            pieces = [array[start : start + step] for array in arrays]
+            for target, piece in zip(by_row, pieces, strict=True):
+                _interleave(target, top + start, piece)
+            for piece in pieces:
+                unload(piece)
+        top += len(arrays[0])
     return panels
+
+
+def _interleave(panels: Array, top: int, rows: Array) -> None:
+    """Into [panels, lanes, ...], from the row numbered `top` on."""
+    lanes, end = panels.shape[1], top + len(rows)
+    first, last = -(-top // lanes), end // lanes
+    if first < last:
+        whole = panels[first:last]
+        pack(whole, rows[first * lanes - top : last * lanes - top].reshape(whole.shape))
+    for row in {*range(top, min(first * lanes, end)), *range(max(last * lanes, top), end)}:
+        panels[divmod(row, lanes)] = rows[row - top]

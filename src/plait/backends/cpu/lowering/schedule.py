@@ -15,6 +15,7 @@ from plait.backends.cpu.memory import Weights, pack
 from plait.backends.cpu.target import Target
 from plait.backends.tensor import Buffer, Tensor, coalesce
 from plait.ir import F32, Array, Check, DType, Shape, Sources, dims, elements
+from plait.support.host_memory import unload
 
 
 @dataclass(frozen=True)
@@ -114,6 +115,7 @@ class Schedule:
             source = x.array()
             assert source is not None
             pack(target, source)
+            unload(source)
             return
         out, x = coalesce([t.transposed(out.order) for t in (out, x)], 0, out.rank)
         last = out.rank - 1

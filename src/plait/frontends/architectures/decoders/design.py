@@ -34,6 +34,7 @@ class DecoderDesign:
     embedding_scale: float = 1.0
     normalises_heads: bool = False  # Those of queries and keys.
     normalises_results: bool = False  # Those of attention and of the MLP, before the residual.
+    interleaves: bool = False  # Whether the rotary embedding pairs neighbouring features.
     ties_embeddings: bool = True  # Whether they may stand in for a missing output layer.
 
     def __post_init__(self) -> None:

@@ -50,6 +50,7 @@ def design_of(file: Gguf) -> DecoderDesign:
         attention_scale=size**-0.5,
         context=context,
         normalises_heads=kind in ("qwen3", "gemma3"),
+        interleaves=kind == "llama",
     )
     if kind == "gemma3":
         period = s.count("attention.sliding_window_pattern", _GEMMA_PERIOD)

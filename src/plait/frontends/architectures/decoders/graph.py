@@ -13,7 +13,6 @@ from plait.frontends.architectures.decoders.weights import DecoderWeights
 from plait.frontends.architectures.encoder import ACTIVATE
 from plait.frontends.common.movement import pieces
 from plait.frontends.common.positions import unwrapped
-from plait.frontends.weights.matrices import joined
 from plait.ir import F32, Array, DType, Module, Source, Value, dims
 from plait.ops import Builder
 from plait.ops.attention import Rotary
@@ -91,10 +90,13 @@ class _Decoder:
         positions = b.unsqueeze(b.cast(self.step.positions, F32), 1, 2)
         angles = positions * self._frequencies(rope)
         cos, sin = (b.apply(op, angles) * rope.magnitude for op in (ops.Cos(), ops.Sin()))
-        if turned == x.shape[2]:
-            return b.apply(Rotary(), x, cos, sin)
         leading, rest = pieces(b, x, [turned, x.shape[2] - turned])
-        return b.apply(ops.Concat(2), b.apply(Rotary(), leading, cos, sin), rest)
+        if self.design.interleaves:
+            # Queries and keys both stay in the new order, which changes no score.
+            pairs = b.reshape(leading, (*x.shape[:2], turned // 2, 2))
+            leading = b.reshape(b.transpose_matrices(pairs), leading.shape)
+        y = b.apply(Rotary(), leading, cos, sin)
+        return y if rest.shape[2] == 0 else b.apply(ops.Concat(2), y, rest)
 
     def _frequencies(self, rope: Rope) -> Value:
         """One value for all the layers that share them, so that their angles are computed once."""
@@ -114,7 +116,7 @@ class _Decoder:
         for _, alike in groupby(matrices, lambda name: matrices[name].kind):
             names = list(alike)
             self._enter(names[0], "Linear")
-            y = joined([matrices[name] for name in names]).apply(b, x)
+            y = matrices[names[0]].apply(b, x, *(matrices[name] for name in names[1:]))
             results.append(self._biased(y, names, outputs))
         return b.apply(ops.Concat(1), *results) if len(results) > 1 else results[0]
 

@@ -26,12 +26,9 @@ _FLOAT16 = np.dtype(np.float16)
 
 def import_gguf(path: Path, wanted: Wanted) -> Module:
     """As in llama.cpp, its KV cache is float16."""
-    design = from_gguf.design_of(file := Gguf(path))
-    is_llama = file.metadata["general.architecture"] == "llama"
+    design = from_gguf.design_of(file := Gguf(path, reads_vocabulary=False))
     names = {name: name for name in file}
-    weights = DecoderWeights(
-        design, names, file.__getitem__, wanted.precision, interleaves=is_llama
-    )
+    weights = DecoderWeights(design, names, file.__getitem__, wanted.precision)
     return _module(design, weights, _FLOAT16, wanted, from_gguf.ROPE_TENSORS)
 
 

@@ -16,8 +16,7 @@ from plait.support.errors import ModelError, UnsupportedError
 class DecoderWeights:
     """`names` gives each tensor's name in its own file, and `read` takes that.
 
-    With `interleaves`, the file pairs neighbouring features for the rotary embedding. `norm_offset`
-    is what its norms' factors lack.
+    `norm_offset` is what its norms' factors lack.
     """
 
     def __init__(
@@ -27,11 +26,10 @@ class DecoderWeights:
         read: Callable[[str], Matrix],
         precision: str,
         *,
-        interleaves: bool = False,
         norm_offset: float = 0,
     ) -> None:
         self._design, self._names, self._read, self._precision = design, names, read, precision
-        self._interleaves, self._norm_offset = interleaves, norm_offset
+        self._norm_offset = norm_offset
         self._unread = dict(names)
         self._embeddings: Matrix | None = None
 
@@ -41,7 +39,6 @@ class DecoderWeights:
             return self._embeddings
         whole, part, total = self._source(name, rows)
         matrix = self._tensor(f"{whole}.weight", total, columns).rows(part)
-        matrix = matrix.rows(self._order(name, rows))
         # Four bits cost far more accuracy in these two than anywhere else.
         is_outer = name in ("token_embd", "output") and self._precision == "int4"
         matrix = quantised(matrix, "int8" if is_outer else self._precision)
@@ -52,7 +49,7 @@ class DecoderWeights:
         whole, part, total = self._source(name, size)
         if f"{whole}.bias" not in self._names:
             return None
-        return self._vector(f"{whole}.bias", total)[part][self._order(name, size)]
+        return self._vector(f"{whole}.bias", total)[part]
 
     def norm(self, name: str, size: int) -> Array:
         return self._vector(f"{name}.weight", size) + self._norm_offset
@@ -80,14 +77,6 @@ class DecoderWeights:
                 2 * rows,
             )
         return name, slice(None), rows
-
-    def _order(self, name: str, rows: int) -> slice | Array:
-        """That of `Rotary`, which pairs each feature of the first half with one of the second."""
-        if not (self._interleaves and name.endswith(("attn_q", "attn_k"))):
-            return slice(None)
-        size, turned = self._design.head_size, 2 * len(self._design.layers[0].rope.frequencies)
-        within = np.r_[0:turned:2, 1:turned:2, turned:size]
-        return np.asarray(np.arange(0, rows, size)[:, None] + within).ravel()
 
     def _vector(self, name: str, size: int) -> Array:
         if (found := self._tensor(name, 1, size)).encoding:
