@@ -139,15 +139,18 @@ def onnx() -> Iterator[Sequence[object]]:
         "plait.ort": ("session", {"module": "plait.ort"}),
     }
     yield "Tokens a second, in int4", *named
+    lengths = PROMPT + (DECODED + 1) * (np.arange(ROUNDS + 1) - (ROUNDS + 1) // 2)
     for size in SMOLLM:
         tokens, exact = _original(size)
         with ExitStack() as stack:
             engines = [_started(stack, onnx_folder(size), *each) for each in named.values()]
             losses = [_divergence(exact, engines[n](_call, "logits", tokens)) for n in (0, 2, 3)]
-            times = [[e(_seconds, _prompt(n), DECODED) for e in engines] for n in range(ROUNDS + 1)]
+            # No length comes twice, since plait.ort would remember its plan.
+            prompts = [_prompt(n, length) for n, length in enumerate(lengths)]
+            times = [[e(_seconds, prompt, DECODED) for e in engines] for prompt in prompts]
         yield f"{size}, KL divergence", f"{losses[0]:.4f}", "", *(f"{x:.4f}" for x in losses[1:])
         first, decoding = np.array(times[1:]).T
-        for title, seconds in ("prompt", first / PROMPT), ("decoding", decoding):
+        for title, seconds in ("prompt", first / lengths[1:]), ("decoding", decoding):
             best, cells = (
                 min(seconds[:2], key=np.median),
                 [f"{1 / np.median(x):.0f}" for x in seconds],

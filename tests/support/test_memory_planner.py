@@ -104,3 +104,15 @@ def test_a_crowd_gets_memory_of_its_own_and_still_never_overlaps(graph):
         assert len(conflicts) <= 3 * len(users)
         spans, _ = spans_of(sizes, conflicts)
         assert all(set(spans[a]).isdisjoint(spans[b]) for a, b in together)
+
+
+def test_growing_buffers_are_seldom_placed_again():
+    planner, placements = ArenaPlanner(3, [(0, 1), (1, 2)]), set()
+    for length in [*range(1000, 1200), 10]:
+        sizes = [256 * length, 4096, 128 * length]
+        offsets, total = planner.place(sizes)
+        for a, b in (0, 1), (1, 2):
+            assert offsets[a] + sizes[a] <= offsets[b] or offsets[b] + sizes[b] <= offsets[a]
+        assert max(map(sum, zip(offsets, sizes, strict=True))) <= total <= 1.13 * sum(sizes[:2])
+        placements.add(total)
+    assert len(placements) == 4

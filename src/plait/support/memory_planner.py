@@ -95,10 +95,17 @@ class ArenaPlanner:
 
     def place(self, sizes: Sequence[int]) -> tuple[list[int], int]:
         """Each buffer's offset, and the arena's size. The largest go first, each lowest it fits."""
-        # As a sequence grows by one, the aligned sizes are often those of the time before.
-        padded, last = [aligned(size) for size in sizes], self._last
-        if last is None or last[0] != padded:
-            last = self._last = padded, self._place(padded)
+        if last := self._last:
+            pairs = {(room, aligned(size)) for room, size in set(zip(last[0], sizes, strict=True))}
+            if all(size <= room <= _roomy(size) for room, size in pairs):
+                return last[1]
+        padded = [aligned(size) for size in sizes]
+        # A KV cache grows at each call, so it gets room for the next few.
+        if last and all(size <= _roomy(room) and room <= _roomy(size) for room, size in pairs):
+            padded = [
+                n if n == room else _roomy(n) for room, n in zip(last[0], padded, strict=True)
+            ]
+        last = self._last = padded, self._place(padded)
         return last[1]
 
     def _place(self, sizes: Sequence[int]) -> tuple[list[int], int]:
@@ -119,3 +126,7 @@ class ArenaPlanner:
 
 def aligned(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+def _roomy(size: int) -> int:
+    return aligned(size + size // 8)

@@ -91,12 +91,19 @@ class Storage:
         return peak_of_live(self._slots, self._needed(sizes, skipped))
 
     def _needed(self, sizes: Sizes, skipped: Sequence[range]) -> list[int]:
+        if not skipped:
+            distinct, picks = self._distinct_sizes
+            return list(map(sizes.shape(distinct).__getitem__, picks))
         return [
-            0
-            if skipped and any(first in steps and last in steps for steps in skipped)
-            else sizes(size)
+            0 if any(first in steps and last in steps for steps in skipped) else sizes(size)
             for size, (first, last) in zip(self._slot_sizes, self._slots, strict=True)
         ]
+
+    @cached_property
+    def _distinct_sizes(self) -> tuple[tuple[Dim, ...], list[int]]:
+        """With each slot's number among them. Layers repeat, so there are few."""
+        numbers = {size: number for number, size in enumerate(dict.fromkeys(self._slot_sizes))}
+        return tuple(numbers), [numbers[size] for size in self._slot_sizes]
 
 
 def _lifetimes(schedule: Schedule) -> dict[Buffer, Lifetime]:
