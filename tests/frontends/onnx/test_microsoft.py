@@ -54,6 +54,36 @@ def test_a_decoder_agrees_over_prompts_and_tokens(backend):
         keys, values = found["y_k"], found["y_v"]
 
 
+@pytest.mark.parametrize(
+    ("capacity", "earlier", "chunks"),
+    [(4, [0], (2, 1, 1, 1, 9, 1)), (7, [0], (11, 1, 1, 1, 1, 3, 1)), (7, [3, 9], (1,) * 6)],
+)
+def test_a_cache_that_holds_only_a_window(capacity, earlier, chunks, backend):
+    text = """y, y_k, y_v = microsoft.GroupQueryAttention(
+        x, None, None, pk, pv, n, t, C, S,
+        num_heads=4, kv_num_heads=2, do_rotary=1, local_window_size=4, sliding_window_cache=1
+    )"""
+    cache = "float32[b, 2, c, 16]"
+    inputs = {"x": "float32[b, s, 128]", "pk": cache, "pv": cache, "n": "int32[b]", "t": "int32[]"}
+    proto = model(text, **inputs, C=noise(30, 8), S=noise(30, 8, seed=1))
+    loaded = plait.load(proto, backends=[backend], strict=True)
+    totals = np.array(earlier, np.int32)
+    ours = theirs = dict.fromkeys(("pk", "pv"), noise(len(totals), 2, capacity, 16))
+    for step, chunk in enumerate(chunks):
+        totals += chunk
+        x = noise(len(totals), chunk, 128, seed=step)
+        feeds = {"x": x, "n": totals - 1, "t": np.array(totals.max())}
+        found = list(loaded.run(feeds | ours).values())
+        expected = run_onnxruntime(proto, feeds | theirs)
+        for row, total in enumerate(totals):
+            held = min(total, 4 + (total - 4) % (capacity - 3))
+            specified = (
+                [y[row], k[row, :, :held], v[row, :, :held]] for y, k, v in (found, expected)
+            )
+            assert_agree(*specified)
+        ours, theirs = ({"pk": k, "pv": v} for _, k, v in (found, expected))
+
+
 def test_a_decoder_is_one_graph_whose_keys_are_not_repeated():
     graph = optimise(import_model(decoder()).graph)
     (attention,) = (node for node in graph.nodes if node.op.name == "Attention")
@@ -111,6 +141,8 @@ NBITS = "MatMulNBits(x, Q, S{}, K=32, N=4, block_size=32)"
         ("GroupQueryAttention(x, x, x, num_heads=2, kv_num_heads=2)", "is missing"),
         (GQA.format(", do_rotary=1"), "needs cos_cache"),
         (GQA.format(", local_window_size=0"), "window"),
+        (GQA.format(", sliding_window_cache=1"), "needs a local_window_size"),
+        (GQA.format(", sliding_window_cache=1, local_window_size=5"), "does not fit a cache of 4"),
         ("RotaryEmbedding(x, [0], C, C, num_heads=1)", "16 pairs .* tables have 8"),
         ("SkipLayerNormalization(x, x, S)", "the scale of rank 1"),
         ("FusedConv(x, x, pads=1)", "a list of integers"),

@@ -31,13 +31,29 @@ def with_blank(b: Builder, x: Value) -> Value:
 
 def compacted(b: Builder, joined: Value, starts: Value, held: Dim, capacity: Dim) -> Value:
     """Each row's first `starts` positions, and then those after `held`, the last repeating."""
-    batch, groups, count, _ = joined.shape
-    slots = positions(b, capacity, 0, 2)
-    starts = b.reshape(starts, (batch, 1, 1, 1))
-    later = b.minimum(slots - starts + b.extents(held), b.extents(count - 1))
-    indices = b.where(slots < starts, slots, later)
-    indices = b.apply(ops.Expand((batch, groups, capacity, 1)), indices)
-    return b.apply(ops.GatherND(2), joined, indices)
+    slots, starts = positions(b, capacity, 0, 2), b.unsqueeze(starts, 1, 2, 3)
+    return _at(b, joined, b.where(slots < starts, slots, slots - starts + b.extents(held)))
+
+
+def evicted(b: Builder, lengths: Value, capacity: Dim, window: int) -> Value:
+    """How many positions a sliding window's cache has dropped. When full, it keeps one window."""
+    b.need.that(window > 0, "sliding_window_cache needs a local_window_size")
+    b.need.at_most(window, capacity, "a window of {} positions does not fit a cache of {}")
+    at_once = b.extents(capacity - window + 1)
+    return b.maximum(lengths - window, 0) / at_once * at_once
+
+
+def without_first(b: Builder, x: Value, counts: Value, capacity: Dim) -> Value:
+    """Each row's positions from its count on, the last repeating."""
+    return _at(b, x, positions(b, capacity, 0, 2) + b.unsqueeze(counts, 1, 2, 3))
+
+
+def _at(b: Builder, x: Value, slots: Value) -> Value:
+    """`slots` are [batch, 1, positions, 1]. One past the end stands for the last."""
+    batch, groups, count, _ = x.shape
+    slots = b.minimum(slots, b.extents(count - 1))
+    indices = b.apply(ops.Expand((batch, groups, slots.shape[2], 1)), slots)
+    return b.apply(ops.GatherND(2), x, indices)
 
 
 @lowers("TensorScatter")

@@ -88,7 +88,7 @@ def group_query_attention(
     softcap: float = 0.0,
     v_quant_type: str = "NONE",
 ) -> tuple[Value, Value, Value]:
-    """Causal, on a float cache that holds every position, which each call copies.
+    """Causal, on a float cache of every position or of a sliding window, which each call copies.
 
     No head sink, smooth softmax, norms of queries and keys, `query_seqlens` or `output_qk`.
     """
@@ -96,12 +96,12 @@ def group_query_attention(
         "causal=0": not causal,
         "a quantised cache": (k_quant_type, v_quant_type) != ("NONE", "NONE"),
         "qk_output": qk_output,
-        "sliding_window_cache": sliding_window_cache,
+        "a bias with sliding_window_cache": sliding_window_cache and attention_bias,
         "smooth_softmax": smooth_softmax == 1,
     }
     if form := next((name for name, present in uncovered.items() if present), None):
         raise NoLowering(f"{form} has no lowering")
-    b.need.that(local_window_size == -1 or local_window_size > 0, "its window holds no position")
+    before = keys_before(b, local_window_size)
     q, k, v = by_head(b, query, key, value, num_heads, kv_num_heads)
     batch, _, length, _ = q.shape
     b.need.kind("i", total_length.type)
@@ -110,21 +110,30 @@ def group_query_attention(
 
     # A cache may be longer than what it holds. A first prompt may be padded on the right.
     held = shaped(b, "past_key", past_k, None, None, None, None).shape[2] if past_k else 0
-    capacity = dims.maximum(total, held)
+    most = dims.maximum(total, held)
     b.need.equal(batch, seqlens_k.type.size, "expected {} elements in seqlens_k, found {}")
-    ends = below(b, b.reshape(seqlens_k, (batch,)), capacity) + 1
-    starts = below(b, b.maximum(ends - b.extents(length), 0), held + 1)
-    positions = heads.positions_from(b, starts, length)
+    ends = below(b, b.reshape(seqlens_k, (batch,)), most) + 1
+    starts = b.maximum(ends - b.extents(length), 0)
 
     if do_rotary:
-        turns = (
-            _rotary_positions(b, position_ids, batch, length, total) if position_ids else positions
-        )
+        turns = heads.positions_from(b, starts, length)
+        turns = _rotary_positions(b, position_ids, batch, length, total) if position_ids else turns
         q, k = (rotated(b, cos, sin, turns, x, bool(rotary_interleaved)) for x in (q, k))
+    capacity, leaving = most, None
+    if sliding_window_cache:
+        # From here on, positions count from the first that the past still holds.
+        gone, gone_after = (kv_cache.evicted(b, n, held, local_window_size) for n in (starts, ends))
+        starts, ends, leaving, capacity = (
+            starts - gone,
+            ends - gone,
+            gone_after - gone,
+            held + length,
+        )
+    starts = below(b, starts, held + 1)
     k, v = kv_cache.append(b, kv_cache.with_blank(b, k), kv_cache.with_blank(b, v), past_k, past_v)
     k, v = (kv_cache.compacted(b, x, starts, held, capacity) for x in (k, v))
 
-    bounds = heads.band(b, positions, capacity, max(local_window_size - 1, -1), 0, ends)
+    bounds = heads.band(b, heads.positions_from(b, starts, length), capacity, before, 0, ends)
     masks = []
     if attention_bias:
         b.need.kind("f", q.type, attention_bias.type)
@@ -136,7 +145,15 @@ def group_query_attention(
     y = heads.attend(
         b, q, k, v, bounds, masks, scale or None, softcap, may_see_nothing=may_see_nothing
     )
+    if leaving:
+        k, v = (kv_cache.without_first(b, x, leaving, held) for x in (k, v))
     return heads.merge_heads(b, y), k, v
+
+
+def keys_before(b: Builder, local_window_size: int) -> int:
+    """How many a query sees before its own, or -1 for all."""
+    b.need.that(local_window_size == -1 or local_window_size > 0, "its window holds no position")
+    return max(local_window_size - 1, -1)
 
 
 def rotated(
