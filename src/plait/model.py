@@ -282,3 +282,8 @@ def open_model(origin: ModelSource) -> Model:
         remedy = "" if program.interface.first_state else " without batch_axes"
         warn(f"batch_size has no effect{remedy}, since {reason}")
     return Model(program, origin, workers)
+
+
+def context_of(model: Model) -> int | None:
+    """The most tokens of a sequence in an ONNX decoder, which may be fewer than were asked for."""
+    return model._open().interface.context

@@ -37,3 +37,4 @@ class Module:
     # For an output, the input whose memory it takes: a call updates that one in place. Only the
     # chain of updates that leads to the output may read it.
     aliases: Mapping[int, int] = field(default_factory=dict)
+    context: int | None = None  # If an exported decoder holds for only so many positions.

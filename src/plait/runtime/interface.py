@@ -28,7 +28,7 @@ class Interface:
         held = graph.inputs[len(self.inputs) :]
         self._taken = self.inputs + tuple(spec_of(value.name, value.type) for value in held)
         self.result_types = [value.type for value in graph.outputs]
-        self.batching, self.aliases = batching, module.aliases
+        self.batching, self.aliases, self.context = batching, module.aliases, module.context
         self._names = {spec.name for spec in self.inputs}
         self._shaped = [i for i, value in enumerate(graph.inputs) if value.type != BOX]
         self._readers = [

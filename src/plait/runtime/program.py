@@ -75,6 +75,9 @@ class Program:
             inputs = self._read(feeds, state)
             way = self._ways.get(shapes_of(inputs), self._first_way)
             call = self._updated if self.interface.aliases else self._call
+            # Looking at a model leaves the caller's KV cache as it is.
+            for position in self.interface.aliases.values():
+                inputs[position] = np.array(inputs[position], order="C")
             call(*_shard(way, inputs, 0), UNLIMITED)
             call(*_shard(way, inputs, 0), UNLIMITED.probed(Span()))
             shard, root = _shard(way, inputs, 0), Span()

@@ -1,5 +1,6 @@
 """ONNX decoders: onnxruntime-genai's against itself, and Optimum's form against PyTorch."""
 
+import copy
 import json
 
 import numpy as np
@@ -7,9 +8,11 @@ import onnx
 import onnxruntime
 import pytest
 import torch
+from onnx.helper import make_attribute
 
 import plait
 import plait.ort
+from plait.model import context_of
 from plait.tasks import Generator
 from tests.tasks.generation.language_models import build_onnx, save_tiny, tiny_tokenizer
 
@@ -69,6 +72,39 @@ def test_the_builders_models(tmp_path, kind, precision):
     assert reply and generator.generate(TOKENS[:10], max_tokens=8).tokens[: len(reply)] == reply
 
 
+@pytest.mark.long
+def test_longrope_is_kept_to_its_original_context(tmp_path):
+    factors = {"short_factor": [1 + i / 10 for i in range(8)], "long_factor": [3.0] * 8}
+    scaling = {"type": "longrope", **factors}
+    save_tiny(tmp_path, "phi3", original_max_position_embeddings=64, rope_scaling=scaling)
+    folder = build_onnx(tmp_path, tmp_path / "built", "fp32")
+    expected = session_logits(onnxruntime.InferenceSession(folder / "model.onnx"), [TOKENS[:64]])
+    generator = Generator(folder, strict=True)
+    assert context_of(generator._model) == 64
+    assert distance(generator.logits(TOKENS[:64]), expected) < 1e-5
+
+
+@pytest.mark.long
+def test_a_malformed_attention_is_a_clear_error(tmp_path):
+    save_tiny(tmp_path, "llama")
+    path = build_onnx(tmp_path, tmp_path / "built", "fp32") / "model.onnx"
+    whole = onnx.load(path)
+    for name, value, message in [
+        ("num_heads", None, "'num_heads' is missing"),
+        ("kv_num_heads", "two", "expected an integer"),
+        ("local_window_size", 0, "holds no position"),
+        ("smooth_softmax", 1, "takes no smooth_softmax"),
+    ]:
+        model = copy.deepcopy(whole)
+        node = next(node for node in model.graph.node if node.op_type == "GroupQueryAttention")
+        kept = [each for each in node.attribute if each.name != name]
+        node.ClearField("attribute")
+        node.attribute.extend(kept if value is None else [*kept, make_attribute(name, value)])
+        onnx.save(model, path)
+        with pytest.raises(plait.PlaitError, match=message):
+            Generator(path)
+
+
 class Decoder(torch.nn.Module):
     """With the inputs and outputs of Optimum's exports, and one oddity at most."""
 
@@ -83,6 +119,7 @@ class Decoder(torch.nn.Module):
         (batch, length), total, presents = ids.shape, mask.shape[1], []
         own, keys = torch.arange(total - length, total)[:, None], torch.arange(total)
         positions = own.T if self.oddity == "no position_ids" else positions
+        pasts = [x.half().float() for x in pasts] if self.oddity == "rounded past" else pasts
         angles = positions[:, None, :, None] * 0.5 ** torch.arange(8.0)
         angles = torch.cat([angles, angles], -1)
         x = self.embed(ids)
@@ -133,12 +170,38 @@ def export(folder, oddity=None):
     return model(*model.arguments(TOKENS))[0][0].detach().numpy()
 
 
-@pytest.mark.parametrize("oddity", [long(None), "window", "no position_ids"])
+@pytest.mark.parametrize("oddity", [long(None), "window", "no position_ids", "rounded past"])
 def test_an_export_gets_a_paged_cache(tmp_path, oddity):
     expected, generator = export(tmp_path, oddity), Generator(tmp_path, strict=True)
     np.testing.assert_allclose(generator.logits(TOKENS), expected, atol=1e-4, rtol=0)
     streams = [generator.stream(TOKENS[:count], max_tokens=1) for count in (5, 290)]
     assert [next(x).tokens for x in streams] == [[expected[n].argmax()] for n in (4, 289)]
+
+
+def test_only_a_call_changes_the_callers_cache(tmp_path):
+    export(tmp_path)
+    model = Generator(tmp_path)._model
+    cache = np.zeros((1, *model.inputs[-1].shape[1:]), np.float32)
+    feeds = dict.fromkeys(("tokens", "positions", "sequences", "slots", "wanted"), np.array([0]))
+    feeds |= {"tables": np.array([[0]]), "cache": cache}
+    for look in (model.profile, model.explain, model.warmup):
+        look(feeds)
+        assert not cache.any()
+    assert model.run(feeds)["next_cache"] is cache and cache.any()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"backends": ["onnxruntime"]},
+        {"executor": "dataflow", "pin": {"Softmax": "reference"}},
+        {"executor": "parallel", "pin": {"MatMul": "reference"}},
+    ],
+)
+def test_the_cache_is_updated_by_any_mix_of_backends(tmp_path, options):
+    expected = export(tmp_path, "window")
+    np.testing.assert_allclose(Generator(tmp_path, **options).logits(TOKENS), expected, atol=1e-4)
 
 
 @pytest.mark.long

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import inspect
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -20,8 +20,10 @@ from plait import ops
 from plait.frontends.onnx import float16
 from plait.frontends.onnx.catalogue import opsets_of
 from plait.frontends.onnx.importer import Source, checked_catalogue, fed_inputs, open_model
-from plait.frontends.onnx.operators import heads, kv_cache, microsoft_decoders
+from plait.frontends.onnx.operators import control, heads, kv_cache, microsoft_decoders
+from plait.frontends.onnx.operators.microsoft_decoders import group_query_attention
 from plait.frontends.onnx.operators.registry import NoLowering, find_lowering
+from plait.frontends.onnx.operators.unschemed import checked
 from plait.frontends.onnx.scope import OnnxScope
 from plait.frontends.onnx.structure import all_sources
 from plait.ir import F32, I64, Declared, Module, Value, elements
@@ -53,17 +55,21 @@ def import_decoder(source: Source, pins: Mapping[str, str]) -> Module:
     }
     if strange := [name for name in fed if name not in given]:
         raise UnsupportedError(f"a decoder for generating takes no input {strange[0]!r}")
-    general = find_lowering(_GROUPED)
-    assert general
-    step = partial(_grouped_step, given["position_ids"])
-    catalogue.overrides[_GROUPED] = replace(general, function=step)
+    limits: list[int] = []
+    step = checked(group_query_attention, partial(_grouped_step, given["position_ids"]))
+    own: dict[str, Callable[..., Any]] = {_GROUPED: step, "If": partial(_if_short, limits)}
+    for name, function in own.items():
+        general = find_lowering(name)
+        assert general
+        catalogue.overrides[name] = replace(general, function=function)
 
     values = {name: _as_declared(b, given[name], each) for name, each in fed.items()}
     scope = OnnxScope(catalogue, opsets_of(model.opset_import), b, values)
     names = "logits", *cached.values()
     outputs = [float16.unrounded(b, y) for y in scope.import_graph(model.graph, names)]
     graph = b.graph([tokens, positions, *pasts.values()], outputs)
-    return Module(graph, names, fed, tuple(all_sources(model.graph)))
+    sources = tuple(all_sources(model.graph))
+    return Module(graph, names, fed, sources, context=min(limits, default=None))
 
 
 def _cache_names(graph: onnx.GraphProto, fed: Mapping[str, Declared]) -> dict[str, str]:
@@ -95,16 +101,31 @@ def _as_declared(b: Builder, x: Value, declared: Declared) -> Value:
     return float16.pending(b, x, dtype) if is_pending else b.cast(x, dtype)
 
 
+def _if_short(limits: list[int], b: Builder, condition: Value, **branches: Any) -> Sequence[Value]:
+    """A test for a long sequence is taken to fail, and its length is added to the `limits`.
+
+    LongRoPE changes its tables there, which would make all the cached keys stale.
+    """
+    if condition.node and isinstance(condition.op, ops.Less):
+        limit, total = condition.node.inputs
+        is_length = total.op == ops.Extents((PAST + 1,), (), total.dtype)
+        if is_length and isinstance(limit.scalar, int) and limit.scalar > 0:
+            limits.append(limit.scalar)
+            condition = b.constant(False)
+    return control.if_(b, condition, **branches)
+
+
 def _grouped_step(
     positions: Value, b: Builder, *inputs: Value | None, **attributes: Any
 ) -> tuple[Value, Value, Value]:
     """The lengths that the graph derives from its mask are replaced by the tokens' positions."""
-    query, key, value, past_k, past_v, _, _, cos, sin, ids, *rest = [*inputs] + [None] * 3
-    signature = inspect.signature(microsoft_decoders.group_query_attention).parameters
+    query, key, value, past_k, past_v, _, _, cos, sin, ids, bias, *_ = [*inputs] + [None] * 4
+    assert query
+    signature = inspect.signature(group_query_attention).parameters
     usual = {name: each.default for name, each in signature.items()}
     own = usual | attributes
-    if any(rest) or not query:
-        raise NoLowering("a paged KV cache takes no bias, sink or norm")
+    if bias:
+        raise NoLowering("a paged KV cache takes no attention_bias")
     if odd := [name for name in own if own[name] != usual[name] and name not in _COVERED]:
         raise NoLowering(f"a paged KV cache takes no {odd[0]}")
     q, k, v = microsoft_decoders.by_head(
@@ -114,6 +135,7 @@ def _grouped_step(
         turned = partial(microsoft_decoders.rotated, b, cos, sin, b.cast(ids or positions, I64))
         q, k = (turned(x, bool(own["rotary_interleaved"])) for x in (q, k))
     k, v = kv_cache.append(b, k, v, past_k, past_v)
-    bounds = heads.band(b, positions, PAST + 1, max(own["local_window_size"] - 1, -1), 0)
+    before = microsoft_decoders.keys_before(b, own["local_window_size"])
+    bounds = heads.band(b, positions, PAST + 1, before, 0)
     y = heads.attend(b, q, k, v, bounds, [], own["scale"] or None, own["softcap"])
     return heads.merge_heads(b, y), k, v

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import NamedTuple, cast
 
 from plait import ops
-from plait.ir import DType, Graph, Module, Node, Sizes, Value, dims
+from plait.ir import F32, DType, Graph, Module, Node, Sizes, Value, dims, elements
 from plait.ops import Builder
+from plait.ops.conversion import Widen
 from plait.ops.decoder_step import TOKENS, WANTED, DecoderStep
 from plait.ops.host import HostOp
 from plait.passes.batch.search import infer_batching
@@ -32,7 +34,7 @@ _Attend = Callable[[Node, _Layer, Value, Value, Value], Value]
 
 def paged(module: Module, context: int, cache_type: DType) -> Module:
     """For a module from `import_decoder`, in which attention has been recognised."""
-    graph = module.graph
+    graph, context = module.graph, min(context, module.context or context)
     for node in graph.nodes:
         if isinstance(node.op, HostOp) or node.op.regions:
             raise refusal("it has control flow, or sizes that depend on data", node)
@@ -66,19 +68,26 @@ def paged(module: Module, context: int, cache_type: DType) -> Module:
         values = {tokens: step.tokens, positions: step.positions}
         _rebuild(b, graph, values, layers, attend)
         chosen = _for_wanted(b, values[logits], values[[*layers][-1].output], step.wanted)
-        return step.module(b.reshape(chosen, (WANTED, logits.shape[2])), module.sources)
+        result = step.module(b.reshape(chosen, (WANTED, logits.shape[2])), module.sources)
+    return replace(result, context=context)
 
 
 def _appended(past: Value, present: Value) -> Value:
     """What the present has after the past."""
     if present.node and present.op == ops.Concat(2) and len(present.node.inputs) == 2:
         old, new = present.node.inputs
-        if past in (
-            old,
-            *(old.node.inputs if old.node and isinstance(old.op, ops.Reshape) else ()),
-        ):
+        while old.node and _keeps_past(old):
+            (old,) = old.node.inputs
+        if old is past:
             return new
     raise refusal(f"it does not simply append to {past.name!r}", present.node)
+
+
+def _keeps_past(x: Value) -> bool:
+    """A float16 model may keep its inputs in float32, and round again what it rounded before."""
+    return isinstance(x.op, ops.Reshape | ops.Cast | Widen) and (
+        x.dtype == F32 or elements.is_half(x.dtype)
+    )
 
 
 def _layers(prober: Prober, news: Mapping[Value, Value]) -> dict[Node, _Layer]:

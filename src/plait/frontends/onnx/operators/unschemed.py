@@ -8,7 +8,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
-from typing import Any
+from typing import Any, cast
 
 from plait.frontends.onnx.operators.registry import Function, NoLowering, lowers
 from plait.ir import Value
@@ -34,20 +34,26 @@ def lowers_unschemed(name: str, since: int = 1) -> Callable[[Function], Function
     """As `lowers`. Inputs past those that the function takes are refused as not covered."""
 
     def register(function: Function) -> Function:
-        _, *parameters = inspect.signature(function).parameters.values()
-        inputs = [each for each in parameters if each.kind is not each.KEYWORD_ONLY]
-        attributes = {each.name: each for each in parameters if each.kind is each.KEYWORD_ONLY}
-
-        @wraps(function)
-        def checked(b: Builder, /, *given: Value | None, **named: Any) -> Value | Sequence[Value]:
-            _check_inputs(b, inputs, given)
-            _check_attributes(b, attributes, named)
-            return function(b, *given[: len(inputs)], **named)
-
-        lowers(name, since)(checked)
+        lowers(name, since)(checked(function))
         return function
 
     return register
+
+
+def checked(function: Function, instead: Callable[..., Any] | None = None) -> Function:
+    """Holds each node to the signature of `function`. Then calls that, or the one `instead`."""
+    _, *parameters = inspect.signature(function).parameters.values()
+    inputs = [each for each in parameters if each.kind is not each.KEYWORD_ONLY]
+    attributes = {each.name: each for each in parameters if each.kind is each.KEYWORD_ONLY}
+
+    @wraps(function)
+    def call(b: Builder, /, *given: Value | None, **named: Any) -> Value | Sequence[Value]:
+        _check_inputs(b, inputs, given)
+        _check_attributes(b, attributes, named)
+        lowering: Callable[..., Value | Sequence[Value]] = instead or function
+        return lowering(b, *given[: len(inputs)], **named)
+
+    return cast(Function, call)
 
 
 def lowers_microsoft(name: str) -> Callable[[Function], Function]:
