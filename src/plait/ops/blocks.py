@@ -26,6 +26,8 @@ from plait.ops.reduce import ReduceMax
 from plait.support.limits import require_memory
 
 LARGEST_ACTIVATION = 127
+# A block of activations that are no larger counts as zeros, since its scale would have no inverse.
+NEGLIGIBLE_PEAK = 1e-36
 _FLOAT16 = np.dtype(np.float16)
 # In weights. Each step of their decoding makes an array of so many.
 _DECODED_AT_ONCE = 1 << 16
@@ -59,7 +61,8 @@ class BlockMatMul(PackedMatMul):
         depth = weights.shape[0]
         blocks = b.reshape(x, (*x.shape[:-1], depth // block, block))
         peak = b.apply(ReduceMax((x.rank,)), b.apply(Abs(), blocks))
-        levels = b.apply(Round(), blocks * b.where(peak > 0, LARGEST_ACTIVATION / peak, 0))
+        inverse = b.where(peak > NEGLIGIBLE_PEAK, LARGEST_ACTIVATION / peak, 0)
+        levels = b.apply(Round(), blocks * inverse)
         rounded = b.reshape(levels * (peak / LARGEST_ACTIVATION), (*x.shape[:-1], depth))
         return rounded @ weights
 

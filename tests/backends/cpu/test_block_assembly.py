@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 
+import llvmlite.binding as llvm
 import numpy as np
 import pytest
 
@@ -72,6 +73,18 @@ def test_the_tile_does_only_its_work(variant, name, dot, per_cell, most_operatio
     assert vector_operations(tile) <= most_operations * cells
     assert len(SPILL.findall(tile)) <= most_spills
     assert not SPILL.search(gemv)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("system", ["pc-windows-msvc", "apple-darwin"])
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_pinned_sums_compile_for_other_systems(variant, system, monkeypatch):
+    source = gemm_source(variant, random_matrix("Q4_0", 64, 1024)[0])
+    machine_code._architecture(VARIANTS[variant].architecture)  # Starts LLVM's targets.
+    monkeypatch.setattr(
+        machine_code, "_architecture", lambda name: llvm.Target.from_triple(f"{name}-{system}")
+    )
+    assert machine_code.assembly(source, VARIANTS[variant])
 
 
 def test_signed_bytes_go_straight_into_the_signed_dot_product():

@@ -1,5 +1,7 @@
 """Block-quantised weights against the `gguf` package's own decoding, and plain NumPy."""
 
+from itertools import pairwise
+
 import gguf
 import ml_dtypes
 import numpy as np
@@ -10,6 +12,7 @@ from plait.compiler.pipeline import compile_module
 from plait.frontends.weights.matrices import Matrix
 from plait.ir import F32, I64, Module, TensorType, Value, dims
 from plait.ops import Builder
+from plait.ops.blocks import BlockMatMul, DequantisingMatMul
 from plait.ops.encodings import HALF, ggml_encodings
 from plait.support.options import Options
 from tests.backends.cpu.guards import _fenced_allocations, assert_close, fenced
@@ -65,6 +68,33 @@ def test_each_encoding(name, backend):
     assert_close(rows, weights[[ROWS - 1, 0, 17]])
     for count in (0, 1, 2, 4, 7) if backend == "cpu" else ():
         np.testing.assert_array_equal(run(x[:count], [0])[0], whole[:count])
+
+
+def test_activations_too_small_to_scale_give_no_nan(backend):
+    x = noise(2, 32) * np.float32(1e-38)
+    x[:, 0] = 0
+    y, _ = compiled(random_matrix("Q4_0", ROWS, 32)[0], backend)(x, [0])
+    np.testing.assert_allclose(y, [np.arange(ROWS)] * 2, atol=1e-36)
+
+
+@pytest.mark.parametrize("kind", [BlockMatMul, DequantisingMatMul])
+@pytest.mark.parametrize("name", ["Q4_1", pytest.param("Q6_K", marks=pytest.mark.long)])
+def test_several_matrices_in_one_gemm(name, kind, backend):
+    """They start and end inside panels, and one panel holds rows of three."""
+    matrix, weights = random_matrix(name, 75, 256)
+    cuts, encoding = (0, 17, 18, 19, 56, 75), matrix.encoding
+    x, b = Value(TensorType(F32, (dims.symbol("m"), 256)), name="x"), Builder()
+    parts = [encoding.split(matrix.stored[top:end]) for top, end in pairwise(cuts)]
+    with b.active():
+        y = b.apply(kind(encoding), x, *(b.constant(each) for part in parts for each in part))
+    options = Options(backends=(backend,), strict=True, threads=3)
+    with _fenced_allocations(at_end=True):
+        program = compile_module(Module(b.graph([x], [y]), ("y",)), options).program
+        for count in (1, 19):
+            rows = fenced((count, 256), F32, at_end=True)
+            rows[...] = noise(count, 256)
+            seen = rounded(rows, encoding.layout.block) if kind is BlockMatMul else rows
+            assert_close(*program.run({"x": rows}), (seen @ weights.T).astype(np.float32))
 
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])

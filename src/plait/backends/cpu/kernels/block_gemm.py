@@ -23,7 +23,7 @@ from plait.backends.cpu.kernels.indexing import position
 from plait.backends.cpu.kernels.superblock import Superblock, word_order, zero_of
 from plait.backends.cpu.kernels.tiling import Tiling, quantised_height
 from plait.ir import F32, I32, Dim, dims
-from plait.ops.blocks import LARGEST_ACTIVATION
+from plait.ops.blocks import LARGEST_ACTIVATION, NEGLIGIBLE_PEAK
 from plait.ops.encodings import Encoding
 
 # In bytes, past the superblock at hand. It covers the latency of memory.
@@ -46,7 +46,7 @@ def round_blocks(k: Kernel, out: View, x: View, *, order: tuple[int, ...], zero:
         for block in k.range(blocks):
             vectors = [x.vector(row, block, j) for j in range(0, size, k.lanes)]
             peak = k.across(_tree(k.maximum, [abs(vector) for vector in vectors]), k.maximum)
-            inverse = k.select(peak > 0, LARGEST_ACTIVATION / peak, 0)
+            inverse = k.select(peak > NEGLIGIBLE_PEAK, LARGEST_ACTIVATION / peak, 0)
             levels = [nearest_integer(vector * inverse) for vector in vectors]
             rounded, scale = out.at(row, block), peak / LARGEST_ACTIVATION
             per_run = _RUN // k.lanes
