@@ -109,18 +109,39 @@ def test_what_is_not_understood_is_refused(tmp_path):
         Generator(path)
     with pytest.raises(plait.UnsupportedError, match="is MXFP4"):
         Generator(write_gguf(tmp_path, tmp_path / "b.gguf", "MXFP4"))
-    with pytest.raises(plait.UnsupportedError, match="splits by 'tekken'"):
-        Generator(write_gguf(tmp_path, tmp_path / "c.gguf", rule="tekken"))
+    with pytest.raises(plait.UnsupportedError, match="splits by 'bloom'"):
+        Generator(write_gguf(tmp_path, tmp_path / "c.gguf", rule="bloom"))
     config = json.loads((tmp_path / "config.json").read_text())
     for change, message in [
         (scaled("dynamic", factor=2.0), "dynamic"),
         ({"num_hidden_layers": 1}, "no place"),
         ({"intermediate_size": 64}, "call for"),
         ({"model_type": "gpt2"}, "generates with"),
+        ({"quantization_config": {"quant_method": "gptq"}}, "quantised by gptq"),
     ]:
         (tmp_path / "config.json").write_text(json.dumps(config | change))
         with pytest.raises(plait.PlaitError, match=message):
             Generator(tmp_path)
+
+
+def test_settings_that_real_files_have(tmp_path):
+    from plait.frontends.architectures.decoders import from_config, from_gguf
+    from plait.frontends.weights.gguf import Gguf
+
+    def edit(writer):
+        for key, value in ("factor", 4.0), ("yarn_beta_fast", 8.0), ("yarn_beta_slow", 2.0):
+            writer.add_float32(f"llama.rope.scaling.{key}", value)
+        writer.add_string("llama.rope.scaling.type", "yarn")
+
+    turns = {"beta_fast": 8.0, "beta_slow": 2.0, "original_max_position_embeddings": 600}
+    save_tiny(tmp_path, **scaled("yarn", factor=4.0, **turns))
+    config = json.loads((tmp_path / "config.json").read_text())
+    file = Gguf(write_gguf(tmp_path, tmp_path / "a.gguf", edit=edit))
+    assert from_gguf.design_of(file).layers == from_config.design_of(config).layers
+    phi = config | {"model_type": "phi3", "partial_rotary_factor": 0.5, "rope_parameters": None}
+    phi |= {"full_attn_mod": 1, "lm_head_bias": False}
+    old, new = (phi | {"rope_scaling": {"type": kind, **FACTORS}} for kind in ("su", "longrope"))
+    assert from_config.design_of(old) == from_config.design_of(new)
 
 
 def test_a_damaged_gguf_is_an_error_and_never_a_crash(tmp_path):

@@ -34,7 +34,7 @@ _GEMMA_MODULES = _MODULES | {
 _TENSOR = re.compile(r"(?:model\.)?(?:layers\.(\d+)\.)?(.+)\.(weight|bias)")
 # The tensors themselves tell of biases. The others have no effect.
 _UNREAD = """attention_bias mlp_bias pretraining_tp is_llama_config cache_implementation use_mrope
-resid_pdrop embd_pdrop interpolate_factor ffn_dropout hidden_dropout"""
+resid_pdrop embd_pdrop interpolate_factor lm_head_bias ffn_dropout hidden_dropout"""
 # The defaults of transformers, where they are not Llama's.
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "mistral": {"num_key_value_heads": 8, "sliding_window": 4096},
@@ -50,7 +50,9 @@ def design_of(config: Mapping[str, Any]) -> DecoderDesign:
         raise UnsupportedError(f"the model is a {kind!r}, and Plait generates with {[*FAMILIES]}")
     s = Settings(_DEFAULTS.get(kind, {}) | dict(config))
     s.refuse_remote_code() if kind != "phi3" else s.take("auto_map")
+    _refuse_quantised(s)
     s.choice("rope_interleaved", False)
+    s.choice("full_attn_mod", 1)
     for key in _UNREAD.split():
         s.take(key)
     width, heads = s.count("hidden_size", 0), s.count("num_attention_heads", 0)
@@ -80,6 +82,16 @@ def gguf_name(name: str, config: Mapping[str, Any]) -> str:
     if not (match := _TENSOR.fullmatch(name)) or match[2] not in modules:
         return name
     return f"blk.{match[1]}." * bool(match[1]) + f"{modules[match[2]]}.{match[3]}"
+
+
+def _refuse_quantised(s: Settings) -> None:
+    for key in "quantization_config", "quantization":
+        if key in s:
+            method = s.section(key).take("quant_method", "another library")
+            raise UnsupportedError(
+                f"the weights are quantised by {method!s:.40}, which Plait does not read: give it "
+                'a GGUF file, or the float model with `precision="int4"` or `precision="int8"`'
+            )
 
 
 def _llama(
@@ -147,8 +159,9 @@ def _rope(s: Settings, own: Settings, design: DecoderDesign, theta: float) -> tu
     found = rope.plain(theta, int(design.head_size * share))
     key = "original_max_position_embeddings"
     original = s.count(key, own.count(key, context))
-    kinds = "default", "linear", "llama3", "yarn", "longrope"
+    kinds = "default", "linear", "llama3", "yarn", "longrope", "su"
     kind = own.choice("rope_type", own.take("type", "default"), kinds)
+    kind = "longrope" if kind == "su" else kind  # Its name in the first Phi-3.
     factor = 1.0 if kind == "default" else own.number("factor", context / original)
     if kind == "linear":
         found = rope.slowed(found, factor)
@@ -156,6 +169,8 @@ def _rope(s: Settings, own: Settings, design: DecoderDesign, theta: float) -> tu
         turns = own.number("low_freq_factor", 1), own.number("high_freq_factor", 4)
         found = rope.llama3(found, factor, original, *turns)
     elif kind == "yarn":
+        own.take("finetuned")
+        own.choice("truncate", True)
         turns = own.number("beta_slow", 1), own.number("beta_fast", 32)
         found = rope.yarn(found, theta, factor, original, *turns)
     elif kind == "longrope":

@@ -77,7 +77,11 @@ def _rope(file: Gguf, s: Settings, features: int, context: int) -> tuple[Rope, i
     if kind == "linear":
         found = rope.slowed(found, factor)
     elif kind == "yarn" and theta > 1:
-        found = rope.yarn(found, theta, factor, original, 1, 32)
+        s.choice("rope.scaling.yarn_truncate", True)
+        s.choice("rope.scaling.yarn_ext_factor", 1)
+        slow = s.number("rope.scaling.yarn_beta_slow", 1)
+        fast = s.number("rope.scaling.yarn_beta_fast", 32)
+        found = rope.yarn(found, theta, factor, original, slow, fast)
     if name := next((name for name in ROPE_TENSORS[:2] if name in file), None):
         found = rope.slowed(found, file[name].stored.ravel().tolist(), found.magnitude)
     magnitude = found.magnitude * s.number("rope.scaling.attn_factor", 1)
