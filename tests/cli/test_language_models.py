@@ -90,6 +90,12 @@ def test_rows_run_together_and_each_gets_the_reply_that_it_would_alone(plait, ll
     assert replies(rows) == alone(llm, map(chat, PROMPTS), max_tokens=40, seed=0, stop=["e", "th"])
 
 
+def test_the_shortest_replies_are_batched_too(plait, steps):
+    write_prompts(list("abcdefgh"))
+    plait(f"{RUN} --raw --max-tokens 1 -o out.csv")
+    assert steps == [8]
+
+
 def test_concurrency_and_the_window_bound_the_rows_under_way(plait, llm, steps, monkeypatch):
     expected = alone(llm, map(chat, PROMPTS), **SEEDED)
     for flags, window in ("--concurrency 2", 1024), ("", 2):
@@ -195,7 +201,7 @@ def test_an_interrupted_run_resumes_only_with_the_same_settings(plait, llm, monk
 
 def test_a_reply_is_text_in_every_format(plait, monkeypatch):
     def echo(self, prompt, **choices):
-        yield Generation(prompt, [0], "stop")
+        return self._scheduler.run([0], lambda _: (Generation(prompt, [0], "stop"), None))
 
     monkeypatch.setattr(Generator, "stream", echo)
     write_prompts(texts := ["=1+1", 'a\n"b", 世'])

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copyreg
 import os
-from collections.abc import Generator as Pieces
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -26,7 +25,7 @@ from plait.support.options import LOAD_OPTIONS, Options, names_in, whole
 from plait.tasks.generation.description import describe_checkpoint, describe_export, describe_gguf
 from plait.tasks.generation.prompts import Prompts
 from plait.tasks.generation.reply import Generation, Reply
-from plait.tasks.generation.scheduler import Scheduler
+from plait.tasks.generation.scheduler import Scheduler, Stream
 
 # One step's KV cache is updated in place, and is not a batch.
 _UNSUITED = ("workers", "batch_size", "batch_axes", "signature")
@@ -72,6 +71,21 @@ class Generator:
         """The most tokens of a prompt and its reply."""
         return self._description.context
 
+    @property
+    def chat_template(self) -> str | None:
+        """Its source. A model without one takes no messages."""
+        return self._description.template
+
+    def conventions(self) -> dict[str, object]:
+        """All beside the weights that decides a reply, as plain data under names for a message."""
+        own = self._description
+        tokens = own.start, sorted(own.ends), sorted(own.named_tokens.items())
+        return {
+            "the tokenizer": [own.tokenizer.to_str(), *tokens],
+            "the chat template": own.template,
+            "the model's own sampling": dict(vars(own.sampling)),
+        }
+
     def tokenize(self, prompt: Any) -> list[int]:
         return self._prompts.tokens(prompt)[0]
 
@@ -95,8 +109,8 @@ class Generator:
         stop: str | Iterable[str] = (),
         ignore_eos: bool = False,
         schema: Mapping[str, Any] | None = None,
-    ) -> Pieces[Generation, None, None]:
-        """One piece for each token. Closing the stream cancels the request.
+    ) -> Stream[Generation]:
+        """One piece for each token. The request joins the batch at once, and `close` cancels it.
 
         Args:
             max_tokens: By default, as many as the context has room for.
@@ -145,6 +159,8 @@ class Generator:
             )
 
     def close(self) -> None:
+        """Release the model and its KV cache. Unfinished requests fail."""
+        self._scheduler.close()
         self._model.close()
 
     def __enter__(self) -> Self:

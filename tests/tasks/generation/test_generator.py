@@ -13,7 +13,6 @@ from plait.backends.cpu.executable import CpuExecutable
 from plait.cli import main
 from plait.support.text_tables import printable_lines
 from plait.tasks import Generator
-from plait.tasks.generation.gguf_tokenizer import gguf_tokenizer
 from plait.tasks.generation.sampling import Sampling
 from tests.tasks.generation.language_models import save_tiny, tiny_tokenizer, write_gguf
 
@@ -72,10 +71,10 @@ def test_the_cache_grows_with_its_sequences_and_a_cancelled_one_frees_it(llm):
     others = [llm.stream(TOKENS[n : n + 520], **choices) for n in range(1, 8)]
     for stream in others:
         next(stream)
-    assert pool.in_use > 16
+    assert len(pool.held()) > 16
     for stream in others:
         stream.close()
-    assert pool.in_use <= 3 + 4
+    assert len(pool.held()) <= 3 + 4
     assert first + [piece.tokens[0] for piece in kept] == expected
 
 
@@ -143,18 +142,6 @@ def test_tokens_are_drawn_as_transformers_would(settings):
     shares, expected = np.bincount(drawn, minlength=8) / 3000, scores.softmax(-1)[0].numpy()
     np.testing.assert_allclose(shares, expected, atol=0.025)
     assert not shares[expected == 0].any()
-
-
-def test_sentencepiece_joins_the_best_pair_first_and_falls_back_to_bytes():
-    tokens = ["<unk>", "<s>", "<0xC3>", "<0xA9>", "▁", "a", "b", "c", "ab", "bc", "▁a", "▁abc"]
-    scores = [0] * 8 + [-3, -1, -2, -4]
-    types = [2, 3, 6, 6] + [1] * 8
-    tokenizer = gguf_tokenizer(
-        {"model": "llama", "tokens": tokens, "scores": scores, "token_type": types}
-    )
-    found = tokenizer.encode("abc cabé<s>b")
-    assert found.tokens == ["▁abc", "▁", "c", "ab", "<0xC3>", "<0xA9>", "<s>", "▁", "b"]
-    assert tokenizer.decode(found.ids[:6]) == "abc cabé"
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 # A GGUF file names one token that ends a reply, where a model may have several.
 _ENDS = "<|im_end|> <|eot_id|> <|eom_id|> <|end|> <end_of_turn> <|endoftext|> <|end_of_text|>"
+_ENDS_IF_SPECIAL = ("<eos>", "</s>")  # Some vocabularies have these as ordinary text.
+_NAMED = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "context_length")
 _LLAMA_CPP_SAMPLING = Sampling(temperature=0.8, top_k=40, top_p=0.95, min_p=0.05)
 _GGUF_SAMPLING = {"temp": "temperature", "penalty_repeat": "repetition_penalty"}
@@ -35,24 +37,29 @@ class Description:
     template: str | None
     named_tokens: Mapping[str, str]  # For the template, such as "bos_token".
     sampling: Sampling
+    # SentencePiece puts a space even before a text that begins with one, and `tokenizer` does not.
+    adds_first_space: bool = False
 
 
 def describe_gguf(file: Gguf) -> Description:
-    from plait.tasks.generation.gguf_tokenizer import LLAMA_3, gguf_tokenizer
+    from plait.tasks.generation.gguf_tokenizer import gguf_tokenizer, has_space_prefix, has_start
 
     def section(prefix: str) -> dict[str, Any]:
         return {k.removeprefix(prefix): v for k, v in file.metadata.items() if k.startswith(prefix)}
 
     design, own = from_gguf.design_of(file), section("tokenizer.ggml.")
     try:
-        tokenizer = gguf_tokenizer(own)
-        ids = {r: own[key] for r in ("bos", "eos", "eot", "eom") if (key := f"{r}_token_id") in own}
-        named = {f"{role}_token": own["tokens"][number] for role, number in ids.items()}
-        starts = own.get("add_bos_token", own["model"] == "llama" or own.get("pre") in LLAMA_3)
-        start = (ids.pop("bos"),) if starts else ()
-        ends = {ids.get(role) for role in ("eos", "eot", "eom")} | set(
-            map(tokenizer.token_to_id, _ENDS.split())
-        )
+        tokenizer = gguf_tokenizer(own, file.metadata["general.architecture"])
+        ids = {k.removesuffix("_token_id"): v for k, v in own.items() if k.endswith("_token_id")}
+        spelt = {
+            role: tokenizer.id_to_token(ids[key]) for role, key in _NAMED.items() if key in ids
+        }
+        named = {f"{role}_token": text for role, text in spelt.items() if text}
+        start = (ids["bos"],) if has_start(own) else ()
+        ends = {ids.get(role) for role in ("eos", "eot", "eom")}
+        ends |= set(map(tokenizer.token_to_id, _ENDS.split()))
+        others = map(tokenizer.token_to_id, _ENDS_IF_SPECIAL)
+        ends |= {x for x in others if x is not None and not tokenizer.decode([x])}
         given = {
             _GGUF_SAMPLING[k]: v
             for k, v in section("general.sampling.").items()
@@ -66,8 +73,9 @@ def describe_gguf(file: Gguf) -> Description:
         raise ModelError(f"the GGUF file's tokenizer is missing or malformed: {error!r}") from None
     template = file.metadata.get("tokenizer.chat_template")
     known = frozenset(end for end in ends if end is not None)
+    sizes = design.vocabulary, design.context
     return Description(
-        design.vocabulary, design.context, tokenizer, start, known, template, named, sampling
+        *sizes, tokenizer, start, known, template, named, sampling, has_space_prefix(own)
     )
 
 

@@ -1,7 +1,7 @@
 """Prompts as a job: many replies grow together, and leave in the rows' order.
 
 It all runs on the caller's thread, where Ctrl-C interrupts even a long prompt's step. Taking a
-piece from one stream runs the steps for all, so taking one from each in turn keeps them batched.
+piece from one stream runs a step for all, and the others' pieces are then ready.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from plait.ir import Array
 from plait.support.errors import InputError
 from plait.tasks.generation.choices import Choices
 from plait.tasks.generation.reply import Generation
-from plait.tasks.generation.scheduler import MOST_AT_ONCE
+from plait.tasks.generation.scheduler import MOST_AT_ONCE, Stream
 from plait.tasks.generator import Generator
 from plait.tasks.rows import ChatRow, Example, Result, Row
 
@@ -43,7 +43,7 @@ def reply_outputs(text: str, finish_reason: str) -> dict[str, Array]:
 @dataclass
 class _Request:
     row: Row
-    pieces: Closable[Generation, None, None] | None = None  # Until the reply has ended.
+    pieces: Stream[Generation] | None = None  # Until the reply has ended.
     texts: list[str] = field(default_factory=list)
     outputs: dict[str, Array] = field(default_factory=dict)
 
@@ -73,8 +73,7 @@ class GenerationJob:
     def __init__(self, generator: Generator, choices: Choices, prefix: str | None) -> None:
         """`prefix` goes before each text."""
         self._generator, self._choices, self._prefix = generator, choices, prefix or ""
-        self._description = generator._description
-        self.is_chat = self._description.template is not None and not choices.raw
+        self.is_chat = generator.chat_template is not None and not choices.raw
         if choices.system is not None and not self.is_chat:
             cause = "`raw=` leaves it out" if choices.raw else "the model has none"
             raise InputError(f"`system=` needs a chat template, and {cause}")
@@ -91,7 +90,7 @@ class GenerationJob:
 
     def settings(self) -> dict[str, Any]:
         """Flags are spelt out, since to the journal a zero or an empty text is no setting."""
-        choices, model = self._choices, self._description
+        choices = self._choices
         flags = {
             "--max-tokens": choices.max_tokens,
             "--temperature": choices.temperature,
@@ -100,14 +99,12 @@ class GenerationJob:
             "--system": choices.system,
             "--prompt": self._prefix or None,
         }
-        tokens = model.start, sorted(model.ends), sorted(model.named_tokens.items())
-        return {name: None if x is None else repr(x) for name, x in flags.items()} | {
-            "--raw": choices.raw,
-            "the schema": _fingerprint(self._arguments["schema"]),
-            "the tokenizer": _fingerprint([model.tokenizer.to_str(), *tokens]),
-            "the chat template": _fingerprint(model.template),
-            "the model's own sampling": _fingerprint(vars(model.sampling)),
-        }
+        bulky = {"the schema": self._arguments["schema"]} | self._generator.conventions()
+        return (
+            {name: None if x is None else repr(x) for name, x in flags.items()}
+            | {"--raw": choices.raw}
+            | {name: _fingerprint(x) for name, x in bulky.items()}
+        )
 
     def batches(self, rows: Iterable[Row]) -> Iterator[list[Example]]:
         """Of one row each, since a row joins the others whenever there is room."""
@@ -145,12 +142,14 @@ class GenerationJob:
                 if len(live) < most and has_room and (row := next(rows, None)):
                     window.append(request := self._request(row))
                     characters += len(row.text)
-                    turn = [request] if request.pieces else []
-                    live += turn
-                elif not (turn := live):
+                    live += [request] if request.pieces else []
+                elif not live:
                     return
-                for request in turn:
-                    request.advance()
+                else:
+                    live[0].advance()
+                    for request in live:
+                        while request.pieces and request.pieces.is_ready:
+                            request.advance()
                 live = [request for request in live if request.pieces]
                 finished = []
                 while window and not window[0].pieces:

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable
 
 import numpy as np
 
@@ -16,36 +15,33 @@ _FIRST_CAPACITY = 16
 
 
 class PagePool:
-    """The system provides a page's memory only once it is written, so spare capacity is free."""
+    """The system provides a page's memory only once it is written, so spare capacity is free.
 
-    def __init__(self, page_shape: tuple[int, ...], dtype: DType) -> None:
+    A page is in use for as long as `held` lists it, so an interrupt can spoil no count.
+    """
+
+    def __init__(
+        self, page_shape: tuple[int, ...], dtype: DType, held: Callable[[], set[int]]
+    ) -> None:
         self.cache: Array = np.empty((0, *page_shape), dtype)
-        self._page_bytes = math.prod(page_shape) * dtype.itemsize
-        self._users: Counter[int] = Counter()
+        self._page_bytes, self.held = math.prod(page_shape) * dtype.itemsize, held
 
-    @property
-    def in_use(self) -> int:
-        return len(self._users)
-
-    def take(self) -> int:
-        """The lowest that is free, since that one's memory is likely to be there already."""
-        page = next(number for number in range(self.in_use + 1) if number not in self._users)
+    def free_page(self) -> int:
+        """The lowest, since that one's memory is likely to be there already."""
+        held = self.held()
+        page = next(number for number in range(len(held) + 1) if number not in held)
         require_memory((page + 1) * self._page_bytes, "the KV cache")
         if page == len(self.cache):
             self._grow()
-        self._users[page] = 1
         return page
 
     def copy_of(self, page: int) -> int:
-        copy = self.take()
+        copy = self.free_page()
         self.cache[copy] = self.cache[page]
         return copy
 
-    def share(self, pages: Iterable[int]) -> None:
-        self._users.update(pages)
-
-    def release(self, pages: Iterable[int]) -> None:
-        self._users -= Counter(pages)
+    def empty(self) -> None:
+        self.cache = self.cache[:0].copy()
 
     def _grow(self) -> None:
         old, capacity = self.cache, max(2 * len(self.cache), _FIRST_CAPACITY)

@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
-from datetime import datetime
 from functools import cached_property
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
-from plait.support.errors import InputError, ModelError
+from plait.support.errors import InputError
 from plait.tasks.generation.description import Description
 from plait.tasks.rows import has_surrogate, listed
 
 if TYPE_CHECKING:
-    from jinja2 import Template
     from tokenizers import Tokenizer
+
+    from plait.tasks.generation.chat_template import ChatTemplate
 
 # No token is longer, so a text of more characters for each token of the context cannot fit.
 _LONGEST_TOKEN = 256
@@ -27,9 +26,11 @@ class Prompts:
     def __init__(self, description: Description) -> None:
         self._description = description
         added = description.tokenizer.get_added_tokens_decoder()
-        self._special = {token.content: number for number, token in added.items() if token.special}
-        texts = sorted(self._special, key=len, reverse=True)
+        self._special = {number: token for number, token in added.items() if token.special}
+        texts = sorted((x.content for x in self._special.values()), key=len, reverse=True)
         self._any_special = "|".join(map(re.escape, texts)) or "(?!)"
+        self._any_opening = "|".join({re.escape(text[0]) for text in texts}) or "(?!)"
+        self._alias = _secret()
 
     def tokens(self, prompt: Any) -> tuple[list[int], bool]:
         """With whether it is a chat, whose reply begins afresh."""
@@ -64,66 +65,81 @@ class Prompts:
                 isinstance(each.get(key), str) for key in ("role", "content")
             ):
                 raise InputError(f"message {number} must have a role and a content, both texts")
-        mark = f"\ue000{int.from_bytes(os.urandom(8))}\ue000"
-        starts = re.compile(f"(?={self._any_special})(.)", re.DOTALL)
-        text = self._render(_map_texts(lambda x: starts.sub(rf"\1{mark}", x), messages))
+        mark = _secret()
+        spelt, opened = (
+            _marked(messages, where, mark) for where in (self._any_special, self._any_opening)
+        )
+        text, specials = self._template.render(spelt), re.compile(self._any_special)
+        if opened != spelt:
+            # A template that joins or edits messages may make a special token of their parts.
+            # Marking all that could open one stops that, but hides tags that templates look for.
+            safe = self._template.render(opened)
+            text = text if specials.findall(text) == specials.findall(safe) else safe
         if mark not in text:
             return self._encode(self._description.tokenizer, text)
-        tokens: list[int] = []
-        for number, part in enumerate(re.split(f"({self._any_special})", text)):
-            is_special = number % 2
-            plain = part.replace(mark, "")
-            tokens += [self._special[part]] if is_special else self._encode(self._literal, plain)
-        return tokens
+        tokenizer, own_ids = self._literal
+        text = specials.sub(lambda found: self._alias + found[0], text).replace(mark, "")
+        tokens = self._encode(tokenizer, text)
+        if forged := (self._special.keys() - {self._unknown}).intersection(tokens):
+            name = self._special[min(forged)].content
+            raise InputError(f"a message spells {name!r}, which this tokenizer cannot keep as text")
+        return [own_ids.get(token, token) for token in tokens]
 
-    def _render(self, messages: Any) -> str:
-        template, named = self._template, self._description.named_tokens
-        try:
-            return template.render(messages=messages, add_generation_prompt=True, **named)
-        except InputError:
-            raise
-        # A template is a program, and may fail in any way.
-        except Exception as error:
-            raise InputError(
-                f"the model's chat template fails on these messages: {error}"
-            ) from None
+    @property
+    def _unknown(self) -> int | None:
+        tokenizer = self._description.tokenizer
+        name = getattr(tokenizer.model, "unk_token", None)
+        return tokenizer.token_to_id(name) if name else None
 
     @cached_property
-    def _template(self) -> Template:
-        """In the environment that transformers gives it."""
-        from jinja2 import TemplateError
-        from jinja2.sandbox import ImmutableSandboxedEnvironment
+    def _template(self) -> ChatTemplate:
+        from plait.tasks.generation.chat_template import ChatTemplate
 
         if not isinstance(source := self._description.template, str):
             raise InputError("the model has no chat template: give it a text as its prompt")
-        sandbox = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        sandbox.filters["tojson"] = lambda x, **how: json.dumps(x, **{"ensure_ascii": False} | how)
-        sandbox.globals |= {"raise_exception": _refuse, "strftime_now": _now}
-        try:
-            return sandbox.from_string(source)
-        except TemplateError as error:
-            raise ModelError(f"the model's chat template is malformed: {error}") from None
+        return ChatTemplate(source, self._description.named_tokens)
 
     @cached_property
-    def _literal(self) -> Tokenizer:
-        """To this copy, a special token's text is text like any other."""
+    def _literal(self) -> tuple[Tokenizer, dict[int | None, int]]:
+        """A copy that knows special tokens only by an alias, and their own ids by the aliases'.
+
+        It reads a chat in one piece, since the spaces beside a special token depend on it.
+        """
+        from tokenizers import AddedToken
+
         tokenizer = self._description.tokenizer
         copy: Tokenizer = type(tokenizer).from_str(tokenizer.to_str())
         copy.encode_special_tokens = True
-        return copy
+        aliases = {
+            number: AddedToken(
+                self._alias + x.content, lstrip=x.lstrip, rstrip=x.rstrip, normalized=False
+            )
+            for number, x in self._special.items()
+        }
+        copy.add_tokens(list(aliases.values()))
+        return copy, {copy.token_to_id(x.content): number for number, x in aliases.items()}
 
     def _encode(self, tokenizer: Tokenizer, text: str) -> list[int]:
         if len(text) > _LONGEST_TOKEN * self._description.context:
             raise self._too_long(f"{len(text):,} characters")
         if has_surrogate(text):
             raise InputError("the prompt has half of a surrogate pair")
+        text = " " + text if self._description.adds_first_space and text[:1] == " " else text
         return list(tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids)
 
     def _too_long(self, length: str) -> InputError:
         context = self._description.context
         return InputError(f"the prompt has {length}, but the model's context is {context:,} tokens")
+
+
+def _secret() -> str:
+    return f"\ue000{int.from_bytes(os.urandom(8))}\ue000"
+
+
+def _marked(messages: Any, where: str, mark: str) -> Any:
+    """With `mark` after the first character of each match."""
+    starts = re.compile(f"(?={where})(.)", re.DOTALL)
+    return _map_texts(lambda text: starts.sub(rf"\1{mark}", text), messages)
 
 
 def _map_texts(function: Callable[[str], str], thing: Any) -> Any:
@@ -132,11 +148,3 @@ def _map_texts(function: Callable[[str], str], thing: Any) -> Any:
     if isinstance(thing, list | tuple):
         return [_map_texts(function, each) for each in thing]
     return function(thing) if isinstance(thing, str) else thing
-
-
-def _refuse(reason: str) -> NoReturn:
-    raise InputError(f"the model's chat template refuses these messages: {reason}")
-
-
-def _now(form: str) -> str:
-    return datetime.now().strftime(form)

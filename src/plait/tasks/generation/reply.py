@@ -9,14 +9,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from plait.ir import Array
+from plait.tasks.generation.detokenizer import Detokenizer
 
 if TYPE_CHECKING:
     from plait.tasks.generation.description import Description
     from plait.tasks.generation.sampling import Sampling
     from plait.tasks.generation.schema import Schema
-
-# Enough of a prompt's end to tell whether the reply begins with a space, or within a character.
-_CONTEXT_TOKENS = 8
 
 
 @dataclass(frozen=True)
@@ -41,11 +39,8 @@ class Reply:
     schema: Schema | None
 
     def __post_init__(self) -> None:
-        from tokenizers.decoders import DecodeStream
-
         self._random, self._seen = np.random.default_rng(self.seed), set(self.prompt)
-        before = None if self.is_chat else list(self.prompt[-_CONTEXT_TOKENS:])
-        self._decoder = DecodeStream(before, skip_special_tokens=True)
+        self._decoder = Detokenizer(self.description.tokenizer, () if self.is_chat else self.prompt)
         self._count, self._held = 0, ""
 
     def __call__(self, logits: Array) -> tuple[Generation, int | None]:
@@ -57,7 +52,7 @@ class Reply:
         self._count += 1
         if token in self.description.ends and not self.ignores_ends:
             return Generation(self._held, [token], "stop"), None
-        self._held += self._decoder.step(self.description.tokenizer, token) or ""
+        self._held += self._decoder.step(token)
         if found := [at for stop in self.stops if (at := self._held.find(stop)) >= 0]:
             return Generation(self._held[: min(found)], [token], "stop"), None
         is_complete = bool(self.schema and self.schema.accept(token))

@@ -2,13 +2,14 @@
 
 It has no thread of its own. Whichever caller lacks its next result runs the next step, for all. A
 step changes nothing until the model has returned, so one that is interrupted is simply run again.
+Only a continuation cannot be repeated: a request whose own was cut short fails.
 """
 
 from __future__ import annotations
 
-import threading
 from collections import deque
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -17,8 +18,9 @@ import numpy as np
 from plait.ir import Array, dims
 from plait.model import Model
 from plait.ops.kv_cache import PAGE
-from plait.support.errors import PlaitError
+from plait.support.errors import BackendError, PlaitError, reporting_memory
 from plait.tasks.generation.pages import PagePool
+from plait.tasks.generation.turn import Turn
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -47,97 +49,146 @@ class _Sequence(Generic[T]):
     results: deque[T] = field(default_factory=deque)
     error: Exception | None = None
     is_over: bool = False
+    has_run: bool = False  # Until then, it may find a longer prefix to reuse.
+    is_advancing: bool = False  # Between steps, this means that an interrupt came in its midst.
 
     @property
     def left(self) -> int:
         return len(self.tokens) - self.computed
 
+    def fail(self, error: Exception) -> None:
+        if not self.is_over:
+            self.error, self.is_over = error, True
+
+
+class Stream(Iterator[T]):
+    """A request's results. Closing it from any thread, or dropping it, cancels the request."""
+
+    def __init__(self, scheduler: Scheduler, sequence: _Sequence[T]) -> None:
+        self._scheduler, self._sequence, self._is_closed = scheduler, sequence, False
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether `next` needs no step of the model."""
+        return bool(self._sequence.results) or self._sequence.is_over
+
+    def __next__(self) -> T:
+        sequence, turn = self._sequence, self._scheduler.turn
+        try:
+            while not self.is_ready:
+                if not turn.take(self._scheduler.step):
+                    turn.wait(lambda: self.is_ready)
+            if self._is_closed:
+                raise StopIteration
+            if sequence.results:
+                return sequence.results.popleft()
+            raise sequence.error or StopIteration
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self._sequence.is_over = True
+        if not self._is_closed:
+            self._is_closed = True
+            # Or else the step that is under way does it.
+            self._scheduler.turn.take(self._scheduler.retire)
+
+    def __del__(self) -> None:
+        with suppress(AttributeError):  # An interrupt may cut `__init__` short.
+            self.close()
+
 
 class Scheduler:
     def __init__(self, model: Model) -> None:
-        self._model = model
+        self._model, self._is_closed = model, False
+        self._waiting: deque[_Sequence[Any]] = deque()
+        # Whoever has the turn owns the pool and the sequences that have been admitted.
+        self.turn = Turn()
+        active: list[_Sequence[Any]] = []
+        idle: list[_Sequence[Any]] = []
+        self._active, self._idle = active, idle  # The oldest first.
         cache = next(spec for spec in model.inputs if spec.name == "cache")
         assert cache.shape and cache.dtype
         page_shape: Any = cache.shape[1:]
-        self.pool = PagePool(tuple(dims.known(page_shape)), cache.dtype)
-        self._waiting: deque[_Sequence[Any]] = deque()
-        self._active: list[_Sequence[Any]] = []
-        self._idle: list[_Sequence[Any]] = []  # The oldest first.
-        # Whoever holds the turn owns the pool and the sequences that have been admitted.
-        self._turn, self._news = threading.Lock(), threading.Condition()
+        self.pool = PagePool(
+            tuple(dims.known(page_shape)),
+            cache.dtype,
+            lambda: {page for sequence in active + idle for page in sequence.pages},
+        )
 
     def run(
         self, prompt: Sequence[int], continuation: Continuation[T], wants_all: bool = False
-    ) -> Generator[T, None, None]:
-        """The continuation's results. Closing the iterator cancels the request.
+    ) -> Stream[T]:
+        """The continuation's results. The request joins the next step, whoever runs that.
 
         With `wants_all` it gets the prompt's logits a chunk at a time, and cannot go on from them.
         """
         sequence = _Sequence(list(prompt), continuation, wants_all)
-        try:
-            self._waiting.append(sequence)
-            while True:
-                was_over = sequence.is_over
-                if sequence.results:
-                    yield sequence.results.popleft()
-                elif sequence.error:
-                    raise sequence.error
-                elif was_over:
-                    return
-                elif not self._in_turn(self._step):
-                    self._wait_for(sequence)
-        finally:
-            sequence.is_over = True
-            self._in_turn(self._retire)  # Or else the step that is under way does it.
+        stream = Stream(self, sequence)
+        self._waiting.append(sequence)
+        return stream
 
-    def _in_turn(self, work: Callable[[], None]) -> bool:
-        """False if another thread has the turn."""
-        if not self._turn.acquire(blocking=False):
-            return False
-        try:
-            work()
-        finally:
-            self._turn.release()
-            with self._news:
-                self._news.notify_all()
-        return True
+    def close(self) -> None:
+        self._is_closed = True
+        self.turn.take(self.retire)
 
-    def _wait_for(self, sequence: _Sequence[Any]) -> None:
-        with self._news:
-            self._news.wait_for(
-                lambda: sequence.results or sequence.is_over or not self._turn.locked()
-            )
-
-    def _step(self) -> None:
-        self._retire()
+    def step(self) -> None:
+        self.retire()
         while self._waiting and len(self._active) < MOST_AT_ONCE:
-            if not (arrival := self._waiting.popleft()).is_over:
+            # It leaves one list only once it is in the other, so that an interrupt cannot lose it.
+            if not (arrival := self._waiting[0]).is_over and arrival not in self._active:
                 self._active.append(arrival)
-                self._guarded(arrival, self._reuse_prefix)
-        if not (counts := self._plan()):
-            return
+                self._reuse_prefix(arrival)
+            self._waiting.popleft()
+        if counts := self._plan():
+            self._compute(counts)
+        self.retire()
+
+    def retire(self) -> None:
+        for sequence in list(self._active):
+            if sequence.is_advancing:
+                sequence.fail(BackendError("an interrupt cut this reply short: ask again"))
+            if sequence.is_over:
+                self._active.remove(sequence)
+                self._idle.append(sequence)
+        while len(self._idle) > 1 and sum(len(s.pages) or 1 for s in self._idle) > _IDLE_PAGES:
+            del self._idle[0]
+        if self._is_closed:
+            for sequence in [*self._active, *self._waiting.copy()]:
+                sequence.fail(PlaitError("the generator is closed"))
+            self._active.clear()
+            self._idle.clear()
+            self.pool.empty()
+
+    def _compute(self, counts: dict[_Sequence[Any], int]) -> None:
         wanted = {s: n if s.wants_all else int(n == s.left) for s, n in counts.items()}
         try:
             logits = self._model.run(self._feeds(counts, wanted))["logits"]
         except PlaitError as error:
             for sequence in counts:
-                sequence.error, sequence.is_over = error, True
+                sequence.fail(error)
             return
         for sequence, count in counts.items():
             own, logits = logits[: wanted[sequence]], logits[wanted[sequence] :]
-            self._guarded(sequence, _advance, count, own)
-        self._retire()
+            try:
+                with reporting_memory():
+                    _advance(sequence, count, own)
+            # It fails no other request. What a signal's handler raises is for the caller.
+            except PlaitError as error:
+                sequence.fail(error)
 
     def _plan(self) -> dict[_Sequence[Any], int]:
         """How many tokens each sequence computes. Prompts go in their order of arrival."""
         is_decoding = any(sequence.left == 1 for sequence in self._active)
         room, counts = _CHUNK_BESIDE_DECODING if is_decoding else _CHUNK, {}
         for sequence in self._active:
+            if room and not sequence.has_run:
+                self._reuse_prefix(sequence)
             count = 1 if sequence.left == 1 else min(sequence.left, room)
-            room -= 0 if sequence.left == 1 else count
-            self._guarded(sequence, self._make_room, count)
-            if count and not sequence.is_over:
-                counts[sequence] = count
+            if count and not sequence.is_over and self._make_room(sequence, count):
+                room -= 0 if sequence.left == 1 else count
+                counts[sequence], sequence.has_run = count, True
         return counts
 
     def _feeds(
@@ -160,9 +211,28 @@ class Scheduler:
             "cache": self.pool.cache,
         }
 
-    def _make_room(self, sequence: _Sequence[Any], count: int) -> None:
+    def _make_room(self, sequence: _Sequence[Any], count: int) -> bool:
+        """Short of memory, it takes the pages of finished requests, and then of later ones.
+
+        Those are computed again when there is room. Only the earliest request never has to wait.
+        """
         while len(sequence.pages) * PAGE < sequence.computed + count:
-            sequence.pages.append(self.pool.take())
+            try:
+                with reporting_memory():
+                    sequence.pages.append(self.pool.free_page())
+            except PlaitError as error:
+                place = self._active.index(sequence)
+                # One that wants all its logits has handed some over, and cannot start again.
+                later = [s for s in self._active[place + 1 :] if s.pages and not s.wants_all]
+                if self._idle:
+                    del self._idle[0]
+                elif later:
+                    later[-1].computed, later[-1].pages, later[-1].has_run = 0, [], False
+                else:
+                    if not place:
+                        sequence.fail(error)
+                    return False
+        return True
 
     def _reuse_prefix(self, sequence: _Sequence[Any]) -> None:
         """The last token is always computed, for its logits."""
@@ -171,42 +241,32 @@ class Scheduler:
             s: _common_length(prompt, s.tokens[: s.computed]) for s in self._idle + self._active
         }
         donor = max(shared, key=shared.__getitem__)
-        whole, rest = divmod(shared[donor], PAGE)
-        if donor in self._idle and shared[donor] == donor.computed:
+        if (length := shared[donor]) <= sequence.computed:
+            return
+        if donor in self._idle and length == donor.computed:
             self._idle.remove(donor)
-            sequence.pages = donor.pages
-        else:
-            self.pool.share(donor.pages[:whole])
-            sequence.pages = donor.pages[:whole]
-            sequence.pages += [self.pool.copy_of(donor.pages[whole])] if rest else []
-        sequence.computed = shared[donor]
-
-    def _retire(self) -> None:
-        for sequence in [each for each in self._active if each.is_over]:
-            self._active.remove(sequence)
-            self._idle.append(sequence)
-        while len(self._idle) > 1 and sum(len(s.pages) or 1 for s in self._idle) > _IDLE_PAGES:
-            self.pool.release(self._idle.pop(0).pages)
-
-    def _guarded(
-        self, sequence: _Sequence[Any], work: Callable[..., None], *arguments: Any
-    ) -> None:
-        """What fails for one request fails no other."""
+            sequence.pages, sequence.computed = donor.pages, length
+            return
+        whole, rest = divmod(length, PAGE)
         try:
-            work(sequence, *arguments)
-        except Exception as error:
-            sequence.error, sequence.is_over = error, True
+            last = [self.pool.copy_of(donor.pages[whole])] if rest else []
+        except MemoryError:
+            last, length = [], length - rest
+        sequence.pages, sequence.computed = donor.pages[:whole] + last, length
 
 
 def _advance(sequence: _Sequence[Any], count: int, logits: Array) -> None:
     if not len(logits):
         sequence.computed += count
         return
+    sequence.is_advancing = True
     result, token = sequence.continuation(logits)
     sequence.tokens += [] if token is None else [token]
     sequence.computed += count
     sequence.results.append(result)
-    sequence.is_over |= not sequence.left
+    if not sequence.left:
+        sequence.is_over = True
+    sequence.is_advancing = False
 
 
 def _common_length(a: Sequence[int], b: Sequence[int]) -> int:

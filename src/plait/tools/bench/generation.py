@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import statistics
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
@@ -22,6 +22,12 @@ if TYPE_CHECKING:
 PROMPT_TOKENS, REPLY_TOKENS, CONCURRENCY, ROUNDS = 512, 128, (4, 16), 3
 
 
+class Pieces(Protocol):
+    def __iter__(self) -> Iterator[Any]: ...
+
+    def close(self) -> None: ...
+
+
 class LanguageModel(Protocol):
     """What is used of `plait.tasks.Generator`, which the tools may not import."""
 
@@ -32,7 +38,7 @@ class LanguageModel(Protocol):
 
     def stream(
         self, prompt: Any, *, max_tokens: int, temperature: float, ignore_eos: bool
-    ) -> Generator[Any, None, None]: ...
+    ) -> Pieces: ...
 
 
 @dataclass(frozen=True)

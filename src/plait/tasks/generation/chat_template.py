@@ -1,0 +1,64 @@
+"""A model's chat template, rendered in Jinja's sandbox with what transformers gives it."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any, NoReturn
+
+from jinja2 import TemplateError, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from plait.support.errors import InputError, ModelError
+
+
+class ChatTemplate:
+    def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
+        sandbox = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+        )
+        sandbox.filters["tojson"] = _to_json
+        sandbox.globals |= {"raise_exception": _refuse, "strftime_now": _now}
+        # To a template, what is undefined is not `none`.
+        self._given = {"tools": None, "documents": None, "add_generation_prompt": True}
+        self._named_tokens = named_tokens
+        try:
+            self._template = sandbox.from_string(source)
+        except (TemplateError, RecursionError, SyntaxError) as error:
+            raise ModelError(f"the model's chat template is malformed: {error}") from None
+
+    def render(self, messages: Any) -> str:
+        try:
+            return self._template.render(messages=messages, **self._given, **self._named_tokens)
+        except InputError:
+            raise
+        # A template is a program, and may fail in any way.
+        except Exception as error:
+            raise InputError(
+                f"the model's chat template fails on these messages: {error}"
+            ) from None
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's words for training, and changes no text."""
+
+    tags = {"generation"}  # noqa: RUF012  Jinja declares it so.
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        next(parser.stream)
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
+def _to_json(thing: Any, ensure_ascii: bool = False, indent: Any = None, **how: Any) -> str:
+    return json.dumps(thing, ensure_ascii=ensure_ascii, indent=indent, **how)
+
+
+def _refuse(reason: str) -> NoReturn:
+    raise InputError(f"the model's chat template refuses these messages: {reason}")
+
+
+def _now(form: str) -> str:
+    return datetime.now().strftime(form)
