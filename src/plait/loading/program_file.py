@@ -22,7 +22,8 @@ from plait.loading.serialisation import Encoder, Supplied, Unstorable, decode
 from plait.support.cache_folder import Folder, hash_of
 from plait.support.code_digest import is_code_current
 from plait.support.host_memory import paused_collection
-from plait.support.interrupts import reraise_interrupt, shielded
+from plait.support.interrupts import reraise_interrupt
+from plait.support.thread_map import thread_map
 
 logger = logging.getLogger("plait.cache")
 
@@ -63,15 +64,8 @@ def store(folder: Folder, key: str, program: object, supplied: Supplied) -> int:
 
 def _write(folder: Folder, weights: Mapping[str, memoryview]) -> None:
     """They are verified now, while the model is slow to load anyway, so the next start is fast."""
-    from concurrent.futures import ThreadPoolExecutor
-
-    def write() -> None:
-        with threads:
-            list(threads.map(partial(folder.write, "weights"), weights, weights.values()))
-            list(threads.map(partial(weight_files.is_stored, folder), weights))
-
-    threads = ThreadPoolExecutor(_WRITERS, "plait-cache")
-    shielded(write, partial(threads.shutdown, wait=False, cancel_futures=True))
+    thread_map(lambda name: folder.write("weights", name, weights[name]), weights, _WRITERS)
+    thread_map(partial(weight_files.is_stored, folder), weights, _WRITERS)
 
 
 def fetch(folder: Folder, key: str, supplied: Supplied) -> tuple[Any, int] | None:

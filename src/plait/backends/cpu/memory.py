@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from concurrent.futures import ThreadPoolExecutor
-
 import numpy as np
 
 from plait.ir import Array
 from plait.support.host_memory import HUGE_PAGE, allocate
-from plait.support.interrupts import shielded
 from plait.support.memory_planner import aligned
 from plait.support.resources import allowed_threads
+from plait.support.thread_map import thread_map
 
 _SHARED_BYTES = 1 << 20
 
@@ -37,10 +35,5 @@ def pack(target: Array, source: Array) -> None:
         return
     axis = max(range(target.ndim), key=lambda axis: target.strides[axis] * (target.shape[axis] > 1))
     count = min(allowed_threads(), target.nbytes * 2 // _SHARED_BYTES)
-
-    def copy() -> None:
-        with ThreadPoolExecutor(count) as threads:
-            parts = (np.array_split(x, count, axis) for x in (target, source))
-            list(threads.map(np.copyto, *parts))
-
-    shielded(copy)
+    parts = zip(*(np.array_split(x, count, axis) for x in (target, source)), strict=True)
+    thread_map(lambda pair: np.copyto(*pair), parts, count)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
 from functools import partial
 from pathlib import Path
@@ -18,9 +17,9 @@ from google.protobuf.message import DecodeError
 from plait.frontends.common.external_data import data_file
 from plait.ir import Array, DType, elements
 from plait.support.errors import ModelError
-from plait.support.interrupts import shielded
 from plait.support.limits import MAX_UNSTORED_BYTES
 from plait.support.resources import allowed_threads
+from plait.support.thread_map import thread_map
 
 _CACHE_LINE = 64
 
@@ -78,13 +77,8 @@ def read_tensor(tensor: onnx.TensorProto, folder: Path | None) -> Array:
 def read_tensors(tensors: Sequence[onnx.TensorProto], folder: Path | None) -> dict[str, Array]:
     """Threads share the external ones, whose time goes into the kernel's finding fresh pages."""
     read = partial(read_tensor, folder=folder)
-
-    def on_threads() -> list[Array]:
-        with ThreadPoolExecutor(allowed_threads()) as threads:
-            return list(threads.map(read, tensors))
-
     is_external = any(t.data_location == t.EXTERNAL for t in tensors)
-    arrays = shielded(on_threads) if is_external else map(read, tensors)
+    arrays = thread_map(read, tensors, allowed_threads()) if is_external else map(read, tensors)
     return {tensor.name: array for tensor, array in zip(tensors, arrays, strict=True)}
 
 
