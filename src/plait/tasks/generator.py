@@ -18,7 +18,7 @@ from plait.frontends.weights.safetensors import is_safetensors
 from plait.ir import Array
 from plait.loading.hub import HubModel
 from plait.loading.model_files import locate, origin_of
-from plait.model import open_model
+from plait.model import context_of, open_model
 from plait.support.errors import InputError, ModelError, UnsupportedError, reporting_memory
 from plait.support.host_memory import paused_collection
 from plait.support.options import LOAD_OPTIONS, Options, names_in, whole
@@ -60,8 +60,10 @@ class Generator:
             name = files.path.name
             raise UnsupportedError(f"generating needs GGUF, safetensors or ONNX, not {name!r}")
         origin = origin_of(files, checked)
-        self._model, self._prompts = open_model(origin), Prompts(self._description)
-        self._scheduler = Scheduler(self._model)
+        self._model = open_model(origin)
+        if context := context_of(self._model):
+            self._description = replace(self._description, context=context)
+        self._prompts, self._scheduler = Prompts(self._description), Scheduler(self._model)
         found = files.address if isinstance(files, HubModel) else str(files.path.absolute())
         plain = origin.to_dict()["options"]
         self._arguments = {"source": found} | {key: plain[key] for key in options if key in plain}

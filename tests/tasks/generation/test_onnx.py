@@ -12,7 +12,6 @@ from onnx.helper import make_attribute
 
 import plait
 import plait.ort
-from plait.model import context_of
 from plait.tasks import Generator
 from tests.tasks.generation.language_models import build_onnx, save_tiny, tiny_tokenizer
 
@@ -80,7 +79,7 @@ def test_longrope_is_kept_to_its_original_context(tmp_path):
     folder = build_onnx(tmp_path, tmp_path / "built", "fp32")
     expected = session_logits(onnxruntime.InferenceSession(folder / "model.onnx"), [TOKENS[:64]])
     generator = Generator(folder, strict=True)
-    assert context_of(generator._model) == 64
+    assert generator.context_length == 64
     assert distance(generator.logits(TOKENS[:64]), expected) < 1e-5
 
 
