@@ -73,6 +73,11 @@ class Target:
     def dot(self, element: str) -> Dot | None:
         return next((dot for dot in self.dots if dot.element == element), None)
 
+    @property
+    def sums_pairs(self) -> bool:
+        """Whether its best product of bytes is summed in 16 bits, which must not overflow."""
+        return self.dot("u8") is not None and self.dot("i8") is None
+
     def multiplies_matrices(self, dtype: DType) -> bool:
         """Of bytes or of bfloat16. The unit reads them as the dot product does."""
         element = {1: "i8", 2: "bfloat"}.get(dtype.itemsize, "")
@@ -80,7 +85,7 @@ class Target:
 
     def byte_type(self, stored: DType) -> DType:
         """What the GEMM reads a byte as. If that is the other type, it is offset by 128 to fit."""
-        dot = self.dot("i8")
+        dot = self.dot("i8") or self.dot("u8")
         return np.dtype(np.uint8 if dot.unsigned_left else np.int8) if dot else stored
 
 
@@ -91,13 +96,13 @@ _AMX = ("amx-tile", "amx-int8", "amx-bf16")
 _DOTS_512 = (
     Dot("i8", "llvm.x86.avx512.vpdpbusd.512", "avx512vnni", unsigned_left=True),
     Dot("i16", "llvm.x86.avx512.pmaddw.d.512", accumulates=False),
-    Dot("u8", "llvm.x86.avx512.pmaddubs.w.512", accumulates=False),
+    Dot("u8", "llvm.x86.avx512.pmaddubs.w.512", accumulates=False, unsigned_left=True),
     Dot("bfloat", "llvm.x86.avx512bf16.dpbf16ps.512", "avx512bf16"),
 )
 _DOTS_256 = (
     Dot("i8", "llvm.x86.avx512.vpdpbusd.256", "avxvnni", unsigned_left=True),
     Dot("i16", "llvm.x86.avx2.pmadd.wd", accumulates=False),
-    Dot("u8", "llvm.x86.avx2.pmadd.ub.sw", accumulates=False),
+    Dot("u8", "llvm.x86.avx2.pmadd.ub.sw", accumulates=False, unsigned_left=True),
 )
 _DOTS_128 = (Dot("i16", "llvm.x86.sse2.pmadd.wd", accumulates=False),)
 _DOTS_NEON = (Dot("i8", "llvm.aarch64.neon.sdot.v4i32.v16i8", "dotprod"),)

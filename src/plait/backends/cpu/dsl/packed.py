@@ -5,6 +5,10 @@ Integer results are the same on every target, whether or not it has a dot produc
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from functools import partial, reduce
+from operator import add
+
 import numpy as np
 
 from plait.backends.cpu.dsl.emitter import TraceError, type_text
@@ -33,14 +37,24 @@ def dot(total: Expr, x: Expr, weights: Expr, dtype: DType) -> Expr:
         return _apply(instruction, total, x, weights)
     if instruction := f.target.dot("i8"):
         return _apply(instruction, total, as_read(x, dtype), weights)
+    x, dtype = as_read(x, dtype), f.target.byte_type(dtype)
     if instruction := f.target.dot("i16"):
         halves = _bytes_of(x, f"{dtype.kind}2"), _bytes_of(weights, "i2")
         for pair in zip(*halves, strict=True):
-            total = _apply(instruction, total, *pair)
-        return total
+            total = _apply(instruction, total, *(half.regrouped(I32) for half in pair))
+        return total.pinned() if f.target.sums_pairs else total
     for a, b in zip(_bytes_of(x, f"{dtype.kind}4"), _bytes_of(weights, "i4"), strict=True):
         total += a.astype(I32) * b
     return total
+
+
+def dot_in_pairs(total: Expr, xs: Sequence[Expr], weights: Sequence[Expr], dtype: DType) -> Expr:
+    """As `dot`, for several words at once. The weights must keep each half's sum within 16 bits."""
+    f, instruction = total.f, total.f.target.dot("u8")
+    assert instruction
+    products = map(partial(pair_products, instruction), (as_read(x, dtype) for x in xs), weights)
+    ones = f.lift(0x10001, I32).spread(total.lanes)
+    return short_fma(reduce(add, products).regrouped(I32), ones, total).pinned()
 
 
 def as_read(words: Expr, dtype: DType) -> Expr:

@@ -12,6 +12,7 @@ from functools import partial
 
 from plait.backends.cpu.dsl import LINE, Count, Expr, Index, Kernel, Tile, View, packed
 from plait.backends.cpu.formula import Formula
+from plait.backends.cpu.kernels import byte_pairs
 from plait.backends.cpu.kernels.conversion import widen
 from plait.backends.cpu.kernels.elementwise import Epilogue, instruction_count
 from plait.backends.cpu.kernels.tiling import Tiling, block_height, slab_length
@@ -30,6 +31,7 @@ def micro_kernel(
     each_step: Callable[[], None] | None = None,
     tail: int = 0,
     read: Callable[[Expr], Expr] | None = None,
+    dot: Callable[[Expr, Expr, Expr, DType], Expr] = packed.dot,
 ) -> None:
     """acc[i] += rows[i] @ panel, where `panel` has a line for each word of a row.
 
@@ -49,7 +51,7 @@ def micro_kernel(
         for i, run in enumerate(runs):
             x = k.splat(run.word(p, count))
             for j, weight in enumerate(weights):
-                acc[i, j] = packed.dot(acc[i, j], x, weight, run.dtype)
+                acc[i, j] = dot(acc[i, j], x, weight, run.dtype)
         line.value += 1
         if each_step:
             each_step()
@@ -73,6 +75,7 @@ def gemm(
     tiling: Tiling,
     tail: int,
     stored: DType | None = None,
+    span: int = 0,
 ) -> None:
     """out = formula(a @ b, *operands), with b cut into panels as wide as the tile.
 
@@ -83,10 +86,13 @@ def gemm(
     The depth counts words of 32 bits, each of which may pack four int8 or two bfloat16. Beside
     a float32 A, the panels may hold the bits of a narrower float: the `stored` one.
 
+    With a `span`, so many words share a sum of 16 bits, and the last operand is the panels' excess.
+
     An item is one block of rows by one panel. A deep panel is taken in slabs, along the outermost
     axis of the depth, with the block's sums kept in scratch between them.
     """
     *batch, panel_count, depth, width = panels.shape
+    operands, excess = (operands[:-1], operands[-1]) if span else (operands, None)
     *row_shape, columns = out.shape[len(batch) :]
     outer_depth, *inner_depth = a.shape[len(out.shape) - 1 :]
     row_count, layer = dims.product(row_shape), dims.product(inner_depth)
@@ -137,12 +143,19 @@ def gemm(
                 for row, rows in k.runs(top, bottom, tiling.heights(row_count)):
                     acc = k.tile(rows, tiling.vectors, dtype=sums.dtype)
                     own = kept.starting(row - top).opaque()
+                    places = [k.unravel(row + i, row_shape) for i in range(rows)]
+                    lines = [a.at(*matrix, *place) for place in places]
                     for fresh in k.branch(is_first):
                         if not fresh:
                             acc.load(own)
-                    places = [k.unravel(row + i, row_shape) for i in range(rows)]
-                    lines = [a.at(*matrix, *place).part(start, stop) for place in places]
-                    micro_kernel(k, acc, lines, weights, ahead, tail, read)
+                        elif excess:
+                            byte_pairs.add_excess(k, acc, lines, excess.at(*matrix, panel), tail)
+                    lines = [line.part(start, stop) for line in lines]
+                    if span > 1:
+                        byte_pairs.micro_kernel(k, acc, lines, weights, ahead)
+                    else:
+                        dot = byte_pairs.dot if span else packed.dot
+                        micro_kernel(k, acc, lines, weights, ahead, tail, read, dot)
                     if in_line and rows == tiling.rows:
                         writer.from_registers(acc, places)
                     else:

@@ -32,6 +32,11 @@ class Tiling:
             return self
         return Tiling(-(-total // -(-total // self.rows)), self.vectors)
 
+    def beside_pairs(self, target: Target, span: int) -> Tiling:
+        """Leaves room for `span` lines of B, as many words of A and products, and a constant."""
+        free = target.registers - span * (self.vectors + 2) - 1
+        return Tiling(min(free // self.vectors, self.rows), self.vectors)
+
     def heights(self, total: Dim) -> list[int]:
         """The heights of the tiles that cover `total` rows. Each is a copy of the inner loop."""
         rest = total % self.rows

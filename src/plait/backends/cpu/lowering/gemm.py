@@ -12,6 +12,7 @@ from plait.backends.cpu.formula import Formula
 from plait.backends.cpu.kernels.gemm import gemm
 from plait.backends.cpu.kernels.gemm_amx import TILE, gemm_amx
 from plait.backends.cpu.kernels.tiling import choose_tiling
+from plait.backends.cpu.lowering.byte_pairs import without_excess
 from plait.backends.cpu.lowering.schedule import Schedule
 from plait.backends.tensor import Tensor, coalesce
 from plait.ir import F32, I32, Dim, DType, dims
@@ -46,12 +47,20 @@ def add_gemm(
     target = s.suiting(out, a, *operands)
     tiling = choose_tiling(target, out.shape[-1], 12 if evenly_spaced else 8, copies)
     key = b, batch_rank, tiling.vectors * target.lanes, run
-    panels = s.packed[key] = s.packed.get(key) or packed_panels(s, *key)
-    panels = panels.broadcast(out.shape[:batch_rank] + panels.shape[batch_rank:])
+    if key not in s.packed:
+        s.packed[key] = packed_panels(s, *key)
+        if a.dtype.itemsize == 1 and target.sums_pairs:
+            s.excess[key] = without_excess(s, s.packed[key], run)
+    excess, span = s.excess.get(key, (None, 0))
+    if span > 1:
+        a, tiling = a.split(-1, a.shape[-1] // span, span), tiling.beside_pairs(target, span)
+    packed = [s.packed[key], *filter(None, [excess])]
+    packed = [x.broadcast(out.shape[:batch_rank] + x.shape[batch_rank:]) for x in packed]
     if by_lines:
         tiling, outer = tiling.evened(out.shape[-2]), out.rank - 2
         order = [*range(batch_rank, outer), *range(batch_rank)]
-        panels = panels.strided([*((n, 0) for n in out.shape[batch_rank:outer]), *panels.axes])
+        lines = [(n, 0) for n in out.shape[batch_rank:outer]]
+        packed = [x.strided([*lines, *x.axes]) for x in packed]
         out, a, *operands = (
             x.transposed([*order, *range(outer, x.rank)]) for x in (out, a, *operands)
         )
@@ -59,13 +68,15 @@ def add_gemm(
         gemm,
         out,
         a,
-        panels,
+        packed[0],
         *operands,
+        *packed[1:],
         pointwise_from=3,
         target=target,
         formula=formula,
         tiling=tiling,
         stored=stored,
+        span=span,
         tail=run % _per_word(a),
     )
 

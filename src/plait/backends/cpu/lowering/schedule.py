@@ -61,6 +61,7 @@ class Schedule:
     regions: list[Region] = field(default_factory=list)  # Each is after those inside it.
     weights: Weights = field(default_factory=Weights)
     packed: dict[Hashable, Tensor] = field(default_factory=dict)  # Layers may share weights.
+    excess: dict[Hashable, tuple[Tensor | None, int]] = field(default_factory=dict)
     sources: Sources = ()  # What the steps added from now on are attributed to.
 
     def new(self, dtype: DType, shape: Shape, order: Sequence[int] = ()) -> Tensor:
