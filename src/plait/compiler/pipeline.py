@@ -35,7 +35,7 @@ from plait.runtime.offload import Offloaded
 from plait.runtime.program import Program
 from plait.runtime.vm.routine import Routine, Runnable
 from plait.support.errors import InputError, UnsupportedError, warn
-from plait.support.options import QUANTISED, Options
+from plait.support.options import Options
 
 
 class Compiled(NamedTuple):
@@ -48,10 +48,10 @@ def compile_module(module: Module, options: Options, *, optimise: bool = True) -
     """Without `optimise`, the backends get the graph as it was imported."""
     if options.context:
         module = as_step(module, options.context, options.precision)
-    if options.precision in QUANTISED:
-        if not module.is_quantised:
-            raise InputError(f"the precision {options.precision} is only for generating text")
+    if module.is_quantised:
         options = replace(options, precision="f32")
+    elif options.precision == "int4":
+        raise InputError("the precision int4 is only for generating text")
     batching = _batching(module, options)
     names = dict.fromkeys([*options.backends, *options.pin.values()])
     started = {name: start(name, options) for name in names}

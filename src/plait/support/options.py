@@ -17,7 +17,7 @@ from plait.support.resources import MAX_THREADS, allowed_threads, has_grant
 
 PLACEMENTS = ("priority", "measured")
 EXECUTORS = ("linear", "dataflow", "parallel")
-QUANTISED = ("int8", "int4")  # These an importer applies, and the others a backend.
+QUANTISED = ("int8", "int4")  # In a language model, its importer applies these.
 PRECISIONS = ("f32", "bf16", "f16", *QUANTISED)
 LOAD_OPTIONS = (
     *("backends", "strict", "placement", "pin", "executor", "precision", "threads"),

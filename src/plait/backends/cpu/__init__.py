@@ -33,7 +33,8 @@ class CpuBackend(Backend):
         machine += ", in halves" * target.splits_vectors
         # Object files and calling conventions differ between systems, which may share a cache.
         self.version = f"{machine}, {sys.platform}, llvmlite {llvmlite.__version__}"
-        self.precisions = ("f32", "bf16") if target.dot("bfloat") else ("f32",)
+        faster = {"bf16": target.dot("bfloat"), "int8": target.dot("i8") or target.dot("u8")}
+        self.precisions = ("f32", *filter(faster.get, faster))
         # The model's clusters take turns with one arena, which then stays in the caches.
         self._frames = Blocks(partial(Memory, options.on_openmp))
 

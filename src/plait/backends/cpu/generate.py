@@ -9,7 +9,7 @@ from plait.backends.cpu.dsl import Code, Traced
 from plait.backends.cpu.executable import CpuExecutable, Facts, Guarded, Memory
 from plait.backends.cpu.fuse import fuse
 from plait.backends.cpu.jit import Library
-from plait.backends.cpu.low_precision import bfloat16, int8
+from plait.backends.cpu.low_precision import bfloat16, dynamic, int8
 from plait.backends.cpu.lowering import KernelSpec, Schedule, fix_shapes
 from plait.backends.cpu.machine_code import object_code
 from plait.backends.cpu.step_table import Launch, Operand, TableTemplate
@@ -34,6 +34,8 @@ def scheduled(cluster: Graph, target: Target, precision: str) -> Schedule:
     # Before any product of bytes is decomposed into one of floats, which must stay exact.
     if precision == "bf16":
         cluster = rewrite(cluster, bfloat16.RULES)
+    if precision == "int8":
+        cluster = rewrite(cluster, dynamic.rules(target))
     fused = fuse(decompose(cluster, keep=runs_whole))
     if dumping():
         dump("fused.txt", show(fused))

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from plait import ops
 from plait.backends.cpu.dsl.packed import BFLOAT
 from plait.ir import F32, I32, Needs, Op, TensorType
@@ -28,3 +30,11 @@ class LowPrecision(Op):
 class ToBfloat(Op):
     def infer(self, need: Needs, x: TensorType) -> TensorType:
         return TensorType(BFLOAT, x.shape)
+
+
+class QuantiseRows(Op):
+    """uint8 levels, and for each row the step between them and the value of level zero."""
+
+    def infer(self, need: Needs, x: TensorType) -> tuple[TensorType, ...]:
+        per_row = TensorType(F32, (*x.shape[:-1], 1))
+        return TensorType(np.dtype(np.uint8), x.shape), per_row, per_row

@@ -10,7 +10,8 @@ import numpy as np
 from plait import ops
 from plait.backends.cpu.formula import Formula
 from plait.backends.cpu.kernels.depthwise_pool import sliding_window
-from plait.backends.cpu.low_precision.ops import LowPrecision
+from plait.backends.cpu.kernels.quantise_rows import quantise_rows
+from plait.backends.cpu.low_precision.ops import LowPrecision, QuantiseRows
 from plait.backends.cpu.lowering.conv_layout import channels_last, gemm_conv, margins
 from plait.backends.cpu.lowering.gemm import add_gemm
 from plait.backends.cpu.lowering.rules import RULES, float32_only, lowers
@@ -60,6 +61,13 @@ def convolution(site: Site, op: ops.Conv, x: Tensor, filters: Tensor, *fill: Ten
 @lowers(LowPrecision, takes_epilogue=True)
 def low_precision(site: Site, op: LowPrecision, *inputs: Tensor) -> Tensor | Sequence[Tensor]:
     return RULES[type(op.inner)].lower(site, op.inner, *inputs)
+
+
+@lowers(QuantiseRows)
+def quantised_rows(site: Site, op: QuantiseRows, x: Tensor) -> Sequence[Tensor]:
+    results = [site.s.new(y.dtype, y.shape) for y in site.node.outputs]
+    site.s.add(quantise_rows, *results, site.s.with_innermost(x, x.rank - 1))
+    return results
 
 
 def readable_by_conv(s: Schedule, op: ops.Conv, x: Tensor, fill: Tensor | None = None) -> Tensor:
