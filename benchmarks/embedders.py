@@ -16,14 +16,15 @@ Encode = Callable[[list[str], int], np.ndarray]
 LIMIT = 256
 
 
-def plait(source: str, threads: int) -> Encode:
+def plait(source: str, threads: int, precision: str = "f32") -> Encode:
     from plait.tasks import Embedder
 
-    embedder = Embedder(source if os.path.isdir(source) else f"hf://{source}", threads=threads)
+    address = source if os.path.isdir(source) else f"hf://{source}"
+    embedder = Embedder(address, threads=threads, precision=precision)
     return lambda texts, _: embedder.encode(texts)
 
 
-def onnxruntime(source: str, threads: int) -> Encode:
+def onnxruntime(source: str, threads: int, file: str = "onnx/model.onnx") -> Encode:
     import onnxruntime
     from tokenizers import Tokenizer
 
@@ -36,7 +37,7 @@ def onnxruntime(source: str, threads: int) -> Encode:
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
-    session = onnxruntime.InferenceSession(path("onnx/model.onnx"), options)
+    session = onnxruntime.InferenceSession(path(file), options)
     tokenizer = Tokenizer.from_file(path("tokenizer.json"))
     tokenizer.no_padding()
     tokenizer.enable_truncation(LIMIT)
