@@ -11,6 +11,7 @@ from plait.data.dataset import (
     from_lines,
     from_parquet,
 )
+from plait.data.images import resize
 from plait.data.iterator import DatasetIterator
 from plait.data.settings import AUTOTUNE, INFINITE, UNKNOWN
 from plait.data.stats import StageStats, Stats
@@ -28,4 +29,5 @@ __all__ = [
     "from_items",
     "from_lines",
     "from_parquet",
+    "resize",
 ]

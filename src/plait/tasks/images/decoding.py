@@ -10,6 +10,7 @@ import numpy as np
 from PIL import Image, ImageOps
 from PIL.TiffImagePlugin import BITSPERSAMPLE, PHOTOMETRIC_INTERPRETATION
 
+from plait.data.images import resize
 from plait.ir import Array
 from plait.tasks.images.preprocessing import Preparation, Size
 
@@ -124,12 +125,11 @@ def _fitted(image: Image.Image, preparation: Preparation) -> Image.Image:
         y0, y1, box_top, box_bottom, rows = _source_span(top, kept_height, height, image.height)
         box = box_left, box_top, box_right, box_bottom
         image = image.crop((x0, y0, x1, y1)).resize((columns, rows), resample, box)
-        top, left = min(top, 0), min(left, 0)
-    elif (width, height) != image.size:
-        image = image.resize((width, height), resample)
-    return (
-        image.crop((left, top, left + kept_width, top + kept_height)) if preparation.crop else image
-    )
+        top, left, (width, height) = min(top, 0), min(left, 0), image.size
+    if not preparation.crop and (width, height) == image.size:
+        return image
+    crop = (left, top, left + kept_width, top + kept_height) if preparation.crop else None
+    return resize(image, (width, height), resample, crop)
 
 
 def _source_span(
