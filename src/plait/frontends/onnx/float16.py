@@ -8,19 +8,25 @@ cast is live only where the tensor is stored: as an output, or in a sequence.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
+import onnx
 
 from plait import ops
+from plait.frontends.onnx.structure import subgraphs
 from plait.ir import BOX, F32, DType, TensorType, Value, elements
 from plait.ir.builder import SMALL
 from plait.ops import Builder
-from plait.ops.conversion import widened
+from plait.ops.conversion import Widen, widened
 from plait.ops.host import HostCall
+
+# The lowerings of these need no float32 constant. What the second kind give may be looked into.
+_READ_WEIGHTS = ("MatMul", "Gemm", "FusedMatMul", "Attention", "Gather", "Transpose")
+_PASS_WEIGHTS = ("Cast", "Identity")
 
 
 def is_half(x: Value) -> bool:
@@ -60,9 +66,41 @@ def stored(b: Builder, x: Value) -> Value:
     return pending(b, b.constant(x.data.astype(F32)), x.dtype)
 
 
+def needing_constants(graph: onnx.GraphProto) -> set[str]:
+    """The names that must be `stored`. Other weights stay 16-bit, for the compiler to decide on."""
+    names: set[str] = set()
+    sources: dict[str, list[str]] = {}
+    for node in _all_nodes(graph):
+        if node.op_type in _PASS_WEIGHTS:
+            for name in node.output:
+                sources.setdefault(name, []).extend(node.input)
+        elif node.op_type not in _READ_WEIGHTS:
+            names.update(node.input)
+    waiting = list(names)
+    while waiting:
+        names.update(found := sources.pop(waiting.pop(), []))
+        waiting += found
+    return names
+
+
+def _all_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
+    for node in graph.node:
+        yield node
+        for inner in subgraphs(node):
+            yield from _all_nodes(inner)
+
+
+def folded(b: Builder, x: Value) -> Value:
+    """As `unrounded`, but weights that have stayed 16-bit become a constant."""
+    x = unrounded(b, x)
+    if x.node and isinstance(x.op, Widen) and (data := x.node.inputs[0].data) is not None:
+        return b.constant(data.astype(x.dtype))
+    return x
+
+
 def is_stored_table(b: Builder, x: Value) -> bool:
     """Whether it is a constant of the file. Only smaller ones are computed during an import."""
-    data = unrounded(b, x).data
+    data = unrounded(b, x).data if x.data is None else x.data
     return data is not None and data.size > SMALL
 
 

@@ -63,7 +63,11 @@ class OnnxScope:
         folder = self.catalogue.folder
         weights = files.read_tensors(graph.initializer, folder)
         weights |= {t.values.name: files.read_sparse(t, folder) for t in graph.sparse_initializer}
-        self._define(weights, map(self.b.constant, weights.values()))
+        constants = {name: self.b.constant(data) for name, data in weights.items()}
+        if halves := {n: x for n, x in constants.items() if x.rank == 2 and float16.is_half(x)}:
+            for name in halves.keys() - float16.needing_constants(graph):
+                self.values[name] = constants.pop(name)
+        self._define(constants, constants.values())
         for info in graph.input:
             if info.type.HasField("map_type"):
                 self.values[info.name] = typed_map(self.b, self.values[info.name], info)
@@ -278,7 +282,7 @@ class OnnxScope:
         self.b.sources = self.caller or (self.catalogue.source(nodes[0]),)
         names = (name for node in nodes for name in names_read(node) if name not in pending)
         typed = {name: self.values[name] for name in names}
-        read = {name: float16.unrounded(self.b, value) for name, value in typed.items()}
+        read = {name: float16.folded(self.b, value) for name, value in typed.items()}
         # Constants and dimensions need no passing: they mean the same in any graph.
         passed = [
             value

@@ -67,9 +67,10 @@ def gather(site: Site, op: BlockGather, indices: Tensor, *segments: Value) -> Te
 def widening_matmul(site: Site, op: WideningMatMul, x: Tensor, bits: Value) -> Tensor:
     assert bits.data is not None
     s, result = site.s, site.result()
-    # Files hold the transpose, which is then packed with no copy before.
+    # Most files hold the transpose. Either way, it is packed with no copy before.
     if (key := (op, bits)) not in s.packed:
-        s.packed[key] = s.constant(bits.data.T).transposed([1, 0])
+        order = [0, 1] if bits.data.flags.c_contiguous else [1, 0]
+        s.packed[key] = s.constant(bits.data.transpose(order)).transposed(order)
     x = x.resized(-1, bits.shape[0])
     add_gemm(s, result.formula, result.tensors, x, s.packed[key], 0, op.source)
     return result.out

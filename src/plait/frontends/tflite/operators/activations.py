@@ -107,6 +107,8 @@ def fake_quant(op: Operation) -> Value:
 
 @plain("DEQUANTIZE")
 def widen(op: Operation) -> Value:
-    """Weights that are stored as float16."""
+    """Weights that are stored as float16. The compiler decides whether a matrix stays so."""
     x = _floats(op)
-    return op.b.cast(x, F32) if x.data is None else op.b.constant(x.data.astype(F32))
+    if x.data is None or x.rank in (2, 3):
+        return op.b.cast(x, F32)
+    return op.b.constant(x.data.astype(F32))
