@@ -13,6 +13,7 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-long test-neon test-install lint bench bench-threads bench-narrow bench-plans
+.PHONY: bench-quantize
 .PHONY: bench-generation bench-hub bench-serving bench-torch bench-gpu bench-data accuracy conformance soak fuzz
 
 demo: $(DEMO)/.installed
@@ -70,6 +71,11 @@ bench-threads: $(DEV)/.installed
 # The TFLite files are in the folder that PLAIT_TFLITE_MODELS names.
 bench-narrow: $(DEV)/.installed
 	$(DEV)/python -m benchmarks.narrow
+
+# Of scikit-image, only the photographs are used.
+bench-quantize: $(DEV)/.installed
+	$(DEV)/pip install --quiet --no-deps --upgrade --target build/photographs scikit-image
+	PYTHONPATH=$$PYTHONPATH:build/photographs $(DEV)/python -m benchmarks.quantize
 
 bench-plans: $(DEV)/.installed
 	$(DEV)/python -m benchmarks.plans

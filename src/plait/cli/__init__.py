@@ -13,6 +13,7 @@ from plait.cli.chat import chat
 from plait.cli.compile import compile_model
 from plait.cli.flags import Command, with_options
 from plait.cli.messages import plain_messages
+from plait.cli.quantize import quantize
 from plait.cli.reports import explain, profile
 from plait.cli.run import RunCommand, run
 from plait.cli.verify import verify
@@ -33,6 +34,8 @@ app.command(cls=Command)(with_options(profile))
 app.command(cls=Command)(
     with_options(verify, ("signature", "cache_dir", "batch_size", "batch_axes", "workers"))
 )
+_NOT_FOR_QUANTIZE = "backends", "placement", "pin", "executor", "precision", "batch_size", "workers"
+app.command(cls=Command)(with_options(quantize, _NOT_FOR_QUANTIZE))
 app.command("compile", cls=Command)(with_options(compile_model, ("batch_size", "workers")))
 for command in cache.app.registered_commands:
     command.cls = Command

@@ -134,6 +134,7 @@ def _as_text(report: dict[str, Any]) -> str:
         speedup = "" if name == PLAIT else f"{row['speedup']:.2f}x"
         lines.append(f"{name:<13}{row['version']:<12}{row['ms']:>10.3f}{error:>11}{speedup:>10}")
     if (precision := report["precision"]) != "f32":
-        lines += ["", f"Only Plait and OpenVINO were asked for {precision}."]
+        asked = "Plait was" if precision == "int8" else "Plait and OpenVINO were"
+        lines += ["", f"Only {asked} asked for {precision}."]
     lines += ["", "The speed-up is the engine's time over Plait's: above 1, Plait is faster."]
     return "\n".join(printable(line.rstrip()) for line in lines)

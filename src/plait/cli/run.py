@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import time
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -144,36 +145,12 @@ def run(
     std: Annotated[str | None, _valued("R,G,B", "What they are then divided by.")] = None,
 ) -> None:
     """Run a model over files, and write one row for each text, image or item of the batch."""
-    started = time.perf_counter()
+    given, started = dict(locals()), time.perf_counter()
     if ray is not None and (options.workers or "threads" not in options.automatic):
         raise InputError("--threads and --workers do not go with --ray, which shares out the cores")
-    if prompt is not None and prompt_name is not None:
-        raise InputError("--prompt and --prompt-name both set the prompt: pass one of them")
-    if column and len(column) > 2:
-        raise InputError(f"--column names one text, or the two of a pair; found {column}")
-
-    given = {
-        "resize": resize and _size("--resize", resize),
-        "resample": resample,
-        "crop": crop and _size("--crop", crop, square=True),
-        "rescale": rescale,
-        "mean": mean and _numbers("--mean", mean),
-        "std": std and _numbers("--std", std),
-    }
-    recipe = Recipe(
-        task=task,
-        tokenizer=tokenizer,
-        max_length=max_length,
-        prompt=prompt,
-        prompt_name=prompt_name,
-        preprocessor=preprocessor,
-        image_overrides={name: value for name, value in given.items() if value not in (None, "")},
-        pool=pool,
-        normalize=normalize,
-        top=top,
-        labels=labels,
-        scores=scores,
-        aggregation=aggregation,
+    recipe, reader, used = read_flags(given)
+    recipe = replace(
+        recipe,
         generation=Choices(
             max_tokens=max_tokens,
             temperature=temperature,
@@ -185,17 +162,13 @@ def run(
             concurrency=concurrency,
         ),
     )
-    reader = Reader(
-        tuple(column or ()), encoding or "utf-8", _delimiter(delimiter), quoting, sheet, header_line
-    )
     asked_task(recipe, options)
-    used = vars(recipe) | recipe.image_overrides | vars(recipe.generation) | vars(reader)
-    used |= {"column": column or None, "keep": keep or None, "encoding": encoding}
-    used |= {"skip_errors": skip_errors or None, "ray": ray, f"task {task}": task}
+    used |= vars(recipe.generation)
+    used |= {"keep": keep or None, "skip_errors": skip_errors or None, "ray": ray}
 
     with claim(output, overwrite, resume) as destination:
         inputs = find_inputs(data, output, destination.journal.folder, bool(column))
-        _check_purposes(inputs, used)
+        check_purposes(inputs, used)
         rows = Request(
             model=model,
             options=options,
@@ -211,7 +184,36 @@ def run(
     say(f"Wrote {written} to {output} in {time.perf_counter() - started:.1f} s.")
 
 
-def _check_purposes(inputs: Inputs, used: Mapping[str, object]) -> None:
+def read_flags(given: Mapping[str, Any]) -> tuple[Recipe, Reader, dict[str, Any]]:
+    """Those for reading and preparing inputs. The last result is for `check_purposes`."""
+    column, encoding = given["column"], given["encoding"]
+    if given["prompt"] is not None and given["prompt_name"] is not None:
+        raise InputError("--prompt and --prompt-name both set the prompt: pass one of them")
+    if column and len(column) > 2:
+        raise InputError(f"--column names one text, or the two of a pair; found {column}")
+
+    steps = {
+        "resize": given["resize"] and _size("--resize", given["resize"]),
+        "resample": given["resample"],
+        "crop": given["crop"] and _size("--crop", given["crop"], square=True),
+        "rescale": given["rescale"],
+        "mean": given["mean"] and _numbers("--mean", given["mean"]),
+        "std": given["std"] and _numbers("--std", given["std"]),
+    }
+    recipe = Recipe(
+        **{name: given[name] for name in vars(Recipe()) if name in given},
+        image_overrides={name: value for name, value in steps.items() if value not in (None, "")},
+    )
+    layout = given["quoting"], given["sheet"], given["header_line"]
+    reader = Reader(
+        tuple(column or ()), encoding or "utf-8", _delimiter(given["delimiter"]), *layout
+    )
+    used = vars(recipe) | recipe.image_overrides | vars(reader)
+    used |= {"column": column or None, "encoding": encoding, f"task {recipe.task}": recipe.task}
+    return recipe, reader, used
+
+
+def check_purposes(inputs: Inputs, used: Mapping[str, object]) -> None:
     """Refuse flags that would have no effect."""
     for purpose, kinds, names in _PURPOSES:
         for name in names:

@@ -19,6 +19,9 @@ from plait.tasks.reporting import counted
 from plait.tools.bench.engines import check_peers
 
 ORACLES = ("reference", "onnxruntime")
+_TOLERANCE = 1e-4
+# The oracles compute in float32, and a GEMM on rows with outliers is some hundredths off.
+_INT8_TOLERANCE = 0.1
 _LISTED = 8  # Nodes of a group, in text.
 
 
@@ -29,8 +32,12 @@ def verify(
         str, Option(metavar="|".join(ORACLES), help="What gives the expected values.")
     ] = "reference",
     tolerance: Annotated[
-        float, Option(metavar="ERROR", help="The relative L2 error that a float tensor may have.")
-    ] = 1e-4,
+        float | None,
+        Option(
+            metavar="ERROR",
+            help="The relative L2 error that a float tensor may have: 1e-4, or 0.1 for int8.",
+        ),
+    ] = None,
     shape: flags.Shape = None,
     inputs: flags.Inputs = None,
     as_json: flags.Json = False,
@@ -40,6 +47,8 @@ def verify(
         raise InputError(f"--against must be one of {ORACLES}, found {against!r}")
     if against != "reference":
         check_peers((against,))
+    if tolerance is None:
+        tolerance = _INT8_TOLERANCE if options.precision == "int8" else _TOLERANCE
     if not 0 <= tolerance < math.inf:
         raise InputError(f"--tolerance must be finite and not negative, found {tolerance}")
     # Imported here, because it brings in onnx and LLVM, which are slow to load.

@@ -193,9 +193,11 @@ def _openvino(job: Job) -> Engine:
     read = {name for port in model.inputs for name in port.get_names()}
     feeds = {name: array for name, array in job.feeds.items() if name in read}
     model.reshape({name: ov.PartialShape(list(array.shape)) for name, array in feeds.items()})
+    # It has int8 only for a file that is quantised.
+    hint = "f32" if job.options.precision == "int8" else job.options.precision
     settings = {
         # Left alone, it computes in bf16 where the CPU can.
-        "INFERENCE_PRECISION_HINT": job.options.precision,
+        "INFERENCE_PRECISION_HINT": hint,
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_NUM_THREADS": job.options.threads,
     }

@@ -26,6 +26,8 @@ from plait.tools.bench.engines import PLAIT, Job, Tensors, check_peers, readers_
 TOLERANCE = 1e-3
 # A quantised output may always be this many integers off.
 STEPS = 2
+# No peer rounds as `precision="int8"` does. Transformers' outputs move by a few hundredths.
+INT8_TOLERANCE = 0.15
 # However far a peer drifts, more would admit results that are unrelated: zeros have an error of 1.
 MOST_ERROR = 0.5
 
@@ -41,6 +43,7 @@ class Standard:
     factor: float
     specs: Mapping[str, TensorSpec]
     advice: str = ""
+    tolerance: float = TOLERANCE  # Whatever the yardstick's error.
 
     def errors(self, outputs: Mapping[str, Tensors], expected: Tensors) -> dict[str, float]:
         """Each engine's worst. It raises if Plait's is too large in any output."""
@@ -50,7 +53,7 @@ class Standard:
             errors = {key: _error(spec, found.get(name), wanted) for key, found in outputs.items()}
             # A yardstick that is wholly wrong excuses nothing.
             drift = errors[self.yardstick] if math.isfinite(errors[self.yardstick]) else 0.0
-            allowed = min(max(self.factor * drift, TOLERANCE), MOST_ERROR)
+            allowed = min(max(self.factor * drift, self.tolerance), MOST_ERROR)
             if errors[PLAIT] > allowed and not _is_near(spec, outputs[PLAIT][name], wanted):
                 raise BackendError(
                     f"plait and {self.reference} disagree on output {name!r}: the error is "
@@ -81,10 +84,12 @@ def standard_for(
             advice = ". To judge by the model's f32 source instead, name it with `original=`"
             standard = replace(standard, reference="unoptimised onnxruntime", advice=advice)
     elif is_lowered:
-        standard = Standard(f"{peers[0]} in f32", peers[0], exact, own, 2, specs)
+        standard = Standard(f"{peers[0]} in f32", peers[0], exact, peers[0], 2, specs)
     else:
         return None
-    if is_lowered:
+    if job.options.precision == "int8":
+        standard = replace(standard, tolerance=INT8_TOLERANCE)
+    elif is_lowered:
         standard = replace(standard, yardstick="openvino", factor=2)
     check_peers(tuple(dict.fromkeys([standard.oracle, standard.yardstick])))
     return standard
