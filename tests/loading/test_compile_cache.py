@@ -52,8 +52,9 @@ def test_a_start_from_the_cache_needs_neither_onnx_nor_the_compiler(path):
     check(path)
     script = f"""if True:
         import sys, numpy, plait
-        print(plait.load({str(path)!r})(numpy.ones((1, 64))).sum())
+        print(plait.load({str(path)!r})(numpy.ones((1, 64), "f")).sum())
         slow = {{"onnx", "ml_dtypes", "plait.compiler.pipeline", "plait.backends.cpu.lowering"}}
+        slow |= {{"plait.ops.elementwise", "plait.backends.cpu.machine_code"}}
         assert not (found := slow & sys.modules.keys()), found
     """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
@@ -248,7 +249,7 @@ def test_two_processes_fill_one_cache_at_once(cache, compilations):
     ):
         list(map(step, pair))
     assert [process.returncode for process in pair] == [0, 0]
-    assert len(list(cache.files())) == 12
+    assert sum(file.kind != "kernels" for file in cache.files()) == 12
     for factor in range(12):
         check(product(factor * W), factor * W)
     assert not compilations

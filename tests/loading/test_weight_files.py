@@ -115,7 +115,7 @@ def test_a_program_that_is_used_keeps_its_weights(cache, monkeypatch, compilatio
 def test_the_limit_counts_a_programs_weights(cache, monkeypatch):
     monkeypatch.setenv("PLAIT_CACHE_GB", str(W.nbytes / 1e9))
     check()
-    assert not list(cache.files())
+    assert {file.kind for file in cache.files()} <= {"kernels"}
 
 
 @pytest.fixture
@@ -159,4 +159,28 @@ def test_a_program_reports_its_size_with_its_weights(cache):
     origin = check()._origin
     cache.clear()
     sizes = {origin.obtain().size for _ in range(2)}
-    assert sizes == {sum(file.size for file in cache.files() if file.kind != "verified")}
+    own = [file for file in cache.files() if file.kind in ("programs", "weights")]
+    assert sizes == {sum(file.size for file in own)}
+
+
+LARGE = noise(301, 4096)
+
+
+def test_large_weights_are_written_before_the_program_is_ready(cache, monkeypatch, hashed):
+    found, store = [], program_file.store
+    monkeypatch.setattr(
+        program_file, "store", lambda *all: found.extend(stored(cache)) or store(*all)
+    )
+    check(weights=LARGE), check(weights=LARGE)
+    assert found == stored(cache) and len(found) == len(hashed) == 1
+
+
+def test_weights_that_cannot_be_written_early_are_only_a_miss(cache, monkeypatch):
+    monkeypatch.setenv("PLAIT_CACHE_GB", "0.001")
+    check(weights=LARGE)
+    assert not stored(cache)
+
+
+def test_writing_early_can_be_stopped(cache):
+    program_file.store_ahead(cache, [LARGE.reshape(-1).view(np.uint8)], stops=[True])
+    assert not stored(cache)

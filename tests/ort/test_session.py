@@ -258,7 +258,7 @@ def test_each_set_of_edits_has_its_own_place_in_the_cache(cache):
         session = plait.ort.InferenceSession(content(), options)
         assert session.get_inputs()[0].shape[0] == size
         assert_agree(session.run(["y"], FEEDS), [X + weight])
-    assert len(list(cache.files())) == 2
+    assert sum(file.kind == "programs" for file in cache.files()) == 2
 
 
 def test_the_key_follows_what_an_edit_has_done(cache, monkeypatch):
@@ -267,7 +267,7 @@ def test_the_key_follows_what_an_edit_has_done(cache, monkeypatch):
     plait.ort.InferenceSession(content(), options)
     monkeypatch.setattr("plait.ort.loading._fix_sizes", lambda *_: None)
     plait.ort.InferenceSession(content(), options)
-    assert len(list(cache.files())) == 2
+    assert sum(file.kind == "programs" for file in cache.files()) == 2
 
 
 def test_what_cannot_be_honoured_is_said():

@@ -1,16 +1,28 @@
 """All the rules together, on random graphs, against the graphs as they were."""
 
+from types import NoneType
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import plait
-from plait import passes
+from plait import ops, passes
 from plait.ir import show, verify
+from plait.passes.patterns import const, op, var
 from tests.graphs import SIZES, graphs, inputs_for, run
 from tests.passes.harness import optimise, optimised
 from tests.support.test_limits import parse
+
+
+def test_a_pattern_is_tried_only_on_operands_of_the_right_kinds():
+    pattern = op(ops.Exp, var("x")) * const("scale")
+    assert pattern.admits(ops.Mul, (ops.Exp, NoneType))
+    assert pattern.admits(ops.Mul, (NoneType, ops.Exp))
+    assert not pattern.admits(ops.Mul, (ops.Exp, ops.Exp))
+    assert not pattern.admits(ops.Mul, (ops.Log, NoneType))
+    assert not pattern.admits(ops.Add, (ops.Exp, NoneType))
 
 
 @settings(max_examples=300)

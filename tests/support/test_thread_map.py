@@ -19,6 +19,21 @@ def test_the_first_error_is_raised():
         thread_map(int, "1ab", 3)
 
 
+def test_a_generator_is_drawn_from_while_its_first_items_are_worked_on():
+    begun = threading.Event()
+
+    def items():
+        yield 0
+        yield begun.wait(60)
+
+    assert thread_map(lambda item: begun.set() or item, items(), 2) == [0, True]
+
+
+def test_a_generators_error_is_raised():
+    with pytest.raises(ValueError, match="'a'"):
+        thread_map(str, map(int, "1a2"), 3)
+
+
 def test_it_needs_no_thread(monkeypatch):
     def refuse(self):
         raise RuntimeError("can't start new thread")

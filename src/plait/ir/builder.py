@@ -41,8 +41,11 @@ class GraphBuilder:
         return Needs(self.sources, self.checks.setdefault)
 
     def constant(self, data: ArrayLike, dtype: DTypeLike | None = None) -> Value:
-        with np.errstate(over="ignore"):  # A limit such as 3e38 is infinity in float16.
-            array = np.asarray(data, dtype)
+        if dtype is None:
+            array = np.asarray(data)
+        else:
+            with np.errstate(over="ignore"):  # A limit such as 3e38 is infinity in float16.
+                array = np.asarray(data, dtype)
         key = (array.dtype, array.shape, array.tobytes()) if array.size <= SMALL else id(array)
         if key not in self._constants:
             self._constants[key] = Value(TensorType(array.dtype, array.shape), data=array)
@@ -54,12 +57,12 @@ class GraphBuilder:
         operands = tuple(map(self._local, inputs) if self.parent else inputs)
         key = self._key(op, operands)
         origin = Merger(self.matched, self.sources) if self.matched else self.sources
-        if existing := self._nodes.get(key):
-            existing.origin = Merger(existing.origin, origin)
+        if node := self._nodes.get(key):
+            node.origin = Merger(node.origin, origin)
         else:
-            self._nodes[key] = Node(op, operands, types, origin)
-            self._own.update(self._nodes[key].outputs)
-        return self._nodes[key]
+            node = self._nodes[key] = Node(op, operands, types, origin)
+            self._own.update(node.outputs)
+        return node
 
     def existing(self, op: Op, *inputs: Value) -> Value | None:
         """The result of `op` on `inputs`, if that has been asked for already."""

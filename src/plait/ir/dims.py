@@ -55,7 +55,7 @@ class Poly:
     def __add__(self, other: Dim) -> Dim:
         if not isinstance(other, int | Poly):
             return NotImplemented
-        return _add(self, other)
+        return self if other == 0 else _add(self, other)
 
     def __mul__(self, other: Dim) -> Dim:
         if not isinstance(other, int | Poly):

@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields, is_dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, Self, TypeVar, cast
 
 from plait.ir import dims
@@ -48,19 +48,12 @@ class Op(ABC):
 
     @property
     def is_static(self) -> bool:
-        return not self.symbols
+        return not _polys(self)
 
     @property
     def symbols(self) -> set[str]:
         """The symbols among its attributes."""
-        found: set[str] = set()
-
-        def note(dim: Poly) -> int:
-            found.update(dims.symbols(dim))
-            return 0
-
-        _substitute(self, note)
-        return found
+        return set().union(*map(dims.symbols, _polys(self)))
 
     @property
     def regions(self) -> tuple[Graph, ...]:
@@ -70,6 +63,20 @@ class Op(ABC):
     @property
     def name(self) -> str:
         return type(self).__name__
+
+
+@cache
+def _attributes(kind: type) -> tuple[str, ...]:
+    """Those that count for equality, if it is a dataclass."""
+    return tuple(each.name for each in fields(kind) if each.compare) if is_dataclass(kind) else ()
+
+
+def _polys(value: object) -> list[Poly]:
+    if isinstance(value, Poly):
+        return [value]
+    kind: type = type(value)
+    parts = value if isinstance(value, tuple) else [getattr(value, x) for x in _attributes(kind)]
+    return [poly for part in parts for poly in _polys(part)]
 
 
 def _substitute(value: T, evaluate: Callable[[Poly], int]) -> T:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from plait.backends.packed_weights import saved_by
 from plait.backends.registry import is_built_in, start
 from plait.ir import Module, dims
 from plait.ir.printer import dumping
@@ -16,6 +18,7 @@ from plait.runtime.program import Program
 from plait.support.cache_folder import Folder, key_of
 from plait.support.code_digest import code_digest
 from plait.support.errors import warn
+from plait.support.host_memory import return_freed_memory
 from plait.support.interrupts import reraise_interrupt
 from plait.support.options import Options
 
@@ -56,7 +59,9 @@ def obtain(
     # Imported here, because a start from the cache does not need it.
     from plait.compiler.pipeline import compile_module
 
-    program, warnings, has_failures = compile_module(read(), options)
+    with saved_by(partial(program_file.store_ahead, cache) if cache else None):
+        program, warnings, has_failures = compile_module(read(), options)
+    return_freed_memory()
     if has_failures:
         trouble = "a cluster failed to compile, and may not the next time"
     elif cache:

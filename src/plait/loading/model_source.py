@@ -17,6 +17,7 @@ from plait.loading.compile_cache import Obtained, obtain
 from plait.loading.digest import Identity, identify
 from plait.loading.repository import model_in
 from plait.support.errors import InputError, ModelError, closest, reporting_memory
+from plait.support.host_memory import rare_collection
 from plait.support.options import Options
 from plait.support.permissions import is_public
 
@@ -67,7 +68,7 @@ class ModelSource:
 
     def obtain(self) -> Obtained:
         folder = self.source.parent if isinstance(self.source, Path) else None
-        with reporting_memory():
+        with reporting_memory(), rare_collection():
             return obtain(self.identity.digest, self.read, folder, self.with_audience())
 
     def with_audience(self) -> Options:

@@ -9,14 +9,15 @@ import json
 import logging
 import mmap
 import stat
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import numpy as np
 import xxhash
 
+from plait.ir import Array
 from plait.loading import weight_files
 from plait.loading.serialisation import Encoder, Supplied, Unstorable, decode
 from plait.support.cache_folder import Folder, hash_of
@@ -40,7 +41,7 @@ def store(folder: Folder, key: str, program: object, supplied: Supplied) -> int:
         raise Unstorable("Plait's source has changed since it was imported")
     encoder = Encoder(supplied)
     encoder.encode(program)
-    least = max(_LEAST_WEIGHT_BYTES, sum(map(len, encoder.arrays)) // _MOST_WEIGHT_FILES)
+    least = _least_weight_bytes(encoder.arrays)
     places: list[str | tuple[int, int]] = []
     weights, content = {}, bytearray()
     for array in encoder.arrays:
@@ -54,18 +55,37 @@ def store(folder: Folder, key: str, program: object, supplied: Supplied) -> int:
     content += text + len(content).to_bytes(_WORD, "little")
     content += xxhash.xxh3_128_digest(key.encode() + content)
 
-    present = {name for name in weights if weight_files.is_stored(_sharing(folder), name)}
-    size = sum(map(len, [content, *weights.values()]))
-    folder.make_room(size, sum(len(weights[name]) for name in present))
-    _write(folder, {name: weights[name] for name in weights.keys() - present})
+    _write_weights(folder, weights, len(content))
     folder.write("programs", key, content)
-    return size
+    return sum(map(len, [content, *weights.values()]))
 
 
-def _write(folder: Folder, weights: Mapping[str, memoryview]) -> None:
-    """They are verified now, while the model is slow to load anyway, so the next start is fast."""
-    thread_map(lambda name: folder.write("weights", name, weights[name]), weights, _WRITERS)
-    thread_map(partial(weight_files.is_stored, folder), weights, _WRITERS)
+def store_ahead(folder: Folder, arrays: Sequence[Array], stops: Sequence[bool]) -> None:
+    """Write the weights of a program that is not ready, until there are any `stops`."""
+    least = _least_weight_bytes(arrays)
+    large = (array.data for array in arrays if array.size >= least and not stops)
+    with suppress(OSError):  # `store` tries again, and reports it.
+        _write_weights(folder, {xxhash.xxh3_128_hexdigest(x): x for x in large}, 0, stops)
+
+
+def _least_weight_bytes(arrays: Sequence[Array]) -> int:
+    return max(_LEAST_WEIGHT_BYTES, sum(map(len, arrays)) // _MOST_WEIGHT_FILES)
+
+
+def _write_weights(
+    folder: Folder, weights: Mapping[str, memoryview], spare: int, stops: Sequence[bool] = ()
+) -> None:
+    """With room for `spare` more bytes. They are verified now, so that the next start is fast."""
+    present = {name for name in weights if weight_files.is_stored(folder.sharing(), name)}
+    size = sum(map(len, weights.values()))
+    folder.make_room(size + spare, sum(len(weights[name]) for name in present))
+    missing = [name for name in weights if name not in present]
+
+    def for_each(job: Callable[[str], object]) -> None:
+        thread_map(lambda name: stops or job(name), missing, _WRITERS)
+
+    for_each(lambda name: folder.write("weights", name, weights[name]))
+    for_each(partial(weight_files.is_stored, folder))
 
 
 def fetch(folder: Folder, key: str, supplied: Supplied) -> tuple[Any, int] | None:
@@ -73,7 +93,7 @@ def fetch(folder: Folder, key: str, supplied: Supplied) -> tuple[Any, int] | Non
     try:
         # The weights of a model that was public follow it, if it no longer is.
         was_public = folder.path("programs", key).stat().st_mode & stat.S_IROTH
-        shared = folder if was_public else _sharing(folder)
+        shared = folder if was_public else folder.sharing()
         with folder.open("programs", key) as file:
             content = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
             if hash_of(file, key.encode(), content.size - _CHECKSUM) != file.read():
@@ -89,8 +109,3 @@ def fetch(folder: Folder, key: str, supplied: Supplied) -> tuple[Any, int] | Non
         reraise_interrupt(error)
         logger.debug("miss: %r", error)
         return None
-
-
-def _sharing(folder: Folder) -> Folder:
-    """A private model leaves the modes of weights alone, since a public one may have them too."""
-    return replace(folder, is_public=folder.is_public or None)

@@ -29,11 +29,11 @@ from plait.ir import (
 )
 from plait.ir.builder import SMALL, GraphBuilder
 from plait.ir.checks import ShapeError
+from plait.ir.faults import IndexOutOfRange
 from plait.ir.operators import ACTIVE
 from plait.ops import elementwise as ew
 from plait.ops.generators import Extents
 from plait.ops.host import HostOp, ReadSizes
-from plait.ops.indexing import IndexOutOfRange
 from plait.ops.matmul import MatMul
 from plait.ops.movement import Reshape, Transpose
 from plait.ops.primitive import Primitive
@@ -54,6 +54,11 @@ def contents(value: Value) -> Array | None:
     data = value.data
     small = data is not None and data.dtype.kind in "biu" and data.size <= SMALL
     return data.astype(object) if small and data is not None else None
+
+
+def is_known(value: Value) -> bool:
+    """Whether it is a constant, or holds only dimensions."""
+    return value.data is not None or type(value.op) is Extents
 
 
 def _wraps(elements: Array, dtype: DType) -> bool:
@@ -118,6 +123,8 @@ class Builder(GraphBuilder):
 
     def fold(self, op: Op, inputs: Sequence[Value], result: TensorType, limit: int) -> Value | None:
         """The result of `op`, if it is known already and has at most `limit` elements."""
+        if not all(map(is_known, inputs)):
+            return None
         static = all(isinstance(size, int) for size in result.shape)
         if not isinstance(op, Primitive) or not static or not op.is_static:
             return None

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from plait.ir import I64, Value, elements
+from plait.ir.faults import ZERO_DIVISOR
 from plait.ops.builder import Builder
 from plait.ops.elementwise import Equal
 from plait.ops.generators import Extents
-from plait.ops.indexing import ZERO_DIVISOR, Gather
+from plait.ops.indexing import Gather
 
 
 def checked_divisor(b: Builder, y: Value) -> Value:

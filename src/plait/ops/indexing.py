@@ -9,21 +9,9 @@ from typing import Any, cast
 import numpy as np
 
 from plait.ir import Array, Needs, Poly, TensorType, dims
+from plait.ir.faults import IndexOutOfRange
 from plait.ops.elementwise import Add, Max, Min, Mul
 from plait.ops.primitive import Primitive
-
-# The index by which `checked_divisor` fails. Every backend holds it exactly.
-ZERO_DIVISOR = 2**23 + 1
-
-
-class IndexOutOfRange(Exception):
-    """Raised without context: whoever ran the op knows the node, and so what to tell the user."""
-
-    def __init__(self, index: int, size: int) -> None:
-        if (index, size) == (ZERO_DIVISOR, 1):
-            super().__init__("an integer is divided by zero")
-        else:
-            super().__init__(f"index {index} is out of range for an axis of size {size}")
 
 
 def checked_indices(indices: Array, size: int) -> Array:

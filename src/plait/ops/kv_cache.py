@@ -18,9 +18,9 @@ from plait.ops.conversion import widened
 from plait.ops.generators import Iota
 from plait.ops.indexing import Gather, checked_indices
 from plait.ops.movement import Slice
+from plait.ops.pages import KEY_PANEL as KEY_PANEL
+from plait.ops.pages import PAGE as PAGE
 from plait.ops.primitive import Primitive
-
-PAGE, KEY_PANEL = 256, 32
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,9 @@ a plain number matches a one-element constant that is that number, rounded to it
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from types import NoneType
 from typing import NamedTuple
 
 import numpy as np
@@ -36,9 +37,15 @@ class Pattern(ABC):
     def matches(self, value: Value, so_far: Match) -> Iterator[Match]:
         """Each way to extend `so_far` such that this pattern describes `value`."""
 
-    def admits(self, kind: type[Op]) -> bool:
-        """Whether it could describe the result of such an op."""
+    def admits(self, kind: type, operands: tuple[type, ...] | None = None) -> bool:
+        """Whether it could describe the result of such an op, on the results of such others.
+
+        The kind of a constant or an input is `NoneType`.
+        """
         return True
+
+    def where(self, test: Callable[[Value], bool]) -> Pattern:
+        return _Tested(self, test)
 
     def named(self, name: str) -> Pattern:
         return _Named(self, name)
@@ -87,6 +94,9 @@ class _Leaf(Pattern):
     constant: bool = False
     single: bool = False
 
+    def admits(self, kind: type, operands: tuple[type, ...] | None = None) -> bool:
+        return not self.constant or kind is NoneType
+
     def matches(self, value: Value, so_far: Match) -> Iterator[Match]:
         if not self.constant or (value.scalar if self.single else value.data) is not None:
             yield so_far
@@ -95,6 +105,9 @@ class _Leaf(Pattern):
 @dataclass(frozen=True)
 class _Number(Pattern):
     number: float
+
+    def admits(self, kind: type, operands: tuple[type, ...] | None = None) -> bool:
+        return kind is NoneType
 
     def matches(self, value: Value, so_far: Match) -> Iterator[Match]:
         number = self.number
@@ -109,8 +122,8 @@ class _Named(Pattern):
     pattern: Pattern
     name: str
 
-    def admits(self, kind: type[Op]) -> bool:
-        return self.pattern.admits(kind)
+    def admits(self, kind: type, operands: tuple[type, ...] | None = None) -> bool:
+        return self.pattern.admits(kind, operands)
 
     def matches(self, value: Value, so_far: Match) -> Iterator[Match]:
         for match in so_far.bind(self.name, value):
@@ -118,12 +131,25 @@ class _Named(Pattern):
 
 
 @dataclass(frozen=True)
+class _Tested(Pattern):
+    pattern: Pattern
+    test: Callable[[Value], bool]
+
+    def admits(self, kind: type, operands: tuple[type, ...] | None = None) -> bool:
+        return self.pattern.admits(kind, operands)
+
+    def matches(self, value: Value, so_far: Match) -> Iterator[Match]:
+        if self.test(value):
+            yield from self.pattern.matches(value, so_far)
+
+
+@dataclass(frozen=True)
 class _Either(Pattern):
     first: Pattern
     second: Pattern
 
-    def admits(self, kind: type[Op]) -> bool:
-        return self.first.admits(kind) or self.second.admits(kind)
+    def admits(self, kind: type, operands: tuple[type, ...] | None = None) -> bool:
+        return self.first.admits(kind, operands) or self.second.admits(kind, operands)
 
     def matches(self, value: Value, so_far: Match) -> Iterator[Match]:
         yield from self.first.matches(value, so_far)
@@ -136,8 +162,16 @@ class _Apply(Pattern):
     inputs: tuple[Pattern, ...]
     name: str | None
 
-    def admits(self, kind: type[Op]) -> bool:
-        return issubclass(kind, self.kind)
+    def admits(self, kind: type, operands: tuple[type, ...] | None = None) -> bool:
+        if not issubclass(kind, self.kind):
+            return False
+        if operands is None or not self.inputs:
+            return True
+        # Whether the op is commutative is left to `matches`.
+        return len(operands) == len(self.inputs) and any(
+            all(pattern.admits(each) for pattern, each in zip(self.inputs, order, strict=True))
+            for order in (operands, operands[::-1])
+        )
 
     def matches(self, value: Value, so_far: Match) -> Iterator[Match]:
         node = value.node

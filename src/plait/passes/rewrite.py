@@ -13,7 +13,7 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import lru_cache
 
 from plait.ir import Graph, Value, describe
 from plait.ir.checks import ShapeError
@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 Replace = Callable[..., Value | None]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Rule:
     pattern: Pattern
     replace: Replace
@@ -65,6 +65,12 @@ def rewrite(
         graph = result
 
 
+@lru_cache(maxsize=16)
+def _index(rules: tuple[Rule, ...]) -> Callable[..., list[Rule]]:
+    """From the kinds of an op and of its operands to the few rules that could match."""
+    return lru_cache(4096)(lambda *kinds: [each for each in rules if each.pattern.admits(*kinds)])
+
+
 class _Sweep:
     def __init__(
         self, graph: Graph, rules: Sequence[Rule], given: Mapping[Value, Value] | None
@@ -72,9 +78,7 @@ class _Sweep:
         self.graph = graph
         self.is_region = given is not None
         self.rules = rules
-        self.rules_for: Callable[..., list[Rule]] = cache(
-            lambda kind: [each for each in rules if each.pattern.admits(kind)]
-        )
+        self.rules_for = _index(tuple(rules))
         self.builder = Builder(graph.checks)
         self.rebuilt = {value: value for value in graph.inputs} | dict(given or {})
         self.uses: Counter[Value] = Counter()
@@ -112,7 +116,9 @@ class _Sweep:
         return self.rebuilt[value] if value.data is None else self.builder.constant(value.data)
 
     def _improve(self, value: Value) -> Value:
-        for candidate in self.rules_for(type(value.op)):
+        assert value.node
+        operands = tuple([type(each.op) for each in value.node.inputs])
+        for candidate in self.rules_for(type(value.op), operands):
             for match in candidate.pattern.matches(value, Match()):
                 if candidate.exclusive and not self._is_exclusive(match):
                     continue

@@ -9,6 +9,7 @@ import numpy as np
 from plait import ops
 from plait.ir import BOOL, Op, Shape, Value, dims, elements
 from plait.ops import Builder
+from plait.ops.builder import is_known
 from plait.ops.integer import IntegerConv
 from plait.ops.quantise import Dequantise
 from plait.passes import widen
@@ -19,7 +20,11 @@ from plait.support.limits import MAX_FOLDED_FROM_FEW, MAX_FOLDED_FROM_PARTS
 x = var("x")
 
 
-@rule(op(Op))
+def _has_known_inputs(value: Value) -> bool:
+    return value.node is not None and all(map(is_known, value.node.inputs))
+
+
+@rule(op(Op).where(_has_known_inputs))
 def fold_constants(b: Builder, root: Value) -> Value | None:
     assert root.node
     inputs = root.node.inputs

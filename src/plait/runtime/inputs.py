@@ -8,9 +8,9 @@ from typing import Any, Literal
 
 import numpy as np
 
+from plait import ops
 from plait.backends.accelerator import Resident, on_host
 from plait.ir import BOX, Array, Check, Declared, DType, Sizes, TensorType, dims, elements
-from plait.ops import Cast
 from plait.support.errors import InputError
 from plait.support.text_tables import printable
 
@@ -103,7 +103,7 @@ def _converted(spec: TensorSpec, array: Array, target: DType) -> Array:
         raise InputError(f"{prefix} {source}{_how_to_quantise(spec) if given == 'f' else ''}")
     with np.errstate(all="ignore"):
         array = array.astype(elements.wide(source), copy=False)
-        result = np.asarray(Cast(target).evaluate(array), order="C")
+        result = np.asarray(ops.Cast(target).evaluate(array), order="C")
         changed = _changed(array, result.astype(elements.wide(target), copy=False), target)
     if changed.any():
         raise InputError(f"{prefix} the {source} value {array[changed][0]}, which does not fit")

@@ -8,9 +8,9 @@ import math
 import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO, Literal, NamedTuple, TypeAlias, get_args
 
@@ -21,7 +21,7 @@ from plait.support.errors import InputError
 
 logger = logging.getLogger("plait.cache")
 
-Kind: TypeAlias = Literal["programs", "weights", "verified", "timings", "locations"]
+Kind: TypeAlias = Literal["programs", "kernels", "weights", "verified", "timings", "locations"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
 DEFAULT_LIMIT_GB = 10
 
@@ -42,6 +42,10 @@ def hash_of(file: BinaryIO, prefix: bytes = b"", size: int = sys.maxsize) -> byt
         hasher.update(chunk)
         size -= len(chunk)
     return hasher.digest()
+
+
+def _checksum(key: str, content: bytes) -> bytes:
+    return xxhash.xxh3_128_hexdigest(key.encode() + content).encode()
 
 
 def limit() -> int:
@@ -68,21 +72,27 @@ class Folder:
     # Whether every user may read the model that the entries come from. None if it is in memory.
     is_public: bool | None = None
 
+    def sharing(self) -> Folder:
+        """For entries that a public model may have too, whose modes a private one leaves alone."""
+        return replace(self, is_public=self.is_public or None)
+
     def path(self, kind: Kind, key: str) -> Path:
         return self.root / kind / f"{key}{_SUFFIX}"
 
     def open(self, kind: Kind, key: str) -> BinaryIO:
         """Raises `OSError`, also for a file that another user could have written."""
-        path = self.path(kind, key)
-        for each in (path.parent, path):
-            permissions.require_trusted(each, status := each.lstat())
+        # As plain strings, since a start opens hundreds.
+        parent = os.path.join(self.root, kind)
+        path = os.path.join(parent, key + _SUFFIX)
+        for each in (parent, path):
+            permissions.require_trusted(each, status := os.lstat(each))
         with suppress(OSError):
             if kind != "weights":  # Their times show that they are unchanged.
                 os.utime(path)
             is_outdated = self.is_public is not None and status.st_mode & 0o777 != self._mode
             if is_outdated and permissions.is_own(status):
-                path.chmod(self._mode)  # The model's own may have changed.
-        file = path.open("rb")
+                os.chmod(path, self._mode)  # The model's own may have changed.
+        file = open(path, "rb")  # noqa: SIM115
         if not os.path.samestat(status, os.fstat(file.fileno())):
             file.close()
             raise OSError(f"{path} was replaced meanwhile")
@@ -102,22 +112,31 @@ class Folder:
         finally:
             partial.unlink(missing_ok=True)
 
-    def read_json(self, kind: Kind, key: str) -> Any:
+    def read_checked(self, kind: Kind, key: str) -> bytes | None:
+        """What `write_checked` stored. None is a miss."""
         try:
             with self.open(kind, key) as file:
-                checksum, _, text = file.read().partition(b"\n")
+                checksum, _, content = file.read().partition(b"\n")
         except OSError as error:
             logger.debug("miss: %s", error)
             return None
-        return json.loads(text) if checksum == key_of(key, text).encode() else None
+        return content if checksum == _checksum(key, content) else None
+
+    def write_checked(self, kind: Kind, entries: Mapping[str, bytes], evicts: bool = True) -> None:
+        """Small entries by their keys, each with a checksum. Raises `OSError`."""
+        wholes = {key: b"%s\n%s" % (_checksum(key, x), x) for key, x in entries.items()}
+        if evicts:
+            self.make_room(sum(map(len, wholes.values())))
+        for key, whole in wholes.items():
+            self.write(kind, key, whole)
+
+    def read_json(self, kind: Kind, key: str) -> Any:
+        text = self.read_checked(kind, key)
+        return None if text is None else json.loads(text)
 
     def write_json(self, kind: Kind, key: str, content: object, evicts: bool = True) -> None:
-        text = json.dumps(content).encode()
-        whole = b"%s\n%s" % (key_of(key, text).encode(), text)
         try:
-            if evicts:
-                self.make_room(len(whole))
-            self.write(kind, key, whole)
+            self.write_checked(kind, {key: json.dumps(content).encode()}, evicts)
         except OSError as error:
             logger.debug("not cached: %s", error)
 

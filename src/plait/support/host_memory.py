@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import gc
 import mmap
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from ctypes import c_size_t
+from ctypes import CDLL, c_size_t
 from typing import Any, Generic, TypeAlias, TypeVar
 
 import numpy as np
@@ -16,6 +17,7 @@ from plait.support.memory_planner import ALIGNMENT
 
 Array: TypeAlias = np.ndarray[Any, Any]
 
+_RARE_COLLECTION = 20_000  # New objects between collections, where Python's default is 700.
 HUGE_PAGE = 2 << 20
 REVIEW_PERIOD = 256  # In loans.
 
@@ -63,6 +65,12 @@ def unload(array: Array) -> None:
             owner.madvise(mmap.MADV_DONTNEED, low, high - low)
 
 
+def return_freed_memory() -> None:
+    """The GNU C library keeps what was freed, such as all that LLVM has worked in."""
+    if sys.platform == "linux" and (trim := getattr(CDLL(None), "malloc_trim", None)):
+        trim(c_size_t(0))
+
+
 @contextmanager
 def paused_collection() -> Iterator[None]:
     """For making many objects and no cycles, where each collection would walk them all in vain."""
@@ -73,6 +81,20 @@ def paused_collection() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+@contextmanager
+def rare_collection() -> Iterator[None]:
+    """For making many objects, of which most last a while but are then garbage in cycles."""
+    young, *older = gc.get_threshold()
+    if not 0 < young < _RARE_COLLECTION:
+        yield  # The program or another thread has chosen so.
+        return
+    try:
+        gc.set_threshold(_RARE_COLLECTION, *older)
+        yield
+    finally:
+        gc.set_threshold(young, *older)
 
 
 class Blocks(Generic[Block]):

@@ -92,19 +92,29 @@ class _Job(Generic[T]):
             next, map(self._threads.append, map(start_new_thread, [self._launch], [()]))
         )
 
-    def finish(self, patience: float = math.inf) -> None:
-        """Where no thread can start, as while Python exits, the work is done on this one."""
+    def begin(self) -> None:
         if not sys.is_finalizing():
             try:
                 self.start(None)
             except RuntimeError as error:
                 reraise_interrupt(error)
             self.start(None)  # Now exhausted, it lets go of the cycle through `_launch`.
+
+    def finish(self, patience: float = math.inf) -> None:
+        """Where no thread can start, as while Python exits, the work is done on this one."""
+        self.begin()
         if not self._threads:
             self._run()
         deadline = time.monotonic() + patience
         while not self._has_ended and time.monotonic() < deadline:
             self._ending.wait()
+
+    def reraise(self) -> None:
+        if self.error:
+            try:
+                raise self.error
+            finally:
+                self.error = None  # Its traceback refers to the job.
 
     def _launch(self) -> None:
         """`threading` would list a bare thread for ever, once that had asked for its identity."""
@@ -143,12 +153,26 @@ def shielded(work: Callable[[], T], stop: Callable[[], object] | None = None) ->
             stop()
         job.finish()
         raise
-    if job.error:
-        try:
-            raise job.error
-        finally:
-            job.error = None  # Its traceback refers to the job.
+    job.reraise()
     return job.result
+
+
+def beside(work: Callable[[], T], chore: Callable[[], object], stop: Callable[[], object]) -> T:
+    """Do the work here, and the chore on another thread if one can start.
+
+    If the work fails or an interrupt comes, `stop` may hurry the chore, which is waited for.
+    """
+    job = _Job(chore)
+    try:
+        job.begin()
+        result = work()
+        job.finish()
+    except BaseException:
+        stop()
+        job.finish()
+        raise
+    job.reraise()
+    return result
 
 
 def in_background(work: Callable[[], object]) -> None:

@@ -27,7 +27,7 @@ def is_own(status: os.stat_result) -> bool:
     return os.name == "posix" and status.st_uid == os.geteuid()
 
 
-def require_trusted(path: Path, status: os.stat_result) -> None:
+def require_trusted(path: Path | str, status: os.stat_result) -> None:
     """Only this user and root can have written it. Without POSIX, these bits tell nothing."""
     if os.name != "posix":
         return

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import llvmlite
 
 from plait.backends.cpu.executable import CpuExecutable, Memory
+from plait.backends.cpu.kernel_cache import KernelCache
 from plait.backends.cpu.target import chosen_target
 from plait.backends.cpu.thread_pool import shared_pool
 from plait.backends.protocol import Backend, Roofline
@@ -37,6 +38,7 @@ class CpuBackend(Backend):
         self.precisions = ("f32", *filter(faster.get, faster))
         # The model's clusters take turns with one arena, which then stays in the caches.
         self._frames = Blocks(partial(Memory, options.on_openmp))
+        self._kernels = KernelCache(options, self.version)
 
     def supports(self, node: Node) -> bool | str:
         from plait.backends.cpu.support import refusal
@@ -51,7 +53,9 @@ class CpuBackend(Backend):
     def compile(self, prepared: Schedule) -> CpuExecutable:
         from plait.backends.cpu.generate import generate
 
-        return generate(prepared, self._frames)
+        executable = generate(prepared, self._frames, self._kernels)
+        self._kernels.save()
+        return executable
 
     def roofline(self) -> Roofline:
         from plait.backends.cpu.roofline import measure_roofline

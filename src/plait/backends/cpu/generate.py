@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
+
+import xxhash
 
 from plait import passes
 from plait.backends.cpu.dsl import Code, Traced
 from plait.backends.cpu.executable import CpuExecutable, Facts, Guarded, Memory
 from plait.backends.cpu.fuse import fuse
 from plait.backends.cpu.jit import Library
+from plait.backends.cpu.kernel_cache import KernelCache
 from plait.backends.cpu.low_precision import bfloat16, dynamic, int8
 from plait.backends.cpu.lowering import KernelSpec, Schedule, fix_shapes
 from plait.backends.cpu.machine_code import object_code
@@ -17,6 +21,7 @@ from plait.backends.cpu.storage import Storage
 from plait.backends.cpu.support import runs_whole
 from plait.backends.cpu.target import Target
 from plait.backends.cpu.thread_pool import shared_pool
+from plait.backends.packed_weights import while_saving
 from plait.ir import Graph, dims, show
 from plait.ir.printer import dump, dumping
 from plait.ops.integer import IntegerProduct
@@ -42,7 +47,9 @@ def scheduled(cluster: Graph, target: Target, precision: str) -> Schedule:
     return fix_shapes(fused, target)
 
 
-def generate(schedule: Schedule, frames: Blocks[Memory]) -> CpuExecutable:
+def generate(
+    schedule: Schedule, frames: Blocks[Memory], kernels: KernelCache | None = None
+) -> CpuExecutable:
     traced: dict[KernelSpec, Traced] = {}
     numbers: dict[Code, int] = {}
     names: list[str] = []
@@ -51,11 +58,13 @@ def generate(schedule: Schedule, frames: Blocks[Memory]) -> CpuExecutable:
         for routine in dict.fromkeys(step.routine for step in schedule.steps):
             kernel = traced[routine] = routine.trace()
             if numbers.setdefault(kernel.code, len(names)) == len(names):
-                names.append(f"{kernel.name}{len(names)}")
+                # By its content, so that it is the same in any cluster.
+                names.append(f"{kernel.name}_{xxhash.xxh3_64_hexdigest(kernel.code.text.encode())}")
                 yield names[-1], kernel.code
 
-    objects = object_code(functions(), schedule.target)
     storage = Storage(schedule)
+    compile_all = partial(object_code, functions(), schedule.target, kernels)
+    objects = while_saving(storage.constants, compile_all)
     launches = [
         Launch(
             numbers[traced[step.routine].code],
@@ -75,6 +84,6 @@ def generate(schedule: Schedule, frames: Blocks[Memory]) -> CpuExecutable:
         TableTemplate(launches, schedule.jumps, storage.base_count),
         [Guarded(r.steps, r.checks, storage.sizes_within(r.steps)) for r in schedule.regions],
         [(step.sources, facts[step.routine]) for step in schedule.steps],
-        shared_pool(),
+        shared_pool(kernels=kernels),
         frames,
     )

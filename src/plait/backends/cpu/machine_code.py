@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable
 from ctypes import string_at
 from functools import cache, partial
 from itertools import takewhile
@@ -15,13 +14,12 @@ import llvmlite.binding as llvm
 from llvmlite.binding import ffi
 
 from plait.backends.cpu.dsl import Code, module_text
+from plait.backends.cpu.kernel_cache import KernelCache
 from plait.backends.cpu.target import Target, host_architecture
 from plait.ir.printer import dump, dumping
 from plait.support.interrupts import shielded
 from plait.support.resources import allowed_threads
-
-# Characters of LLVM IR that make a module, which then takes about a fifth of a second.
-_MODULE_SIZE = 250_000
+from plait.support.thread_map import thread_map
 
 _compiling = threading.RLock()
 if hasattr(os, "register_at_fork"):
@@ -33,25 +31,28 @@ if hasattr(os, "register_at_fork"):
     )
 
 
-def object_code(functions: Iterable[tuple[str, Code]], target: Target) -> list[bytes]:
-    """Shielded, since an interrupt could leave llvmlite's lock held."""
+def object_code(
+    functions: Iterable[tuple[str, Code]], target: Target, kernels: KernelCache | None = None
+) -> list[bytes]:
+    """An object for each function. The first are compiled while the rest are still being traced."""
     interrupts: list[bool] = []
-    wanted = takewhile(lambda _: not interrupts, functions)
-    return shielded(partial(_object_code, wanted, target), partial(interrupts.append, True))
 
+    def obtain(function: tuple[str, Code]) -> bytes:
+        source = module_text(dict([function]))
+        if kernels:
+            return kernels.object_code(source, target, _compiled)
+        return _compiled(source, target)
 
-def _object_code(functions: Iterable[tuple[str, Code]], target: Target) -> list[bytes]:
-    """The first functions are compiled while the rest are still being traced."""
-    with _compiling, ThreadPoolExecutor(allowed_threads(), "plait-llvm") as threads:
-        jobs, small = [], []
-        for source in _modules(functions):
+    def obtain_all() -> list[bytes]:
+        wanted: Iterable[tuple[str, Code]] = takewhile(lambda _: not interrupts, functions)
+        with _compiling:
             if dumping():
-                dump("kernels.s", assembly(source, target))
-            if len(source) < _MODULE_SIZE:
-                small.append(_compiled(source, target))
-            else:
-                jobs.append(threads.submit(_compiled, source, target))
-        return [*(job.result() for job in jobs), *small]
+                wanted = list(wanted)
+                dump("kernels.s", assembly(module_text(dict(wanted)), target))
+            return thread_map(obtain, wanted, allowed_threads())
+
+    # An interrupt could leave llvmlite's lock held.
+    return shielded(obtain_all, partial(interrupts.append, True))
 
 
 def assembly(source: str, target: Target) -> str:
@@ -59,17 +60,6 @@ def assembly(source: str, target: Target) -> str:
     with _compiling:
         machine = _machine(target)
         return str(machine.emit_assembly(_optimised(source, machine)))
-
-
-def _modules(functions: Iterable[tuple[str, Code]]) -> Iterator[str]:
-    group: dict[str, Code] = {}
-    for name, code in functions:
-        group[name] = code
-        if sum(len(each.text) for each in group.values()) >= _MODULE_SIZE:
-            yield module_text(group)
-            group = {}
-    if group:
-        yield module_text(group)
 
 
 def _compiled(source: str, target: Target) -> bytes:

@@ -35,7 +35,7 @@ class Storage:
         external = [*schedule.inputs, *(tensor.buffer for tensor in schedule.outputs)]
         self.base_count = EXTERNAL + len(external)
         self.result_bytes = sum(tensor.buffer.size for tensor in schedule.outputs)
-        self._constants: list[Array] = []
+        self.constants: list[Array] = []
         self._slot_sizes: list[Dim] = []
         self._slots: list[Lifetime] = []
 
@@ -65,8 +65,8 @@ class Storage:
         if address_of(data) % ALIGNMENT:
             data, unaligned = schedule.weights.allocate(len(data)), data
             data[:] = unaligned
-        self._constants.append(data)
-        return len(self._constants) - 1
+        self.constants.append(data)
+        return len(self.constants) - 1
 
     def slot_of(self, home: Home) -> int:
         """Where a home's offset is among those that `place` gives. The last is zero."""
@@ -85,7 +85,7 @@ class Storage:
     @cached_property
     def _addresses(self) -> list[int]:
         """Not found until a call, since the constants may come from the cache."""
-        return list(map(address_of, self._constants))
+        return list(map(address_of, self.constants))
 
     def live_bytes(self, sizes: Sizes, skipped: Sequence[range] = ()) -> int:
         return peak_of_live(self._slots, self._needed(sizes, skipped))

@@ -19,7 +19,7 @@ import numpy as np
 
 from plait.backends.cpu import dispatch, jit
 from plait.backends.cpu.dispatch import WORD, PoolField, WorkerField, WorkerState
-from plait.backends.cpu.machine_code import object_code
+from plait.backends.cpu.kernel_cache import KernelCache
 from plait.backends.cpu.target import host_targets
 from plait.support.errors import BackendError
 from plait.support.host_memory import address_of, allocate
@@ -101,20 +101,25 @@ class ThreadPool:
 _pool: ThreadPool | None = None
 
 
-def shared_pool(library: jit.Library | None = None) -> ThreadPool:
+def shared_pool(
+    library: jit.Library | None = None, kernels: KernelCache | None = None
+) -> ThreadPool:
     """A program from the cache brings the pool's code along."""
     global _pool
     if not _pool:
-        library = library or _generated()
+        library = library or _generated(kernels)
         with jit.lock:
             _pool = _pool or ThreadPool(library)
     return _pool
 
 
-def _generated() -> jit.Library:
+def _generated(kernels: KernelCache | None) -> jit.Library:
+    # Imported here, because a start from the cache does not need it.
+    from plait.backends.cpu.machine_code import object_code
+
     target = host_targets()[-1]
     functions = dispatch.functions(target)
-    return jit.Library(object_code(functions.items(), target), functions)
+    return jit.Library(object_code(functions.items(), target, kernels), functions)
 
 
 @cache

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from copy import deepcopy
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -20,6 +21,7 @@ from plait.support.text_tables import printable
 OLDEST_OPSET = 7
 _PLAIN_TENSOR = onnx.helper.make_tensor("", onnx.TensorProto.FLOAT, [], [0])
 _PLAIN_GRAPH = onnx.helper.make_graph([], "plain", [], [])
+_get_schema = lru_cache(1024)(onnx.defs.get_schema)  # Each call copies one.
 
 Body: TypeAlias = onnx.GraphProto | onnx.FunctionProto
 Opsets: TypeAlias = Mapping[str, int]
@@ -168,7 +170,7 @@ def _schema(node: onnx.NodeProto, opsets: Opsets) -> Any:
     domain = domain_of(node.domain)
     version = min(opsets.get(domain, 0), 2**31 - 1)
     known = version > 0 and onnx.defs.has(node.op_type, version, domain)
-    return onnx.defs.get_schema(node.op_type, version, domain) if known else None
+    return _get_schema(node.op_type, version, domain) if known else None
 
 
 def _since(node: onnx.NodeProto, opset: int) -> int | None:

@@ -12,6 +12,7 @@ from plait.frontends.common.size_limits import check_extent, total_over_uses
 from plait.frontends.onnx import files, ml_doubles
 from plait.frontends.onnx.catalogue import Catalogue, opsets_of
 from plait.frontends.onnx.declarations import declared_as
+from plait.frontends.onnx.large_weights import read_without_weights
 from plait.frontends.onnx.scope import OnnxScope
 from plait.frontends.onnx.structure import all_sources, check_names, wiring_of
 from plait.ir import BOX, Declared, Module, TensorType, Value, describe, dims
@@ -26,6 +27,8 @@ def import_model(
     source: Source, outputs: Sequence[str] = (), pins: Mapping[str, str] = {}
 ) -> Module:
     """`outputs` names tensors of the outermost graph, to give in place of the model's own."""
+    if isinstance(source, str | os.PathLike):
+        return import_proto(read_without_weights(Path(source)), Path(source).parent, outputs, pins)
     return import_proto(*open_model(source), outputs, pins)
 
 

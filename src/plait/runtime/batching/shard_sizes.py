@@ -8,10 +8,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+from plait import ops
 from plait.backends.accelerator import Accelerator
 from plait.ir import Dim, Graph, Sizes, Value, dims
-from plait.ops import cost
-from plait.ops.selection import NonZero
 from plait.support.hardware import cache_bytes_per_core
 from plait.support.options import Options
 
@@ -63,6 +62,7 @@ class Workload:
         def size(value: Value) -> Dim:
             return value.type.size * value.dtype.itemsize
 
+        cost, counts = ops.cost, ops.selection.NonZero
         traffic = [
             [value for value in node.inputs + node.outputs if value.data is None]
             for node in graph.all_nodes()
@@ -76,7 +76,7 @@ class Workload:
             sum(map(size, max(traffic, key=cost.typical_bytes, default=[]))),
             sum(data.nbytes for data in weights.values()),
             sum(map(size, graph.inputs + graph.outputs)),
-            {str(n.op.count): n.inputs[0].type.size for n in graph.nodes if type(n.op) is NonZero},
+            {str(n.op.count): n.inputs[0].type.size for n in graph.nodes if type(n.op) is counts},
         )
 
     def sizes(self, symbols: Mapping[str, int]) -> Sizes:

@@ -13,7 +13,6 @@ import numpy as np
 from plait import ops
 from plait.backends.device import HOST
 from plait.ir import Array, Dim, DType, Sizes, TensorType, dims
-from plait.ops.host import HostOp
 from plait.runtime.lru import Lru
 from plait.runtime.sizes import Symbols
 from plait.runtime.vm.plan import Cluster, Plan
@@ -159,7 +158,7 @@ class _Uses:
     def tensors(self) -> Iterator[_Tensor]:
         """Those whose sizes are known on entry, and whose memory can be chosen beforehand."""
         definers = (value.op for value in self._plan.graph.definitions)
-        late = {name for op in definers if isinstance(op, HostOp) for name in op.defines}
+        late = {name for op in definers if isinstance(op, ops.host.HostOp) for name in op.defines}
         types = {
             slot: value.type
             for slot, (value, device) in enumerate(self._plan.slots)

@@ -12,13 +12,12 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from plait import ops
 from plait.backends.accelerator import DeviceFull, Resident, on_host
 from plait.backends.device import HOST, Device
 from plait.backends.protocol import THREADS, Backend, Bound, Executable
 from plait.ir import DType, Shape, Sizes, Sources, describe
 from plait.ir.source import listed, merge
-from plait.ops import Concat, Slice, cost
-from plait.ops.host import Deferred, HostCall, Opaque
 from plait.runtime.lru import Lru
 from plait.runtime.sizes import SizeLimit, Symbols
 from plait.runtime.vm.plan import Cluster, Task, Transfer
@@ -114,13 +113,13 @@ class ClusterStep(Step):
     def __init__(self, task: Task, cluster: Cluster, name: str) -> None:
         super().__init__(task)
         self.name, self.strand = name, cluster.strand
-        self.seconds = sum(map(cost.typical_seconds, cluster.nodes))
+        self.seconds = sum(map(ops.cost.typical_seconds, cluster.nodes))
         self.nodes = [
             NodeFacts(
                 n.op.name,
                 n.sources,
                 merge(*(each.sources for each in n.inner_nodes())) if place.backend else (),
-                cost.flops_within(n) if place.backend else (0,),
+                ops.cost.flops_within(n) if place.backend else (0,),
                 place.reason,
             )
             for n, place in cluster.placements.items()
@@ -151,9 +150,10 @@ class HostStep(ClusterStep):
         check: Callable[[Symbols], None] | None,
     ) -> None:
         super().__init__(task, cluster, name)
-        self.where = "reference" if isinstance(cluster.nodes[0].op, Opaque) else "host"
+        op = cluster.nodes[0].op
+        self.where = "reference" if isinstance(op, ops.host.Opaque) else "host"
         # Random numbers must be drawn in the rows' order.
-        self.may_overlap = not isinstance(cluster.nodes[0].op, HostCall | Deferred)
+        self.may_overlap = not isinstance(op, ops.host.HostCall | ops.host.Deferred)
         self._action, self._check = action, check
 
     def run(self, slots: Slots, symbols: Symbols, context: CallContext) -> None:
@@ -172,7 +172,7 @@ class Join(ClusterStep):
 
     where = "host"
 
-    def __init__(self, task: Task, cluster: Cluster, name: str, op: Concat) -> None:
+    def __init__(self, task: Task, cluster: Cluster, name: str, op: ops.Concat) -> None:
         super().__init__(task, cluster, name)
         self._axis = op.axis
 
@@ -193,7 +193,7 @@ class Part(ClusterStep):
 
     where = "host"
 
-    def __init__(self, task: Task, cluster: Cluster, name: str, op: Slice) -> None:
+    def __init__(self, task: Task, cluster: Cluster, name: str, op: ops.Slice) -> None:
         super().__init__(task, cluster, name)
         self._before, self._ends = (slice(None),) * op.axis, (op.start, op.start + op.count)
 

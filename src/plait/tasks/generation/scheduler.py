@@ -17,7 +17,7 @@ import numpy as np
 
 from plait.ir import Array, dims
 from plait.model import Model
-from plait.ops.kv_cache import PAGE
+from plait.ops.pages import PAGE
 from plait.support.errors import BackendError, PlaitError, reporting_memory
 from plait.tasks.generation.pages import PagePool
 from plait.tasks.generation.turn import Turn
