@@ -47,7 +47,7 @@ def test_a_convolution_is_its_rows_times_its_matrices(attributes):
 def test_rounding_beats_the_nearest_level_and_never_saturates(channels):
     layer, depth = conv(normal(32, channels, 3, 3)), 9 * channels
     rows = normal(1, 4000, 5, seed=1) @ normal(5, depth, seed=2) + 0.1 * normal(4000, depth) + 1
-    rounded = round_weights(layer, rows[:, :2000], Grid(0.1, 0, 1e-3))
+    rounded = round_weights(layer, rows[:, :2000], Grid(0.1, 128, 1e-3))
     levels, weights = conv(rounded.levels.astype("f4")).matrices()[0], layer.matrices()[0]
     scales, unseen = rounded.scales[:, None], rows[0, 2000:]
     error = unseen @ (levels * scales - weights).T + rounded.correction

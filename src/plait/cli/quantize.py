@@ -11,6 +11,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from plait.cli import flags
+from plait.cli.messages import say
 from plait.cli.run import check_purposes, read_flags, run
 from plait.loading.model_files import locate
 from plait.runtime.inputs import format_shape
@@ -19,6 +20,7 @@ from plait.support.options import Options
 from plait.support.text_tables import printable
 from plait.tasks.batch_job.input_files import Kind, find_inputs
 from plait.tasks.batch_job.task_choice import asked_task, load_for_task
+from plait.tasks.postprocessing.embedding_head import lists_pooling
 from plait.tasks.recipe import Task, is_language_model
 
 # The flags of `plait run` that say how inputs are read and prepared, and what the outputs are.
@@ -64,7 +66,7 @@ def quantize(
     from plait.tools.quantize.output import Output
 
     recipe, reader, used = read_flags(shared)
-    inputs = find_inputs(data, output, output, bool(reader.columns))
+    inputs = find_inputs(data, output, output / ".plait", bool(reader.columns))
     check_purposes(inputs, used | {"skip_errors": skip_errors or None})
     files = locate(model)
     reading.check_format(files.path)
@@ -82,6 +84,8 @@ def quantize(
             samples = read_samples(loaded, inputs, reader, max_samples, skip_errors)
             size = sum(each.stat().st_size for each in own)
             report = job.quantize(network, original, size, samples, destination, max_loss, options)
+    if not asked and loaded.recipe.task is Task.EMBED and not lists_pooling(files):
+        say("An ONNX file states no task: give --task embed when you run it.")
     report = {"model": model} | report
     print(json.dumps(report, indent=2) if as_json else "\n".join(map(printable, _lines(report))))
 

@@ -25,7 +25,7 @@ _PASSING = ("Relu", "LeakyRelu", "MaxPool", "AveragePool", "Add")
 # A channel that the samples hardly excite may be larger on other inputs.
 _FLOOR = 1 / 16
 # How much of the unevenness goes into the weights, whose rounding errors can be made up for.
-_STRENGTH = 0.75
+_STRENGTH = 0.8
 
 
 @dataclass

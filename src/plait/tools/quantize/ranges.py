@@ -12,7 +12,7 @@ from plait.ir import F32, Array
 _BINS = 1 << 16
 _CENTRES = ((np.arange(_BINS, dtype=np.uint32) << 16) | 0x8000).view(F32)
 # Clipping errs to one side, and on the values that say most, so it harms more than rounding.
-_CLIPPING_COST = 8
+_CLIPPING_COST = 4
 _SHARES = 2 ** -np.linspace(0, 4, 49)
 _LEAST_SCALE = 2.0**-40
 
@@ -21,6 +21,9 @@ class Grid(NamedTuple):
     scale: float
     zero: int
     noise: float  # The mean squared error of a value.
+
+    def rounded(self, x: Array) -> Array:
+        return np.asarray(np.rint(x / self.scale).clip(-self.zero, 255 - self.zero) * self.scale)
 
 
 class Histogram:

@@ -45,13 +45,15 @@ def round_weights(layer: Layer, rows: Array, grid: Grid) -> Rounded:
     centred = rows - mean
     levels = _compensated(weights / scales, centred, sums)
     errors = weights - levels * scales
+    # A channel that hardly varies is always rounded the same way.
+    drift = (rows - grid.rounded(rows)).sum(1, keepdims=True) / max(rows.shape[1], 1)
     some = centred[:, :: max(rows.shape[1] // 256, 1)]
     added = np.square(some @ errors.swapaxes(1, 2)).sum() / max(some.shape[1], 1)
     inherited = grid.noise * np.square(weights).sum()
     return Rounded(
         layer.as_weights(levels.astype(np.int8)),
         scales.ravel(),
-        (errors * mean).sum(2).ravel(),
+        (errors * mean + levels * scales * drift).sum(2).ravel(),
         float(added / inherited) if inherited else 0.0,
     )
 
