@@ -1,6 +1,7 @@
 """A whole process, from its start to one result: `first_result.py ENGINE MODEL FEEDS.npz THREADS`.
 
-It imports only what a user's program would. It prints its peak of memory, and a sum of the result.
+It imports only what a user's program would. It prints its peak of memory, and the result's size
+and sum.
 """
 
 import sys
@@ -28,4 +29,4 @@ else:
 # Not `ru_maxrss`, which starts from the parent's.
 with open("/proc/self/status") as status:
     peak = next(int(line.split()[1]) for line in status if line.startswith("VmHWM"))
-print(peak * 1024, np.abs(result).sum(dtype=float))
+print(peak * 1024, result.size, np.abs(result).sum(dtype=float))

@@ -9,19 +9,21 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import NamedTuple
 
 import numpy as np
 import psutil
 
 import plait
 from benchmarks import inputs, zoo
-from benchmarks.cases import THREADS
+from benchmarks.cases import THREADS, Case
 from benchmarks.measures import check_agreement, print_tables, race
 from benchmarks.table import CASES
+from plait.ir import Array
 from plait.tools.bench.engines import median_time
 from plait.tools.bench.rounds import median_ratio, take_turns
 from plait.tools.bench.standards import TOLERANCE
@@ -29,6 +31,7 @@ from tests.models import model, noise
 
 STARTS = 7
 STARTED = ("MiniLM-L6, 1×16", "ResNet-50, 1", "BERT-base, 1×128")
+_PHONEMES = np.random.default_rng(0).integers(1, 100, (1, 20))
 _seconds = partial(median_time, duration=0)
 
 
@@ -42,39 +45,75 @@ def _after_pauses(call: Callable[[], object], duration: float) -> float:
     )
 
 
-def _first_result(engine: str, arguments: Sequence[object], cache: str) -> tuple[float, ...]:
-    """The seconds, the peak of memory, and the sum of the result."""
+class Start(NamedTuple):
+    seconds: float
+    peak_bytes: float
+    result_size: float
+    result_sum: float
+
+
+def _first_result(engine: str, arguments: Sequence[object], cache: str) -> Start:
     command = [sys.executable, Path(__file__).with_name("first_result.py"), engine, *arguments]
     started = time.perf_counter()
     printed = subprocess.check_output(
         map(str, command), env=os.environ | {"PLAIT_CACHE_DIR": cache}
     )
-    return time.perf_counter() - started, *map(float, printed.split())
+    return Start(time.perf_counter() - started, *map(float, printed.split()))
+
+
+def _piper_feeds() -> dict[str, Array]:
+    """Without noise, so that all engines give the same sound."""
+    scales = np.array([0, 1, 0], np.float32)
+    return {"input": _PHONEMES, "input_lengths": np.array([_PHONEMES.size]), "scales": scales}
+
+
+def _kokoro_feeds() -> dict[str, Array]:
+    return {"input_ids": _PHONEMES, "style": 0.1 * noise(1, 256), "speed": np.ones(1, np.float32)}
+
+
+def _starts(
+    case: Case, engines: Mapping[str, str], compares_sums: bool = True
+) -> tuple[dict[str, list[float]], dict[str, str]]:
+    """The seconds and a table's cell, by title. Each round's engines share one new cache."""
+    compileall.compile_dir(Path(plait.__file__).parent, quiet=1)  # As pip does when it installs.
+    runs: dict[str, list[Start]] = {title: [] for title in engines}
+    for _ in range(STARTS):
+        with TemporaryDirectory() as folder:
+            np.savez(feeds := Path(folder, "feeds.npz"), **case.feeds())
+            arguments = zoo.model_path(case.model), feeds, THREADS
+            for title, engine in engines.items():
+                runs[title].append(_first_result(engine, arguments, folder))
+    sizes = {run.result_size for each in runs.values() for run in each}
+    sums = [run.result_sum for each in runs.values() for run in each]
+    are_close = math.isclose(min(sums), max(sums), rel_tol=TOLERANCE)
+    if len(sizes) > 1 or (compares_sums and not are_close):
+        raise SystemExit(f"the results differ: their sizes are {sizes}, and their sums {sums}")
+    seconds = {title: [run.seconds for run in each] for title, each in runs.items()}
+    peaks = {title: max(run.peak_bytes for run in each) for title, each in runs.items()}
+    return seconds, {t: f"{np.median(seconds[t]):.2f} s, {peaks[t] / 1e6:.0f} MB" for t in runs}
 
 
 def start() -> Iterator[Sequence[object]]:
     """All the files are in the system's page cache."""
-    compileall.compile_dir(Path(plait.__file__).parent, quiet=1)  # As pip does when it installs.
     titles = "Cached", "ONNX Runtime", "Cold", "OpenVINO"
     # In this order, so that the cold start fills the cache.
     engines = {"Cold": "plait", "OpenVINO": "openvino", "Cached": "plait", titles[1]: "onnxruntime"}
     yield "Process to first result", *titles, "Cached / ONNX Runtime", "Cold / OpenVINO"
     for case in (case for case in CASES if case.label in STARTED):
-        runs: dict[str, list[tuple[float, ...]]] = {title: [] for title in titles}
-        for _ in range(STARTS):
-            with TemporaryDirectory() as folder:
-                np.savez(feeds := Path(folder, "feeds.npz"), **case.feeds())
-                arguments = zoo.model_path(case.model), feeds, THREADS
-                for title, engine in engines.items():
-                    runs[title].append(_first_result(engine, arguments, folder))
-        seconds, peaks, sums = ([[run[i] for run in runs[t]] for t in titles] for i in range(3))
-        if not math.isclose(np.min(sums), np.max(sums), rel_tol=TOLERANCE):
-            raise SystemExit(f"the results differ: {sums}")
-        cells = (
-            f"{np.median(s):.2f} s, {max(p) / 1e6:.0f} MB"
-            for s, p in zip(seconds, peaks, strict=True)
-        )
-        yield case.label, *cells, *(f"{median_ratio(*seconds[i : i + 2]):.2f}" for i in (0, 2))
+        seconds, cells = _starts(case, engines)
+        ratios = (median_ratio(*map(seconds.get, pair)) for pair in (titles[:2], titles[2:]))
+        yield case.label, *map(cells.get, titles), *(f"{ratio:.2f}" for ratio in ratios)
+
+
+def speech_start() -> Iterator[Sequence[object]]:
+    """Graphs of thousands of nodes, with hundreds of distinct kernels."""
+    engines = {"Cold": "plait", "Cached": "plait", "ONNX Runtime": "onnxruntime"}
+    yield "Process to first sound", *engines, "Cold / ONNX Runtime", "Cached / ONNX Runtime"
+    for case in Case("piper", "Piper", _piper_feeds), Case("kokoro", "Kokoro", _kokoro_feeds):
+        # On a made-up voice, Kokoro's sound differs even between ONNX Runtime's own settings.
+        seconds, cells = _starts(case, engines, compares_sums=case.model != "kokoro")
+        *ours, theirs = seconds.values()
+        yield case.label, *cells.values(), *(f"{median_ratio(each, theirs):.2f}" for each in ours)
 
 
 def new_shapes() -> Iterator[Sequence[object]]:
@@ -147,4 +186,4 @@ def workers() -> Iterator[Sequence[object]]:
 
 
 if __name__ == "__main__":
-    print_tables([start, new_shapes, many_shapes, batches, workers], __doc__)
+    print_tables([start, speech_start, new_shapes, many_shapes, batches, workers], __doc__)

@@ -14,7 +14,12 @@ from plait.support.errors import ModelError
 FOLDER = Path(__file__).resolve().parent.parent / "models"
 MINILM = "Xenova/all-MiniLM-L6-v2"
 
-_ON_HUB = {"minilm": "onnx/model.onnx", "minilm-int8": "onnx/model_quantized.onnx"}
+_ON_HUB = {
+    "minilm": (MINILM, "onnx/model.onnx"),
+    "minilm-int8": (MINILM, "onnx/model_quantized.onnx"),
+    "piper": ("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"),
+    "kokoro": ("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"),
+}
 TFLITE_FOLDER = "PLAIT_TFLITE_MODELS"
 
 _OCR = "rapidocr_onnxruntime/models"
@@ -35,7 +40,7 @@ def model_path(name: str) -> Path:
     if name in _ON_HUB:
         from huggingface_hub import hf_hub_download
 
-        return Path(hf_hub_download(MINILM, _ON_HUB[name]))
+        return Path(hf_hub_download(*_ON_HUB[name]))
     if file := PACKAGED.get(name):
         return Path(str(distribution(file.partition("/")[0]).locate_file(file)))
     # The folder is renamed only when complete, so an interrupted export is redone.

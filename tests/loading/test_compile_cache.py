@@ -62,6 +62,11 @@ def test_a_start_from_the_cache_needs_neither_onnx_nor_the_compiler(path):
     assert float(done.stdout) == pytest.approx(np.maximum(W.sum(0), 0).sum(), rel=1e-5)
 
 
+def test_generating_text_imports_no_op_until_it_compiles():
+    script = "import sys, plait.tasks.generator; assert 'plait.ops.primitive' not in sys.modules"
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
 def test_weights_are_mapped_for_as_long_as_the_model_is_open(cache):
     def is_mapped():
         return str(stored(cache)[0]) in Path("/proc/self/maps").read_text()

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from plait.ir.faults import IndexOutOfRange
-    from plait.ops import cost, host, selection
+    from plait.ops import blocks, cost, host, selection
     from plait.ops.attention import Attention
     from plait.ops.builder import Builder, contents
     from plait.ops.composites import Activation, Composite, Gelu, LayerNorm, Sigmoid, Softmax
@@ -58,10 +58,11 @@ __all__ = [
     "LayerNorm", "Less", "LessEqual", "Log", "MatMul", "Max", "MaxPool", "Min", "Movement", "Mul",
     "Neg", "Not", "Or", "Pad", "Pool", "Pow", "Predicate", "Primitive", "Reduce", "ReduceMax",
     "ReduceMean", "ReduceMin", "ReduceSum", "Reshape", "Sigmoid", "Sin", "Slice", "Softmax", "Sqrt",
-    "Sub", "Sweep", "Tanh", "Transpose", "Where", "Windowed", "contents", "cost",
-    "host", "selection",
+    "Sub", "Sweep", "Tanh", "Transpose", "Where", "Windowed", "blocks", "contents", "cost", "host",
+    "selection",
 ]  # fmt: skip
 
+_MODULES = ("blocks", "cost", "host", "selection")
 _HOMES = (
     "attention", "builder", "composites", "elementwise", "generators", "indexing", "matmul",
     "movement", "primitive", "reduce", "window",
@@ -72,7 +73,7 @@ if not TYPE_CHECKING:  # Or a misspelt name would pass.
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        if name in ("cost", "host", "selection"):
+        if name in _MODULES:
             return import_module(f"{__name__}.{name}")
         homes = (import_module(f"{__name__}.{home}") for home in _HOMES)
         globals()[name] = next(getattr(home, name) for home in homes if hasattr(home, name))

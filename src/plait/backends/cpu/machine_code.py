@@ -63,11 +63,10 @@ def assembly(source: str, target: Target) -> str:
 
 
 def _compiled(source: str, target: Target) -> bytes:
-    """llvmlite takes one lock around every call, though LLVM needs none between its contexts."""
-    machine, emit = _machine(target), ffi.lib.LLVMPY_TargetMachineEmitToMemory
+    machine, emit = _machine(target), _unlocked(ffi.lib.LLVMPY_TargetMachineEmitToMemory)
     module = _optimised(source, machine)
     with ffi.OutputString() as error:
-        if not (memory := getattr(emit, "_cfn", emit)(machine, module, True, error)):
+        if not (memory := emit(machine, module, True, error)):
             raise RuntimeError(str(error))
     try:
         return string_at(
@@ -88,8 +87,14 @@ def _optimised(source: str, machine: Any) -> Any:
     passes.add_instruction_combine_pass()
     passes.add_loop_rotate_pass()
     passes.add_simplify_cfg_pass()
-    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(2)))
+    builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(2))
+    _unlocked(ffi.lib.LLVMPY_RunNewModulePassManager)(passes, module, builder)
     return module
+
+
+def _unlocked(function: Any) -> Any:
+    """llvmlite takes one lock around every call, though LLVM needs none between its contexts."""
+    return getattr(function, "_cfn", function)
 
 
 def _machine(target: Target) -> Any:

@@ -158,12 +158,17 @@ def check_against_schema(node: onnx.NodeProto, opsets: Opsets) -> None:
             attribute.t.CopyFrom(_PLAIN_TENSOR)
         if attribute.HasField("g"):
             attribute.g.CopyFrom(_PLAIN_GRAPH)
-    context = onnx.checker.C.CheckerContext()
-    context.ir_version, context.opset_imports = onnx.IR_VERSION, dict(opsets)
     try:
-        onnx.checker.check_node(plain, context)
+        onnx.checker.check_node(plain, _checker_context(*opsets.items()))
     except onnx.checker.ValidationError as error:
         raise ModelError(str(error).splitlines()[0]) from None
+
+
+@lru_cache(maxsize=16)
+def _checker_context(*opsets: tuple[str, int]) -> Any:
+    context = onnx.checker.C.CheckerContext()
+    context.ir_version, context.opset_imports = onnx.IR_VERSION, dict(opsets)
+    return context
 
 
 def _schema(node: onnx.NodeProto, opsets: Opsets) -> Any:

@@ -65,8 +65,8 @@ def _tensor(content: mmap.mmap, span: _Span, location: str) -> onnx.TensorProto:
             tensor.external_data.add(key="location", value=location)
             tensor.external_data.add(key="offset", value=str(found[0].start))
             return tensor
-    tensor = onnx.TensorProto.FromString(content[span.start : span.stop])
-    return tensor
+    whole: onnx.TensorProto = onnx.TensorProto.FromString(content[span.start : span.stop])
+    return whole
 
 
 def _is_plain(tensor: onnx.TensorProto, size: int) -> bool:

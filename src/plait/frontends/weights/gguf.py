@@ -11,15 +11,13 @@ import mmap
 import struct
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from plait.frontends.weights.matrices import Matrix
 from plait.ops.encodings import BYTE, ggml_encodings
 from plait.support.errors import ModelError, UnsupportedError
-
-if TYPE_CHECKING:
-    from plait.frontends.weights.matrices import Matrix
 
 # By their numbers in the file: the types of metadata as `struct` spells them, and of tensors.
 _SCALARS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
@@ -37,7 +35,7 @@ class _Place(NamedTuple):
     offset: int
 
 
-class Gguf(Mapping[str, "Matrix"]):
+class Gguf(Mapping[str, Matrix]):
     """Its tensors by name. A vector is a matrix of one row."""
 
     def __init__(self, path: Path, reads_vocabulary: bool = True) -> None:
@@ -52,9 +50,6 @@ class Gguf(Mapping[str, "Matrix"]):
             raise self._damaged(str(error)) from None
 
     def __getitem__(self, name: str) -> Matrix:
-        # Imported here, because it brings the ops, which a start from the cache does not need.
-        from plait.frontends.weights.matrices import Matrix
-
         shape, kind, offset = self._places[name]
         type_name = dict(enumerate(_TENSOR_TYPES.split())).get(kind, "-")
         encoding = ggml_encodings().get(type_name)
@@ -75,9 +70,6 @@ class Gguf(Mapping[str, "Matrix"]):
             self._content, BYTE, rows * width * dtype.itemsize, self._data + offset
         )
         return Matrix(stored.view(dtype).reshape(rows, width), encoding)
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._places
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._places)

@@ -9,8 +9,6 @@ import numpy as np
 
 from plait import ops
 from plait.ir import F32, Array, TensorType, Value
-from plait.ops import Builder
-from plait.ops.blocks import BlockGather, BlockMatMul, WideningMatMul
 from plait.ops.encodings import HALF, Encoding
 
 
@@ -36,19 +34,19 @@ class Matrix:
     def rows(self, chosen: slice) -> Matrix:
         return replace(self, stored=self.stored[chosen])
 
-    def apply(self, b: Builder, x: Value, *others: Matrix) -> Value:
+    def apply(self, b: ops.Builder, x: Value, *others: Matrix) -> Value:
         """x @ matrix.T, with the results of `others` of its kind beside it, in one GEMM."""
         if self.encoding:
             segments = (segment for each in (self, *others) for segment in each._segments)
-            return b.apply(BlockMatMul(self.encoding), x, *segments)
+            return b.apply(ops.blocks.BlockMatMul(self.encoding), x, *segments)
         rows = np.concatenate([each.stored for each in (self, *others)]) if others else self.stored
         if rows.dtype == F32:
             return x @ b.constant(rows.T)
-        return b.apply(WideningMatMul(rows.dtype), x, b.constant(rows.view(HALF).T))
+        return b.apply(ops.blocks.WideningMatMul(rows.dtype), x, b.constant(rows.view(HALF).T))
 
-    def look_up(self, b: Builder, ids: Value) -> Value:
+    def look_up(self, b: ops.Builder, ids: Value) -> Value:
         if self.encoding:
-            return b.apply(BlockGather(self.encoding), ids, *self._segments)
+            return b.apply(ops.blocks.BlockGather(self.encoding), ids, *self._segments)
         return b.cast(b.apply(ops.Gather(0), b.constant(self.stored), ids), F32)
 
     @cached_property
