@@ -49,6 +49,11 @@ def decode(content: bytes) -> Array:
     return np.array(Image.open(io.BytesIO(content)).resize((SIDE, SIDE), Image.Resampling.BILINEAR))
 
 
+def decode_in_plait(content: bytes) -> Array:
+    image = Image.open(io.BytesIO(content))
+    return np.array(plait.data.resize(image, (SIDE, SIDE), Image.Resampling.BILINEAR))
+
+
 def as_pixels(batch: Any) -> Array:
     return np.multiply(np.asarray(batch).transpose(0, 3, 1, 2), np.float32(1 / 255), order="C")
 
@@ -65,7 +70,7 @@ def in_plait(
     algorithm: str | None = None,
 ) -> Iterable[Any]:
     contents = plait.data.from_items(storage.paths).repeat().map(storage.read, parallelism=readers)
-    batches = contents.map(decode, parallelism=decoders).batch(BATCH)
+    batches = contents.map(decode_in_plait, parallelism=decoders).batch(BATCH)
     return (batches.map(as_pixels).infer(model) if model else batches).with_options(
         algorithm=algorithm
     )

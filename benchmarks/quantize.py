@@ -107,7 +107,8 @@ def print_table(path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--crops", type=int, default=1000)
-    parser.add_argument("--max-loss", type=float, default=0.02)
+    # Many crops show no one class, so at the default of 0.02 few layers are left to time in int8.
+    parser.add_argument("--max-loss", type=float, default=0.15)
     parser.add_argument("--reuse", action="store_true", help="Only time the last run's file.")
     arguments = parser.parse_args()
     check_peers(PEERS)

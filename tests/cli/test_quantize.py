@@ -193,14 +193,14 @@ def test_an_exported_program(plait):
         nn.Conv2d(32, 64, 3),
     )
     network = nn.Sequential(*layers, nn.Flatten()).eval()
-    shapes = [{0: torch.export.Dim("batch")}]
+    shapes = [{0: torch.export.Dim("batch"), 2: torch.export.Dim.AUTO}]
     torch.export.save(
         torch.export.export(network, (torch.tensor(x),), None, dynamic_shapes=shapes), "m.pt2"
     )
     np.save("x.npy", x)
     plait("quantize m.pt2 x.npy -o q.onnx")
     kinds = {node.op_type for node in onnx.load("q.onnx").graph.node}
-    assert not kinds & {"Mul", "Add", "AveragePool"}
+    assert not kinds & {"BatchNormalization", "AveragePool"}
     expected = network(torch.tensor(x)).detach().numpy()
     assert cosines(on_onnxruntime("q.onnx", input=x), expected).mean() > 0.995
 

@@ -57,6 +57,7 @@ class Backend(ABC):
     is_storable = False  # Whether its executables are plain data, which the cache can hold.
     updates_in_place = False  # Whether an output may be the very input that it is an update of.
     runs_quantised = False  # Whether it wants quantised weights as they are, and not as floats.
+    widens_weights = False  # Whether its GEMMs read float16 and bfloat16 weights as they are.
     precisions: tuple[str, ...] = ("f32",)  # Those that it can compute in, on this machine.
     seconds_per_node = 0.0  # What the smallest node costs it.
 

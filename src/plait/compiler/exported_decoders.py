@@ -11,7 +11,7 @@ from plait.frontends.weights.matrices import Matrix
 from plait.frontends.weights.quantise import quantised
 from plait.ir import F32, Graph, Module, Value, dims
 from plait.ops import Builder
-from plait.passes import simplify
+from plait.passes import half_weights, simplify
 from plait.passes.paging.rebuild import paged
 from plait.passes.patterns import op, var
 from plait.passes.rewrite import rewrite, rule
@@ -21,8 +21,9 @@ _FLOAT16 = np.dtype(np.float16)
 
 
 def as_step(module: Module, context: int, precision: str) -> Module:
-    graph = passes.with_composites(module.graph, simplify.KEEPING_QUANTISED_WEIGHTS)
-    is_quantised = precision in QUANTISED
+    is_quantised, basics = precision in QUANTISED, simplify.KEEPING_QUANTISED_WEIGHTS
+    rules = basics if is_quantised else half_weights.keeping(basics)
+    graph = passes.with_composites(module.graph, rules)
     is_narrow = is_quantised or module.declared[graph.inputs[-1].name].dtype == _FLOAT16
     step = paged(replace(module, graph=graph), context, _FLOAT16 if is_narrow else F32)
     if not is_quantised:

@@ -26,9 +26,10 @@ from plait.compiler.views import as_views
 from plait.ir import Batching, Graph, Module, show, verify
 from plait.ir.printer import dump, dumping
 from plait.ir.verify import Inferred
-from plait.passes import simplify
+from plait.passes import half_weights, simplify
 from plait.passes.batch.search import given_batching, infer_batching
 from plait.passes.fence import fenced, unfenced
+from plait.passes.rewrite import Rule
 from plait.runtime.batching.shard_sizes import CacheSized, DeviceSized, Workload
 from plait.runtime.interface import Interface
 from plait.runtime.offload import Offloaded
@@ -129,11 +130,17 @@ class Compiler:
         graph = checked("imported", graph)
         if self._rewrite:
             quantised = any(backend.runs_quantised for backend in policy.named)
+            basics: Sequence[Rule]
             basics = simplify.KEEPING_QUANTISED_WEIGHTS if quantised else simplify.RULES
+            # In bf16, packing makes all weights 16-bit.
+            widens = all(each.widens_weights and each.precision != "bf16" for each in policy.named)
+            keeps_halves = widens and not policy.pins
+            basics = half_weights.keeping(basics) if keeps_halves else basics
             graph = fenced(graph, policy.pins.of) if policy.pins else graph
             graph = checked("simplified", passes.simplified(graph, basics))
             graph = checked("composites", passes.with_composites(graph, basics))
             graph = checked("norms-absorbed", passes.with_norms_absorbed(graph, basics))
+            graph = half_weights.with_widening_gemms(graph) if keeps_halves else graph
             graph = unfenced(graph) if policy.pins else graph
         if listing := "".join(f"\n  {line}" for line in policy.fallbacks(graph)):
             if self._options.strict:

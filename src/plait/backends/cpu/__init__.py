@@ -25,7 +25,7 @@ class CpuBackend(Backend):
     """Its methods import the kernels, since a start from the cache needs none."""
 
     name = "cpu"
-    follows_threads = is_storable = runs_quantised = updates_in_place = True
+    follows_threads = is_storable = runs_quantised = widens_weights = updates_in_place = True
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)

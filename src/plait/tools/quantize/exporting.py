@@ -15,6 +15,7 @@ from plait.frontends.architectures.exported import import_through_export
 from plait.frontends.weights.safetensors import CONFIG, is_safetensors
 from plait.ir import Module
 from plait.support.errors import UnsupportedError
+from plait.tools.quantize.dimensions import compute_sizes
 from plait.tools.quantize.network import Network, flattened, kind
 
 _ADVICE = "Name an ONNX export of it, or load it with `precision=int8`, which needs no file"
@@ -22,14 +23,17 @@ _ADVICE = "Name an ONNX export of it, or load it with `precision=int8`, which ne
 
 def exported(path: Path, signature: str | None) -> Network:
     module = _imported(path, signature)
-    graph = passes.with_composites(passes.simplified(module.graph))
+    if module.state:
+        raise UnsupportedError(f"the model keeps state between calls. {_ADVICE}")
     try:
-        result = export(graph)
+        return _network(module)
     except UnsupportedError as error:
         raise UnsupportedError(f"the model has no form in ONNX ({error}). {_ADVICE}") from None
-    if result.sizes or module.state:
-        raise UnsupportedError(f"the model has sizes or state that ONNX cannot hold. {_ADVICE}")
 
+
+def _network(module: Module) -> Network:
+    graph = passes.with_composites(passes.simplified(module.graph))
+    result = export(graph)
     shell = result.model
     constants = {
         each.name: numpy_helper.to_array(each)
@@ -41,6 +45,7 @@ def exported(path: Path, signature: str | None) -> Network:
         shell.graph.ClearField(field)
     # ONNX's own operators refuse an index that is out of range.
     del shell.graph.output[len(result.outputs) :]
+    del shell.graph.input[len(result.inputs) :]
     given = [*(str(value.name) for value in graph.inputs), *module.output_names]
     names = dict(zip((*result.inputs, *result.outputs), given, strict=True))
     for declared in (*shell.graph.input, *shell.graph.output):
@@ -49,6 +54,7 @@ def exported(path: Path, signature: str | None) -> Network:
         node.input[:] = [names.get(name, name) for name in node.input]
         node.output[:] = [names.get(name, name) for name in node.output]
     network = Network(shell, nodes, constants | dict(result.weights))
+    compute_sizes(network, graph, result.sizes)
     _plain_max_pools(network)
     network.prune()
     return network

@@ -104,4 +104,6 @@ def _check_quality(qualities: Sequence[Quality], count: int) -> None:
 
 
 def _reported(quality: Quality) -> dict[str, Any]:
-    return {name: value for name, value in vars(quality).items() if name != "forecast"}
+    return {
+        name: value for name, value in vars(quality).items() if name not in ("forecast", "harm")
+    }

@@ -14,6 +14,7 @@ from plait.support.errors import InputError
 Results = Sequence[Mapping[str, Array]]
 
 DEFAULT_BOUNDS = {"cosine": 0.005, "correlation": 0.005, "agreement": 0.02, "equality": 0.02}
+_LEADING = 10
 _TINY = 1e-30
 
 
@@ -29,16 +30,11 @@ class Quality:
     worst: float  # The loss of one sample.
     kl_divergence: float | None
     forecast: float  # A cautious estimate of the loss on other samples.
+    harm: float  # It grows smoothly with the error, so a few samples measure it.
 
     @property
     def holds(self) -> bool:
         return self.loss <= self.bound
-
-    @property
-    def harm(self) -> float:
-        """It grows smoothly with the error, which a count of labels does not."""
-        smooth = self.loss if self.kl_divergence is None else self.kl_divergence
-        return smooth / DEFAULT_BOUNDS[self.measure]
 
 
 @dataclass(frozen=True)
@@ -60,7 +56,7 @@ class Judge:
                 raise InputError(f"the samples give a NaN or an infinity in the output {name!r}")
         pairs = list(zip(found, expected, strict=True))
         kept = [(a, b) for a, b in pairs if a.shape == b.shape and _is_finite(a)]
-        divergence, likely = None, 0.0
+        divergence, likely, shift = None, 0.0, 0.0
         if not is_float:
             measure, losses = "equality", [np.sum(a != b) / max(b.size, 1) for a, b in kept]
         elif all(x.size == 1 for x in expected):
@@ -70,7 +66,7 @@ class Judge:
             if kept:
                 ours, theirs = (np.vstack(each) for each in zip(*kept, strict=True))
                 divergence = _kl_divergence(ours, theirs, self.classifiers[name])
-                likely = _likely_flips(ours, theirs)
+                likely, shift = _likely_flips(ours, theirs), _shift_of_best(ours, theirs)
         else:
             measure, losses = "cosine", [1 - _cosine(a.ravel(), b.ravel()) for a, b in kept]
         # A result of another shape, or with a NaN, is wholly lost.
@@ -78,7 +74,8 @@ class Judge:
         loss, error = float(every.mean()), float(every.std() / math.sqrt(max(len(every) - 1, 1)))
         bound = DEFAULT_BOUNDS[measure] if self.max_loss is None else self.max_loss
         forecast = max(loss, 1.5 * likely) if measure == "agreement" else loss + 2 * error
-        return Quality(name, measure, loss, bound, error, float(every.max()), divergence, forecast)
+        worst, harm = float(every.max()), shift or loss
+        return Quality(name, measure, loss, bound, error, worst, divergence, forecast, harm)
 
 
 def _is_finite(x: Array) -> bool:
@@ -103,6 +100,12 @@ def _kl_divergence(found: Array, expected: Array, scores: str) -> float:
         found, expected = (np.log(np.maximum(x, _TINY)) for x in (found, expected))
     ours, theirs = (x - np.logaddexp.reduce(x, -1, keepdims=True) for x in (found, expected))
     return max(float((np.exp(theirs) * (theirs - ours)).sum(-1).mean()), 0.0)
+
+
+def _shift_of_best(found: Array, expected: Array) -> float:
+    """How far the leading classes move against each other, whether or not they are near a tie."""
+    best = np.argsort(expected, 1)[:, -_LEADING:]
+    return float(np.take_along_axis(found - expected, best, 1).var(1).mean())
 
 
 def _likely_flips(found: Array, expected: Array) -> float:

@@ -79,12 +79,12 @@ def _horizontal(f: Function, *arguments: Expr) -> None:
             for j, words in enumerate(f.transposed([row.vector(left) for row in strip])):
                 for c, channel in enumerate(_unpacked(words)):
                     planes.store((j * _CHANNELS + c) * lanes, value=channel)
-        for left in f.range(0, count, lanes):
-            for j in f.range(f.minimum(count - left, lanes)):
-                square.store(j * lanes, value=_filtered(f, taps.offset((left + j) * line), column))
+        for x in f.range(0, count, lanes):
+            for n in f.range(f.minimum(count - x, lanes)):
+                square.store(n * lanes, value=_filtered(f, taps.offset((x + n) * line), column))
             made = f.transposed([square.vector(j * lanes) for j in range(lanes)])
             for i, words in enumerate(made):
-                out.store((top + i) * pitch + left, value=words)
+                out.store((top + i) * pitch + x, value=words)
 
 
 def _vertical(f: Function, *arguments: Expr) -> None:
