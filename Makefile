@@ -13,7 +13,7 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-long test-neon test-install lint bench bench-threads bench-narrow bench-plans
-.PHONY: bench-quantize
+.PHONY: bench-int8 bench-quantize
 .PHONY: bench-generation bench-hub bench-serving bench-torch bench-gpu bench-data accuracy conformance soak fuzz
 
 demo: $(DEMO)/.installed
@@ -23,8 +23,8 @@ demo: $(DEMO)/.installed
 test: lint
 	$(DEV)/pytest -q -n auto --dist worksteal -m "not long"
 
-# The table of op cases on the other backends and instruction sets, Ray's failures, and the tasks
-# on the hub's models.
+# ONNX's node tests, the table of op cases on the other backends and instruction sets, Ray's
+# failures, and the tasks on the hub's models.
 test-long: $(DEV)/.installed
 	$(DEV)/pytest -q -n auto --dist worksteal -m long
 
@@ -71,6 +71,9 @@ bench-threads: $(DEV)/.installed
 # The TFLite files are in the folder that PLAIT_TFLITE_MODELS names.
 bench-narrow: $(DEV)/.installed
 	$(DEV)/python -m benchmarks.narrow
+
+bench-int8: $(DEV)/.installed
+	$(DEV)/python -m benchmarks.int8
 
 # Of scikit-image, only the photographs are used.
 bench-quantize: $(DEV)/.installed

@@ -11,6 +11,7 @@ from tests.models import model, noise
 X = noise(3)
 
 
+@pytest.mark.long
 def test_onnx_node_cases(each_text_compiled_once):
     """One test, so that the cases are generated once and the counts are of them all."""
     summary, problems = conformance.run_all()

@@ -13,7 +13,7 @@ import pytest
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
 
 from plait.loading.hub import HubModel, Snapshot
-from plait.tasks.batch_job import task_choice
+from plait.tasks.batch_job import request, task_choice
 from plait.tasks.text import long_text, tokenizer_overrides
 from tests.cli.text_models import configure
 from tests.models import model
@@ -271,7 +271,8 @@ def test_offline_only_the_files_that_repeat_the_tokenizer_may_be_missing(plait, 
         files = HubModel(
             Path("model.onnx"), "model.onnx", Snapshot("org/repo", "0" * 40, names, "it is down")
         )
-        monkeypatch.setattr(task_choice, "locate", lambda *_, **__: files)
+        for module in request, task_choice:
+            monkeypatch.setattr(module, "locate", lambda *_, **__: files)
 
     Path("in.txt").write_text("a")
     command = "run model.onnx in.txt --tokenizer tokenizer.json -o out.npz --overwrite"

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import plait
+from plait.backends.cpu import kernel_cache
 from plait.loading import compile_cache
 from plait.loading.serialisation import Encoder, Unstorable, decode
 from plait.support import code_digest
@@ -68,6 +69,7 @@ def test_a_process_does_not_take_the_digest_of_a_later_upgrade(copy):
 
 
 def test_without_a_digest_the_cache_is_neither_read_nor_written(monkeypatch, cache, compilations):
-    monkeypatch.setattr(compile_cache, "code_digest", lambda: "")
+    for module in compile_cache, kernel_cache:
+        monkeypatch.setattr(module, "code_digest", lambda: "")
     check(product()), check(product())
     assert len(compilations) == 2 and not list(cache.files())

@@ -15,7 +15,7 @@ MODEL = model("y = Abs(x)", x="float32[n]")
         *(("backends", value) for value in ([], None, [["cpu"]], b"cpu")),
         *(("threads", value) for value in (0, -1, 1.5, "2", True, 10**6)),
         ("strict", "false"),
-        ("precision", "int8"),
+        ("precision", "int2"),
         ("signature", 0),
     ],
 )
@@ -31,4 +31,4 @@ def test_an_unknown_backend():
 
 def test_the_precision_is_part_of_the_caches_key():
     keys = [options.Options(precision=each).compiled_in for each in options.PRECISIONS]
-    assert len(set(map(repr, keys))) == 3
+    assert len(set(map(repr, keys))) == len(keys) > 1

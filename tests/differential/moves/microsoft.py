@@ -244,6 +244,24 @@ def matmul_nbits(d):
     d.add(f"microsoft.MatMulNBits({operands}, {options})")
 
 
+def matmul_bnb4(d):
+    x, columns, block = d.value("f", (2, 3, 3, 4), d.float), d.pick(*SIZES), d.pick(16, 32, 64)
+    d.require(isinstance(depth := x.shape[-1], int) and depth and columns)
+    codes = d.codes("uint8", [-(-columns * depth // 2)])
+    absmax = d.weight(d.float, [-(-columns * depth // block)])
+    options = f"K={depth}, N={columns}, block_size={block}, quant_type={d.pick(0, 1)}"
+    d.add(f"microsoft.MatMulBnb4({x}, {codes}, {absmax}, {options})")
+
+
+def gather_blocks(d):
+    rows, blocks, bits, block = d.pick(1, 7, 33), d.pick(1, 2, 3), d.pick(4, 8), d.pick(16, 32)
+    table = d.codes("uint8", [rows, blocks * block * bits // 8])
+    ids = d.codes("int64", [d.pick(1, 3), d.pick(1, 5)], -rows, rows - 1)
+    zeros = optional(d, d.codes("uint8", [rows, -(-blocks * bits // 8)]))
+    operands = listed(table, ids, d.operand(d.float, [rows, blocks], 2.0**-bits), zeros)
+    d.add(f"microsoft.GatherBlockQuantized({operands}, bits={bits}, block_size={block})")
+
+
 def residual(d):
     x = d.value("f", dtype=d.float)
     d.add(d.pick(f"{x} + {d.partner(x)}", f"{x} * {d.partner(x)}", f"{x} * {number(0.5, x)}"))
@@ -256,6 +274,7 @@ def dense(d):
 MOVES = (
     *[gelu, fused_matmul, fused_gemm, fused_conv, skip_norm, rms_norm, embed, matmul_nbits],
     *[attention, multi_head_attention, rotary_embedding, group_query_attention],
+    *[matmul_bnb4, gather_blocks],
 )
 # Standard operators that ONNX Runtime is sure to have, for the passes to fuse with the others.
 GLUE = (residual, residual, dense, layers.softmax)
