@@ -25,6 +25,8 @@ from plait.tools.bench.standards import standard_for
 from plait.tools.sample_inputs import named_sizes
 
 REPOSITORY = "microsoft/resnet-50"
+# The default bound on the share of labels that change, and one that leaves every layer in int8.
+BOUNDS = (0.02, 0.25)
 # The photographs that packages ship: by package, their folder and their names.
 PHOTOGRAPHS = {
     "sklearn": ("datasets/images", "china.jpg flower.jpg"),
@@ -107,15 +109,16 @@ def print_table(path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--crops", type=int, default=1000)
-    # Many crops show no one class, so at the default of 0.02 few layers are left to time in int8.
-    parser.add_argument("--max-loss", type=float, default=0.15)
-    parser.add_argument("--reuse", action="store_true", help="Only time the last run's file.")
+    parser.add_argument("--max-loss", type=float, nargs="+", default=BOUNDS)
+    parser.add_argument("--reuse", action="store_true", help="Only time the last run's files.")
     arguments = parser.parse_args()
     check_peers(PEERS)
-    path = zoo.model_path("resnet50").parent.with_name("resnet50-quantized") / "model.onnx"
-    if not arguments.reuse:
-        quantise(path, arguments.crops, arguments.max_loss)
-    print_table(path)
+    for bound in arguments.max_loss:
+        folder = zoo.model_path("resnet50").parent.with_name(f"resnet50-quantized-{bound}")
+        print(f"With --max-loss {bound}:\n", flush=True)
+        if not arguments.reuse:
+            quantise(folder / "model.onnx", arguments.crops, bound)
+        print_table(folder / "model.onnx")
 
 
 if __name__ == "__main__":
