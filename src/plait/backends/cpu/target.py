@@ -67,6 +67,11 @@ class Target:
         return "w" if self.architecture == "aarch64" else "v"
 
     @property
+    def has_masks(self) -> bool:
+        """Whether a store of some of a vector's lanes costs no more than one of them all."""
+        return "avx512f" in self.needs
+
+    @property
     def converts_float16(self) -> bool:
         return self.architecture == "aarch64" or "f16c" in self.needs
 

@@ -151,18 +151,26 @@ class View:
         f, alignment = self.f, self._stored.itemsize
         stored = f.lift(value, self.dtype).astype(self._stored).spread(f.lanes)
         pointer, adjacent = self._element(index), self.strides[-1] == 1 or self.shape[-1] == 1
-        if adjacent and self._is_whole(count):
-            f.emitter.do(f"store {stored}, ptr {pointer}, align {alignment}")
-            return
-        # If LLVM 22 finds one lane in the mask of a store that narrows, it writes four bytes.
-        lone: Expr | bool = False
-        if adjacent and alignment < 4 and count is not None:
-            lone = count == 1 if isinstance(count, int) else f.lift(count) == 1
-        for is_lone in f.branch(lone):
-            if is_lone:
-                f.emitter.do(f"store {stored.lane(0)}, ptr {pointer}")
-            else:
-                self._store_masked(stored, pointer, count, adjacent)
+
+        def store_first(lanes: int) -> None:
+            if lanes > 0:
+                part = stored.shuffle(stored, range(lanes)) if 1 < lanes < f.lanes else stored
+                part = part.lane(0) if lanes == 1 else part
+                f.emitter.do(f"store {part}, ptr {pointer}, align {alignment}")
+
+        if not adjacent:
+            self._store_masked(stored, pointer, count, adjacent)
+        elif count is None or isinstance(count, int):
+            store_first(f.lanes if count is None else min(count, f.lanes))
+        else:
+            # If LLVM 22 finds one lane in the mask of a store that narrows, it writes four bytes.
+            for is_lone in f.branch(alignment < 4 and f.lift(count) == 1):
+                is_plain = is_lone or (not f.target.has_masks and f.lift(count) >= f.lanes)
+                for plain in f.branch(is_plain):
+                    if plain:
+                        store_first(1 if is_lone else f.lanes)
+                    else:
+                        self._store_masked(stored, pointer, count, adjacent)
 
     def _store_masked(self, stored: Expr, pointer: str, count: Count, adjacent: bool) -> None:
         emitter, alignment = self.f.emitter, self._stored.itemsize

@@ -21,6 +21,7 @@ from plait.ir import F32, I32, DType, dims
 # An epilogue is repeated for each of a tile's rows only if it is short, and follows so shallow a
 # GEMM that the way through memory would show. One loop for all tiles compiles much sooner.
 _INLINE_EPILOGUE, _INLINE_DEPTH = 6, 256
+_FAR_APART = 4 * LINE
 
 
 def micro_kernel(
@@ -116,6 +117,8 @@ def gemm(
     )
     is_short = instruction_count(formula) <= _INLINE_EPILOGUE and columns % width == 0
     in_line = is_short and slabs == 1 and dims.typical(depth) < _INLINE_DEPTH
+    # A narrow panel's results lie too far apart for the CPU to foresee them.
+    is_scattered = dims.typical(columns) * out.dtype.itemsize >= _FAR_APART
 
     # Weights that a batch of GEMMs shares are in the cache after the first.
     is_shared = any(n != 1 and step == 0 for n, step in zip(batch, panels.strides, strict=False))
@@ -145,6 +148,8 @@ def gemm(
                     own = kept.starting(row - top).opaque()
                     places = [k.unravel(row + i, row_shape) for i in range(rows)]
                     lines = [a.at(*matrix, *place) for place in places]
+                    if is_scattered:
+                        writer.prefetch(places)
                     for fresh in k.branch(is_first):
                         if not fresh:
                             acc.load(own)
@@ -173,6 +178,14 @@ class TileWriter:
     finish: Epilogue
     tiling: Tiling
     columns_left: Count
+
+    def prefetch(self, places: Sequence[Sequence[Index]]) -> None:
+        """What the epilogue will read and write for these rows."""
+        width = self.tiling.vectors * self.k.lanes
+        for x in (self.finish.out, *self.finish.operands):
+            for place in places if any(step != 0 for step in x.strides[:-1]) else ():
+                for column in range(0, width, LINE // x.dtype.itemsize):
+                    x.at(*place, column).prefetch(to_l1=True)
 
     def from_registers(self, acc: Tile, places: Sequence[Sequence[Index]]) -> None:
         for i, place in enumerate(places):

@@ -73,13 +73,18 @@ def _plus(k: Kernel, total: Expr, value: Expr, weights: Sequence[Expr]) -> Expr:
     return k.select(weight != 0, k.fma(value, weight, total), total)
 
 
-def _blend(
-    k: Kernel, x: View, tables: Mapping[int, _Axis], place: Sequence[Index], j: Index, count: Count
-) -> Expr:
-    total = k.variable(k.splat(0, x.dtype))
-    for line, weights in _sources(x, tables, place):
-        total.value = _plus(k, total.value, line.vector(j, count=count), weights)
-    return total.value
+def _blended(
+    k: Kernel, x: View, tables: Mapping[int, _Axis], place: Sequence[Index], length: Dim
+) -> Iterator[tuple[Index, Count, Expr]]:
+    """A loop over the vectors of the line at `place`. A few sources are found once for them all."""
+    taps = dims.product(table.tap_count for axis, table in tables.items() if axis < len(place))
+    are_few = isinstance(taps, int) and 0 < taps <= _UNROLLED
+    found = [(line.opaque(), w) for line, w in _sources(x, tables, place)] if are_few else []
+    for j, count in k.vectors(length):
+        total = k.variable(k.splat(0, x.dtype))
+        for line, weights in found or _sources(x, tables, place):
+            total.value = _plus(k, total.value, line.vector(j, count=count), weights)
+        yield j, count, total.value
 
 
 def resample_pixels(
@@ -99,9 +104,9 @@ def resample_pixels(
     each = dims.ceil_div(channels, k.lanes) * (4 + 2 * taps + instruction_count(formula))
     for *row, block in k.work(*outer, dims.ceil_div(width, run), cycles=run * each):
         for column in k.range(*k.block(block, run, width)):
-            finish = Epilogue(formula, out, operands).at(*row, column)
-            for j, count in k.vectors(channels):
-                finish(j, value=_blend(k, x, tables, [*row, column], j, count), count=count)
+            finish = Epilogue(formula, out, operands).at(*row, column).opaque()
+            for j, count, vector in _blended(k, x, tables, [*row, column], channels):
+                finish(j, value=vector, count=count)
 
 
 def resample_planes(
@@ -119,8 +124,8 @@ def resample_planes(
     across = tables[len(outer)]
     blended, picked = k.scratch(across.extent), k.scratch(width)
     for row in k.work(*outer, cycles=across.extent // 2 + width * (1 + 3 * across.tap_count)):
-        for j, count in k.vectors(across.extent):
-            blended.store(j, value=_blend(k, x, tables, row, j, count), count=count)
+        for j, count, vector in _blended(k, x, tables, row, across.extent):
+            blended.store(j, value=vector, count=count)
         for column in k.range(width):
             total = k.variable(k.lift(0, x.dtype))
             for index, weights in across.taps(column):

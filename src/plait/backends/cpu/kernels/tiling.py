@@ -15,8 +15,9 @@ QUERY_BLOCK = 12
 KEY_BLOCK, _QUERY_RUN = 512, 64 * QUERY_BLOCK
 # The width of a tile of block-quantised weights.
 QUANTISED_VECTORS = 2
-# What a tile this many vectors wide costs per multiply-add. Narrow ones load more.
-_PRICE = {1: 1.3, 2: 1.04, 3: 1.02, 4: 1.0}
+# What a tile this many vectors wide costs per multiply-add, by the number of registers. Narrow ones
+# load more of A, and low ones more of B.
+_PRICES = {16: {1: 1.3, 2: 1.0, 3: 1.03}, 32: {1: 1.3, 2: 1.04, 3: 1.02, 4: 1.0}}
 
 
 @dataclass(frozen=True)
@@ -57,10 +58,13 @@ def tallest(target: Target, vectors: int, limit: int = 12, copies: int = 1) -> T
     return Tiling(min(free // vectors // 2 * 2, limit), vectors)
 
 
-def choose_tiling(target: Target, columns: Dim, row_limit: int = 12, copies: int = 1) -> Tiling:
+def choose_tiling(
+    target: Target, columns: Dim, row_limit: int = 12, copies: int = 1, widest: int = 3
+) -> Tiling:
     needed = -(-dims.typical(columns) // target.lanes)
-    widths = range(target.registers // 8, 0, -1)
-    vectors = min(widths, key=lambda width: -(-needed // width) * width * _PRICE[width])
+    widths = range(max(target.registers // 8, widest), 0, -1)
+    prices = _PRICES[target.registers]
+    vectors = min(widths, key=lambda width: -(-needed // width) * width * prices[width])
     return tallest(target, vectors, row_limit, copies)
 
 

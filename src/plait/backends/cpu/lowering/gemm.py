@@ -45,7 +45,8 @@ def add_gemm(
     # Without a dot product, bytes are unpacked in registers.
     copies = 2 if a.dtype.itemsize == 1 and not s.target.dot("i8") else 1
     target = s.suiting(out, a, *operands)
-    tiling = choose_tiling(target, out.shape[-1], 12 if evenly_spaced else 8, copies)
+    widest = 3 if a.dtype == F32 and stored is None else 2
+    tiling = choose_tiling(target, out.shape[-1], 12 if evenly_spaced else 8, copies, widest)
     key = b, batch_rank, tiling.vectors * target.lanes, run
     if key not in s.packed:
         s.packed[key] = packed_panels(s, *key)

@@ -13,8 +13,8 @@ from plait.backends.cpu.lowering.shape_fixer import Result
 from plait.backends.tensor import Tensor
 from plait.ir import F32, Array, Dim, dims
 
-# With fewer patches than this, fetching the larger filters takes longer than multiplying by them.
-_PATCHES_PER_FETCH = 32
+# Fetching filters from memory takes as long as so many patches take to be multiplied by them.
+_PATCHES_PER_FETCH = {4: 16, 8: 16, 16: 32}  # By the lanes of a vector.
 # What a vector costs at each point, going in and coming out, in multiply-adds.
 _TRANSFORM = 7
 _LEAST_GAIN = 1.2
@@ -38,7 +38,8 @@ def patch_side(op: ops.Conv, padded: Tensor, filters: Tensor, lanes: int) -> int
     def cost(side: int) -> float:
         patches: int = -(-height // side) * -(-width // side)
         transforms = patches * _TRANSFORM * (vectors_in + vectors_out)
-        return float((side + 2) ** 2 * (max(patches, _PATCHES_PER_FETCH) * products + transforms))
+        multiplying = max(patches, _PATCHES_PER_FETCH[lanes]) * products
+        return float((side + 2) ** 2 * (multiplying + transforms))
 
     # The larger patch magnifies roundings more than bfloat16 can bear.
     side = 2 if is_bfloat16 else min(2, 4, key=cost)
