@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import plait
+from plait.backends.cpu import generate
 from plait.backends.cpu.lowering import byte_pairs
 from tests.backends.cpu.guards import load_guarded, run_guarded
 from tests.backends.cpu.inspection import kernels
@@ -51,6 +52,17 @@ def test_odd_rows_stay_in_their_rows(best):
     (found,) = load(w)(x)
     assert not found[0].any() and not found[[1, 4, 5], 9].any() and np.isnan(found[2:4]).all()
     assert errors(found[[1, 4, 5]], x[0, [1, 4, 5]] @ w).max() < 0.02
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_shared_weights_are_held_once(best, monkeypatch, dtype):
+    held, saving = [], generate.while_saving
+    monkeypatch.setattr(generate, "while_saving", lambda *x: held.extend(x[0]) or saving(*x))
+    x, w = noise(2, 3, 128).astype(dtype), (noise(128, 128, seed=1) / 8).astype(dtype)
+    source = model("y = MatMul(MatMul(MatMul(x, W), W), W)", x=f"{dtype}[b, n, 128]", W=w)
+    found = plait.load(source, precision="int8", cache_dir=False)(x)
+    assert w.size <= sum(each.nbytes for each in held) < 1.5 * w.size
+    assert errors(found.astype(float), x.astype(float) @ w @ w @ w).max() < 0.04
 
 
 def test_its_weights_need_no_excess(best, monkeypatch):

@@ -5,13 +5,15 @@ Nothing is calibrated, and a row's result depends on no other row.
 
 from __future__ import annotations
 
+from functools import cache
+
 import numpy as np
 
 from plait import ops
 from plait.backends.cpu.low_precision.ops import LowPrecision, QuantiseRows
 from plait.backends.cpu.lowering.byte_pairs import LIMIT
 from plait.backends.cpu.target import Target
-from plait.ir import F32, Array, Value
+from plait.ir import F32, I32, Array, DType, Value
 from plait.ops import Builder
 from plait.ops.blocks import WideningMatMul
 from plait.passes.patterns import const, op, var
@@ -27,6 +29,22 @@ _PIECE = 1 << 16
 def rules(target: Target) -> list[Rule]:
     x, weights = var("x"), const("weights")
 
+    @cache  # A backend packs once what several GEMMs share.
+    def rounded(weights: Value, stored: DType) -> tuple[Value, Value, Value, Value] | None:
+        """The levels, and each channel's scale, sum of levels, and that sum times 128."""
+        assert weights.data is not None
+        matrix = weights.data.view(stored)
+        levels, scales = _by_channel(matrix.reshape(matrix.shape[-2:]).T, target)
+        if not np.isfinite(scales).all():
+            return None
+        sums, constant = levels.sum(1, dtype=float), Builder().constant
+        return (
+            constant(levels.T.reshape(matrix.shape)),
+            constant(scales),
+            constant(sums, F32),
+            constant(128 * sums, I32),
+        )
+
     @rule(
         op(ops.MatMul, x, weights, name="product") | op(WideningMatMul, x, weights, name="product")
     )
@@ -34,27 +52,18 @@ def rules(target: Target) -> list[Rule]:
         b: Builder, x: Value, weights: Value, product: ops.MatMul | WideningMatMul
     ) -> Value | None:
         assert weights.data is not None
-        matrix = (
-            weights.data.view(product.source)
-            if isinstance(product, WideningMatMul)
-            else weights.data
-        )
-        *batch, depth, columns = matrix.shape
+        stored = product.source if isinstance(product, WideningMatMul) else weights.dtype
+        *batch, depth, columns = weights.data.view(stored).shape
         suits = min(depth, columns) >= _LEAST_SIZE and depth <= _DEEPEST and set(batch) <= {1}
-        if x.dtype != F32 or not suits:
+        if x.dtype != F32 or not suits or not (parts := rounded(weights, stored)):
             return None
-        levels, scales = _by_channel(matrix.reshape(depth, columns).T, target)
-        if not np.isfinite(scales).all():
-            return None
+        levels, scales, sums, shifts = parts
         rounding = QuantiseRows()
         rows, steps, lows = b.node(rounding, [x], rounding.result_types(b.need, x.type)).outputs
-        total = b.apply(
-            LowPrecision(ops.MatMul()), rows, b.constant(levels.T.reshape(matrix.shape))
-        )
-        sums = levels.sum(1, dtype=float)
+        total = b.apply(LowPrecision(ops.MatMul()), rows, levels)
         if target.byte_type(rows.dtype) != rows.dtype:
-            total += b.constant(128 * sums, total.dtype)
-        return (b.cast(total, F32) * steps + lows * b.constant(sums, F32)) * b.constant(scales)
+            total += shifts
+        return (b.cast(total, F32) * steps + lows * sums) * scales
 
     return [multiply_in_int8]
 
