@@ -63,6 +63,12 @@ def test_awkward_sizes_and_crops_of_black_and_white(monkeypatch, target):
         assert_same(image, tuple(size), FILTERS[case % len(FILTERS)], crop)
 
 
+@pytest.mark.parametrize("crop", [(3.5, 2.5, 27.5, 26.5), (-1.4, 0.6, 31.0, 35.5)])
+def test_a_crop_is_rounded_as_by_pillow(crop, kernel_calls):
+    assert_same(photograph(*PHOTOGRAPHS[0]), (31, 29), Image.Resampling.BICUBIC, crop)
+    assert kernel_calls
+
+
 @pytest.mark.parametrize("mode", ["1", "L", "P", "RGBA", "CMYK", "F"])
 def test_other_modes(mode):
     assert_same(photograph(*PHOTOGRAPHS[0]).convert(mode), (50, 40), Image.Resampling.BICUBIC)

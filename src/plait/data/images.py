@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-Box = tuple[int, int, int, int]  # Left, top, right and bottom.
+Box = tuple[float, float, float, float]  # Left, top, right and bottom, which are rounded.
 
 # Pillow resizes so many pixels in about the time that the kernels take to compile. Until it has,
 # they are not worth it, so a program that reads a few images starts no later.
@@ -26,7 +26,8 @@ def resize(
 
     global _pixels_seen
     image.load()  # Only then is the size of some formats final.
-    left, top, right, bottom = box = crop or (0, 0, *size)
+    box = crop or (0, 0, *size)
+    left, top, right, bottom = map(round, box)
     columns = range(max(left, 0), min(right, size[0]))
     rows = range(max(top, 0), min(bottom, size[1]))
     fits = all(side in _SIDES for side in image.size)
