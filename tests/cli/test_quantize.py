@@ -101,6 +101,15 @@ def test_held_out_samples_decide_nothing_but_the_verdict(plait):
     assert sorted(path.name for path in Path().iterdir()) == ["m.onnx", "x.npy"]
 
 
+def test_nodes_out_of_order(plait):
+    save_dense()
+    proto = onnx.load("m.onnx")
+    proto.graph.node.reverse()
+    onnx.save(proto, "m.onnx")
+    assert len(quantize(plait)["int8_layers"]) == 2
+    assert cosines(*(on_onnxruntime(f"{name}.onnx", x=ROWS) for name in "qm")).mean() > 0.995
+
+
 def test_a_bound_that_cannot_be_met(plait):
     save_dense("y = MatMul(x, A)")
     printed = plait("quantize m.onnx x.npy -o q.onnx --max-loss 0", status=1)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from copy import deepcopy
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ from onnx import helper, numpy_helper, version_converter
 from plait.frontends import is_pt2, is_tflite
 from plait.frontends.common.detection import is_gguf
 from plait.frontends.onnx.files import read_model, read_tensor, read_tensors
+from plait.frontends.onnx.structure import names_defined, names_read, ordered_nodes
 from plait.frontends.weights.safetensors import is_safetensors
 from plait.ir import Array, elements
 from plait.support.errors import InputError, UnsupportedError
@@ -50,6 +52,7 @@ def _from_onnx(path: Path) -> Network:
                 f"the model is quantised already, since it has a {node.op_type}: "
                 "name its float32 original"
             )
+    _sort(graph)
     _embed_inner_tensors(graph, path.parent)
     constants = read_tensors(graph.initializer, path.parent)
     if any(elements.is_half(x.dtype) and x.ndim > 1 for x in constants.values()):
@@ -70,6 +73,17 @@ def _from_onnx(path: Path) -> Network:
         shell.graph.ClearField(field)
     shell.ir_version = max(shell.ir_version, 7)
     return Network(shell, nodes, constants)
+
+
+def _sort(graph: onnx.GraphProto) -> None:
+    """Runtimes take nodes in any order, but each edit here expects a node after those it reads."""
+    places = {name: place for place, node in enumerate(graph.node) for name in node.output}
+    reads = ((name, place) for place, node in enumerate(graph.node) for name in names_read(node))
+    if any(places.get(name, -1) > place for name, place in reads):
+        outputs = [each.name for each in graph.output]
+        live, _ = ordered_nodes(deepcopy(graph.node), outputs, set(), names_defined(graph))
+        graph.ClearField("node")
+        graph.node.extend(live)
 
 
 def _embed_inner_tensors(graph: onnx.GraphProto, folder: Path) -> None:
