@@ -110,6 +110,13 @@ def test_nodes_out_of_order(plait):
     assert cosines(*(on_onnxruntime(f"{name}.onnx", x=ROWS) for name in "qm")).mean() > 0.995
 
 
+def test_scores_of_a_fixed_batch(plait):
+    text = "y = MatMul(Relu(MatMul(x, A)), B)"
+    onnx.save(model(text, x="float32[3, 64]", A=FIRST, B=SECOND[:, :1]), "m.onnx")
+    np.save("x.npy", ROWS)
+    assert quantize(plait)["quality"][0]["measure"] == "correlation"
+
+
 def test_a_bound_that_cannot_be_met(plait):
     save_dense("y = MatMul(x, A)")
     printed = plait("quantize m.onnx x.npy -o q.onnx --max-loss 0", status=1)

@@ -85,3 +85,14 @@ def test_single_scores_are_not_judged_by_their_sign():
     expected = 10 + normal(50, 1)
     (quality,) = Judge({}, None)(*([{"y": x} for x in y] for y in (expected[::-1], expected)))
     assert quality.measure == "correlation" and not quality.holds
+
+
+@pytest.mark.parametrize("judge", [Judge({}, None, rows=4), Judge({"y": "sigmoid"}, None)])
+def test_scores_of_a_fixed_batch_and_of_a_lone_class(judge):
+    expected = 30 + normal(50, 4, 1)
+    found = expected + 0.3 * normal(50, 4, 1, seed=1)
+    (quality,) = judge(*([{"y": x} for x in y] for y in (found, expected)))
+    assert quality.measure == "correlation" and not quality.holds
+    assert quality.loss == pytest.approx(
+        np.mean((found - expected) ** 2) / 2 / expected.var(), 1e-3
+    )

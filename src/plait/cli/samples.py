@@ -51,6 +51,7 @@ class RowSamples:
     typical: list[Example]
     compared: list[str]
     classifiers: Mapping[str, str]
+    rows: int = 1
 
     def __len__(self) -> int:
         return len(self.examples)
@@ -72,6 +73,7 @@ class RowSamples:
 class TensorSamples:
     calls: list[dict[str, Array]]
     classifiers: Mapping[str, str]
+    rows: int
 
     def __len__(self) -> int:
         return len(self.calls)
@@ -94,9 +96,10 @@ def read_samples(
     require_tensors(loaded.model.outputs, "output")
     classifiers = _classifiers(loaded)
     if inputs.kind is Kind.TENSORS:
-        calls = _calls(loaded.model, Path(inputs.paths[0]), most)
+        batching = _batching(loaded.model)
+        calls = _calls(loaded.model, batching, Path(inputs.paths[0]), most)
         distinct = {_digest(call): call for call in calls}
-        return TensorSamples(list(distinct.values()), classifiers)
+        return TensorSamples(list(distinct.values()), classifiers, batching.fixed or 1)
 
     batches: Iterable[list[Example]]
     if inputs.kind is Kind.IMAGES:
@@ -146,14 +149,18 @@ def _classifiers(loaded: TaskModel) -> dict[str, str]:
     return dict.fromkeys(["logits"] if "logits" in names else names, str(scores))
 
 
-def _calls(model: Model, path: Path, most: int) -> Iterator[dict[str, Array]]:
-    """Each has one row, or as many as the model's batch is fixed at."""
-    interface, specs = interface_of(model), {spec.name: spec for spec in model.inputs}
-    if not isinstance(batching := interface.batching, Batching):
+def _batching(model: Model) -> Batching:
+    if not isinstance(batching := interface_of(model).batching, Batching):
         raise InputError(
             f"the tensors cannot be divided into samples, since {batching}. If the rows are "
             "independent, say so with `batch_axes=`"
         )
+    return batching
+
+
+def _calls(model: Model, batching: Batching, path: Path, most: int) -> Iterator[dict[str, Array]]:
+    """Each has one row, or as many as the model's batch is fixed at."""
+    interface, specs = interface_of(model), {spec.name: spec for spec in model.inputs}
     with npy_files.open_arrays(path) as stored, TemporaryDirectory() as scratch:
         arrays = npy_files.by_input(stored, model.inputs)
         shapes = shapes_in_order(interface, {name: x.shape for name, x in arrays.items()})

@@ -46,7 +46,7 @@ def quantize(
             "there is nothing to gain: outside its branches and loops, the model has no Conv, "
             "Gemm or MatMul with constant float32 weights"
         )
-    parts, judge = split(len(samples)), Judge(samples.classifiers, max_loss)
+    parts, judge = split(len(samples)), Judge(samples.classifiers, max_loss, samples.rows)
     logger.info(f"Calibrating on {len(parts.calibration)} of {len(samples):,} samples.")
     feeds = list(map(samples.feeds, parts.calibration))
     # On only some, or no channel would ever be seen to pass its peak, as it will on other inputs.

@@ -41,6 +41,7 @@ class Quality:
 class Judge:
     classifiers: Mapping[str, str]
     max_loss: float | None
+    rows: int = 1  # Of a sample, which has more if the model's batch is fixed.
 
     def __call__(self, found: Results, expected: Results) -> list[Quality]:
         return [
@@ -59,8 +60,9 @@ class Judge:
         divergence, likely, shift = None, 0.0, 0.0
         if not is_float:
             measure, losses = "equality", [np.sum(a != b) / max(b.size, 1) for a, b in kept]
-        elif all(x.size == 1 for x in expected):
-            measure, losses = "correlation", _score_losses(kept, float(np.var(expected)))
+        elif all(self._is_scores(name, x) for x in expected):
+            variance = float(np.concatenate(expected, None).var())
+            measure, losses = "correlation", _score_losses(kept, variance)
         elif name in self.classifiers:
             measure, losses = "agreement", [np.mean(a.argmax(-1) != b.argmax(-1)) for a, b in kept]
             if kept:
@@ -77,6 +79,11 @@ class Judge:
         worst, harm = float(every.max()), shift or loss
         return Quality(name, measure, loss, bound, error, worst, divergence, forecast, harm)
 
+    def _is_scores(self, name: str, x: Array) -> bool:
+        """One number for each row. A lone class counts too, since it is always the top one."""
+        is_lone_class = name in self.classifiers and x.shape[-1:] == (1,)
+        return is_lone_class or x.size == 1 or (x.size == self.rows and self.rows in x.shape)
+
 
 def _is_finite(x: Array) -> bool:
     return x.dtype.kind != "f" or bool(np.isfinite(x).all())
@@ -89,7 +96,8 @@ def _cosine(a: Array, b: Array) -> float:
 
 def _score_losses(pairs: Sequence[tuple[Array, Array]], variance: float) -> list[float]:
     """Their mean is one less the correlation, unless scores are also shifted or stretched."""
-    return [min((a - b).item() ** 2 / max(2 * variance, _TINY), 1) for a, b in pairs]
+    errors = (float(np.square(a - b).sum()) / max(b.size, 1) for a, b in pairs)
+    return [min(error / max(2 * variance, _TINY), 1) for error in errors]
 
 
 def _kl_divergence(found: Array, expected: Array, scores: str) -> float:

@@ -23,6 +23,10 @@ class Samples(Protocol):
     def classifiers(self) -> Mapping[str, str]:
         """The outputs that rank classes, each with its scores: softmax, sigmoid or raw."""
 
+    @property
+    def rows(self) -> int:
+        """How many rows the results of one sample have."""
+
     def __len__(self) -> int: ...
 
     def feeds(self, number: int) -> Mapping[str, Array]:
