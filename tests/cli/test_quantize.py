@@ -199,6 +199,17 @@ def test_refusals(plait, choices, line, message):
 
 
 @pytest.mark.long
+def test_other_models_in_the_folder_come_to_no_harm(plait):
+    save_dense()
+    configure("config", model_type="mine")
+    for folder, name in ("weights", "model.safetensors"), ("exported", "theirs.onnx"):
+        configure(f"{folder}/config", model_type="theirs")
+        Path(folder, name).write_text("theirs")
+        assert repr(name) in plait(f"quantize m.onnx x.npy -o {folder} --overwrite", status=1).err
+        assert "theirs" in Path(folder, "config.json").read_text()
+        assert not Path(folder, "model.onnx").exists()
+
+
 def test_an_exported_program(plait):
     nn, x = torch.nn, normal(40, 3, 8, 8)
     layers = (

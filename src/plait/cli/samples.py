@@ -186,4 +186,6 @@ def _drawn(items: Iterable[T], most: int) -> list[T]:
 
 
 def _digest(feeds: Mapping[str, Array]) -> Hashable:
-    return tuple((x.shape, xxhash.xxh3_128_digest(x.tobytes())) for x in feeds.values())
+    # The bytes of an array of strings are only their addresses.
+    contents = (x.astype(str) if x.dtype.hasobject else x for x in feeds.values())
+    return tuple((x.shape, xxhash.xxh3_128_digest(x.tobytes())) for x in contents)

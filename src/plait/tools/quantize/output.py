@@ -78,7 +78,20 @@ class Output:
                 raise InputError(f"{str(target)!r} is a folder: write elsewhere")
             if not self._overwrite:
                 raise InputError(f"{str(target)!r} exists: pass `overwrite=` to replace it")
+        self._check_neighbours(replaces=any(map(os.path.lexists, copies)))
         return copies
+
+    def _check_neighbours(self, replaces: bool) -> None:
+        """No other model in the folder may lose its side files, or be hidden by this one."""
+        folder = self.path.parent
+        for other in sorted([*folder.glob("*.safetensors"), *folder.glob("*.onnx")]):
+            if other.suffix != ".onnx" and not self.path.exists():
+                harm = f"the folder would then load this model in place of {other.name!r}"
+            elif replaces and other != self.path:
+                harm = f"{other.name!r} would lose the files beside it"
+            else:
+                continue
+            raise InputError(f"write elsewhere than in {str(folder)!r}, since {harm}")
 
     def _staging(self) -> TemporaryDirectory[str]:
         """On the same file system, and without making a folder that may stay empty."""
