@@ -5,6 +5,7 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 import plait
+from plait.backends.cpu.target import TARGETS
 from plait.tools.bench.agreement import relative_error
 from tests.backends.cpu.guards import check, grid
 from tests.backends.cpu.inspection import schedule
@@ -91,10 +92,13 @@ def test_error_bound(side):
 
 
 @pytest.mark.parametrize(
-    ("channels", "extent", "side"), [(64, 56, 4), (256, 14, 2), (512, 7, None), (3, 224, None)]
+    ("name", "sides"), [("avx512", [4, 2, None, None]), ("avx2", [4, 4, 2, None])]
 )
-def test_the_patch_follows_the_image(channels, extent, side):
-    assert chosen((1, channels, extent, extent), noise(64, channels, 3, 3)) == side
+def test_the_patch_follows_the_image(name, sides, monkeypatch):
+    """Narrower vectors take longer to multiply, which hides the fetching of larger filters."""
+    monkeypatch.setattr("plait.backends.cpu.chosen_target", lambda: TARGETS[name])
+    layers = (64, 56), (256, 14), (512, 7), (3, 224)
+    assert [chosen((1, c, n, n), noise(64, c, 3, 3)) for c, n in layers] == sides
 
 
 def test_whole_numbers_are_summed_exactly():
