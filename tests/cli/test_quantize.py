@@ -114,7 +114,7 @@ def test_scores_of_a_fixed_batch(plait):
     text = "y = MatMul(Relu(MatMul(x, A)), B)"
     onnx.save(model(text, x="float32[3, 64]", A=FIRST, B=SECOND[:, :1]), "m.onnx")
     np.save("x.npy", ROWS)
-    assert quantize(plait)["quality"][0]["measure"] == "correlation"
+    assert quantize(plait, "--max-loss 0.05")["quality"][0]["measure"] == "correlation"
 
 
 def test_a_bound_that_cannot_be_met(plait):
