@@ -56,7 +56,7 @@ def test_an_input_may_be_named_self():
         (lambda m: m.run(FEEDS, outputs=0), "outputs must be"),
         (lambda m: m(A, B, B), "found 3 inputs"),
         (lambda m: m(A, a=A), "both by position and by name"),
-        (lambda m: m.warmup({"a": A, "b": B[:1]}), "n is 2"),
+        (lambda m: m.warmup({"a": A, "b": np.tile(B, (2, 1))}), "n is 2"),
     ],
 )
 def test_a_call_that_does_not_fit(call, message):

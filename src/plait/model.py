@@ -5,13 +5,19 @@ from __future__ import annotations
 import copyreg
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 
 import numpy as np
 
 from plait.ir import Array
+from plait.ir.variant import Variant
+from plait.loading.compile_cache import mapped
 from plait.loading.model_source import ModelSource
+from plait.loading.variants import Chosen, Variants
 from plait.runtime.inputs import TensorSpec
+from plait.runtime.interface import Interface
 from plait.runtime.program import Program
 from plait.runtime.reports import Explanation, Profile
 from plait.runtime.state import State
@@ -61,8 +67,8 @@ def load(
         pin: The backend for a node's name, or for an op type.
         executor: `"linear"`, `"dataflow"` or `"parallel"`. By default Plait chooses.
         precision: `"f32"` keeps the model's own types. `"bf16"` and `"f16"` let products and
-            convolutions round their operands to that type. `"int8"` and `"int4"` are for
-            `plait.tasks.Generator`.
+            convolutions round their operands to that type. `"int8"` runs GEMMs in 8 bits, and
+            `"int4"` is for `plait.tasks.Generator`.
         threads: CPU threads. By default, what the affinity mask and the cgroup quota allow.
         batch_size: The rows in each shard of a large batch. By default Plait chooses.
         batch_axes: The batch axis of each input and output, or None for one that has none. It is
@@ -95,13 +101,13 @@ class Model:
     The calls of a stateful model take turns, and only those that succeed move its state.
     """
 
-    def __init__(
-        self, program: Program, origin: ModelSource | None = None, workers: Workers | None = None
-    ) -> None:
-        self._program: Program | None = program
-        self._origin, self._workers = origin, workers
-        self._options = origin.options if origin else Options()
+    def __init__(self, program: Program, origin: ModelSource | None = None) -> None:
+        obtain = origin and partial(_open_variant, origin, program.interface)
+        self._variants: Variants | None = Variants(program, obtain)
+        self._origin, self._options = origin, origin.options if origin else Options()
+        self._workers = _workers_of(program) if self._options.workers else None
         self._inputs, self._outputs = program.interface.inputs, program.interface.outputs
+        self._defaults = program.interface.defaults
         self._input_names = [spec.name for spec in self._inputs]
         self._output_names = [spec.name for spec in self._outputs]
         first = program.interface.first_state
@@ -110,6 +116,11 @@ class Model:
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
         return self._inputs
+
+    @property
+    def inputs_with_defaults(self) -> tuple[TensorSpec, ...]:
+        """Further inputs, which a call may give by name in place of the file's own values."""
+        return self._defaults
 
     @property
     def outputs(self) -> tuple[TensorSpec, ...]:
@@ -143,12 +154,10 @@ class Model:
         if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
             raise InputError(f"timeout must be a number of seconds, found {timeout!r}")
         context = UNLIMITED if timeout is None else CallContext(timeout)
-        wanted = None if outputs is None else names_in(outputs, "outputs")
-        for name in wanted or ():
-            if name not in self._output_names:
-                raise InputError(f"there is no output {name!r}; the model has {self._output_names}")
-        results = dict(zip(self._output_names, self._run(feeds, context), strict=True))
-        return results if wanted is None else {name: results[name] for name in wanted}
+        if outputs is None:
+            return dict(zip(self._output_names, self._run(feeds, context), strict=True))
+        wanted = names_in(outputs, "outputs")
+        return dict(zip(wanted, self._run(feeds, context, wanted), strict=False))
 
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
         """Run on inputs given by position or by name. Gives one array, or a tuple of several."""
@@ -160,9 +169,10 @@ class Model:
         results = self._run(feeds | named)
         return results[0] if len(results) == 1 else tuple(results)
 
-    def warmup(self, feeds: Mapping[str, Any]) -> None:
-        """Return once the fastest plan for these shapes is ready."""
-        self._open().warm_up(feeds, self._held())
+    def warmup(self, feeds: Mapping[str, Any], *, outputs: Iterable[str] | None = None) -> None:
+        """Return once the fastest plan for these shapes, and for these outputs, is ready."""
+        wanted = () if outputs is None else names_in(outputs, "outputs")
+        self._programs().attempt(lambda x: x.program.warm_up(feeds, self._held()), wanted)
 
     def explain(self, feeds: Mapping[str, Any]) -> Explanation:
         """What runs where for these inputs, and why. It runs the model."""
@@ -210,10 +220,12 @@ class Model:
 
     def close(self) -> None:
         """Release the code, weights, arenas and workers. Calls already under way still finish."""
-        workers, self._program, self._origin = self._workers, None, None
+        workers, variants, self._variants, self._origin = self._workers, self._variants, None, None
         if workers:
             workers.close()
             self._workers = None  # Only now, so that a close that was interrupted can be repeated.
+            for program in variants.programs() if variants else ():
+                _workers_of(program).close()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """It pickles as its source and its options, and is loaded again: usually from the cache.
@@ -236,52 +248,74 @@ class Model:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _run(self, feeds: Mapping[str, Any], context: CallContext = UNLIMITED) -> list[Any]:
-        if self._state:
-            return self._state.advance(self._open(), feeds, context)
-        return self._open().run(feeds, context)
+    def _run(
+        self,
+        feeds: Mapping[str, Any],
+        context: CallContext = UNLIMITED,
+        outputs: tuple[str, ...] = (),
+    ) -> list[Any]:
+        if not self._state:
+            return self._programs().run(feeds, context, outputs)
+        positions = self._open().interface.positions(outputs)
+        results = self._state.advance(self._open(), feeds, context)
+        return [results[position] for position in positions] if outputs else results
 
     def _held(self) -> Sequence[Array]:
         return self._state.values if self._state else ()
 
     def _report(self, kind: type[Report], feeds: Mapping[str, Any]) -> Report:
-        workers, program = self._workers, self._open()
-        if not workers:
+        program = self._fitting(feeds).program
+        if not self.workers:
             return kind(program.trace(feeds, self._held()))
-        inputs = program.interface.read(feeds, self._held())
+        inputs, workers = program.interface.read(feeds, self._held()), _workers_of(program)
         report: Report = workers.call(("report", kind), inputs, UNLIMITED)[0]
         return report
 
     def _tensors(
         self, names: Sequence[str] | None, feeds: Mapping[str, Any]
     ) -> Iterable[tuple[str, Any]]:
-        origin, workers, program = self._origin, self._workers, self._open()
-        if workers:
-            inputs = program.interface.read(feeds, self._held())
+        origin, (variant, program) = self._origin, self._fitting(feeds)
+        if self.workers:
+            inputs, workers = program.interface.read(feeds, self._held()), _workers_of(program)
             return zip(*workers.call(("tensors", names), inputs, UNLIMITED), strict=True)
         assert origin
-        return origin.tensors(names, feeds, self._held())
+        return replace(origin, variant=variant).tensors(names, feeds, self._held())
+
+    def _fitting(self, feeds: Mapping[str, Any]) -> Chosen:
+        return self._programs().fitting(lambda program: program.check(feeds))
 
     def _open(self) -> Program:
-        program = self._program
-        if program is None:
+        return self._programs().declared
+
+    def _programs(self) -> Variants:
+        variants = self._variants
+        if variants is None:
             raise PlaitError("the model is closed")
-        return program
+        return variants
 
 
 def open_model(origin: ModelSource) -> Model:
-    if origin.options.workers:
-        # Imported here, because most programs start no process.
-        from plait.runtime.workers.pool import Workers
-
-        workers = Workers("plait.loading.replica:Replica", origin, origin.options)
-        program = workers.start()
-    else:
-        workers, program = None, origin.obtain().program
+    program = _in_workers(origin) if origin.options.workers else origin.obtain().program
     if origin.options.batch_size and isinstance(reason := program.interface.batching, str):
         remedy = "" if program.interface.first_state else " without batch_axes"
         warn(f"batch_size has no effect{remedy}, since {reason}")
-    return Model(program, origin, workers)
+    return Model(program, origin)
+
+
+def _open_variant(origin: ModelSource, declared: Interface, variant: Variant) -> Program:
+    origin = origin.varied(variant, declared)
+    return _in_workers(origin) if origin.options.workers else mapped(origin.obtain)
+
+
+def _in_workers(origin: ModelSource) -> Program:
+    # Imported here, because most programs start no process.
+    from plait.runtime.workers.pool import Workers
+
+    return Workers("plait.loading.replica:Replica", origin, origin.options).start()
+
+
+def _workers_of(program: Program) -> Workers:
+    return cast("Workers", program.routine)
 
 
 def context_of(model: Model) -> int | None:

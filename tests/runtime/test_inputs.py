@@ -87,7 +87,6 @@ def test_conversions_that_lose_nothing(declared, given, backend):
         ("float32[n]", torch.ones(2, dtype=torch.bfloat16), "cannot be read as an array"),
         ("float32[n, 3]", [1, 2, 3], r"\[n, 3\], found \[3\].* of rank 2"),
         ("float32[n, 3]", [[1, 2]], "axis 1 must be 3"),
-        ("float32[n, n]", [[1, 2]], "n is 1"),
     ],
 )
 def test_an_input_that_does_not_fit(declared, given, message):
@@ -102,12 +101,13 @@ def test_a_mask_may_be_given_as_zeros_and_ones():
         loaded([0, 2])
 
 
-def test_a_batch_that_disagrees_is_not_broadcast(backend):
+def test_a_batch_that_disagrees_is_broadcast_if_it_can_be(backend):
     loaded = plait.load(
         model("y = a + b", a="float32[batch]", b="float32[batch]"), backends=[backend]
     )
     with pytest.raises(plait.InputError, match=r"input 'b'.*batch is 2 in input 'a'"):
-        loaded([1, 2], [1])
+        loaded([1, 2], [1, 2, 3])
+    assert loaded([1, 2], [10]).tolist() == [11, 12]
 
 
 @pytest.mark.parametrize("size", ["-1", "?"])

@@ -16,6 +16,7 @@ from plait.compiler.autotuning.trial import Choices
 from plait.compiler.check_order import schedule_checks
 from plait.compiler.exported_decoders import as_step
 from plait.compiler.fallback import ClusterCompiler
+from plait.compiler.output_work import seconds_by_outputs
 from plait.compiler.partition import partition, without_slivers
 from plait.compiler.pins import NO_PINS, Pins
 from plait.compiler.placement import Placements, Policy
@@ -65,7 +66,10 @@ def compile_module(module: Module, options: Options, *, optimise: bool = True) -
         compiler.warn(surprise)
     # Those that the inputs alone decide are reported in terms of the inputs.
     first = schedule_checks(graph)[None]
-    interface = Interface(replace(module, graph=graph), first, batching)
+    # A state or a cache that is updated must move on, whichever outputs are wanted.
+    is_divisible = len(graph.outputs) > 1 and not module.state and not module.aliases
+    work = seconds_by_outputs(graph) if is_divisible else {}
+    interface = Interface(replace(module, graph=graph), first, batching, work)
 
     done = set(first)
     rest = replace(graph, checks=tuple(c for c in graph.checks if c not in done))

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from plait.frontends.common.detection import is_exported, is_pt2, is_tflite
 from plait.frontends.formats import Wanted, format_of
+from plait.ir.variant import DECLARED, Variant
 from plait.support.errors import InputError, reporting_memory
 
 __all__ = ["import_model", "is_address", "is_exported", "is_pt2", "is_tflite", "rereadable"]
@@ -31,11 +32,13 @@ def import_model(
     signature: str | None = None,
     precision: str = "f32",
     is_step: bool = False,
+    variant: Variant = DECLARED,
 ) -> Module:
     """`outputs` names tensors of the outermost graph, to give in place of the model's own."""
     content = rereadable(source) if isinstance(source, str | os.PathLike) else source
     found = format_of(content)
-    module = found.importer(content, Wanted(outputs, pins, signature, precision, is_step))
+    wanted = Wanted(outputs or variant.outputs, pins, signature, precision, is_step, variant)
+    module = found.importer(content, wanted)
     # Only now is it known to be such a model, and not a damaged or missing file.
     if signature is not None and not found.has_signatures:
         raise InputError(

@@ -15,6 +15,7 @@ from plait.frontends.common.external_data import onnx_locations
 from plait.frontends.torch.frozen import Frozen, imported
 from plait.frontends.weights.safetensors import CONFIG, is_safetensors, shard_names
 from plait.ir import Module
+from plait.ir.variant import DECLARED, Variant
 
 
 class Wanted(NamedTuple):
@@ -23,6 +24,7 @@ class Wanted(NamedTuple):
     signature: str | None
     precision: str
     is_step: bool  # An ONNX decoder, as one step of generating.
+    variant: Variant = DECLARED
 
 
 Importer = Callable[[Any, Wanted], Module]
@@ -86,4 +88,4 @@ def _onnx(source: Any, wanted: Wanted) -> Module:
 
     if wanted.is_step:
         return decoders.import_decoder(source, wanted.pins)
-    return import_model(source, wanted.outputs, wanted.pins)
+    return import_model(source, wanted.outputs, wanted.pins, wanted.variant)

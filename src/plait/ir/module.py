@@ -38,3 +38,6 @@ class Module:
     # chain of updates that leads to the output may read it.
     aliases: Mapping[int, int] = field(default_factory=dict)
     context: int | None = None  # If an exported decoder holds for only so many positions.
+    # The inputs that a call may replace, which the graph holds as constants.
+    defaults: Mapping[str, Declared] = field(default_factory=dict)
+    has_loose_names: bool = False  # Whether axes that share a name may yet differ in size.

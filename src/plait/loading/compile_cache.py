@@ -12,6 +12,7 @@ from plait.backends.packed_weights import saved_by
 from plait.backends.registry import is_built_in, start
 from plait.ir import Module, dims
 from plait.ir.printer import dumping
+from plait.ir.variant import DECLARED, Variant
 from plait.loading import program_file
 from plait.loading.serialisation import Supplied, Unstorable
 from plait.runtime.program import Program
@@ -33,10 +34,22 @@ class Obtained(NamedTuple):
     size: int = 0  # In the cache, with its weights.
 
 
+def mapped(obtain_once: Callable[[], Obtained]) -> Program:
+    """With its weights mapped from the cache, and so shared with other programs and processes."""
+    obtained = obtain_once()
+    if obtained.is_new and obtained.path:
+        obtained = obtain_once()
+    return obtained.program
+
+
 def obtain(
-    digest: str, read: Callable[[], Module], folder: Path | None, options: Options
+    digest: str,
+    read: Callable[[], Module],
+    folder: Path | None,
+    options: Options,
+    variant: Variant = DECLARED,
 ) -> Obtained:
-    """`digest` identifies the model that `read` imports, and `folder` holds its external data."""
+    """`read` imports a `variant` of the model of this `digest`. `folder` has its external data."""
     names = sorted({*options.backends, *options.pin.values()})
     others = [name for name in names if not is_built_in(name)]
     trouble = f"the code of the backend {others[0]!r} may change unnoticed" if others else ""
@@ -48,7 +61,7 @@ def obtain(
     supplied: Supplied = {Options: options, Path: folder}
     if cache:
         versions = [start(name, options).version for name in names]
-        key = key_of(digest, options.compiled_in, versions, code_digest())
+        key = key_of(digest, variant, options.compiled_in, versions, code_digest())
         if not dumping() and (stored := program_file.fetch(cache, key, supplied)):
             (program, warnings, mark), size = stored
             dims.skip_fresh(mark)

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from plait.frontends import import_model, is_address, is_exported, rereadable
 from plait.frontends.torch.frozen import Frozen
 from plait.ir import Array, Module
+from plait.ir.variant import DECLARED, Variant
 from plait.loading.compile_cache import Obtained, obtain
 from plait.loading.digest import Identity, identify
 from plait.loading.repository import model_in
@@ -23,6 +24,7 @@ from plait.support.permissions import is_public
 
 if TYPE_CHECKING:
     from plait.frontends import Source
+    from plait.runtime.interface import Interface
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class ModelSource:
     identity: Identity
     options: Options
     address: str | None = None  # On the hub.
+    variant: Variant = DECLARED
 
     @staticmethod
     def of(source: Source, options: Options) -> ModelSource:
@@ -58,7 +61,8 @@ class ModelSource:
         given = vars(self.options) | {"cache_dir": str(self.options.cache_dir or "") or False}
         chosen = {k: given[k] for k in given if k not in self.options.automatic | {"automatic"}}
         source = str(source) if isinstance(source, Path) else source
-        return vars(self) | {"source": source, "identity": tuple(self.identity), "options": chosen}
+        plain = {"source": source, "identity": tuple(self.identity), "options": chosen}
+        return plain | {"address": self.address}
 
     def elsewhere(self) -> ModelSource:
         """For another process, which may have other cores and another disk."""
@@ -66,10 +70,21 @@ class ModelSource:
         source = self.source if is_here else _fetched(str(self.address))
         return replace(self, source=source, options=self.options.afresh())
 
+    def varied(self, variant: Variant, declared: Interface) -> ModelSource:
+        """A promise of `batch_axes` speaks of the declared inputs alone."""
+        axes = None if variant.fed or variant.renamed else self.options.batch_axes
+        if isinstance(axes, Mapping):
+            left_out = {spec.name for spec in declared.outputs} - set(variant.outputs)
+            left_out -= {spec.name for spec in declared.inputs}
+            axes = {name: axis for name, axis in axes.items() if name not in left_out}
+        return replace(self, variant=variant, options=replace(self.options, batch_axes=axes))
+
     def obtain(self) -> Obtained:
         folder = self.source.parent if isinstance(self.source, Path) else None
         with reporting_memory(), rare_collection():
-            return obtain(self.identity.digest, self.read, folder, self.with_audience())
+            return obtain(
+                self.identity.digest, self.read, folder, self.with_audience(), self.variant
+            )
 
     def with_audience(self) -> Options:
         """Its options, with who may read it now. A model in memory is its process's alone."""
@@ -87,6 +102,7 @@ class ModelSource:
             options.signature,
             options.precision,
             bool(options.context),
+            self.variant,
         )
         # Asked afterwards, so that a file that changes meanwhile is not cached as the old one.
         self.check_unchanged()

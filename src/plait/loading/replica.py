@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from plait.loading.compile_cache import mapped
 from plait.loading.model_source import ModelSource
 from plait.runtime.reports import Explanation, Profile
 from plait.runtime.vm.trace import Span
@@ -21,10 +22,7 @@ class Replica:
         self, _: Sequence[Any], context: CallContext, origin: ModelSource, options: Options
     ) -> tuple[Any, Sequence[Any]]:
         origin = replace(origin, options=options)
-        obtained = origin.obtain()
-        if obtained.is_new and obtained.path:
-            obtained = origin.obtain()  # With weights that are mapped, and so shared.
-        self._origin, self._program = origin, obtained.program
+        self._origin, self._program = origin, mapped(origin.obtain)
         self._names = [spec.name for spec in self._program.interface.inputs]
         return (self._program.interface, self._program.sharding.workload), ()
 

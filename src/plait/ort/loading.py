@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import warnings
+from copy import deepcopy
 from functools import partial
 from pathlib import Path
 
@@ -11,8 +12,11 @@ import onnx
 
 from plait.frontends.onnx.importer import import_proto, open_model
 from plait.frontends.weights.safetensors import is_safetensors
-from plait.loading.compile_cache import obtain
+from plait.ir import Module
+from plait.ir.variant import Variant
+from plait.loading.compile_cache import mapped, obtain
 from plait.loading.model_source import ModelSource
+from plait.loading.variants import Variants
 from plait.ort.options import Edits, SessionOptions
 from plait.ort.values import outline
 from plait.runtime.program import Program
@@ -27,7 +31,7 @@ _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 
 def load(
     source: str | os.PathLike[str] | bytes, options: SessionOptions
-) -> tuple[onnx.ModelProto, Program]:
+) -> tuple[onnx.ModelProto, Variants]:
     # Not a ModelProto, which the edits would change under its owner.
     if not isinstance(source, str | os.PathLike | bytes):
         raise InputError(f"expected a model's path or its bytes, found {type(source).__name__}")
@@ -35,7 +39,7 @@ def load(
         if getattr(options, setting):
             warnings.warn(f"Plait ignores {setting}, and writes no file", stacklevel=3)
 
-    asked, edits = options.intra_op_num_threads, options._edits
+    asked, edits = options.intra_op_num_threads, deepcopy(options._edits)
     origin = ModelSource.of(
         source, Options.of(threads=min(asked, MAX_THREADS) if asked > 0 else None)
     )
@@ -44,19 +48,31 @@ def load(
             f"a session takes an ONNX model, and {str(origin.source)!r} is safetensors: "
             "use plait.load"
         )
-    model, folder = open_model(origin.source)
-    origin.check_unchanged()
+    model, folder = _edited(origin, edits)
     # Weights from elsewhere would have to be hashed too.
     elsewhere = options._entries.get(_DATA_FOLDER)
     digest = "" if edits.weights or elsewhere else origin.identity.digest
     folder = Path(elsewhere) if elsewhere else folder
-    _fix_sizes(model.graph, edits)
-    _replace_weights(model.graph, edits)
     if digest and (edits.sizes_by_name or edits.sizes_by_denotation):
         # By the edits' outcome, since the cache's key does not cover this module's code.
         digest = key_of(digest, [*map(str, model.graph.input)], [*map(str, model.graph.output)])
-    read = partial(import_proto, model, folder)
-    return model, obtain(digest, read, folder, origin.with_audience()).program
+
+    def obtain_variant(variant: Variant) -> Program:
+        def read() -> Module:
+            return import_proto(_edited(origin, edits)[0], folder, variant.outputs, {}, variant)
+
+        return mapped(partial(obtain, digest, read, folder, origin.with_audience(), variant))
+
+    declared = obtain(digest, partial(import_proto, model, folder), folder, origin.with_audience())
+    return model, Variants(declared.program, obtain_variant)
+
+
+def _edited(origin: ModelSource, edits: Edits) -> tuple[onnx.ModelProto, Path | None]:
+    model, folder = open_model(origin.source)
+    origin.check_unchanged()
+    _fix_sizes(model.graph, edits)
+    _replace_weights(model.graph, edits)
+    return model, folder
 
 
 def _fix_sizes(graph: onnx.GraphProto, edits: Edits) -> None:

@@ -43,19 +43,18 @@ class InferenceSession:
         # Libraries read these two, private though they are. The others are mangled, so that
         # subclasses, which were written for another base, cannot clash with them.
         self._sess_options = sess_options or SessionOptions()
-        model, program = load(path_or_bytes, self._sess_options)
+        model, self.__variants = load(path_or_bytes, self._sess_options)
         self._model_path = None if isinstance(path_or_bytes, bytes) else os.fspath(path_or_bytes)
 
         inputs = {info.name: info.type for info in model.graph.input}
-        self.__inputs = [node_arg(inputs[spec.name], spec) for spec in program.interface.inputs]
-        specs = program.interface.outputs
-        self.__positions = {spec.name: index for index, spec in enumerate(specs)}
+        interface = self.__variants.declared.interface
+        self.__inputs = [node_arg(inputs[spec.name], spec) for spec in interface.inputs]
+        self.__defaults = [node_arg(inputs[spec.name], spec) for spec in interface.defaults]
+        specs = {spec.name: spec for spec in interface.outputs}
         # A file may list an output twice, and the program gives it once.
-        self.__every = [self.__positions[info.name] for info in model.graph.output]
-        listed = zip(model.graph.output, self.__every, strict=True)
-        self.__outputs = [node_arg(info.type, specs[index]) for info, index in listed]
+        self.__every = tuple(info.name for info in model.graph.output)
+        self.__outputs = [node_arg(info.type, specs[info.name]) for info in model.graph.output]
         self.__metadata = metadata_of(model)
-        self.__program = program
 
     def run(
         self,
@@ -64,19 +63,13 @@ class InferenceSession:
         run_options: RunOptions | None = None,
     ) -> list[Any]:
         """The outputs that are named, or with `None` or `[]` all of them."""
-        try:
-            wanted = [self.__positions[name] for name in output_names or ()]
-        except KeyError as error:
-            names = list(self.__positions)
-            raise InputError(f"there is no output {error}; the model has {names}") from None
         context = UNLIMITED if run_options is None else _context(run_options)
         if isinstance(input_feed, Mapping):
             input_feed = {name: content_of(value) for name, value in input_feed.items()}
         try:
-            results = self.__program.run(input_feed, context)
+            return self.__variants.run(input_feed, context, tuple(output_names or self.__every))
         except InputError as error:
             raise FeedError(*error.args) from None
-        return [results[index] for index in wanted or self.__every]
 
     def run_with_ort_values(
         self,
@@ -124,8 +117,7 @@ class InferenceSession:
         return list(self.__outputs)
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        """None: weights are compiled in. `SessionOptions.add_initializer` replaces one."""
-        return []
+        return list(self.__defaults)
 
     def get_modelmeta(self) -> ModelMetadata:
         return self.__metadata

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import repeat
 from typing import Any, TypeAlias, TypeVar
@@ -10,18 +10,37 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 from plait.ir import BOX, Array, Batching, Check, Module
+from plait.ir.variant import Variant
 from plait.runtime.inputs import TensorSpec, as_boxed_input, as_input, bind_sizes, spec_of
+from plait.runtime.size_names import parted_names, with_names
 from plait.runtime.sizes import Symbols
 from plait.support.errors import InputError
 
 T = TypeVar("T")
 # Of each input. What is not an array has none.
 Shapes: TypeAlias = tuple[tuple[int, ...] | None, ...]
+# Leaving out outputs is worth a program of its own if it saves both this share and this time.
+_LEAST_SHARE, _LEAST_SECONDS = 0.2, 100e-6
+
+
+class NeedsVariant(InputError):
+    """The call does not fit this program, but may fit the one with such a `change`."""
+
+    change: Variant
 
 
 class Interface:
-    def __init__(self, module: Module, checks: Sequence[Check], batching: Batching | str) -> None:
-        """`checks` are those that the inputs' shapes decide. A text says why nothing is batched."""
+    def __init__(
+        self,
+        module: Module,
+        checks: Sequence[Check],
+        batching: Batching | str,
+        work: Mapping[int, float],
+    ) -> None:
+        """`checks` are those that the inputs' shapes decide. A text says why nothing is batched.
+
+        `work` has the seconds that are spent for each set of outputs, which is a mask of bits.
+        """
         graph = module.graph
         self.inputs, self.outputs = input_specs(module), output_specs(module)
         self.first_state = tuple(np.array(value, order="C") for value in module.state)
@@ -35,7 +54,21 @@ class Interface:
             (spec, as_boxed_input if value.type == BOX else as_input)
             for spec, value in zip(self.inputs, graph.inputs, strict=False)
         ]
-        self._checks = checks
+        self._checks, self._work, self._has_loose_names = checks, work, module.has_loose_names
+        self.defaults = tuple(spec_of(name, BOX, each) for name, each in module.defaults.items())
+
+    def positions(self, outputs: Sequence[str]) -> list[int]:
+        names = [spec.name for spec in self.outputs]
+        for name in outputs:
+            if name not in names:
+                raise InputError(f"there is no output {name!r}; the model has {names}")
+        return list(map(names.index, outputs))
+
+    def saves_work(self, outputs: Iterable[int]) -> bool:
+        """Whether the outputs at these positions take much less time than all of them."""
+        wanted = sum(1 << position for position in set(outputs))
+        saved = sum(seconds for readers, seconds in self._work.items() if not readers & wanted)
+        return saved > max(_LEAST_SHARE * sum(self._work.values()), _LEAST_SECONDS)
 
     def read(self, feeds: Mapping[str, Any], state: Sequence[Array] = ()) -> list[Any]:
         """The inputs in their order and of their types, but with any strides, and then the state.
@@ -69,16 +102,27 @@ class Interface:
 
     def check(self, shapes: Shapes) -> None:
         """Refuse shapes that do not fit, in the terms of the whole call."""
+        try:
+            self._check(self._taken, shapes, self._checks)
+        except InputError as error:
+            shaped = [(self._taken[i], shapes[i] or ()) for i in self._shaped]
+            if not self._has_loose_names or not (renamed := parted_names(shaped)):
+                raise
+            # No variant mends a rank or a fixed size.
+            self._check([with_names(spec, renamed) for spec in self._taken], shapes, ())
+            raise _needing(Variant(renamed=renamed), str(error)) from None
+
+    def _check(self, specs: Sequence[TensorSpec], shapes: Shapes, checks: Sequence[Check]) -> None:
         batching = self.batching
         if isinstance(batching, Batching) and batching.fixed:
             free = [
                 replace(spec, shape=with_size(spec.shape, axis, "any batch"))
-                for spec, axis in zip(self.inputs, batching.inputs, strict=True)
+                for spec, axis in zip(specs, batching.inputs, strict=True)
             ]
             self._bind(free, shapes, ())
             return
         try:
-            self.symbols(shapes)
+            self._bind(specs, shapes, checks)
         except InputError as error:
             if isinstance(batching, str) and any(map(_is_other_batch, self.inputs, shapes)):
                 raise InputError(f"{error}. It takes no other batch, since {batching}") from None
@@ -97,10 +141,20 @@ class Interface:
         missing = (
             spec.name for spec in self.inputs if spec.name not in feeds and not spec.optional
         )
-        problems = [f"there is no input {name!r}" for name in feeds if name not in names]
+        fed = tuple(spec.name for spec in self.defaults if spec.name in feeds)
+        unknown = (name for name in feeds if name not in names and name not in fed)
+        problems = [f"there is no input {name!r}" for name in unknown]
         problems += [f"input {name!r} is missing" for name in missing]
         if problems:
             raise InputError(f"{', '.join(problems)}; the model takes {names}")
+        if fed:
+            raise _needing(Variant(fed=fed), f"the default of input {fed[0]!r} is compiled in")
+
+
+def _needing(change: Variant, message: str) -> NeedsVariant:
+    need = NeedsVariant(message)
+    need.change = change
+    return need
 
 
 def input_specs(module: Module) -> tuple[TensorSpec, ...]:

@@ -8,11 +8,21 @@ from collections.abc import Mapping
 from plait.ir import BOX, Batching, Sizes
 from plait.model import Model
 from plait.runtime.interface import Interface, Shapes
+from plait.runtime.program import Program
 from plait.support.errors import InputError
 
 
 def interface_of(model: Model) -> Interface:
     return model._open().interface
+
+
+def interface_for(model: Model, shapes: Mapping[str, tuple[int, ...]]) -> Interface:
+    """That of the program which takes inputs of these shapes. Raises `InputError`."""
+
+    def check(program: Program) -> None:
+        program.interface.check(shapes_in_order(program.interface, shapes))
+
+    return model._programs().fitting(check).program.interface
 
 
 def shapes_in_order(interface: Interface, named: Mapping[str, tuple[int, ...]]) -> Shapes:

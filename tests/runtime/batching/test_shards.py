@@ -72,7 +72,7 @@ def test_padding_repeats_the_last_row_and_shards_write_in_place(monkeypatch):
     backend, seen = Fake("spy"), []
     install(monkeypatch, backend)
     loaded = plait.load(model("y = Neg(x)", x="float32[4,2]"), backends=["spy"])
-    (segment,) = loaded._program.routine.steps
+    (segment,) = loaded._open().routine.steps
     bind = segment._executable.bind
     segment._executable.bind = lambda sizes: lambda *call: seen.append(call) or bind(sizes)(*call)
     y = loaded(x := noise(6, 2))

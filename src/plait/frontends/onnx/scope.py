@@ -8,7 +8,7 @@ which imports them when a call has shown what they need.
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass
@@ -59,11 +59,14 @@ class OnnxScope:
         self._types: dict[Hashable, list[DType]] = {}
         self._widened: dict[str, Value] = {}  # The float16 tensors that a Cast to float32 has read.
 
-    def import_graph(self, graph: onnx.GraphProto, outputs: Sequence[str]) -> list[Value]:
+    def import_graph(
+        self, graph: onnx.GraphProto, outputs: Sequence[str], fed: Collection[str] = ()
+    ) -> list[Value]:
+        """The initializers that are `fed` give way to the scope's values."""
         folder = self.catalogue.folder
         weights = files.read_tensors(graph.initializer, folder)
         weights |= {t.values.name: files.read_sparse(t, folder) for t in graph.sparse_initializer}
-        constants = {name: self.b.constant(data) for name, data in weights.items()}
+        constants = {name: self.b.constant(x) for name, x in weights.items() if name not in fed}
         if halves := {n: x for n, x in constants.items() if x.rank == 2 and float16.is_half(x)}:
             for name in halves.keys() - float16.needing_constants(graph):
                 self.values[name] = constants.pop(name)

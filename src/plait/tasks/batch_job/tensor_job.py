@@ -16,7 +16,7 @@ from plait.runtime.inputs import as_input, format_shape
 from plait.support.errors import InputError
 from plait.support.limits import require_memory
 from plait.tasks.batch_job.table import Column, Ragged, Table
-from plait.tasks.memory_footprint import interface_of, output_bytes, shapes_in_order
+from plait.tasks.memory_footprint import interface_for, output_bytes, shapes_in_order
 from plait.tasks.postprocessing.outputs import Postprocessing, Treatment, find_token_axes
 from plait.tasks.postprocessing.top_k import Ranking
 from plait.tasks.reporting import Reporter
@@ -40,10 +40,10 @@ class TensorJob:
         trim: bool,
     ) -> None:
         require_tensors(model.outputs, "output")
-        self._model, self._arrays, self._interface = model, arrays, interface_of(model)
+        shapes = {name: array.shape for name, array in arrays.items()}
+        self._model, self._arrays, self._interface = model, arrays, interface_for(model, shapes)
         self._finish, self._ranking, self._trim = finish, ranking, trim
-        self._shapes = shapes_in_order(self._interface, {n: a.shape for n, a in arrays.items()})
-        self._interface.check(self._shapes)
+        self._shapes = shapes_in_order(self._interface, shapes)
         self._plan: tuple[dict[str, tuple[int, ...]], dict[str, Treatment]] | None = None
         self.rows: int | None = None  # Of the tables so far.
 
