@@ -102,7 +102,7 @@ class Model:
     """
 
     def __init__(self, program: Program, origin: ModelSource | None = None) -> None:
-        obtain = origin and partial(_open_variant, origin, program.interface)
+        obtain = partial(_open_variant, origin, program.interface) if origin else None
         self._variants: Variants | None = Variants(program, obtain)
         self._origin, self._options = origin, origin.options if origin else Options()
         self._workers = _workers_of(program) if self._options.workers else None

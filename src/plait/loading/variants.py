@@ -11,7 +11,7 @@ from plait.runtime.interface import NeedsVariant
 from plait.runtime.lru import Lru
 from plait.runtime.program import Program
 from plait.support.call_context import CallContext
-from plait.support.errors import InputError, ModelError
+from plait.support.errors import InputError, ModelError, UnsupportedError
 
 logger = logging.getLogger("plait.cache")
 
@@ -106,6 +106,7 @@ class Variants:
             needed = tuple(spec.name for spec in interface.outputs if spec.name in outputs)
             try:
                 first = self._chosen(Variant(needed))
-            except ModelError as error:  # Its file is gone, and the results are the same anyway.
+            # It cannot be imported again, and the results are the same anyway.
+            except (ModelError, UnsupportedError) as error:
                 logger.debug("all outputs are computed: %s", error)
         return _Selection(first, first.program.interface.positions(outputs))

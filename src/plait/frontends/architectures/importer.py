@@ -32,7 +32,7 @@ _BUFFERS = ("embeddings.position_ids", "embeddings.token_type_ids")
 
 def import_model(path: Path, wanted: Wanted) -> Module:
     checkpoint, config = Checkpoint(path), read_config_at(path.with_name(CONFIG))
-    outputs, pins, signature, _, _ = wanted
+    outputs, pins, signature = wanted.outputs, wanted.pins, wanted.signature
     if signature not in (None, *(known := [ENCODER, FIRST_TOKEN, DECODER])):
         raise InputError(f"signature is {signature!r}; safetensors have {known}")
     if signature == DECODER:
