@@ -12,6 +12,7 @@ from plait.ops.control import FOREVER, Loop
 from plait.ops.integer import IntegerConv, IntegerMatMul
 from plait.ops.kv_cache import PAGE, PagedAttention
 from plait.ops.precise import Precise
+from plait.ops.trees import TreeEnsemble, typical_depth
 from plait.ops.window import ConvTranspose
 
 # Round figures for one core. They decide only what is tiny and what is large.
@@ -35,6 +36,9 @@ def flops(node: Node) -> Shape:
             return 2, x.shape[-1], *node.output.shape
         case PagedAttention(), (q, _, tables, *_):
             return 4, PAGE, tables.shape[1], *q.shape
+        case TreeEnsemble(), (x, roots, features, *_):
+            trees, splits = dims.known(roots.shape + features.shape)
+            return x.shape[0], trees, typical_depth(trees, splits)
         case ops.Pool(window=window), _:
             return *(sweep.size for sweep in window), *node.output.shape
         case ops.Reduce(), (x, *_):

@@ -20,7 +20,6 @@ from sklearn.pipeline import make_pipeline
 import plait
 
 pytestmark = [
-    pytest.mark.filterwarnings("ignore:these nodes run on the slow"),
     pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning"),
     pytest.mark.usefixtures("each_text_compiled_once"),
 ]
@@ -44,7 +43,7 @@ SEEN = 200  # The rows that are trained on. All are predicted.
 
 
 def check(estimator, source, x, feeds=None):
-    loaded = plait.load(source)
+    loaded = plait.load(source, strict=True)
     first, *rest = loaded.run(feeds or {loaded.inputs[0].name: x}).values()
     if not is_classifier(estimator):
         expected = estimator.predict(x)

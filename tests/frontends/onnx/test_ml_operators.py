@@ -13,7 +13,6 @@ from tests.differential.comparison import compare_seed
 from tests.models import assert_agree, model, noise, run_onnxruntime
 
 pytestmark = [
-    pytest.mark.filterwarnings("ignore:these nodes run on the slow"),
     pytest.mark.usefixtures("each_text_compiled_once"),
 ]
 
@@ -190,7 +189,7 @@ def test_the_batch_is_proved_and_the_program_is_cached(text, monkeypatch):
     expected = run_onnxruntime(source, {"x": x})
     for _ in ("compiled", "from the cache"):
         # Few rows lie so near the solver's tolerance that it takes one more sweep.
-        labels, scores = plait.load(source, strict=text == SVC)(x)
+        labels, scores = plait.load(source, strict=True)(x)
         assert np.mean(labels == expected[0]) > 0.9999
         assert np.mean(abs(scores - expected[1]) < 1e-5) > 0.999
         monkeypatch.setattr(pipeline, "Compiler", None)

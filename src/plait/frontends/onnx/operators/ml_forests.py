@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from plait import ops
 from plait.frontends.onnx.operators.ml_categories import one_table
 from plait.frontends.onnx.operators.ml_features import as_floats, as_rows
+from plait.frontends.onnx.operators.ml_splits import Outcome, Splits, as_intervals, with_searches
 from plait.ir import F32, F64, I32, I64, Array, Value
 from plait.ops import Builder
-from plait.ops.trees import Aggregate, Outcome, TreeEnsemble
+from plait.ops.trees import IDENTITIES, Aggregate, TreeEnsemble
 from plait.support.limits import require_memory
 
 # In the order of the numbers that TreeEnsemble gives them. The next is BRANCH_MEMBER.
@@ -25,69 +27,83 @@ _TESTS = {
     "BRANCH_NEQ": Outcome.LESS | Outcome.GREATER,
 }
 _MEMBER = len(_TESTS)
+# Leaves get a weight for every target, if that makes at most so many times as many.
+_DENSE_WASTE = 4
 
 
 @dataclass(frozen=True)
 class Forest:
-    """The splits are as the op takes them. Each vote is a leaf, a target and a weight."""
+    """Links are as the op takes them. Each vote is a leaf, a target and a weight."""
 
     roots: Array
-    features: Array
-    thresholds: Array
-    tests: Array
-    children: Array
+    splits: Splits
     leaf_count: int
     voters: Array
     targets: Array
     weights: Array
 
     def scores(self, b: Builder, x: Value, count: int, aggregate: Aggregate = "sum") -> Value:
-        """[rows, count]: in float64 if the input or the weights are, and otherwise in float32."""
+        """[rows, count]: in float64 if the input or the weights are, and otherwise in float32.
+
+        A target without a vote gets zero.
+        """
         x = as_floats(b, as_rows(b, x))
+        self._check(b, x, count)
+        features, bounds, children = as_intervals(self.splits, x.dtype)
+        weights, *ballots = self._by_leaf(count, identity := IDENTITIES[aggregate])
+        weights = weights.astype(F64 if F64 in (x.dtype, weights.dtype) else F32)
+        tables = self.roots.astype(I32), features.astype(I32), bounds, children.astype(I32)
+        constants = map(b.constant, (*tables, weights, *ballots))
+        scores = b.apply(TreeEnsemble(count, aggregate), x, *constants)
+        if aggregate == "sum":
+            return scores
+        if identity in self.weights:
+            return b.where(self.vote_counts(b, x, count) > 0, scores, 0)
+        return b.where(b.elementwise(ops.Equal(), scores, identity), 0, scores)
+
+    def vote_counts(self, b: Builder, x: Value, count: int) -> Value:
+        return replace(self, weights=np.ones_like(self.weights)).scores(b, x, count)
+
+    def _check(self, b: Builder, x: Value, count: int) -> None:
+        """With the readers' checks of the links, this is all that native code relies on."""
+        features = self.splits.features
         b.need.at_most(1, count, "expected at least {} target, found {}")
         b.need.that(count < 2**31, f"{count} targets are too many")
         b.need.that(_within(self.targets, count), f"a leaf votes for none of its {count} targets")
-        b.need.that(_within(self.features, 2**31), "the number of a feature is out of range")
-        needed = int(self.features.max(initial=-1)) + 1
+        b.need.that(_within(features, 2**31), "the number of a feature is out of range")
+        needed = int(features.max(initial=-1)) + 1
         b.need.at_most(needed, x.shape[1], "its trees read {} features, and the input has {}")
-        b.need.that(not self._has_cycle(), "the nodes of a tree form a cycle")
-        compared, summed = (
-            F64 if F64 in (x.dtype, each.dtype) else F32 for each in (self.thresholds, self.weights)
-        )
-        ballots, weights = self._by_leaf(count)
-        tables = (
-            self.roots.astype(I32),
-            self.features.astype(I32),
-            self.thresholds.astype(compared),
-            self.tests.astype(np.uint8),
-            self.children.astype(I32),
-            ballots,
-            weights.astype(summed),
-        )
-        return b.apply(
-            TreeEnsemble(count, aggregate), b.cast(x, compared), *map(b.constant, tables)
-        )
+        b.need.that(not _has_cycle(self.splits.children), "the nodes of a tree form a cycle")
 
-    def _has_cycle(self) -> bool:
-        """Peels off the splits that nothing links to. Those on a cycle remain."""
-        parents = np.bincount(self.children[self.children >= 0], minlength=len(self.children))
-        free = np.flatnonzero(parents == 0)
-        while free.size:
-            links = self.children[free]
-            linked, counts = np.unique(links[links >= 0], return_counts=True)
-            parents[linked] -= counts
-            free = linked[parents[linked] == 0]
-        return bool(parents.any())
-
-    def _by_leaf(self, padding: int) -> tuple[Array, Array]:
-        order = np.argsort(self.voters, kind="stable")
-        voters = self.voters[order]
+    def _by_leaf(self, count: int, padding: float) -> list[Array]:
+        """The op's weights, and its ballots unless a column for each target wastes little."""
+        order = np.lexsort((self.targets, self.voters))
+        voters, targets = self.voters[order], self.targets[order]
         slots = np.arange(len(voters)) - np.searchsorted(voters, voters)
-        shape = (self.leaf_count, int(slots.max(initial=0)) + 1)
+        width = int(slots.max(initial=0)) + 1
+        repeats = (np.diff(voters) == 0) & (np.diff(targets) == 0)
+        is_dense = count <= _DENSE_WASTE * width and not repeats.any()
+        shape = (self.leaf_count, count if is_dense else width)
         require_memory(shape[0] * shape[1] * (I32.itemsize + F64.itemsize), "its leaves")
-        ballots, weights = np.full(shape, padding, I32), np.zeros(shape, self.weights.dtype)
-        ballots[voters, slots], weights[voters, slots] = self.targets[order], self.weights[order]
-        return ballots, weights
+        weights = np.full(shape, padding, self.weights.dtype)
+        weights[voters, targets if is_dense else slots] = self.weights[order]
+        if is_dense:
+            return [weights]
+        ballots = np.zeros(shape, I32)
+        ballots[voters, slots] = targets
+        return [weights, ballots]
+
+
+def _has_cycle(children: Array) -> bool:
+    """Peels off the splits that nothing links to. Those on a cycle remain."""
+    parents = np.bincount(children[children >= 0], minlength=len(children))
+    free = np.flatnonzero(parents == 0)
+    while free.size:
+        links = children[free]
+        linked, counts = np.unique(links[links >= 0], return_counts=True)
+        parents[linked] -= counts
+        free = linked[parents[linked] == 0]
+    return bool(parents.any())
 
 
 def _within(numbers: Array, limit: int) -> bool:
@@ -137,12 +153,10 @@ def forest_by_ids(b: Builder, attributes: Mapping[str, Any], role: str) -> Fores
     pairs = np.stack([index.find(b, trees[is_split], ids[is_split]) for ids in children], 1)
     voters = links[index.find(b, vote_trees, vote_nodes)]
     counted = voters < 0  # Old exporters gave weights to splits too.
+    tests = _with_missing(b, attributes, tests)
     return Forest(
         roots=links[_roots(trees, pairs)],
-        features=features[is_split],
-        thresholds=thresholds[is_split],
-        tests=_with_missing(b, attributes, tests)[is_split],
-        children=links[pairs],
+        splits=Splits(features[is_split], thresholds[is_split], tests[is_split], links[pairs]),
         leaf_count=int(np.count_nonzero(~is_split)),
         voters=~voters[counted],
         targets=targets[counted],
@@ -199,8 +213,7 @@ def forest_by_positions(b: Builder, attributes: Mapping[str, Any]) -> Forest:
         b.need.that(fits, f"one of {side}nodeids is out of range")
         children.append(np.where(ends != 0, ~ids, ids))
     tests = _with_missing(b, attributes, np.array([*_TESTS.values(), 0], I64)[modes])
-    splits = features, thresholds, tests, np.stack(children, 1)
-    forest = Forest(roots, *splits, len(weights), np.arange(len(weights)), targets, weights)
+    splits = Splits(features, thresholds, tests, np.stack(children, 1))
 
     sets = [
         np.unique(s[~np.isnan(s)]) for s in np.split(members, np.flatnonzero(np.isnan(members)))
@@ -208,31 +221,5 @@ def forest_by_positions(b: Builder, attributes: Mapping[str, Any]) -> Forest:
     sets = sets[:-1] if not members.size or np.isnan(members[-1]) else sets
     askers = np.flatnonzero(modes == _MEMBER).tolist()
     b.need.equal(len(askers), len(sets), "{} nodes test membership, of {} sets")
-    return _with_searches(forest, askers, sets) if askers else forest
-
-
-def _with_searches(forest: Forest, askers: Sequence[int], sets: Sequence[Array]) -> Forest:
-    """Each test of membership becomes a binary search of its sorted set, out of plain splits."""
-    tables = forest.features, forest.thresholds, forest.tests, forest.children
-    splits = list(zip(*(table.tolist() for table in tables), strict=True))
-
-    def search(asker: int, members: Sequence[float]) -> tuple[int, float, int, Sequence[int]]:
-        feature, _, missing, answers = splits[asker]
-        if len(members) < 2:
-            test = missing | (Outcome.EQUAL if members else 0)
-            return feature, members[0] if members else 0.0, int(test), answers
-        half = len(members) // 2
-        splits.extend([search(asker, members[half:]), search(asker, members[:half])])
-        return feature, members[half], int(Outcome.LESS), [len(splits) - 2, len(splits) - 1]
-
-    for asker, members in zip(askers, sets, strict=True):
-        splits[asker] = search(asker, members.tolist())
-    features, thresholds, tests, children = map(np.array, zip(*splits, strict=True))
-    dtype = np.result_type(forest.thresholds, sets[0])
-    return replace(
-        forest,
-        features=features,
-        thresholds=thresholds.astype(dtype),
-        tests=tests,
-        children=children,
-    )
+    splits = with_searches(splits, askers, sets) if askers else splits
+    return Forest(roots, splits, len(weights), np.arange(len(weights)), targets, weights)

@@ -92,8 +92,7 @@ def tree_ensemble_classifier(
         base = np.pad(base, (0, len(labels) - len(base)))
     scores = eligible = _plus(b, forest.scores(b, x, len(labels)), base)
     if not base.size and _may_lose_to_no_vote(forest, tables, len(labels)):
-        counts = replace(forest, weights=np.ones_like(forest.weights)).scores(b, x, len(labels))
-        eligible = b.where(counts > 0, scores, -math.inf)
+        eligible = b.where(forest.vote_counts(b, x, len(labels)) > 0, scores, -math.inf)
     return [top_label(b, labels, eligible), b.cast(transformed(b, scores, post_transform), F32)]
 
 
