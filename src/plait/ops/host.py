@@ -36,6 +36,9 @@ class HostCall(HostOp):
 
     label: str
     function: Callable[..., Sequence[Any]] = field(repr=False)
+    # Whether its results are new, of their types, and row-major if they are arrays. They then
+    # reach the caller as they are, which saves a short call much of its time.
+    is_fresh: bool = False
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -44,8 +44,9 @@ class Linear(Executor):
     def walk(
         self, runs: Sequence[Run], slots: Slots, symbols: Symbols, context: CallContext
     ) -> None:
-        for run, spent in zip(runs, self._spent, strict=True):
-            run(slots, symbols, context)
+        # A strict zip is slow enough to show in a short call.
+        for number, spent in enumerate(self._spent):
+            runs[number](slots, symbols, context)
             for slot in spent:
                 slots[slot] = None
 

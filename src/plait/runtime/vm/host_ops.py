@@ -77,7 +77,10 @@ class _Call(Action):
 
     def __call__(self, inputs: list[Any], symbols: Symbols, context: CallContext) -> Sequence[Any]:
         try:
-            results = [_well_laid(result) for result in self.op.function(*inputs)]
+            results = self.op.function(*inputs)
+            if self.op.is_fresh:
+                return results
+            results = [_well_laid(result) for result in results]
             for result, type_ in zip(results, self.op.results, strict=True):
                 if type_ != BOX and result.dtype != type_.dtype:
                     raise ValueError(f"expected {type_.dtype}, found {result.dtype}")

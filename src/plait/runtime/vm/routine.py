@@ -13,7 +13,7 @@ from plait.runtime.sizes import Checker, Symbols
 from plait.runtime.vm.arena import Arena
 from plait.runtime.vm.executors import EXECUTORS, Linear
 from plait.runtime.vm.plan import Plan, Slot
-from plait.runtime.vm.steps import HostStep, Listing, Move, Segment, Slots, Step
+from plait.runtime.vm.steps import Listing, Move, Segment, Slots, Step
 from plait.runtime.vm.trace import Span, traced
 from plait.support.call_context import CallContext
 
@@ -52,7 +52,7 @@ class Routine(Listing):
         kind = EXECUTORS[executor] if len(steps) > 1 else Linear
         self._walk = kind(steps, set(plan.results)).walk
         self._arena = Arena(plan, in_order=kind is Linear) or None
-        fresh = {slot for step in steps if not isinstance(step, HostStep) for slot in step.writes}
+        fresh = {slot for step in steps if step.is_fresh for slot in step.writes}
         self.may_share = len(fresh.intersection(plan.results)) < len(plan.results)
         self.updates_in_place = all(
             isinstance(x, Segment) and x.backend.updates_in_place for x in steps

@@ -50,6 +50,7 @@ class Step(ABC):
     nodes: Sequence[NodeFacts] = ()
     seconds = 0.0  # A guess.
     may_overlap = True  # Whether shards gain by running it at once, each on one thread.
+    is_fresh = True  # Whether nothing else can reach its results.
     devices: Sequence[Device] = ()  # Those that it may leave busy.
 
     def __init__(self, task: Task) -> None:
@@ -154,12 +155,13 @@ class HostStep(ClusterStep):
         self.where = "reference" if isinstance(op, ops.host.Opaque) else "host"
         # Random numbers must be drawn in the rows' order.
         self.may_overlap = not isinstance(op, ops.host.HostCall | ops.host.Deferred)
+        self.is_fresh = isinstance(op, ops.host.HostCall) and op.is_fresh
         self._action, self._check = action, check
 
     def run(self, slots: Slots, symbols: Symbols, context: CallContext) -> None:
         results = self._action([slots[slot] for slot in self.reads], symbols, context)
-        for slot, result in zip(self.writes, results, strict=True):
-            slots[slot] = result
+        for position, slot in enumerate(self.writes):
+            slots[slot] = results[position]
         if self._check:
             self._check(symbols)
 
@@ -247,12 +249,14 @@ class Segment(ClusterStep):
                 if context.probe.wants_kernels:
                     bound = self._instrumented.get(key, self._instrument) or bound
                 context.probe.looked_up_at = time.perf_counter()
+            outputs = []
             for slot, device, shape, dtype in results:
                 if slots[slot] is None:
                     slots[slot] = device.allocate(shape, dtype)
+                outputs.append(slots[slot])
             for backend in self._resting:
                 backend.rest()
-            bound([slots[i] for i in self.reads], [slots[i] for i in self.writes], context)
+            bound([slots[i] for i in self.reads], outputs, context)
         except (DeadlineError, MemoryError):
             raise
         except InputError as error:

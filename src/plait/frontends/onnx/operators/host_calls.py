@@ -22,10 +22,11 @@ def call(
     *inputs: Value,
     settings: Sequence[object] = (),
     result: TensorType = BOX,
+    is_fresh: bool = False,
 ) -> Value:
     """The function takes the `settings`, and then the inputs."""
     label, run = function.__name__.strip("_"), partial(_sole_result, function, *settings)
-    return b.host(HostCall((result,), label=label, function=run), *inputs)[0]
+    return b.host(HostCall((result,), label=label, function=run, is_fresh=is_fresh), *inputs)[0]
 
 
 def _sole_result(function: Callable[..., Any], *arguments: Any) -> list[Any]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import repeat
 from numbers import Integral, Real
 from typing import Any
 
@@ -22,6 +23,8 @@ from plait.ops.host import HostCall
 from plait.support.limits import require_memory
 
 _KINDS: Mapping[str, type] = {"O": str, "i": Integral, "u": Integral, "f": Real}
+# From here on, ZipMap fills its dicts faster by columns.
+_MANY_ROWS = 16
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -130,8 +133,16 @@ def zip_map(
     labels = list(classlabels_int64s or classlabels_strings)
     b.need.that(x.rank in (1, 2), f"expected a vector or a matrix, found {x.type}")
     b.need.equal(len(labels), x.shape[-1], "there are {} labels for {} columns")
-    return call(b, _zip_map, x, settings=[labels])
+    rows = b.unsqueeze(x, 0) if x.rank == 1 else x
+    return call(b, _zip_map, rows, settings=[labels], is_fresh=True)
 
 
 def _zip_map(labels: Sequence[int | str], scores: Array) -> list[dict[Any, float]]:
-    return [dict(zip(labels, row, strict=True)) for row in np.atleast_2d(scores).tolist()]
+    if len(scores) < _MANY_ROWS:
+        return [*map(dict, map(zip, repeat(labels), scores.tolist()))]
+    blank = dict.fromkeys(labels, 0.0)
+    rows = [blank.copy() for _ in range(len(scores))]
+    for label, column in zip(labels, scores.T.tolist(), strict=True):
+        for row, score in zip(rows, column, strict=True):
+            row[label] = score
+    return rows

@@ -103,11 +103,12 @@ def _encode(*tensors: Array) -> list[Array]:
 
 def decoded(b: Builder, vocabulary: Value, codes: Value) -> Value:
     """`vocabulary[codes]`, for codes that are in range."""
-    return call(b, _decode, vocabulary, codes, result=TensorType(STRING, codes.shape))
+    result = TensorType(STRING, codes.shape)
+    return call(b, _decode, vocabulary, codes, result=result, is_fresh=True)
 
 
 def _decode(vocabulary: Array, codes: Array) -> Array:
-    return vocabulary.take(codes.ravel()).reshape(codes.shape)
+    return vocabulary.take(codes) if codes.ndim else np.array(vocabulary[codes.item()], STRING)
 
 
 def _reshaped(b: Builder, x: Value, shape: Shape) -> Value:
