@@ -124,6 +124,28 @@ def test_operators_on_texts(text):
     check(text, TEXTS)
 
 
+@pytest.mark.parametrize("shortest", [1, 3])
+@pytest.mark.parametrize(
+    "option",
+    [
+        *(f"tokenexp={run!r}" for run in (r"\w+", r"[b-y\d']+", r"\b\w+\b", r"\b\w\w+\b")),
+        r"separators=[' ', '[.]', r'\?', '[é]', '猫', '-']",
+        r"separators=[r'\d', '[^ab]']",  # These only look like one character.
+    ],
+)
+def test_patterns_that_are_matched_without_re2(option, shortest):
+    chance = random.Random(0)
+    texts = ["".join(chance.choices("aaabbzZ_1\u0663' .?-\né猫", k=size)) for size in range(60)]
+    check(TOKENIZE.format(0, shortest, option), strings(*texts))
+
+
+def test_a_pool_with_no_ngram_that_is_short_enough():
+    lengths = "min_gram_length=1, max_gram_length=1, max_skip_count=0, ngram_counts=[0, 0]"
+    text = f"y = TfIdfVectorizer(x, mode='TF', {lengths}, ngram_indexes=[0], pool_int64s=[1, 2])"
+    x = np.int64([[1, 2]])
+    assert run(built(text, x), x)[0].tolist() == [[0]]
+
+
 def test_case_changes_one_character_at_a_time():
     x = strings(["İßÉΟΣ ǅᾳ"])
     text = "y = StringNormalizer(x, case_change_action='LOWER'); "

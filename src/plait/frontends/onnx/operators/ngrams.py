@@ -28,6 +28,7 @@ class _Level:
 class _Pool:
     tokens: Mapping[int | str, int]
     levels: Sequence[_Level]
+    singles: Array  # The first level's `grams` by token, and a last -1 for tokens outside the pool.
     columns: Array
     weights: Array
 
@@ -64,9 +65,10 @@ def tf_idf_vectorizer(
     b.need.equal(count, len(weights) or count, "the pool has {} n-grams, for {} weights")
     b.need.that(min(ngram_indexes, default=-1) >= 0, "an index of an n-gram is negative or missing")
     scales = np.array(weights, F32) if weights and mode != "TF" else np.ones(count, F32)
-    pool = _Pool(
-        tokens, list(_trie(b, grams, len(tokens), lengths)), np.array(ngram_indexes), scales
-    )
+    levels, singles = list(_trie(b, grams, len(tokens), lengths)), np.full(len(tokens) + 1, -1)
+    if levels:
+        singles[levels[0].keys] = levels[0].grams
+    pool = _Pool(tokens, levels, singles, np.array(ngram_indexes), scales)
     width = max(ngram_indexes) + 1
     result = TensorType(F32, (*x.shape[:-1], width))
     settings = (pool, max_skip_count, mode == "IDF", width)
@@ -101,10 +103,10 @@ def _trie(b: Builder, grams: Sequence[Array], tokens: int, lengths: range) -> It
 
 
 def _count_ngrams(pool: _Pool, skips: int, once: bool, width: int, x: Array) -> Array:
-    rows = np.atleast_2d(x)
+    rows = x if x.ndim == 2 else x.reshape(1, -1)
     require_memory(len(rows) * width * F32.itemsize, "its counts")
     numbers = array_of(map(pool.tokens.get, rows.ravel().tolist(), repeat(-1)), rows.shape, I64)
-    found = np.concatenate([np.zeros(0, I64), *_occurrences(pool, numbers, skips)])
+    found = np.concatenate([*_occurrences(pool, numbers, skips)])
     found, counts = np.unique(found, return_counts=True)
     row, gram = np.divmod(found, len(pool.columns))
     y = np.zeros((*x.shape[:-1], width), F32)
@@ -118,7 +120,11 @@ def _count_ngrams(pool: _Pool, skips: int, once: bool, width: int, x: Array) -> 
 
 def _occurrences(pool: _Pool, numbers: Array, skips: int) -> Iterator[Array]:
     """Each is its row × the count of n-grams + its n-gram. All starts descend the trie together."""
-    length = numbers.shape[1]
+    length, singles = numbers.shape[1], pool.singles[numbers]
+    row, column = (singles >= 0).nonzero()
+    yield row * len(pool.columns) + singles[row, column]
+    if len(pool.levels) < 2:
+        return
     for stride in range(1, min(skips + 1, length) + 1):
         row, column = np.nonzero(numbers >= 0)
         prefix = np.zeros(len(row), I64)
@@ -128,6 +134,6 @@ def _occurrences(pool: _Pool, numbers: Array, skips: int) -> Iterator[Array]:
             prefix = np.minimum(np.searchsorted(level.keys, key), len(level.keys) - 1)
             goes_on = (token >= 0) & (level.keys[prefix] == key)
             row, column, prefix = row[goes_on], column[goes_on] + stride, prefix[goes_on]
-            if depth or stride == 1:  # A single token is the same at every stride.
+            if depth:
                 gram = level.grams[prefix]
                 yield (row * len(pool.columns) + gram)[gram >= 0]

@@ -2,9 +2,17 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 
 from plait.support.errors import ModelError
+
+# RE2's binding takes microseconds for each match, so the commonest patterns go without it. Python
+# reads runs of some ASCII characters as RE2 does, and finds them in linear time too.
+_RUN = re.compile(
+    r"(\\w|\[(\\[wd]|[a-z]-[a-z]|[A-Z]-[A-Z]|\d-\d|[\w'])+\])\+|\\b(\\w){1,2}\+\\b", re.ASCII
+)
+_CHARACTER = re.compile(r"([^][\\^$.|?*+(){}])|\\([!-/:-@[-`{-~])|\[([^][\\^])\]")
 
 
 class Pattern:
@@ -20,6 +28,11 @@ class Pattern:
         except re2.error as error:
             reason = error.args[0].decode(errors="replace")
             raise ModelError(f"{text!r} is not a regular expression: {reason!r}") from None
+        # If it matches a run of characters, a function that gives all the matches in a text.
+        self.find_runs = re.compile(text, re.ASCII).findall if _RUN.fullmatch(text) else None
+        # The only text that it matches, if that is one character.
+        sole = _CHARACTER.fullmatch(text)
+        self.character = "".join(sole.groups("")) if sole else None
 
     def matches_all_of(self, text: str) -> bool:
         return self._compiled.fullmatch(text.encode()) is not None

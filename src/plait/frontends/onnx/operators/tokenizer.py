@@ -58,6 +58,9 @@ def _characters(text: str) -> list[str]:
 
 
 def _matches(pattern: Pattern, shortest: int, text: str) -> list[str]:
+    if pattern.find_runs:
+        runs = pattern.find_runs(text)
+        return runs if shortest == 1 else [run for run in runs if len(run) >= shortest]
     content, tokens, start = text.encode(), [], 0
     while span := pattern.search(content, start):
         if len(token := content[slice(*span)].decode()) >= shortest:
@@ -72,18 +75,19 @@ def _between(separators: Sequence[Pattern], shortest: int, text: str) -> list[st
     """Each separator splits the tokens that those before it have left."""
     tokens = [text]
     for separator in separators:
-        parts = (part.decode() for token in tokens for part in _split(separator, token.encode()))
-        tokens = [part for part in parts if len(part) >= shortest]
+        sole = separator.character
+        splits = (token.split(sole) if sole else _split(separator, token) for token in tokens)
+        tokens = [part for parts in splits for part in parts if len(part) >= shortest]
     return tokens
 
 
-def _split(separator: Pattern, content: bytes) -> Iterator[bytes]:
-    start = 0
+def _split(separator: Pattern, text: str) -> Iterator[str]:
+    content, start = text.encode(), 0
     while span := separator.search(content, start):
-        yield content[start : span[0]]
+        yield content[start : span[0]].decode()
         # As in ONNX Runtime, an empty match drops the character after it.
         start = max(span[1], _next_character(content, span[0]))
-    yield content[start:]
+    yield content[start:].decode()
 
 
 def _next_character(content: bytes, position: int) -> int:
