@@ -5,8 +5,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+import plait
 from tests.backends.cpu.guards import check, grid
-from tests.models import noise
+from tests.models import model, noise
 
 pytestmark = pytest.mark.usefixtures("target")
 
@@ -188,3 +189,14 @@ def test_half_vectors_through_a_whole_block(target, monkeypatch, channels):
         D=noise(channels, 1, 3, 3) / 30,
         V=noise(channels, 16, 1, 1),
     )
+
+
+@pytest.mark.parametrize(("depth", "columns"), [(1, 1), (37, 3), (16, 32)])
+def test_few_columns_in_float64(depth, columns):
+    text = "y = Relu(x @ W + B); y1 = Transpose(t) @ W"
+    weights = {"W": noise(depth, columns, dtype="float64"), "B": noise(columns, dtype="float64")}
+    inputs = {"x": f"float64[2, n, {depth}]", "t": f"float64[{depth}, n]"}
+    check(text, grid(n=(0, 1, 501)), **inputs, **weights)
+    x = 1 + noise(2, 3, depth, dtype="float64") * 1e-9
+    found = plait.load(model("y = x @ W", x=inputs["x"], W=weights["W"]), strict=True)(x)
+    np.testing.assert_allclose(found, x @ weights["W"], rtol=0, atol=1e-13)

@@ -58,6 +58,7 @@ def check(estimator, source, x, feeds=None):
 @pytest.mark.parametrize(
     "estimator",
     [
+        linear_model.LinearRegression(),
         ensemble.RandomForestRegressor(3),
         ensemble.AdaBoostRegressor(n_estimators=3),
         ensemble.VotingRegressor([("a", linear_model.Ridge()), ("b", tree.ExtraTreeRegressor())]),
@@ -66,6 +67,12 @@ def check(estimator, source, x, feeds=None):
 def test_regressors_that_were_exported_for_doubles(estimator):
     x = FLOATS.astype(np.float64)
     check(estimator.fit(x[:SEEN], SIGNAL[:SEEN]), to_onnx(estimator, x[:1]), x)
+
+
+def test_a_linear_classifier_that_was_exported_for_doubles():
+    x = FLOATS.astype(np.float64)
+    estimator = linear_model.LogisticRegression().fit(x[:SEEN], TARGETS["four"][:SEEN])
+    check(estimator, to_onnx(estimator, x[:1]), x)
 
 
 def scaled(estimator):

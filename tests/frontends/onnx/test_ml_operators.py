@@ -166,6 +166,23 @@ def test_by_hand(name):
     assert_agree(loaded.run({"x": x[:0]}).values(), [y[:0] for y in expected])
 
 
+@pytest.mark.parametrize("shape", [(3,), (0, 3), (1, 3), (40, 3)])
+def test_each_row_gets_a_dict_of_its_own(shape):
+    x = noise(*shape)
+    source = built("y = ml1.ZipMap(x, classlabels_strings=['b', 'a', 'é'])", x)
+    rows = plait.load(source)(x)
+    assert rows == [{"b": b, "a": a, "é": e} for b, a, e in x.reshape(-1, 3).tolist()]
+    assert len(set(map(id, rows))) == len(rows)
+
+
+def test_labels_are_the_caller_s_own():
+    text = regressor().replace("y =", "s =") + "; i = Cast(Round(s), to=7); "
+    text += "y = ml4.LabelEncoder(i, keys_int64s=[0, 1], values_strings=['a', 'b'])"
+    loaded = plait.load(built(text, COLUMN))
+    loaded(COLUMN)[:] = "spoilt"
+    assert loaded(COLUMN).tolist() == [["a"], ["b"]]
+
+
 def test_probit_is_near_the_true_quantile():
     p = np.float32([0.001, 0.02, 0.3, 0.4999, 0.5, 0.50001, 0.9, 0.999, 0, 1])[:, None]
     text = "y = ml1.LinearRegressor(x, coefficients=[1.0], post_transform='PROBIT')"

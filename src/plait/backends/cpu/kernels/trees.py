@@ -68,7 +68,8 @@ def ordered(bits: Bits) -> Bits:
     The negative zero comes just before the other, and NaNs lie beyond the infinities.
     """
     sign = 8 * bits.dtype.itemsize - 1
-    return bits ^ ((bits >> sign) & ((1 << sign) - 1))
+    keys: Bits = bits ^ ((bits >> sign) & ((1 << sign) - 1))
+    return keys
 
 
 def tree_ensemble(

@@ -10,6 +10,7 @@ import numpy as np
 from plait import ops
 from plait.backends.cpu.formula import Formula
 from plait.backends.cpu.kernels.depthwise_pool import sliding_window
+from plait.backends.cpu.kernels.dot_products import MOST_COLUMNS, dot_products
 from plait.backends.cpu.kernels.quantise_rows import quantise_rows
 from plait.backends.cpu.low_precision.ops import LowPrecision, QuantiseRows
 from plait.backends.cpu.lowering.conv_layout import channels_last, gemm_conv, margins
@@ -19,15 +20,26 @@ from plait.backends.cpu.lowering.schedule import Schedule, innermost
 from plait.backends.cpu.lowering.shape_fixer import Result, Site
 from plait.backends.cpu.lowering.winograd import add_winograd, patch_side
 from plait.backends.tensor import Tensor
-from plait.ir import F32, I32, Node, dims
+from plait.ir import F32, F64, I32, Node, dims
 
 # With fewer channels than this, as in a photograph, a convolution reads planes where they lie.
 _FEW_CHANNELS = 8
 
 
-@lowers(ops.MatMul, refusal=float32_only, takes_epilogue=True)
+def unfit_matmul(node: Node) -> str | None:
+    b = node.inputs[1].data
+    is_narrow = b is not None and b.ndim == 2 and b.shape[1] <= MOST_COLUMNS
+    return None if is_narrow and node.output.dtype == F64 else float32_only(node)
+
+
+@lowers(ops.MatMul, refusal=unfit_matmul, takes_epilogue=True)
 def matmul(site: Site, op: ops.MatMul, a: Tensor, b: Tensor) -> Tensor:
     s, result = site.s, site.result()
+    if a.dtype == F64:
+        products, columns = s.new(F64, result.out.shape), s.copied(b.transposed([1, 0]))
+        s.add(dot_products, products, a.resized(-1, b.shape[0]), columns)
+        s.map(result.out, [products, *result.operands], result.formula)
+        return result.out
     *batch, rows, _ = result.out.shape
     depth = b.shape[-2]
     a = a if a.dtype == F32 else s.with_innermost(a, a.rank - 1)
