@@ -13,7 +13,7 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-long test-neon test-install lint bench bench-threads bench-narrow bench-plans
-.PHONY: bench-int8 bench-quantize
+.PHONY: bench-int8 bench-quantize bench-classical
 .PHONY: bench-generation bench-hub bench-serving bench-torch bench-gpu bench-data accuracy conformance soak fuzz
 
 demo: $(DEMO)/.installed
@@ -30,7 +30,7 @@ test-long: $(DEV)/.installed
 
 # An AArch64 machine runs these itself. Elsewhere, the machine code runs under qemu-user.
 KERNELS := arithmetic attention blocks block_variants gemm images indexing int8 kv_cache rows
-KERNELS += selection winograd
+KERNELS += selection trees winograd
 NEON_TESTS := $(KERNELS:%=tests/backends/cpu/test_%.py) tests/ops/test_cases.py::test_case
 # Left out are the largest products, which are slow to emulate.
 NEON_CHOICE := (not test_case or symbolic-cpu-neon) and not (300-130 or past_the_cache)
@@ -79,6 +79,9 @@ bench-int8: $(DEV)/.installed
 bench-quantize: $(DEV)/.installed
 	$(DEV)/pip install --quiet --no-deps --upgrade --target build/photographs scikit-image
 	PYTHONPATH=$$PYTHONPATH:build/photographs $(DEV)/python -m benchmarks.quantize
+
+bench-classical: $(DEV)/.installed
+	$(DEV)/python -m benchmarks.classical
 
 bench-plans: $(DEV)/.installed
 	$(DEV)/python -m benchmarks.plans

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import string
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import cache
@@ -23,8 +24,12 @@ from plait.tools.bench.rounds import Comparison, take_turns
 from plait.tools.bench.worker import Worker
 from plait.tools.sample_inputs import named_sizes
 
+# Gives the ONNX model for so many classes.
+Train = Callable[[int], Any]
+
 PEER = "onnxruntime"
 FEATURES, TRAINED, TIMED = 30, 5000, 1000
+TIE = 1e-5  # Between two probabilities.
 
 
 @cache
@@ -36,6 +41,21 @@ def table(classes: int) -> tuple[Array, Array]:
         TRAINED + TIMED, FEATURES, n_informative=20, n_classes=classes, random_state=0
     )
     return x.astype(np.float32), y
+
+
+@cache
+def documents() -> tuple[Array, Array]:
+    """Texts of about 60 made-up words with Zipf's frequencies, and random classes."""
+    chance = np.random.default_rng(0)
+    letters = np.array(list(string.ascii_lowercase))
+    words = np.array(["".join(chance.choice(letters, chance.integers(2, 10))) for _ in range(5000)])
+    shares = 1 / np.arange(1, len(words) + 1)
+    sentences = chance.choice(words, (TRAINED + TIMED, 9, 12), p=shares / shares.sum()).tolist()
+    texts = [
+        " ".join(f"{' '.join(each).capitalize()}." for each in text[: chance.integers(1, 10)])
+        for text in sentences
+    ]
+    return np.array(texts, object), chance.integers(0, 2, len(texts))
 
 
 def _fitted(estimator: Any, classes: int) -> Any:
@@ -82,6 +102,19 @@ def lightgbm(classes: int) -> Any:
     return _boosted(convert_lightgbm, LGBMClassifier(verbose=-1), classes)
 
 
+def tf_idf(classes: int) -> Any:
+    from skl2onnx import to_onnx
+    from sklearn.feature_extraction.text import TfidfVectorizer
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.pipeline import make_pipeline
+
+    texts, y = documents()
+    pipeline = make_pipeline(TfidfVectorizer(), LogisticRegression())
+    # ONNX Runtime needs the locale to be installed, and its default often is not.
+    options = {TfidfVectorizer: {"locale": "C"}}
+    return to_onnx(pipeline.fit(texts[:TRAINED], y[:TRAINED]), texts[:1], options=options)
+
+
 # Each has its library's default settings: for the ensembles, 100 trees or rounds.
 MODELS = {
     "Random forest": random_forest,
@@ -91,7 +124,7 @@ MODELS = {
 }
 
 
-def exported(train: Callable[[int], Any], classes: int) -> dict[str, Path]:
+def exported(train: Train, classes: int) -> dict[str, Path]:
     """The converter's default file, by what it gives. If that is dicts, also one without them."""
     folder = FOLDER / f"{train.__name__}-{classes}"
     if not folder.exists():
@@ -107,12 +140,19 @@ def exported(train: Callable[[int], Any], classes: int) -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.iterdir())}
 
 
-def _as_tensors(outputs: Mapping[str, Any]) -> dict[str, Array]:
-    """A list of dicts becomes its rows, each of which holds its keys and its values."""
-    return {
-        name: np.array([sorted(row.items()) for row in y]) if isinstance(y, list) else y
-        for name, y in outputs.items()
-    }
+def check_outputs(expected: Mapping[str, Any], found: Mapping[str, Any]) -> None:
+    """A forest's votes can tie. ONNX Runtime's label then depends on how its threads round."""
+    (labels, scores), (our_labels, our_scores) = (each.values() for each in (expected, found))
+    if isinstance(scores, list):
+        keys = list(scores[0])
+        scores, our_scores = (
+            np.array([[row[key] for key in keys] for row in rows]) for rows in (scores, our_scores)
+        )
+    second, best = np.sort(scores)[:, -2:].T
+    is_clear = best - second > TIE
+    if not np.array_equal(labels[is_clear], our_labels[is_clear]):
+        raise SystemExit("the labels differ, so nothing was timed")
+    check_agreement([{"scores": scores}, {"scores": our_scores}])
 
 
 def measure(path: Path, x: Array) -> Comparison:
@@ -121,29 +161,33 @@ def measure(path: Path, x: Array) -> Comparison:
     job = Job(path, feeds, sizes, Options(strict=True, threads=THREADS))
     with ExitStack() as stack:
         workers = [stack.enter_context(Worker(name)) for name in (PEER, PLAIT)]
-        check_agreement(_as_tensors(worker.load(job)) for worker in workers)
+        check_outputs(*(worker.load(job) for worker in workers))
         return Comparison(PEER, {}, take_turns({worker.name: worker.time for worker in workers}))
 
 
-def _rows(classes: int) -> Iterator[Sequence[object]]:
+def _rows(models: Mapping[str, Train], classes: int, x: Array) -> Iterator[Sequence[object]]:
     # Exports print as they go, which would break up the table.
-    files = {title: exported(train, classes) for title, train in MODELS.items()}
+    files = {title: exported(train, classes) for title, train in models.items()}
     yield f"{classes} classes", "Scores", "Rows", "Plait, µs", "ONNX Runtime, µs", "Speed-up"
     for title, forms in files.items():
         for form, path in forms.items():
             for rows in (TIMED, 1):
-                result = measure(path, table(classes)[0][-rows:])
+                result = measure(path, x[-rows:])
                 times = (f"{1000 * result.milliseconds(name):.1f}" for name in (PLAIT, PEER))
                 yield title, form, rows, *times, f"{result.speedup(PEER):.2f}×"
 
 
 def binary() -> Iterator[Sequence[object]]:
-    return _rows(2)
+    return _rows(MODELS, 2, table(2)[0])
 
 
 def multiclass() -> Iterator[Sequence[object]]:
-    return _rows(5)
+    return _rows(MODELS, 5, table(5)[0])
+
+
+def text() -> Iterator[Sequence[object]]:
+    return _rows({"TF-IDF and logistic regression": tf_idf}, 2, documents()[0])
 
 
 if __name__ == "__main__":
-    print_tables([binary, multiclass], __doc__)
+    print_tables([binary, multiclass, text], __doc__)

@@ -54,8 +54,10 @@ Runtime's is noise. Kokoro's export turns that zero into -π and not π, and giv
 
 ### Classical models and strings
 
-The numeric operators of `ai.onnx.ml` compile like any others, but for trees, which run in NumPy
-on the reference backend. Strings and maps are handled in Python on the host. `strict` allows that,
+The numeric operators of `ai.onnx.ml` compile like any others, trees included. A tree's comparisons
+are exact, even of float32 features with float64 thresholds, and votes are summed in float64.
+A linear model that was exported for float64 compiles if it has at most 32 outputs.
+Strings and maps are handled in Python on the host. `strict` allows that,
 but a model that has them gets no proof of its batch. Regular expressions are RE2's. A NaN or `None`
 among an input's strings is the string `"nan"` or `"None"`, as in ONNX Runtime.
 

@@ -11,7 +11,10 @@ import pytest
 from onnx import helper, numpy_helper
 
 import plait
+from plait.backends.cpu import CpuBackend
 from plait.backends.cpu.target import TARGETS
+from plait.frontends.onnx import import_model
+from plait.support.options import Options
 from tests.backends.cpu.guards import load_guarded, run_guarded
 from tests.backends.cpu.inspection import assembly, kernels
 from tests.frontends.onnx.test_ml_operators import STUMP, classifier, regressor, votes
@@ -216,7 +219,8 @@ def test_threads_that_divide_the_trees(targets, aggregate):
     trees, x = forest(1201, targets, BALLOTS["one"], depth=2), rows_of(13)
     source = by_ids(trees, targets, aggregate=aggregate)
     check(source, x, predicted(trees, x, targets, aggregate), counts=(0, 1, 5, 13))
-    assert "combine_groves" in str(plait.load(source).profile({"x": x}))
+    steps = CpuBackend(Options()).prepare(import_model(source).graph).steps
+    assert "combine_groves" in [step.routine.kernel.__name__ for step in steps]
 
 
 def test_a_row_depends_on_neither_its_batch_nor_the_threads():
@@ -253,6 +257,35 @@ def test_splits_that_share_their_children_are_not_unfolded():
         "TreeEnsemble", 5, "float32", 1, tree_roots=[0], leaf_targetids=[0, 0], **tables
     )
     check(source, np.float32([[199], [200]]), [[3], [4]])
+
+
+@pytest.mark.parametrize(
+    ("name", "numbers", "complaint"),
+    [
+        ("nodes_trueleafs", [0, 0], "form a cycle"),
+        ("nodes_falseleafs", [0, 1], "nodes_falsenodeids is out of range"),
+        ("nodes_truenodeids", [0, -1], "nodes_truenodeids is out of range"),
+        ("nodes_truenodeids", [0, 2**32], "nodes_truenodeids is out of range"),
+        ("tree_roots", [0, 2], "a root is out of range"),
+        ("nodes_featureids", [0, 1], "read 2 features, and the input has 1"),
+        ("nodes_featureids", [0, 2**32], "a feature is out of range"),
+        ("leaf_targetids", [0, 1, 2], "none of its 2 targets"),
+        ("leaf_targetids", [0, -1, 0], "none of its 2 targets"),
+    ],
+)
+def test_no_malformed_tree_reaches_the_kernel(name, numbers, complaint):
+    source = stumps_by_positions(stumps([("BRANCH_MEMBER", [1.0])]), "float32")
+    next(each for each in source.graph.node[0].attribute if each.name == name).ints[:] = numbers
+    with pytest.raises(plait.ModelError, match=complaint):
+        plait.load(source)
+
+
+def test_rows_that_lack_a_feature_are_refused_at_the_call():
+    trees = [Split(2, "BRANCH_GT", 0.0, False, [[], [(0, 1.0)]])]
+    loaded = plait.load(by_ids(trees, 1, features="width"), strict=True)
+    assert loaded(np.float32([[0, 0, 1, 0]])) == 1
+    with pytest.raises(plait.InputError, match="read 3 features, and the input has 2"):
+        loaded(np.float32([[0, 0]]))
 
 
 def test_a_classifier_walks_its_trees_once():
