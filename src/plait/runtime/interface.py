@@ -54,6 +54,9 @@ class Interface:
             (spec, as_boxed_input if value.type == BOX else as_input)
             for spec, value in zip(self.inputs, graph.inputs, strict=False)
         ]
+        are_numbers = all(read is as_input and x.dtype != object for x, read in self._readers)
+        is_plain = are_numbers and not self.first_state and not self.aliases
+        self._plain = [(spec.name, spec.dtype) for spec in self.inputs] if is_plain else []
         self._checks, self._work, self._has_loose_names = checks, work, module.has_loose_names
         self.defaults = tuple(spec_of(name, BOX, each) for name, each in module.defaults.items())
 
@@ -69,6 +72,19 @@ class Interface:
         wanted = sum(1 << position for position in set(outputs))
         saved = sum(seconds for readers, seconds in self._work.items() if not readers & wanted)
         return saved > max(_LEAST_SHARE * sum(self._work.values()), _LEAST_SECONDS)
+
+    def as_given(self, feeds: Mapping[str, Any]) -> tuple[list[Array], Shapes] | None:
+        """The inputs and their shapes, if all are arrays that a routine can take as they are."""
+        if not self._plain or type(feeds) is not dict or len(feeds) != len(self._plain):
+            return None
+        inputs, shapes = [], []
+        for name, dtype in self._plain:
+            x = feeds.get(name)
+            if type(x) is not np.ndarray or x.dtype is not dtype or not x.flags.carray:
+                return None
+            inputs.append(x)
+            shapes.append(x.shape)
+        return inputs, tuple(shapes)
 
     def read(self, feeds: Mapping[str, Any], state: Sequence[Array] = ()) -> list[Any]:
         """The inputs in their order and of their types, but with any strides, and then the state.

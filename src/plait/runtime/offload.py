@@ -47,6 +47,8 @@ class _Rota:
 
 
 class Offloaded(Program):
+    calls_directly = False
+
     def __init__(
         self,
         interface: Interface,

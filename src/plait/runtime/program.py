@@ -33,6 +33,8 @@ _RACE_SECONDS = 0.3
 class Program:
     """It holds no state. It takes one, by default the first, and gives the next one last."""
 
+    calls_directly = True  # Whether a whole call is one of the routine, on the caller's own arrays.
+
     def __init__(
         self, interface: Interface, routine: Runnable, sharding: Sharding, options: Options
     ) -> None:
@@ -50,6 +52,11 @@ class Program:
         if logger.isEnabledFor(logging.DEBUG) and not context.probe:
             return self._logged(feeds, context, state)
         try:
+            # Most calls need nothing but the routine, and short ones notice each further step.
+            if self.calls_directly and (given := self.interface.as_given(feeds)):
+                way = self._ways.get(given[1], self._first_way)
+                if type(way) is dict and not self.routine.may_share:
+                    return self.routine.run(given[0], way.copy(), context)
             return self._run(self._read(feeds, state), context)
         except MemoryError:
             # Entered only here, since that takes a microsecond.
