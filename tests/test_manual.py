@@ -192,10 +192,11 @@ def test_generation():
 
 
 def test_tflite(folder):
-    (block,) = blocks("tflite.md")
+    block, interpreted = blocks("tflite.md")
     (folder / "encoder.tflite").write_bytes(tflite_models.unary(decode="ABS", encode="NEG"))
     loaded = run(block, plait=plait)["model"]
     assert (loaded(np.ones(loaded.inputs[0].shape)) == -1).all()
+    assert (run(interpreted, x=-np.ones((1, 4), np.float32))["y"] == 1).all()
 
 
 LINES = [

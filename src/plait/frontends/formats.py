@@ -57,7 +57,7 @@ def format_of(source: object) -> Format:
 
 @reads("a TFLite model", is_tflite, has_signatures=True)
 def _tflite(source: Any, wanted: Wanted) -> Module:
-    from plait.frontends.tflite import import_model
+    from plait.frontends.tflite.importer import import_model
 
     return import_model(source, wanted.outputs, wanted.pins, wanted.signature)
 

@@ -45,6 +45,7 @@ class Interface:
         self.inputs, self.outputs = input_specs(module), output_specs(module)
         self.first_state = tuple(np.array(value, order="C") for value in module.state)
         held = graph.inputs[len(self.inputs) :]
+        self.state_names = tuple(value.name for value in held)
         self._taken = self.inputs + tuple(spec_of(value.name, value.type) for value in held)
         self.result_types = [value.type for value in graph.outputs]
         self.batching, self.aliases, self.context = batching, module.aliases, module.context

@@ -3,7 +3,7 @@ import pytest
 from flatbuffers import flexbuffers
 
 import plait
-from plait.frontends.tflite import import_model
+from plait.frontends.tflite.importer import import_model
 from tests.frontends.tflite.agreement import assert_agrees
 from tests.frontends.tflite.cases import fed, floats
 from tests.frontends.tflite.files import Graph, load, options

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import plait
-from plait.frontends.tflite import import_model
+from plait.frontends.tflite.importer import import_model
 from tests.frontends.tflite import test_control, test_detection, test_importer, test_recurrent
 from tests.frontends.tflite.cases import CASES
 from tests.frontends.tflite.files import Graph

@@ -7,7 +7,7 @@ from ai_edge_litert import schema_py_generated as schema
 
 import plait
 from plait.frontends import is_tflite
-from plait.frontends.tflite import import_model
+from plait.frontends.tflite.importer import import_model
 from tests.frontends.tflite.agreement import assert_agrees
 from tests.frontends.tflite.cases import floats
 from tests.frontends.tflite.files import Graph, load, options, run_plait
@@ -143,7 +143,7 @@ def test_the_first_bytes_tell_the_format():
 def test_no_other_runtime_is_imported(tmp_path):
     (path := tmp_path / "model.tflite").write_bytes(sparse_weights())
     script = (
-        "import sys, pathlib; from plait.frontends.tflite import import_model;"
+        "import sys, pathlib; from plait.frontends.tflite.importer import import_model;"
         "import_model(pathlib.Path(sys.argv[1]));"
         "assert not {'onnx', 'ai_edge_litert', 'tensorflow', 'ml_dtypes'} & set(sys.modules)"
     )

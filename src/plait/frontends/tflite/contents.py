@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from plait.frontends.tflite.schema import held_as
 from plait.ir import Array, DType, Source
+
+# A shape, with None for each size that may vary.
+Pattern: TypeAlias = tuple[int | None, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +52,10 @@ class Tensor:
     @property
     def dtype(self) -> DType:
         return held_as(self.element)
+
+    @property
+    def pattern(self) -> Pattern:
+        return tuple(None if axis in self.dynamic_axes else n for axis, n in enumerate(self.shape))
 
     @property
     def is_internal(self) -> bool:
@@ -95,3 +102,14 @@ class Signature(NamedTuple):
 class Contents(NamedTuple):
     subgraphs: Sequence[Subgraph]
     signatures: Sequence[Signature]
+
+    def state_names(self, resources: Sequence[tuple[str, str]] = ()) -> dict[Tensor | int, str]:
+        """For each variable tensor and resource, one that is the same in all entry points."""
+        names: dict[Tensor | int, str] = {
+            tensor: f"#variable {number}:{index}"
+            for number, subgraph in enumerate(self.subgraphs)
+            for index, tensor in enumerate(subgraph.tensors)
+            if tensor.is_variable
+        }
+        names.update((number, f"#resource {key!r}") for number, key in enumerate(resources))
+        return names

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import struct
 from typing import Any
 
@@ -21,9 +22,10 @@ def damaged(what: str) -> ModelError:
 
 
 class Flatbuffer:
-    def __init__(self, content: bytes) -> None:
+    def __init__(self, content: bytes, is_vetted: bool = False) -> None:
+        """One that `is_vetted` has been read through already, and may be read again and again."""
         self.content = content
-        self._allowance = _READS_PER_BYTE * len(content) + (1 << 16)
+        self._allowance = math.inf if is_vetted else _READS_PER_BYTE * len(content) + (1 << 16)
         self._expanded = 0
 
     @property

@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from plait.frontends.tflite import operators, quantised  # noqa: F401  They register the lowerings.
-from plait.frontends.tflite.contents import Contents, Signature, Tensor
+from plait.frontends.tflite.contents import Contents, Pattern, Signature, Tensor
 from plait.frontends.tflite.context import Context, State
 from plait.frontends.tflite.flatbuffer import damaged
-from plait.frontends.tflite.reader import read
+from plait.frontends.tflite.reader import content_of, read
 from plait.frontends.tflite.registry import refuse_unknown
 from plait.frontends.tflite.scope import TfliteScope, check_usable
 from plait.frontends.tflite.state import initial_state
@@ -28,24 +28,42 @@ def import_model(
     signature: str | None = None,
 ) -> Module:
     """`outputs` names tensors of the entry point, to give in place of the model's own."""
-    contents = read(source if isinstance(source, bytes) else _content_of(source))
-    entry = _entry_point(contents, signature)
-    wanted = _wanted(entry, outputs)
+    contents = read(content_of(source))
+    entry = entry_point(contents, signature)
+    return import_entry(contents, entry._replace(outputs=_wanted(entry, outputs)), pins)
+
+
+def import_entry(
+    contents: Contents,
+    entry: Signature,
+    pins: Mapping[str, str] = {},
+    shapes: Mapping[Tensor, Pattern] = {},
+    shares_state: bool = False,
+) -> Module:
+    """`shapes` replace those that the file gives to inputs.
+
+    With `shares_state`, other entry points may write the variables that this one only reads.
+    """
+    wanted = entry.outputs
     structure = Structure(contents.subgraphs, entry.subgraph)
     live = structure.live(entry.subgraph, list(wanted.values()))
     refuse_unknown(structure, live)
 
-    declared = {name: _declared(name, t) for name, t in (wanted | entry.inputs).items()}
-    inputs = {tensor: _input(name, tensor) for name, tensor in entry.inputs.items()}
+    ends = wanted | entry.inputs
+    sizes = {name: _named_sizes(name, shapes.get(t, t.pattern)) for name, t in ends.items()}
+    declared = {name: _declared(name, tensor, sizes[name]) for name, tensor in ends.items()}
+    inputs = {tensor: _input(name, tensor, sizes[name]) for name, tensor in entry.inputs.items()}
     context = Context(structure, pins)
     initial = initial_state(context, live)
+    names = contents.state_names(context.resources)
     before: State = {
-        variable: Value(TensorType(array.dtype, array.shape), name=f"#state{number}")
-        for number, (variable, array) in enumerate(initial.items())
+        variable: Value(TensorType(array.dtype, array.shape), name=names[variable])
+        for variable, array in initial.items()
     }
     b, state = Builder(), dict(before)
     # A variable that nothing writes is a constant, and leaves the model free of state.
-    if not any(structure.writes_state(each) for each in live if each.type != "CALL_ONCE"):
+    writes = any(structure.writes_state(each) for each in live if each.type != "CALL_ONCE")
+    if not (writes or shares_state):
         before, state = {}, {variable: b.constant(array) for variable, array in initial.items()}
     results = TfliteScope(context, b, state).run(live, inputs, list(wanted.values()))
     return Module(
@@ -58,14 +76,7 @@ def import_model(
     )
 
 
-def _content_of(path: Path) -> bytes:
-    try:
-        return Path(path).read_bytes()
-    except OSError as error:
-        raise ModelError(f"cannot read {path}: {error.strerror}") from None
-
-
-def _entry_point(contents: Contents, key: str | None) -> Signature:
+def entry_point(contents: Contents, key: str | None) -> Signature:
     """With its inputs and outputs in the subgraph's order, which positional calls follow."""
     keys = [signature.key for signature in contents.signatures]
     if key is None and len(keys) > 1:
@@ -104,24 +115,24 @@ def _wanted(entry: Signature, outputs: Sequence[str]) -> dict[str, Tensor]:
     return wanted
 
 
-def _shape(name: str, tensor: Tensor) -> tuple[int | str, ...]:
+def _named_sizes(name: str, pattern: Pattern) -> tuple[int | str, ...]:
     # Names that start with "#" are those of the symbols that Plait makes.
-    sizes, stem = enumerate(tensor.shape), name.lstrip("#")
-    return tuple(f"{stem}[{axis}]" if axis in tensor.dynamic_axes else n for axis, n in sizes)
+    stem = name.lstrip("#")
+    return tuple(f"{stem}[{axis}]" if n is None else n for axis, n in enumerate(pattern))
 
 
-def _declared(name: str, tensor: Tensor) -> Declared:
+def _declared(name: str, tensor: Tensor, sizes: tuple[int | str, ...]) -> Declared:
     check_usable(tensor)
     if tensor.is_internal:
         raise UnsupportedError(f"{name!r}: an input or output cannot have type {tensor.element}")
     scale = zero_point = None
     if (given := tensor.quantisation) and not given.is_per_channel:
         scale, zero_point = given.scales.item(), given.zero_points.item()
-    return Declared("tensor", tensor.dtype, _shape(name, tensor), False, scale, zero_point)
+    return Declared("tensor", tensor.dtype, sizes, False, scale, zero_point)
 
 
-def _input(name: str, tensor: Tensor) -> Value:
+def _input(name: str, tensor: Tensor, sizes: tuple[int | str, ...]) -> Value:
     if tensor.is_variable:
         raise UnsupportedError(f"the input {name!r} is also a variable tensor")
-    shape = tuple(n if isinstance(n, int) else dims.symbol(n) for n in _shape(name, tensor))
+    shape = tuple(n if isinstance(n, int) else dims.symbol(n) for n in sizes)
     return Value(TensorType(tensor.dtype, shape), name=name)

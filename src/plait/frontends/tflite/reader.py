@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
@@ -18,6 +19,13 @@ T = TypeVar("T")
 
 _VERSION = 3
 _ABSENT = -1  # In place of an optional input.
+
+
+def content_of(source: Path | bytes) -> bytes:
+    try:
+        return source if isinstance(source, bytes) else Path(source).read_bytes()
+    except OSError as error:
+        raise ModelError(f"cannot read {source!s}: {error.strerror}") from None
 
 
 def read(content: bytes) -> Contents:

@@ -105,7 +105,7 @@ def _dense(table: Table, name: str, element: str, shape: tuple[int, ...], stored
         extents[axis], strides[axis] = shape[axis] // block, strides[axis] * block
 
     # No level has more nodes than the file has leaves for, or segments for at a later level.
-    most = 4 * stored.size + sum(_indices(level, 2).size for level in levels)
+    most = 4 * stored.size + sum(sparse_indices(level, 2).size for level in levels)
     places = np.zeros(1, np.int64)
     for axis, level in zip(order, levels, strict=True):
         if level.number(0, "b") == 0:
@@ -114,7 +114,7 @@ def _dense(table: Table, name: str, element: str, shape: tuple[int, ...], stored
             steps = np.arange(extents[axis] if places.size else 0) * strides[axis]
             places = (places[:, None] + steps).reshape(-1)
             continue
-        segments, indices = _indices(level, 2), _indices(level, 4)
+        segments, indices = sparse_indices(level, 2), sparse_indices(level, 4)
         _require(
             segments.size == places.size + 1
             and (segments[0], segments[-1]) == (0, indices.size)
@@ -130,6 +130,6 @@ def _dense(table: Table, name: str, element: str, shape: tuple[int, ...], stored
     return dense
 
 
-def _indices(level: Table, slot: int) -> Array:
+def sparse_indices(level: Table, slot: int) -> Array:
     code, vector = _INDEX_CODES.get(level.number(slot, "B")), level.table(slot + 1)
     return vector.array(0, code).astype(np.int64) if code and vector else np.zeros(0, np.int64)
