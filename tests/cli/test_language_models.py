@@ -289,8 +289,6 @@ def test_bench_counts_the_tokens_that_it_times(plait, steps):
         ("bench model.gguf --batch-size 2", "--batch-size does not apply"),
         ("bench model.gguf --concurrency 0", "--concurrency takes numbers"),
         ("bench model.gguf --prompt-tokens 600", "the model's context allows 599"),
-        ("bench model.gguf --task none", "no other engine here reads GGUF"),
-        ("verify model.gguf", "cannot take a GGUF file"),
         ("profile model.gguf --shape slots=3", "as in --shape tokens=128"),
     ],
 )

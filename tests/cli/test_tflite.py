@@ -1,13 +1,13 @@
 """The commands on TFLite files."""
 
 import json
-import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
 
+from plait.support.real_litert import LITERT
 from tests.tflite_models import FIRST, counter, flattener, unary
 
 PIXELS = np.array([[[0, 1, 127]], [[128, 200, 255]]], np.uint8)
@@ -97,11 +97,6 @@ def test_the_reports_and_compile_take_a_stateful_model(plait):
     assert json.loads(plait("profile model.tflite --json").out)
 
 
-def test_verify_says_why_it_refuses(plait):
-    save(counter())
-    assert "cannot take a TFLite file" in plait.error("verify model.tflite")
-
-
 def test_bench_takes_the_peers_that_read_the_format(plait):
     save(unary(main="NEG"))
     engines = json.loads(plait("bench model.tflite --json").out)["engines"]
@@ -128,5 +123,5 @@ def test_bench_compares_the_first_call_of_a_stateful_model(plait):
 
 def test_a_quantised_model_needs_the_reference_kernels(plait, monkeypatch):
     save_image_model(np.uint8, (1 / 128, 128))
-    monkeypatch.setitem(sys.modules, "ai_edge_litert", None)
+    monkeypatch.setattr(LITERT, "is_installed", lambda: False)
     assert "pip install ai-edge-litert" in plait.error("bench model.tflite")

@@ -31,9 +31,7 @@ app.command(cls=Command)(with_options(chat, ("signature", "batch_size", "batch_a
 app.command(cls=Command)(with_options(bench))
 app.command(cls=Command)(with_options(explain))
 app.command(cls=Command)(with_options(profile))
-app.command(cls=Command)(
-    with_options(verify, ("signature", "cache_dir", "batch_size", "batch_axes", "workers"))
-)
+app.command(cls=Command)(with_options(verify, ("cache_dir", "batch_size", "batch_axes", "workers")))
 _NOT_FOR_QUANTIZE = "backends", "placement", "pin", "executor", "precision", "batch_size", "workers"
 app.command(cls=Command)(with_options(quantize, _NOT_FOR_QUANTIZE))
 app.command("compile", cls=Command)(with_options(compile_model, ("batch_size", "workers")))

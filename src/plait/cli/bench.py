@@ -18,7 +18,7 @@ from plait.support.options import Options
 from plait.support.text_tables import printable
 from plait.tasks.generation.opening import open_generator
 from plait.tasks.recipe import is_language_model
-from plait.tools.bench.engines import PLAIT
+from plait.tools.bench.engines import EAGER, PLAIT
 from plait.tools.bench.generation import Workload, benchmark_generation
 
 
@@ -34,7 +34,7 @@ def bench(
     inputs: flags.Inputs = None,
     against: Annotated[
         str | None,
-        Option(metavar="NAMES", help="Of onnxruntime,openvino,litert. By default, all that can."),
+        Option(metavar="NAMES", help="The other engines. By default, all that read the format."),
     ] = None,
     original: Annotated[
         str | None,
@@ -125,16 +125,20 @@ def _as_text(report: dict[str, Any]) -> str:
         f"inputs   {', '.join(shapes)}",
         f"cpu      {report['cpu']}",
         f"threads  {report['threads']}",
-        f"errors   against {report['reference']}",
+        f"errors   against {report['reference']}" if report["reference"] else "errors   unchecked",
         "",
         f"{'engine':<13}{'version':<12}{'ms':>10}{'error':>11}{'speed-up':>10}",
     ]
     for name, row in report["engines"].items():
-        error = "reference" if name == report["reference"] else f"{row['error']:.1e}"
+        error = "" if row["error"] is None else f"{row['error']:.1e}"
+        error = "reference" if name == report["reference"] else error
         speedup = "" if name == PLAIT else f"{row['speedup']:.2f}x"
         lines.append(f"{name:<13}{row['version']:<12}{row['ms']:>10.3f}{error:>11}{speedup:>10}")
-    if (precision := report["precision"]) != "f32":
-        asked = "Plait was" if precision == "int8" else "Plait and OpenVINO were"
-        lines += ["", f"Only {asked} asked for {precision}."]
-    lines += ["", "The speed-up is the engine's time over Plait's: above 1, Plait is faster."]
+    if len(engines := report["engines"]) > 1:
+        precision = report["precision"]
+        unasked = engines.keys() - {PLAIT, *(() if precision == "int8" else ("openvino", *EAGER))}
+        if precision != "f32" and unasked:
+            asked = "Plait was" if precision == "int8" else "Plait and OpenVINO were"
+            lines += ["", f"Only {asked} asked for {precision}."]
+        lines += ["", "The speed-up is the engine's time over Plait's: above 1, Plait is faster."]
     return "\n".join(printable(line.rstrip()) for line in lines)

@@ -16,12 +16,8 @@ from plait.support.errors import InputError
 from plait.support.options import Options
 from plait.support.text_tables import printable
 from plait.tasks.reporting import counted
-from plait.tools.bench.engines import check_peers
 
-ORACLES = ("reference", "onnxruntime")
-_TOLERANCE = 1e-4
-# The oracles compute in float32, and a GEMM on rows with outliers is some hundredths off.
-_INT8_TOLERANCE = 0.1
+ORACLES = ("reference", "onnxruntime", "litert")
 _LISTED = 8  # Nodes of a group, in text.
 
 
@@ -45,13 +41,9 @@ def verify(
     """Compare every tensor with an oracle's, and name the first node that is wrong."""
     if against not in ORACLES:
         raise InputError(f"--against must be one of {ORACLES}, found {against!r}")
-    if against != "reference":
-        check_peers((against,))
-    if tolerance is None:
-        tolerance = _INT8_TOLERANCE if options.precision == "int8" else _TOLERANCE
-    if not 0 <= tolerance < math.inf:
+    if tolerance is not None and not 0 <= tolerance < math.inf:
         raise InputError(f"--tolerance must be finite and not negative, found {tolerance}")
-    # Imported here, because it brings in onnx and LLVM, which are slow to load.
+    # Imported here, because it brings in the compiler, which is slow to load.
     from plait.tools.verify.verdict import verify_model
 
     report = verify_model(model, shape, inputs, options, against, tolerance)

@@ -22,10 +22,10 @@ def is_decoder_step(specs: Sequence[TensorSpec]) -> bool:
 
 
 def step_feeds(
-    specs: Sequence[TensorSpec], given: Mapping[str, tuple[int, ...]]
+    specs: Sequence[TensorSpec], given: Mapping[str, tuple[int, ...]], vocabulary: int
 ) -> dict[str, Array]:
-    """The first tokens of one sequence: by default one, which is a step of decoding."""
-    shape = given.get("tokens", (1,))
+    """The first tokens of one sequence. A single one is a step of decoding."""
+    shape = given["tokens"]
     if given.keys() - {"tokens"} or len(shape) != 1 or not shape[0]:
         raise InputError(
             "a language model's step takes only its number of tokens, as in `shape=tokens=128`"
@@ -37,7 +37,7 @@ def step_feeds(
     with reporting_memory():
         require_memory(pages * math.prod(page) * cache.dtype.itemsize, "the KV cache")
         return {
-            "tokens": np.zeros(count, np.int64),
+            "tokens": np.random.default_rng(0).integers(vocabulary, size=count, dtype=np.int64),
             "positions": np.arange(count, dtype=np.int64),
             "sequences": np.zeros(count, np.int64),
             "slots": np.arange(count, dtype=np.int64),

@@ -11,7 +11,7 @@ import numpy as np
 
 from plait import ops
 from plait.compiler.check_order import schedule_checks
-from plait.ir import BOX, Array, Graph, Module
+from plait.ir import BOX, Array, Graph, Module, dims
 from plait.ir.elements import integer_range, kind
 from plait.loading import npy_files
 from plait.loading.tensor_specs import RankedSpec, ranked, require_tensors
@@ -29,15 +29,19 @@ _USUAL = {("i", 2): (1, 128), ("b", 2): (1, 128), ("f", 4): (1, 3, 224, 224)}
 
 
 def feeds_for(
-    module: Module, shapes: Sequence[str] | None, inputs: Path | None
+    module: Module, shapes: Sequence[str] | None, inputs: Path | None, tokens: int = 1
 ) -> dict[str, Array]:
-    """Read from the file `inputs`, or made up in `shapes` such as "input_ids=1,128"."""
+    """Read from the file `inputs`, or made up in `shapes` such as "input_ids=1,128".
+
+    A language model's step has so many `tokens`, unless it is given a shape.
+    """
     if shapes and inputs:
         raise InputError("`inputs=` fixes the shapes, so it cannot be used with `shape=`")
     if inputs:
         return npy_files.as_feeds(npy_files.read_arrays(inputs), input_specs(module))
     if is_decoder_step(specs := input_specs(module)):
-        return step_feeds(specs, parse_shapes(shapes or ()))
+        (vocabulary,) = dims.known(module.graph.outputs[0].shape[-1:])
+        return step_feeds(specs, {"tokens": (tokens,)} | parse_shapes(shapes or ()), vocabulary)
     return generate_feeds(module, parse_shapes(shapes or ()))
 
 

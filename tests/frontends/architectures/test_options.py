@@ -188,13 +188,6 @@ def command(capsys, *words):
     return stop.value.code, *capsys.readouterr()
 
 
-@pytest.mark.parametrize("name", ["bench", "verify"])
-def test_commands_that_need_onnx(bert, capsys, name):
-    code, _, error = command(capsys, name, bert[0])
-    assert code
-    assert "safetensors: " in error
-
-
 @pytest.mark.parametrize("name", ["explain", "profile"])
 def test_reports(bert, capsys, name):
     code, printed, error = command(capsys, name, bert[0], "--json", "--shape", "input_ids=2,9")

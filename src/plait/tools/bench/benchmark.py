@@ -1,12 +1,11 @@
 """One model timed in Plait and in the other engines that read it, from its file to a report."""
 
+import logging
 import os
 from pathlib import Path
 from typing import Any
 
-from plait.frontends import import_model, is_pt2, is_tflite
-from plait.frontends.common.detection import is_gguf
-from plait.frontends.weights.safetensors import is_safetensors
+from plait.frontends import import_model, is_tflite
 from plait.loading.model_files import locate
 from plait.support.errors import InputError
 from plait.support.hardware import cpu_name
@@ -29,11 +28,8 @@ def benchmark(
     path = locate(model).path
     if os.path.exists(path) and path.is_fifo():
         raise InputError("each engine reads the model for itself, so it cannot be a pipe")
-    if is_pt2(path) or is_safetensors(path) or is_gguf(path):
-        kind = "a .pt2 file" if is_pt2(path) else "GGUF" if is_gguf(path) else "safetensors"
-        raise InputError(f"no other engine here reads {kind}: `plait profile` times Plait alone")
-    peers = _peers(path, against)
-    module = import_model(path, signature=options.signature)
+    peers = _peers(path, options.signature, against)
+    module = import_model(path, signature=options.signature, precision=options.precision)
     sample_inputs.check_comparable(module)
     tensors = sample_inputs.feeds_for(module, shape, inputs)
     job = engines.Job(path, tensors, sample_inputs.named_sizes(module.graph, tensors), options)
@@ -52,7 +48,7 @@ def benchmark(
             name: {
                 "version": version,
                 "ms": result.milliseconds(name),
-                "error": result.errors[name],
+                "error": result.errors.get(name),
                 "speedup": result.speedup(name),
                 "rounds_ms": [1000 * seconds for seconds in result.times[name]],
             }
@@ -61,11 +57,18 @@ def benchmark(
     }
 
 
-def _peers(path: Path, named: tuple[str, ...]) -> tuple[str, ...]:
-    readers = engines.readers_of(path)
-    installed = tuple(name for name in readers if name in engines.installed_peers())
+def _peers(path: Path, signature: str | None, named: tuple[str, ...]) -> tuple[str, ...]:
+    readers = engines.readers_of(path, signature)
+    peers = named or tuple(name for name in readers if name in engines.installed_peers())
+    if not peers and set(readers) <= set(engines.EAGER):
+        remedy = ": for one, run `pip install torch transformers`" * bool(readers)
+        logging.getLogger("plait.tools").warning(
+            f"No other engine here runs this model, so its results are not checked{remedy}"
+        )
+        return ()
     # With none installed, asking for all of them gives the message that says how to get them.
-    engines.check_peers(peers := named or installed or readers)
+    engines.check_peers(peers := peers or readers)
     if unable := [name for name in peers if name not in readers]:
-        raise InputError(f"{unable[0]} cannot read this format: choose from {', '.join(readers)}")
+        remedy = f"choose from {', '.join(readers)}" if readers else "leave out `against=`"
+        raise InputError(f"{unable[0]} cannot read this format: {remedy}")
     return peers

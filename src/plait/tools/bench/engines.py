@@ -13,19 +13,25 @@ from importlib.metadata import PackageNotFoundError, packages_distributions, ver
 from pathlib import Path
 from typing import Any, Protocol, TypeAlias
 
-from plait.frontends import import_model, is_tflite
+from plait.frontends import import_model, is_pt2, is_tflite
+from plait.frontends.architectures.config import DECODER
+from plait.frontends.common.detection import is_gguf
+from plait.frontends.weights.safetensors import is_safetensors
 from plait.ir import Array
 from plait.loading.model_source import ModelSource
 from plait.model import open_model
 from plait.support import real_onnxruntime
 from plait.support.errors import BackendError, InputError
 from plait.support.options import Options
+from plait.support.real_litert import LITERT
 from plait.tools.bench import litert
 
 PLAIT = "plait"
 # Those that read each format, with its own runtime first.
 PEERS, TFLITE_PEERS = ("onnxruntime", "openvino"), ("litert", "openvino")
-DISTRIBUTIONS = {name: name for name in PEERS} | {"litert": litert.DISTRIBUTION}
+# Both are eager PyTorch: on a .pt2 file, and on safetensors.
+EAGER = ("torch", "transformers")
+DISTRIBUTIONS = {name: name for name in PEERS + EAGER} | {"litert": litert.DISTRIBUTION}
 # Seconds for which each of an engine's candidate settings is tried.
 TRIAL = 0.15
 
@@ -47,8 +53,9 @@ class Job:
     """`sizes` holds the values that the feeds give to the model's named dimensions.
 
     What is timed is one call on the feeds, or else the whole of the `script`. Of the `options`,
-    other engines follow the threads and the signature, and OpenVINO the precision. A job that
-    `is_plain` is for expected values: it runs each operator as written, on the simplest kernels.
+    other engines follow the threads and the signature, and OpenVINO and PyTorch the precision.
+    A job that `is_plain` is for expected values: it runs each operator as written, on the simplest
+    kernels.
     """
 
     path: Path
@@ -71,12 +78,19 @@ def installed_peers() -> tuple[str, ...]:
     found = {
         "onnxruntime": real_onnxruntime.is_installed(),
         "openvino": importlib.util.find_spec("openvino") is not None,
-        "litert": importlib.util.find_spec(litert.MODULE) is not None,
+        "litert": LITERT.is_installed(),
+        "torch": importlib.util.find_spec("torch") is not None,
+        "transformers": all(map(importlib.util.find_spec, EAGER)),
     }
     return tuple(name for name in found if found[name])
 
 
-def readers_of(path: Path) -> tuple[str, ...]:
+def readers_of(path: Path, signature: str | None = None) -> tuple[str, ...]:
+    """No other engine has the inputs of a language model's step."""
+    if is_gguf(path) or (is_safetensors(path) and signature == DECODER):
+        return ()
+    if is_pt2(path) or is_safetensors(path):
+        return ("torch",) if is_pt2(path) else ("transformers",)
     return TFLITE_PEERS if is_tflite(path) else PEERS
 
 
@@ -86,6 +100,7 @@ def check_peers(names: tuple[str, ...]) -> None:
             raise InputError(f"there is no engine {name!r}: choose from {', '.join(DISTRIBUTIONS)}")
     if missing := [name for name in names if name not in installed_peers()]:
         packages = " ".join(DISTRIBUTIONS[name] for name in missing)
+        packages = packages.replace("transformers", "torch transformers")
         raise BackendError(
             f"cannot compare without {' and '.join(missing)}: run `pip install {packages}`"
         )
@@ -109,6 +124,7 @@ def start(name: str, job: Job) -> Engine:
     if job.script:
         job.script.set_up(name)
     peers = {"onnxruntime": _onnxruntime, "openvino": _openvino, "litert": _litert}
+    peers |= dict.fromkeys(EAGER, _pytorch)
     return (_plait if name == PLAIT else peers[name])(job)
 
 
@@ -176,6 +192,12 @@ def _litert(job: Job) -> Engine:
     options = job.options
     call = litert.prepare(job.path, job.feeds, options.threads, options.signature, job.is_plain)
     return Engine(call, call)
+
+
+def _pytorch(job: Job) -> Engine:
+    from plait.tools.bench import pytorch
+
+    return Engine(*pytorch.prepare(job.path, job.feeds, job.options))
 
 
 def _openvino(job: Job) -> Engine:

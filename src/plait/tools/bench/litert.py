@@ -1,15 +1,15 @@
-"""LiteRT as a peer and as an oracle. Only its own process imports it."""
+"""LiteRT as a peer and as an oracle."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from plait.ir import Array
+from plait.support.real_litert import LITERT
 
-MODULE, DISTRIBUTION = "ai_edge_litert", "ai-edge-litert"
+DISTRIBUTION = "ai-edge-litert"
 
 
 def prepare(
@@ -39,7 +39,7 @@ def prepare(
 
 
 def _interpreter(path: Path, threads: int, is_plain: bool) -> Any:
-    litert = import_module(f"{MODULE}.interpreter")
+    litert = LITERT.load("interpreter")
     kernels = litert.OpResolverType.BUILTIN_REF if is_plain else litert.OpResolverType.AUTO
     return litert.Interpreter(str(path), num_threads=threads, experimental_op_resolver_type=kernels)
 

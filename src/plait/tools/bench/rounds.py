@@ -31,7 +31,7 @@ _SILENT = nullcontext(lambda count: None)
 class Comparison:
     """For each engine, its seconds in every round, and its error against the reference."""
 
-    reference: str
+    reference: str | None  # None if there was no peer.
     errors: Mapping[str, float]
     times: Mapping[str, list[float]]
 
@@ -67,13 +67,14 @@ def compare(
                 outputs[worker.name] = worker.load(job)
             except BackendError as error:
                 _leave_out(worker.name, error, dispensable)
+        reference, errors = None, {}
         if standard:
             reference, errors = standard.reference, _judged(outputs, job, standard)
             for name in [name for name in outputs if math.isinf(errors[name])]:
                 problem = f"its outputs' names, shapes or NaNs are not those of {reference}"
                 _leave_out(name, BackendError(f"{name} failed: {problem}"), dispensable)
                 del outputs[name]
-        else:
+        elif peers:
             reference = peers[0]
             errors = {name: _checked_error(outputs, name, reference) for name in outputs}
         timers = {worker.name: worker.time for worker in workers if worker.name in outputs}

@@ -13,14 +13,12 @@ from pathlib import Path
 
 import numpy as np
 
-from plait.frontends import is_tflite
-from plait.frontends.weights.safetensors import is_safetensors
 from plait.ir import Array, Module
 from plait.runtime.inputs import TensorSpec
 from plait.runtime.interface import output_specs
 from plait.support.errors import BackendError, InputError
 from plait.tools.bench.agreement import relative_error
-from plait.tools.bench.engines import PLAIT, Job, Tensors, check_peers, readers_of
+from plait.tools.bench.engines import EAGER, PEERS, PLAIT, Job, Tensors, check_peers, readers_of
 
 # Well above what the order of f32 sums explains, and below what bf16 or a wrong kernel gives.
 TOLERANCE = 1e-3
@@ -70,14 +68,17 @@ def standard_for(
 ) -> Standard | None:
     """None stands for the one tolerance of f32. `original` is a quantised model's f32 source."""
     specs = {spec.name: spec for spec in output_specs(module)}
-    own, is_lowered = readers_of(job.path)[0], job.options.precision != "f32"
+    own = next(iter(readers_of(job.path)), "")
+    is_lowered = job.options.precision != "f32"
     exact = replace(job, options=replace(job.options, precision="f32"))
     if original:
-        if is_tflite(job.path) or is_tflite(original) or is_safetensors(original):
+        if not readers_of(job.path) == readers_of(original) == PEERS:
             raise InputError("`original=` is for a quantised ONNX model, and names an ONNX file")
         source = replace(exact, path=original, sizes={})
         standard = Standard("the f32 original", own, source, own, 1.5, specs)
-    elif _is_quantised(module) or "litert" in peers:
+    elif not peers:
+        return None
+    elif (_is_quantised(module) and own not in EAGER) or "litert" in peers:
         plain = replace(exact, is_plain=True)
         standard = Standard("LiteRT's reference kernels", own, plain, own, 2, specs)
         if own == "onnxruntime":
@@ -89,7 +90,7 @@ def standard_for(
         return None
     if job.options.precision == "int8":
         standard = replace(standard, tolerance=INT8_TOLERANCE)
-    elif is_lowered:
+    elif is_lowered and own not in EAGER:
         standard = replace(standard, yardstick="openvino", factor=2)
     check_peers(tuple(dict.fromkeys([standard.oracle, standard.yardstick])))
     return standard

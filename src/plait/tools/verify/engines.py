@@ -12,16 +12,15 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from plait.compiler import pipeline
-from plait.frontends.onnx.importer import import_proto
 from plait.ir import Sources
 from plait.model import Model
 from plait.support import real_onnxruntime
 from plait.support.errors import BackendError
 from plait.support.options import Options
-from plait.tools.verify.pieces import Piece, Tensors
+from plait.tools.verify.pieces import Cutter, Piece, Tensors
 
 # Gives those of a piece's outputs that are tensors.
-Engine: TypeAlias = Callable[[Piece], Tensors]
+Engine: TypeAlias = Callable[[Piece[Any]], Tensors]
 
 # The types that ONNX Runtime hands over as arrays.
 _ARRAY = re.compile(r"tensor\((bool|string|float|float16|double|u?int(8|16|32|64))\)")
@@ -29,13 +28,15 @@ _ARRAY = re.compile(r"tensor\((bool|string|float|float16|double|u?int(8|16|32|64
 
 @dataclass(frozen=True)
 class Subject:
-    folder: Path | None
+    cutter: Cutter[Any]
     options: Options
     sources: Sources  # The whole model's, since a pin may name a node outside the piece.
     warm: bool = False
 
-    def __call__(self, piece: Piece) -> Tensors:
-        module = replace(import_proto(piece.model, self.folder), sources=self.sources)
+    def __call__(self, piece: Piece[Any]) -> Tensors:
+        if not piece.outputs:
+            return {}
+        module = replace(self.cutter.imported(piece), sources=self.sources)
         # The whole model has had its say on fallbacks, and no piece is worth keeping on disk.
         options = replace(self.options, strict=False, cache_dir=None)
         with (
@@ -47,14 +48,24 @@ class Subject:
             return tensors_among(model.run(piece.feeds))
 
 
-@dataclass(frozen=True)
 class Reference:
-    folder: Path | None
+    """It keeps the last program, since a suspect runs several times in a row, on other feeds."""
 
-    def __call__(self, piece: Piece) -> Tensors:
-        module = import_proto(piece.model, self.folder)
-        program = pipeline.compile_module(module, Options(("reference",)), optimise=False).program
-        return tensors_among(Model(program).run(piece.feeds))
+    def __init__(self, cutter: Cutter[Any]) -> None:
+        self._cutter = cutter
+        self._last: tuple[object, Model] | None = None
+
+    def __call__(self, piece: Piece[Any]) -> Tensors:
+        if not piece.outputs:
+            return {}
+        if self._last is None or self._last[0] is not piece.model:
+            self._last = None  # Two sets of decoded weights might not fit.
+            module, options = self._cutter.imported(piece), Options(("reference",))
+            program = pipeline.compile_module(module, options, optimise=False).program
+            self._last = piece.model, Model(program)
+        model = self._last[1]
+        model.reset()
+        return tensors_among(model.run(piece.feeds))
 
 
 @dataclass(frozen=True)
@@ -62,7 +73,7 @@ class OnnxRuntime:
     folder: Path | None
     threads: int
 
-    def __call__(self, piece: Piece) -> Tensors:
+    def __call__(self, piece: Piece[Any]) -> Tensors:
         ort = real_onnxruntime.load()
         options = ort.SessionOptions()
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL

@@ -23,6 +23,7 @@ class Gap:
     error: float
     allowed: float
     detail: str = ""  # Why the error is infinite.
+    steps: float = math.inf  # The largest difference between two small integers.
 
     @property
     def is_wide(self) -> bool:
@@ -44,6 +45,9 @@ def gap_between(name: str, found: Array, expected: Array, tolerance: float) -> G
         size = max(l2_norm(expected), 1.0)
         return Gap(name, l2_norm(np.asarray(distance).view(np.uint64)) / size, allowed)
     error = relative_error(found, expected)
+    if expected.dtype.kind in "iu" and error:
+        steps = int(np.abs(found.astype(np.int64) - expected).max())
+        return Gap(name, error, allowed, _mismatch(found, expected) * math.isinf(error), steps)
     return Gap(name, error, allowed, _mismatch(found, expected) if math.isinf(error) else "")
 
 

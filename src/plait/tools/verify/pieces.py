@@ -1,25 +1,25 @@
-"""Cuts runs of nodes out of an ONNX model, as models of their own that any engine can run."""
+"""Chooses runs of a model's nodes, which each format's cutter makes into models of their own."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, Generic, TypeAlias, TypeVar
 
-import onnx
-from onnx import helper, numpy_helper
-
-from plait.ir import Array
+from plait.ir import Array, Module
 from plait.ir.source import Wiring
 
 Tensors: TypeAlias = Mapping[str, Array]
+M = TypeVar("M")
 
 
 @dataclass(frozen=True)
-class Piece:
-    model: onnx.ModelProto
+class Piece(Generic[M]):
+    model: M  # In the form that its format's own runtime needs.
     feeds: Tensors
     nodes: Sequence[Wiring]
+    outputs: Sequence[str]
 
     def leading_to(self, tensor: str) -> list[Wiring]:
         """The nodes that a tensor depends on, which end with the one that writes it."""
@@ -31,34 +31,44 @@ class Piece:
         return found[::-1]
 
 
-class Cutter:
-    def __init__(self, model: onnx.ModelProto, wiring: Sequence[Wiring], feeds: Tensors) -> None:
-        graph = model.graph
-        self._model, self._feeds = model, feeds
-        self._protos = {name: node for node in graph.node for name in node.output if name}
-        self.nodes = _in_file_order(wiring, list(self._protos))
-        self._writers = {name: i for i, node in enumerate(self.nodes) for name in node.writes}
-        self._last_reads = {name: i for i, node in enumerate(self.nodes) for name in node.reads}
-        self._last_reads |= {info.name: len(self.nodes) for info in graph.output}
-        self._weights = {tensor.name: tensor for tensor in graph.initializer}
-        self._sparse = {tensor.values.name: tensor for tensor in graph.sparse_initializer}
-        # What the weights and the inputs' shapes alone decide.
-        self._fixed = {*self._weights, *self._sparse}
-        for node in self.nodes:
-            if node.source.op_type in ("Shape", "Size") or self._fixed.issuperset(node.reads):
-                self._fixed.update(node.writes)
+class Cutter(ABC, Generic[M]):
+    """A piece is fed those of its operands that are known, and computes the others itself."""
 
-    def exposed(self) -> Piece:
+    def __init__(
+        self, nodes: Sequence[Wiring], outputs: Mapping[str, str], hidden: Collection[str] = ()
+    ) -> None:
+        """`outputs` has the tensor behind each of the model's. No piece gives a `hidden` one."""
+        self.nodes, self.outputs, self._hidden = nodes, outputs, hidden
+        self._writers = {name: i for i, node in enumerate(nodes) for name in node.writes}
+        self._last_reads = {name: i for i, node in enumerate(nodes) for name in node.reads}
+        self._last_reads |= dict.fromkeys(outputs.values(), len(nodes))
+
+    @abstractmethod
+    def imported(self, piece: Piece[M]) -> Module: ...
+
+    @abstractmethod
+    def _cut(
+        self, nodes: Sequence[Wiring], outputs: Sequence[str], known: Tensors
+    ) -> tuple[M, Tensors]:
+        """The model and its feeds."""
+
+    def _may_be_fed(self, tensor: str) -> bool:
+        return True
+
+    def by_tensor(self, results: Mapping[str, Any]) -> dict[str, Any]:
+        """The whole model's results, under the names that pieces give them."""
+        return {tensor: results[name] for name, tensor in self.outputs.items()}
+
+    def exposed(self) -> Piece[M]:
         """The whole model, with every tensor that a node writes as an output."""
-        names = dict.fromkeys([*self._writers, *(info.name for info in self._model.graph.output)])
-        return self._piece(self.nodes, names, {})
+        return self._piece(self.nodes, [*self._writers, *self.outputs.values()], {})
 
-    def single(self, index: int, known: Tensors) -> Piece:
+    def single(self, index: int, known: Tensors) -> Piece[M]:
         """One node, which reads the `known` tensors."""
         node = self.nodes[index]
         return self._piece(self._completed(index, index + 1, known), node.writes, known)
 
-    def span(self, start: int, stop: int, known: Tensors) -> Piece:
+    def span(self, start: int, stop: int, known: Tensors) -> Piece[M]:
         """A run of nodes. It gives only what outlives it, so it fuses as the whole model does."""
         nodes = self._completed(start, stop, known)
         written = (name for node in nodes for name in node.writes)
@@ -71,47 +81,31 @@ class Cutter:
         chosen = set(range(start, stop))
         pending = list(chosen)
         while pending:
-            missing = (name for name in self.nodes[pending.pop()].reads if name not in known)
+            reads = self.nodes[pending.pop()].reads
+            missing = (name for name in reads if name not in known or not self._may_be_fed(name))
             earlier = {self._writers[name] for name in missing if name in self._writers} - chosen
             chosen |= earlier
             pending += earlier
         return [self.nodes[index] for index in sorted(chosen)]
 
-    def _piece(self, nodes: Sequence[Wiring], outputs: Iterable[str], known: Tensors) -> Piece:
-        whole = self._model
-        model = onnx.ModelProto(
-            ir_version=max(whole.ir_version, 4),  # Before that, weights had to be inputs too.
-            opset_import=whole.opset_import,
-            functions=whole.functions,
-        )
-        graph, feeds = model.graph, {}
-        graph.name = "piece"
-        graph.node.extend(self._protos[node.writes[0]] for node in nodes)
-        graph.output.extend(onnx.ValueInfoProto(name=name) for name in outputs)
-        declared = {info.name: info for info in whole.graph.input}
-        written = {name for node in nodes for name in node.writes}
-        read = [*(name for node in nodes for name in node.reads), *(o.name for o in graph.output)]
-        for name in dict.fromkeys(name for name in read if name not in written):
-            if name in self._weights:
-                graph.initializer.add().CopyFrom(self._weights[name])
-            elif name in self._sparse:
-                graph.sparse_initializer.append(self._sparse[name])
-            elif name in declared:
-                graph.input.append(declared[name])
-                if name in self._feeds:
-                    feeds[name] = self._feeds[name]
-            elif name in self._fixed:
-                # As an input, a shape would split a plan that the whole model keeps in one part.
-                graph.initializer.append(numpy_helper.from_array(known[name], name))
-            else:
-                feeds[name] = array = known[name]
-                code = helper.np_dtype_to_tensor_dtype(array.dtype)
-                graph.input.append(helper.make_tensor_value_info(name, code, array.shape))
-        return Piece(model, feeds, nodes)
+    def _piece(self, nodes: Sequence[Wiring], names: Sequence[str], known: Tensors) -> Piece[M]:
+        outputs = [name for name in dict.fromkeys(names) if name not in self._hidden]
+        return Piece(*self._cut(nodes, outputs, known), nodes, outputs)
 
 
-def _in_file_order(wiring: Sequence[Wiring], tensors: Sequence[str]) -> Sequence[Wiring]:
-    """The file's order says which node is first, unless the nodes cannot run in it."""
-    places = {name: place for place, name in enumerate(tensors)}
-    runs = all(places.get(name, -1) < places[n.writes[0]] for n in wiring for name in n.reads)
-    return sorted(wiring, key=lambda node: places[node.writes[0]]) if runs else wiring
+def operands(nodes: Sequence[Wiring], outputs: Sequence[str]) -> list[str]:
+    """What these nodes and outputs read, and none of the nodes writes."""
+    written = {name for node in nodes for name in node.writes}
+    read = [*(name for node in nodes for name in node.reads), *outputs]
+    return list(dict.fromkeys(name for name in read if name not in written))
+
+
+def independent_of_data(
+    nodes: Sequence[Wiring], weights: Collection[str], measuring: Collection[str]
+) -> set[str]:
+    """What the weights and the inputs' shapes alone decide. `measuring` ops read only shapes."""
+    fixed = set(weights)
+    for node in nodes:
+        if node.source.op_type in measuring or fixed.issuperset(node.reads):
+            fixed.update(node.writes)
+    return fixed

@@ -9,9 +9,10 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from typing import Any
 
 from plait.ir import Sources
 from plait.support.errors import InputError
@@ -30,13 +31,18 @@ class Finding:
 
 
 class Search:
-    def __init__(self, cutter: Cutter, oracle: Engine, tolerance: float) -> None:
-        self._cutter, self._oracle, self._tolerance = cutter, oracle, tolerance
+    def __init__(
+        self, cutter: Cutter[Any], oracle: Engine, tolerance: float, stepped: Container[str] = ()
+    ) -> None:
+        """The oracle may round the `stepped` tensors to the next integer."""
+        self.cutter, self._oracle = cutter, oracle
+        self._tolerance, self._stepped = tolerance, stepped
         self._exposed = cutter.exposed()
         self.expected = oracle(self._exposed)
         self.compared: list[Gap] = []  # The tensors that `node_by_node` has passed so far.
+        self._unfused: Tensors = {}  # What it has found them to be.
 
-    def gaps(self, found: Tensors, piece: Piece | None = None) -> list[Gap]:
+    def gaps(self, found: Tensors, piece: Piece[Any] | None = None) -> list[Gap]:
         """Between the oracle's tensors and those that a piece, or the whole model, has given."""
         nodes = (piece or self._exposed).nodes
         tolerance = self._tolerance_for([name for n in nodes for name in (*n.reads, *n.writes)])
@@ -49,40 +55,47 @@ class Search:
         except InputError:
             return  # A wrong value has become a bad index, say. Shorter spans will still run.
         known = {name: array for name, array in found.items() if name in self.expected}
-        for index, node in enumerate(self._cutter.nodes):
+        self._unfused = known
+        for index, node in enumerate(self.cutter.nodes):
             written = {name: known[name] for name in node.writes if name in known}
             tolerance = self._tolerance_for([*node.reads, *node.writes])
             gaps = _gaps(written, self.expected, tolerance)
             self.compared += gaps
             if suspicious := _wide(gaps):
-                piece = self._cutter.single(index, known)
+                piece = self.cutter.single(index, known)
                 fair = self._oracle(piece)
                 own = self._unexplained(_wide(_gaps(written, fair, tolerance)), piece, fair)
                 yield _finding(piece, (own or suspicious)[0], bool(own))
+
+    def is_as_unfused(self, found: Tensors) -> bool:
+        """Whether these results are those of `node_by_node`, which then accounts for them."""
+        is_complete = found.keys() <= self._unfused.keys()
+        return is_complete and not _wide(_gaps(found, self._unfused, self._tolerance))
 
     def span_by_span(self, subject: Engine) -> Iterator[Finding]:
         """Find the shortest runs of nodes that diverge when they are free to fuse."""
 
         @cache
         def wide(start: int, stop: int) -> list[Gap]:
-            piece = self._cutter.span(start, stop, self.expected)
+            piece = self.cutter.span(start, stop, self.expected)
             try:
                 return _wide(self.gaps(subject(piece), piece))
             except InputError as error:
-                return [Gap(piece.nodes[-1].writes[0], math.inf, 0.0, f"it fails: {error}")]
+                return [Gap(piece.outputs[-1], math.inf, 0.0, f"it fails: {error}")]
 
         done = 0
-        while span := _shortest(done, len(self._cutter.nodes), wide):
+        while span := _shortest(done, len(self.cutter.nodes), wide):
             start, done = span  # What follows starts afresh, from the oracle's values.
             own = suspicious = wide(start, done)
             # Inner tensors are jittered too, since a tie between two of them may survive the rest.
             for cut in sorted({start, min(start + 1, done - 1), done - 1}, reverse=True):
-                tail = self._cutter.span(cut, done, self.expected)
+                tail = self.cutter.span(cut, done, self.expected)
                 own = self._unexplained(own, tail, self.expected)
             yield _finding(tail, (own or suspicious)[0], bool(own))
 
-    def _unexplained(self, gaps: list[Gap], piece: Piece, fair: Tensors) -> list[Gap]:
+    def _unexplained(self, gaps: list[Gap], piece: Piece[Any], fair: Tensors) -> list[Gap]:
         """The gaps that rounding cannot explain. `fair` is the oracle's result for the piece."""
+        gaps = [gap for gap in gaps if not (gap.tensor in self._stepped and gap.steps <= 1)]
         # Whole numbers are exact until something has been computed from them.
         for feeds in jittered(piece.feeds, spare_whole_numbers=len(piece.nodes) == 1):
             if not gaps:
@@ -105,7 +118,7 @@ def _wide(gaps: Sequence[Gap]) -> list[Gap]:
     return [gap for gap in gaps if gap.is_wide]
 
 
-def _finding(piece: Piece, gap: Gap, is_fault: bool) -> Finding:
+def _finding(piece: Piece[Any], gap: Gap, is_fault: bool) -> Finding:
     return Finding(tuple(node.source for node in piece.leading_to(gap.tensor)), gap, is_fault)
 
 

@@ -14,13 +14,13 @@ from plait.support.call_context import CallContext
 from plait.support.errors import UnsupportedError
 
 # Some architectures would otherwise fetch kernels from the hub as they are constructed.
-_ENVIRONMENT = {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "0", "CUDA_VISIBLE_DEVICES": ""}
+ENVIRONMENT = {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "0", "CUDA_VISIBLE_DEVICES": ""}
 _OLDEST_TRANSFORMERS = 5
 
 
 class Exporter:
     def __init__(self) -> None:
-        os.environ.update(_ENVIRONMENT)
+        os.environ.update(ENVIRONMENT)
         # Both libraries draw progress bars, and print whole graphs where they fail.
         with open(os.devnull, "wb") as nowhere:
             os.dup2(nowhere.fileno(), 1)
