@@ -38,7 +38,7 @@ for _op in (
     *(ops.Add(), ops.Sub(), ops.Mul(), ops.Neg(), ops.Abs(), ops.Floor(), ops.Ceil()),
     *(ops.Sqrt(), ops.Exp(), ops.Log(), ops.Sin(), ops.Cos(), ops.Tanh(), ops.Erf(), ops.Sigmoid()),
     *(Round(), Expm1(), Log1p()),
-    *(ops.Not(), ops.Equal(), ops.Less(), ops.Where()),
+    *(ops.Not(), ops.Equal(), ops.Less()),
 ):
     lowers(_op.name)(partial(_direct, _op))
 for _logic in (ops.And(), ops.Or(), Xor()):

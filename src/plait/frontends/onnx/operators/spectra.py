@@ -20,6 +20,7 @@ from plait.frontends.onnx.operators.registry import integers, lowers, passes_on
 from plait.ir import Array, Dim, TensorType, Value, dims
 from plait.ops import Builder
 from plait.ops.conversion import widened_float
+from plait.ops.host import HostCall
 from plait.ops.precise import Precise
 from plait.support.limits import require_memory
 
@@ -100,6 +101,11 @@ def stft(
     filters = filters * window if window else filters
     y = b.apply(Precise(ops.Conv((ops.Sweep(n, stride),))), b.transpose_matrices(work), filters)
     return b.cast(b.reshape(b.transpose_matrices(y), (x.shape[0], y.shape[2], bins, 2)), x.dtype)
+
+
+def is_spectrum(x: Value) -> bool:
+    """Whether it is the result of one of these transforms, before that is given its shape."""
+    return isinstance(x.op, Precise) or (isinstance(x.op, HostCall) and x.op.label == "fft")
 
 
 def _frames(b: Builder, x: Value, n: Dim, stride: int) -> Value:
