@@ -19,6 +19,7 @@ _ON_HUB = {
     "minilm-int8": (MINILM, "onnx/model_quantized.onnx"),
     "piper": ("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"),
     "kokoro": ("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"),
+    "kokoro-int8": ("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model_quantized.onnx"),
 }
 TFLITE_FOLDER = "PLAIT_TFLITE_MODELS"
 

@@ -1,4 +1,4 @@
-"""Writes docs/operators.md from the importer's registry and ONNX's schemas."""
+"""Writes docs/operators.md from the lowerings, ONNX's schemas and ONNX Runtime's kernels."""
 
 from __future__ import annotations
 
@@ -10,9 +10,10 @@ from pathlib import Path
 
 import onnx
 
-from plait.frontends.onnx import opaque
+from plait.frontends.onnx import opaque, ort_fallback
 from plait.frontends.onnx.catalogue import OLDEST_OPSET, full_name
 from plait.frontends.onnx.operators import find_lowering, operator_names
+from plait.support import real_onnxruntime
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "operators.md"
 
@@ -23,14 +24,20 @@ TEMPLATE = """\
 
 Plait reads opsets from {oldest} to the newest that the installed `onnx` package knows, with
 model-local functions, sequences, optionals and every element type. An older file loads if its
-operators had not changed by opset {oldest}. The lists are for onnx {version}.
+operators had not changed by opset {oldest}.
+The lists are for onnx {version} and ONNX Runtime {ort_version}.
 
-Unknown operators are one `UnsupportedError` at load, which lists them all. `plait.load` warns of
-each node that runs on the reference backend or on `onnx.reference`, or refuses it under `strict`.
+It also reads what ONNX Runtime's quantisers and optimisers write for the CPU, at every level, and
+the experimental operators that ONNX dropped in opset 10.
+
+An operator that Plait lacks [runs on ONNX Runtime](#run-by-onnx-runtime), if that is installed.
+Those that nothing runs are one `UnsupportedError` at load, which lists them all. `plait.load` gives
+one warning for the nodes that run on the reference backend, `onnx.reference` or ONNX Runtime, or
+refuses them under `strict`.
 
 ## Lowered to the IR
 
-A rare form that a lowering does not cover goes to the operator's function body, or is refused.
+A rare form that a lowering does not cover goes to the operator's function body, or to ONNX Runtime.
 Operators that only move complex numbers run on `onnx.reference`.
 
 {lowered}
@@ -49,8 +56,11 @@ Where the specification is silent:
 
 A model that magnifies rounding cannot agree closely between any two runtimes. Dynamic quantisation
 does, since one rounding that falls the other way changes every later layer. So does a phase taken
-from an STFT: Plait's imaginary part of the first and last bins is exactly zero, where ONNX
-Runtime's is noise. Kokoro's export turns that zero into -π and not π, and gives other audio.
+from an STFT, as in Kokoro. In the first and last bins Plait gives PyTorch's π, on which the model
+was trained, and ONNX Runtime gives π or -π as its rounding noise falls.
+
+Plait's sums of int8 products are exact. On x86 without VNNI, ONNX Runtime's saturate unless
+`session.x64quantprecision` is set or the weights have a reduced range, and then its results differ.
 
 ### Classical models and strings
 
@@ -90,9 +100,29 @@ Plait follows the specification in these cases, where ONNX Runtime does not:
 
 {opaque}
 
+## Run by ONNX Runtime
+
+These are all the other operators for which ONNX Runtime has a CPU kernel. They need
+`pip install onnxruntime`, as do the forms that the notes above leave out.
+
+{on_onnxruntime}
+
+Each such node is a session of its own, with the model's `threads`, and the rest of the model is
+compiled as usual. That works after `plait.ort.install()` too. Naming `"onnxruntime"` in `backends`
+or in a pin asks for it, so that there is no warning and `strict` allows it.
+
+- A timeout or Ctrl-C takes effect when the node has finished.
+- The model gets no proof of its batch, and the sizes after the node are dynamic.
+- The node's inputs must be tensors, of NumPy's own element types unless they are constants. Its
+  weights must be under 2 GB.
+
 ## Not supported
 
 {missing}
+
+The same holds for the `com.microsoft` operators that have no CPU kernel in ONNX Runtime, unless
+they are listed above. Its tools write these for CUDA: `PackedAttention` and the rest of the
+packing mode, `PagedAttention`, `DecoderMaskedSelfAttention` and the `QOrdered` family.
 """
 
 
@@ -116,13 +146,19 @@ def render() -> str:
             known = opaque.is_implemented(node, {"": 1, schema.domain: schema.since_version})
             others["opaque" if known else "missing"].add(name)
 
+    ort = real_onnxruntime.load()
+    kernels = {f"{domain}.{name}".lstrip(".") for domain, name in ort_fallback.kernels(ort)}
+    left = kernels.difference(lowered, others["expanded"], others["opaque"])
+
     def listed(names: set[str] | list[str]) -> str:
         return textwrap.fill(", ".join(sorted(names)), 100)
 
     return TEMPLATE.format(
         oldest=OLDEST_OPSET,
         version=".".join(onnx.__version__.split(".")[:2]),
+        ort_version=".".join(ort.__version__.split(".")[:2]),
         lowered=listed(lowered),
+        on_onnxruntime=listed(left),
         notes="\n".join(f"| {name} | {note(name)} |" for name in lowered if note(name)),
         **{kind: listed(others[kind]) for kind in ("expanded", "opaque", "missing")},
     )

@@ -118,6 +118,13 @@ case(
     q=noise(1, 2, 8, dtype="float16"),
     m=i32([0, 0]),
 )
+# Causal, with more keys than queries. A mask that is broadcast over the keys hides none.
+case(
+    "y1 = microsoft.MultiHeadAttention(x, k, k, num_heads=2, unidirectional=1);"
+    " y2 = microsoft.MultiHeadAttention(q, k, k, num_heads=2, unidirectional=1);"
+    " y3 = microsoft.Attention(x, W, B, M, num_heads=2)",
+    **{"q": (2, 1, 6), "k": (2, 5, 6), "M": i32([0]), **PROJECTION},
+)
 
 # Decoders.
 TABLES = {"C": (12, 8), "S": (12, 8)}
@@ -126,6 +133,10 @@ case(
     "y = microsoft.RotaryEmbedding(x, p, C, S, interleaved=1, num_heads=2,"
     " rotary_embedding_dim=16)",
     **{"x": (2, 2, 3, 20), "p": np.array([[0, 1, 2], [11, 5, 7]]), **TABLES},
+)
+case(
+    "y = microsoft.RotaryEmbedding(x, p, C, S, num_heads=2, rotary_embedding_dim=6, scale=2.0)",
+    **{"x": (2, 3, 32), "p": np.array([4]), **TABLES},
 )
 GQA = "y, y_k, y_v = microsoft.GroupQueryAttention({}, num_heads=4, kv_num_heads=2{})"
 # A first prompt, packed, with an empty cache.
@@ -169,6 +180,21 @@ case(
     n=i32(1),
     t=i32(2),
     a=np.float32([[[[-np.inf, -np.inf], [0, 1]]]]),
+)
+# Sinks, and a smooth softmax that is not causal. There are more position ids than tokens.
+STEP = {"pk": (1, 2, 2, 16), "pv": (1, 2, 2, 16), "n": i32(4), "t": i32(5), **TABLES}
+case(
+    GQA.format("q, None, None, pk, pv, n, t, C, S, p, None, H", ", do_rotary=1")
+    + "; y1 = microsoft.GroupQueryAttention(q, None, None, None, None, N, T, num_heads=4,"
+    " kv_num_heads=2, smooth_softmax=1, causal=0)",
+    **{"q": (1, 3, 128), "p": np.array([[2, 3, 4, 5]]), "H": (4,), **STEP},
+    N=i32(2),
+    T=i32(3),
+)
+# A layer that reads another's cache, and adds nothing.
+case(
+    GQA.format("q, k, k, pk, pv, n, t, C, S", ", do_rotary=1, local_window_size=3"),
+    **{"q": (1, 2, 64), "k": (1, 0, 32), **STEP, "pk": (1, 2, 5, 16), "pv": (1, 2, 5, 16)},
 )
 
 NBITS = "y = microsoft.MatMulNBits({}, K=40, N=3, block_size=16, bits={})"

@@ -40,7 +40,7 @@ def test_case(case, declaration, backend):
 # These take subgraphs or boxes, or are random, and have tests of their own.
 APART = ("If", "Loop", "Scan", "Sequence", "Optional", "ZipMap", "Random", "Multinomial")
 IMPORTER_TESTS = Path(__file__).parents[1] / "frontends" / "onnx"
-OTHER_KINDS = ("strings", "maps", "ml_operators", "long_tail")
+OTHER_KINDS = ("strings", "maps", "ml_operators", "long_tail", "contrib", "saved_graphs")
 
 
 def test_every_imported_operator_has_a_case():

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -38,6 +39,8 @@ from plait.runtime.program import Program
 from plait.runtime.vm.routine import Routine, Runnable
 from plait.support.errors import InputError, UnsupportedError, warn
 from plait.support.options import Options
+
+_FALLBACKS = {"reference": "the slow reference backend", "onnxruntime": "ONNX Runtime"}
 
 
 class Compiled(NamedTuple):
@@ -146,13 +149,19 @@ class Compiler:
             graph = checked("norms-absorbed", passes.with_norms_absorbed(graph, basics))
             graph = half_weights.with_widening_gemms(graph) if keeps_halves else graph
             graph = unfenced(graph) if policy.pins else graph
-        if listing := "".join(f"\n  {line}" for line in policy.fallbacks(graph)):
-            if self._options.strict:
-                raise UnsupportedError(
-                    f"strict is set, and no backend that was named runs:{listing}"
-                )
-            self.warn(f"these nodes run on the slow reference backend:{listing}")
+        self._report_fallbacks(policy.fallbacks(graph))
         return graph
+
+    def _report_fallbacks(self, fallbacks: Iterable[tuple[str, str]]) -> None:
+        listings: defaultdict[str, str] = defaultdict(str)
+        for backend, line in fallbacks:
+            listings[backend] += f"\n  {line}"
+        if listings and self._options.strict:
+            listing = "".join(listings.values())
+            raise UnsupportedError(f"strict is set, and no backend that was named runs:{listing}")
+        if listings:
+            parts = (f"these nodes run on {_FALLBACKS[on]}:{listings[on]}" for on in listings)
+            self.warn("\n".join(parts))
 
     def routine(
         self,

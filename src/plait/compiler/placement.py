@@ -75,12 +75,16 @@ class Policy:
     def preferring(self, backend: Backend) -> Policy:
         return replace(self, named=tuple(dict.fromkeys((backend, *self.named))))
 
-    def fallbacks(self, graph: Graph) -> Iterator[str]:
-        """A line for each node that runs on the last resort, which the user did not ask for."""
-        for node, placement in self.place(graph).items() if self.last_resort else ():
-            unasked = placement.backend is self.last_resort or isinstance(node.op, Opaque)
-            if unasked and not placement.pinned:
-                yield f"{describe(node.sources)}: {placement.reason}"
+    def fallbacks(self, graph: Graph) -> Iterator[tuple[str, str]]:
+        """For each node that runs on a backend that the user did not ask for: which, and why."""
+        asked = {backend.name for backend in self.named}
+        for node, placement in self.place(graph).items():
+            if isinstance(node.op, Opaque):
+                if node.op.backend not in asked and not placement.pinned:
+                    yield node.op.backend, f"{describe(node.sources)}: {placement.reason}"
+            elif placement.backend and placement.backend is self.last_resort:
+                if not placement.pinned:
+                    yield placement.backend.name, f"{describe(node.sources)}: {placement.reason}"
             elif placement.backend is None:
                 for region in node.op.regions:
                     yield from self.within(node).fallbacks(region)
@@ -105,7 +109,7 @@ class Policy:
     def _pinned(self, node: Node, pin: Backend) -> Placement:
         if not (refusal := self.refusal(pin, node)):
             return Placement(pin, "pinned", pinned=True)
-        if isinstance(node.op, Opaque) and pin.name != "reference":
+        if isinstance(node.op, Opaque) and pin.name != node.op.backend:
             refusal = node.op.reason
         elif isinstance(node.op, HostOp):
             # The host only steers, and the work inside follows the pin.

@@ -60,10 +60,13 @@ class Attention(Composite):
         keys = b.apply(Iota(k.shape[-2]))
         return [*masks, keys < end if first.scalar == 0 else (first <= keys) & (keys < end)]
 
-    def weights(self, b: Builder, scores: Value, masks: Sequence[Value]) -> Value:
+    def masked(self, b: Builder, scores: Value, masks: Sequence[Value]) -> Value:
         for mask in masks:
             scores = b.where(mask, scores, self.fill) if mask.dtype == BOOL else scores + mask
-        weights = b.apply(Softmax(scores.rank - 1), scores)
+        return scores
+
+    def weights(self, b: Builder, scores: Value, masks: Sequence[Value]) -> Value:
+        weights = b.apply(Softmax(scores.rank - 1), self.masked(b, scores, masks))
         return b.where(b.apply(IsNaN(), weights), 0, weights) if self.zero_nan else weights
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias
+from typing import Any, ClassVar, Literal, TypeAlias
 
 from plait.ir import Graph, Needs, Op, TensorType
 
@@ -43,9 +43,16 @@ class HostCall(HostOp):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Opaque(HostCall):
-    """An operator that has no lowering to the IR. It counts as running on the reference backend."""
+    """An operator that has no lowering to the IR."""
 
     reason: str = field(repr=False)
+    backend: ClassVar[str] = "reference"  # The one that it counts as running on.
+
+
+class OnOnnxRuntime(Opaque):
+    """Its function takes the number of threads, and then the inputs."""
+
+    backend = "onnxruntime"
 
 
 # What a deferred graph must know of an input: its type and rank, also which of its sizes are 0

@@ -78,7 +78,7 @@ def test_the_groups_of_gptq(is_scattered):
     shifts = (8 - points.astype(np.float32)) * tensors["S"]
     assert_close(plait.load(shifted, strict=True)(x), expected + x @ shifts[:, groups].T)
     with pytest.raises(plait.UnsupportedError, match="not whole blocks"):
-        plait.load(model(text.format(None), G=groups // 2, **tensors))
+        plait.load(model(text.format(None), G=groups // 2, **tensors), strict=True)
 
 
 def tied(level, dtype="float32"):

@@ -108,7 +108,7 @@ def test_the_standard_domain_by_its_long_name():
 def test_what_the_reference_gets_wrong_is_refused_at_load():
     text = "y, a, b, c, d = BatchNormalization(image, s, s, s, s)"
     with pytest.raises(plait.UnsupportedError, match="outputs past the first 1"):
-        load(model(text, 9, s="float32[2]", **INPUTS))
+        plait.load(model(text, 9, s="float32[2]", **INPUTS), strict=True)
 
 
 def test_a_scan_over_rows_of_different_lengths_is_refused():

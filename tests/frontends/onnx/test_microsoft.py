@@ -162,15 +162,15 @@ def test_a_malformed_node_is_a_model_error(call, complaint):
         ("Gelu(x, colour=1)", "attribute 'colour'"),
         ("Attention(x, W, num_heads=2, do_rotary=1)", "do_rotary"),
         ("FusedGemm(x, W, activation='Cosh')", "'Cosh'"),
-        (GQA.format(", None, None, None, None, [0.0, 0.0]"), "input 11"),
-        (GQA.format(", smooth_softmax=1"), "smooth_softmax"),
+        (GQA.format(", None, None, None, None, None, [1.0]"), "input 12"),
+        (GQA.format(", qk_output=1"), "qk_output"),
         (NBITS.format(", bits=3"), "3 bits"),
         (NBITS.format(", None, n"), "g_idx"),
     ],
 )
-def test_a_form_that_is_not_covered_is_refused(call, complaint):
+def test_a_form_that_is_not_covered_is_refused_under_strict(call, complaint):
     with pytest.raises(plait.UnsupportedError, match=f"node 'y'.*{complaint}"):
-        plait.load(model(f"y = microsoft.{call}", **TENSORS))
+        plait.load(model(f"y = microsoft.{call}", **TENSORS), strict=True)
 
 
 @pytest.mark.parametrize(

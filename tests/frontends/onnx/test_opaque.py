@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import plait
-from plait.frontends.onnx import opaque
+from plait.frontends.onnx import opaque, ort_fallback
 from tests.models import assert_agree, model, noise, run_onnxruntime
 
 pytestmark = pytest.mark.filterwarnings("ignore:these nodes run on the slow reference backend")
@@ -110,6 +110,7 @@ def test_an_unchecked_operator_on_complex_numbers_is_refused(call):
 
 def test_an_unchecked_operator_is_refused_though_it_is_implemented(monkeypatch):
     monkeypatch.setattr(opaque, "CHECKED", opaque.CHECKED - {"Det"})
+    monkeypatch.setattr(ort_fallback, "has_kernel", lambda node: False)
     with pytest.raises(plait.UnsupportedError, match="unsupported operators: Det"):
         plait.load(model("y = Det(x)", x="float32[2, 2]"))
 

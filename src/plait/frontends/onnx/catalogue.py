@@ -1,16 +1,20 @@
-"""Finds what an operator means: a lowering, a function body, or `onnx.reference`, in that order."""
+"""Finds what an operator means.
+
+In this order: a lowering, a function body, `onnx.reference`, or the real ONNX Runtime.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from copy import deepcopy
-from functools import lru_cache
+from dataclasses import replace
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import onnx
 
-from plait.frontends.onnx import files, opaque
+from plait.frontends.onnx import files, nchwc_blocks, opaque, ort_fallback
 from plait.frontends.onnx.operators import find_lowering
 from plait.frontends.onnx.operators.registry import Lowering
 from plait.frontends.onnx.structure import domain_of, source_of, subgraphs
@@ -19,6 +23,12 @@ from plait.support.errors import ModelError, UnsupportedError
 from plait.support.text_tables import printable
 
 OLDEST_OPSET = 7
+# ONNX Runtime ran these in the standard domain, before the opset that defined them.
+_ADOPTED = {"LayerNormalization": 17, "ThresholdedRelu": 10}
+# This one had other attributes until then.
+_EXPERIMENT = "MeanVarianceNormalization"
+# The one operator whose form from before opset 7 ONNX Runtime still runs.
+_OLD_FORM = "Reshape"
 _PLAIN_TENSOR = onnx.helper.make_tensor("", onnx.TensorProto.FLOAT, [], [0])
 _PLAIN_GRAPH = onnx.helper.make_graph([], "plain", [], [])
 _get_schema = lru_cache(1024)(onnx.defs.get_schema)  # Each call copies one.
@@ -43,6 +53,7 @@ class Catalogue:
     ) -> None:
         self.folder, self._pins = folder, pins
         self._functions = {(f.domain, f.name, f.overload): deepcopy(f) for f in model.functions}
+        self._nchwc_block = nchwc_blocks.block_size(model.graph)
         self.overrides: dict[str, Lowering] = {}
 
     def source(self, node: onnx.NodeProto) -> Source:
@@ -63,12 +74,17 @@ class Catalogue:
         if self.local_function(node):
             return None
         name, opset = full_name(node), opsets.get(domain_of(node.domain), 1)
-        return self.overrides.get(name) or find_lowering(name, opset)
+        found = self.overrides.get(name) or find_lowering(name, opset)
+        if found and node.domain == nchwc_blocks.DOMAIN:
+            function = partial(found.function, block=self._nchwc_block)
+            return replace(found, function=function, parameters=found.parameters - {"block"})
+        return found
 
     def refuse_unknown(self, nodes: Iterable[onnx.NodeProto], opsets: Opsets) -> None:
         """List all the operators that nothing implements, at once."""
         if unknown := sorted(set(self._unknown(nodes, opsets, (), set()))):
-            raise UnsupportedError(f"unsupported operators: {printable(', '.join(unknown))}")
+            listing = printable(", ".join(unknown))
+            raise UnsupportedError(f"unsupported operators: {listing}{ort_fallback.advice()}")
 
     def _unknown(
         self,
@@ -94,19 +110,18 @@ class Catalogue:
         version, newest = opsets.get("", 0), onnx.defs.onnx_opset_version()
         schema = _schema(node, opsets)
         # An older file is fine as long as its operators have not changed since.
-        outdated = version < OLDEST_OPSET and (
-            schema is None or schema.since_version != _since(node, OLDEST_OPSET)
-        )
-        if not domain_of(node.domain) and (outdated or version > newest):
+        outdated = version < OLDEST_OPSET and node.op_type != _OLD_FORM
+        outdated = outdated and _since(node, version) != _since(node, OLDEST_OPSET)
+        if not domain_of(node.domain) and (outdated or not 0 < version <= newest):
             raise UnsupportedError(
                 f"the model uses {printable(node.op_type)} of opset {version}; "
                 f"Plait reads {OLDEST_OPSET} to {newest}"
             )
-        if self.lowering(node, opsets):
+        if self.lowering(node, opsets) or (schema and _has_body(schema)):
             return True
-        return schema is not None and (
-            _has_body(schema) or opaque.is_implemented(files.embedded(node, self.folder), opsets)
-        )
+        if schema and opaque.is_implemented(files.embedded(node, self.folder), opsets):
+            return True
+        return ort_fallback.has_kernel(node)
 
     def body(
         self, node: onnx.NodeProto, opsets: Opsets, inputs: Sequence[Value | None]
@@ -138,15 +153,14 @@ class Catalogue:
 
 def check_against_schema(node: onnx.NodeProto, opsets: Opsets) -> None:
     """Check the number of inputs and outputs, and the names and types of the attributes."""
-    if full_name(node) == "LayerNormalization":
-        # ONNX Runtime's optimiser wrote it into the standard domain before opset 17 defined it.
-        opsets = {"": max(opsets.get("", 0), 17)}
+    if since := _ADOPTED.get(full_name(node)):
+        opsets = {"": max(opsets.get("", 0), since)}
     schema, domain = _schema(node, opsets), domain_of(node.domain)
     for attribute in node.attribute:
         if attribute.ref_attr_name:
             raise ModelError(f"its attribute {attribute.name!r} is a reference, not a value")
     # Likewise, some operators in the standard domain are ONNX Runtime's own.
-    foreign = domain or not onnx.defs.has(node.op_type)
+    foreign = domain or not onnx.defs.has(node.op_type) or node.op_type == _EXPERIMENT
     if schema.deprecated if schema else foreign:
         return
     plain = onnx.NodeProto()

@@ -119,18 +119,20 @@ def _grouped_step(
     positions: Value, b: Builder, *inputs: Value | None, **attributes: Any
 ) -> tuple[Value, Value, Value]:
     """The lengths that the graph derives from its mask are replaced by the tokens' positions."""
-    query, key, value, past_k, past_v, _, _, cos, sin, ids, bias, *_ = [*inputs] + [None] * 4
+    query, key, value, past_k, past_v, _, _, cos, sin, ids, bias, sink, *_ = [*inputs] + [None] * 5
     assert query
     signature = inspect.signature(group_query_attention).parameters
     usual = {name: each.default for name, each in signature.items()}
     own = usual | attributes
-    if bias:
-        raise NoLowering("a paged KV cache takes no attention_bias")
+    if bias or sink:
+        raise NoLowering(f"a paged KV cache takes no {'attention_bias' if bias else 'head_sink'}")
     if odd := [name for name in own if own[name] != usual[name] and name not in _COVERED]:
         raise NoLowering(f"a paged KV cache takes no {odd[0]}")
     q, k, v = microsoft_decoders.by_head(
         b, query, key, value, own["num_heads"], own["kv_num_heads"]
     )
+    if k.shape[2] == 0:
+        raise NoLowering("a paged KV cache cannot be shared between layers")
     if own["do_rotary"]:
         turned = partial(microsoft_decoders.rotated, b, cos, sin, b.cast(ids or positions, I64))
         q, k = (turned(x, bool(own["rotary_interleaved"])) for x in (q, k))

@@ -1,7 +1,7 @@
 """The long tail of operators, which `onnx.reference` runs one node at a time.
 
 It has faults, so it gets only what the tests compare with something independent. The rest is
-refused, as is any operator that a later `onnx` package adds without a function body.
+declined, as is any operator that a later `onnx` package adds without a function body.
 """
 
 from __future__ import annotations
@@ -14,11 +14,11 @@ from typing import Any
 import numpy as np
 import onnx
 
+from plait.frontends.onnx.operators.registry import NoLowering
 from plait.frontends.onnx.structure import domain_of, names_read
 from plait.ir import BOX, Value
 from plait.ops import Builder
 from plait.ops.host import Opaque
-from plait.support.errors import UnsupportedError
 from plait.support.interrupts import reraise_interrupt
 
 CHECKED = frozenset({"DequantizePacked", "Det", "MelWeightMatrix"})
@@ -51,11 +51,11 @@ def lower(
     inputs = [scope[name] for name in names_read(node)]
     checked = CHECKED_ON_COMPLEX if any(x.dtype.kind == "c" for x in inputs) else CHECKED
     if domain_of(node.domain) or node.op_type not in checked:
-        raise UnsupportedError(reason)
+        raise NoLowering(reason)
     try:
         run = _Evaluation(node, dict(opsets))
     except (RuntimeError, TypeError, ValueError):
-        raise UnsupportedError(reason) from None
+        raise NoLowering(reason) from None
     op = Opaque((BOX,) * len(node.output), label=node.op_type, function=run, reason=reason)
     return b.host(op, *inputs)
 

@@ -18,7 +18,7 @@ import numpy as np
 import onnx
 
 from plait.frontends.common.lowering import lowering_node
-from plait.frontends.onnx import files, float16, ml_doubles, opaque
+from plait.frontends.onnx import files, float16, ml_doubles, opaque, ort_fallback
 from plait.frontends.onnx.catalogue import (
     Catalogue,
     Opsets,
@@ -117,8 +117,20 @@ class OnnxScope:
             with self.b.tally.inside_node():
                 inputs = [self.values[name] if name else None for name in node.input]
                 inputs = ml_doubles.operands(self.b, self.opsets, node.op_type, inputs)
-                results = self._lower_in_float32(node, inputs)
+                try:
+                    results = self._lower_in_float32(node, inputs)
+                except NoLowering as declined:
+                    results = self._lower_on_onnxruntime(node, str(declined))
         self._define(node.output, results)
+
+    def _lower_on_onnxruntime(self, node: onnx.NodeProto, reason: str) -> Sequence[Value]:
+        # An override changes what a node means, which ONNX Runtime would not know.
+        if full_name(node) in self.catalogue.overrides or not ort_fallback.has_kernel(node):
+            raise UnsupportedError(reason) from None
+        read = [self.values[name] for name in names_read(node)]
+        self._are_real_or_strings(read, must_be_tensors=False)
+        whole = files.embedded(node, self.catalogue.folder)
+        return ort_fallback.lower(self.b, whole, self.opsets, self.values, reason)
 
     def _define(self, names: Iterable[str], values: Iterable[Value]) -> None:
         for name, value in zip(names, values, strict=False):
@@ -195,10 +207,7 @@ class OnnxScope:
                 results = lowering(self.b, inputs, attributes, len(node.output))
                 if not any(node.output[len(results) :]):
                     return results
-                # Of the operators that get here, `onnx.reference` gives these outputs for none.
-                if body := self.catalogue.body(node, self.opsets, inputs):
-                    return self._inline(node, inputs, *body)
-                raise UnsupportedError(f"outputs past the first {len(results)} have no lowering")
+                raise NoLowering(f"outputs past the first {len(results)} have no lowering")
             reason = "it has no lowering"
         except NoLowering as declined:
             reason = str(declined)

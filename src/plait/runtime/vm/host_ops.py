@@ -8,10 +8,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from plait.backends.protocol import bad_input
+from plait.backends.protocol import THREADS, bad_input
 from plait.ir import BOX, Array, Graph, Node, Sizes, Sources, TensorType, describe, dims
 from plait.ops.control import If, Loop
-from plait.ops.host import Deferred, HostCall, Knowledge, ReadSizes
+from plait.ops.host import Deferred, HostCall, Knowledge, OnOnnxRuntime, ReadSizes
 from plait.runtime.lru import Lru
 from plait.runtime.sizes import Symbols
 from plait.runtime.vm.routine import Routine
@@ -39,6 +39,8 @@ def host_action(node: Node, compile_region: Compile) -> Action:
             return _Loop(op, routines, node.sources)
         case Deferred() as op:
             return _Specialiser(op, compile_region)
+        case OnOnnxRuntime() as op:
+            return _ThreadedCall(op, node.sources)
         case HostCall() as op:
             return _Call(op, node.sources)
     raise AssertionError(f"the host cannot run {node.op.name}")
@@ -87,6 +89,18 @@ class _Call(Action):
         except (ValueError, IndexError) as error:
             raise bad_input(self.sources, error) from None
         return results
+
+
+class _ThreadedCall(_Call):
+    """Only its results tell their sizes."""
+
+    def __init__(self, op: HostCall, sources: Sources) -> None:
+        super().__init__(op, sources)
+        self._define = _Definer(op.results, op.defines)
+
+    def __call__(self, inputs: list[Any], symbols: Symbols, context: CallContext) -> Sequence[Any]:
+        results = super().__call__([symbols[THREADS], *inputs], symbols, context)
+        return self._define(results, symbols)
 
 
 def _well_laid(value: Any) -> Any:

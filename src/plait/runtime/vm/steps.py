@@ -152,7 +152,7 @@ class HostStep(ClusterStep):
     ) -> None:
         super().__init__(task, cluster, name)
         op = cluster.nodes[0].op
-        self.where = "reference" if isinstance(op, ops.host.Opaque) else "host"
+        self.where = op.backend if isinstance(op, ops.host.Opaque) else "host"
         # Random numbers must be drawn in the rows' order.
         self.may_overlap = not isinstance(op, ops.host.HostCall | ops.host.Deferred)
         self.is_fresh = isinstance(op, ops.host.HostCall) and op.is_fresh

@@ -53,7 +53,7 @@ def batch_normalization(
     return b.cast(b.reshape(y, x.shape), x.dtype), *running
 
 
-@lowers("MeanVarianceNormalization")
+@lowers("MeanVarianceNormalization", since=9)
 def mean_variance_normalization(b: Builder, x: Value, *, axes: Sequence[int] = (0, 2, 3)) -> Value:
     # The function body takes only float32, and its variance cancels where the mean is large.
     work = widened_float(b, x)

@@ -7,6 +7,7 @@ from functools import reduce
 
 from plait import ops
 from plait.frontends.common.attention import grouped_heads, scaled_queries
+from plait.frontends.common.movement import expanded
 from plait.frontends.onnx.operators.operands import quotient, shaped
 from plait.ir import BOOL, F32, I64, Dim, Value
 from plait.ops import Builder
@@ -67,8 +68,12 @@ def attend(
     softcap: float = 0,
     *,
     may_see_nothing: bool = False,
+    sinks: Value | None = None,
 ) -> Value:
-    """Bounds and masks are those of `ops.Attention`. A query that sees no key gives zeros."""
+    """Bounds and masks are those of `ops.Attention`. A query that sees no key gives zeros.
+
+    `sinks` has a score for each head, which takes part in the softmax but has no value.
+    """
     b.need.kind("f", q.type, k.type)
     b.need.kind("f", v.type)
     batch, heads, queries, features = q.shape
@@ -96,14 +101,22 @@ def attend(
     q, scale = scaled_queries(b, q, scale)
     op = ops.Attention(scale, zero_blind=may_see_nothing, bounded=bool(bounds))
     limits = [fitted(each) for each in (*bounds, *masks)]
-    y = _capped(b, op, softcap, q, k, v, *limits) if softcap > 0 else b.apply(op, q, k, v, *limits)
+    if softcap > 0 or sinks:
+        sinks = sinks and fitted(b.cast(b.unsqueeze(sinks, 1, 2), work))
+        y = _unfused(b, op, softcap, sinks, q, k, v, *limits)
+    else:
+        y = b.apply(op, q, k, v, *limits)
     return b.cast(b.reshape(y, (batch, heads, queries, v.shape[-1])), dtype)
 
 
-def _capped(
-    b: Builder, op: ops.Attention, cap: float, q: Value, k: Value, v: Value, *limits: Value
-) -> Value:
-    scores = b.apply(ops.Tanh(), q @ b.transpose_matrices(k) * (op.scale / cap)) * cap
+def _unfused(b: Builder, op: ops.Attention, cap: float, sinks: Value | None, *xs: Value) -> Value:
+    q, k, v, *limits = xs
+    scores = q @ b.transpose_matrices(k)
+    scores = b.apply(ops.Tanh(), scores * (op.scale / cap)) * cap if cap > 0 else scores * op.scale
     masks = op.dense_masks(b, k, limits)
+    if sinks:
+        last, scores = scores.rank - 1, op.masked(b, scores, masks)
+        scores = b.apply(ops.Concat(last), scores, expanded(b, sinks, (*scores.shape[:-1], 1)))
+        return b.apply(ops.Slice(last, 0, k.shape[-2]), b.apply(ops.Softmax(last), scores)) @ v
     y = op.weights(b, scores, masks) @ v
     return zero_blind_queries(b, y, masks) if op.zero_blind else y

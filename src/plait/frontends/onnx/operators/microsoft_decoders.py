@@ -27,9 +27,9 @@ def rotary_embedding(
     rotary_embedding_dim: int = 0,
     scale: float = 1.0,
 ) -> Value:
-    """No packed batches, and a `scale` of 1. A position outside the tables is an error."""
-    if is_packed_batching or scale != 1:
-        raise NoLowering("is_packed_batching and scale have no lowering")
+    """A position outside the tables is an error. As in ONNX Runtime, `scale` has no effect, and
+    tables as wide as half a head are read in rows of half `rotary_embedding_dim`.
+    """
     flat = x.rank == 3
     cos, sin = _tables(b, cos, sin)
     if flat:
@@ -40,7 +40,15 @@ def rotary_embedding(
         x = heads.split_heads(b, "the input", x, count)
     batch, _, length, size = shaped(b, "the input", x, None, None, None, None).shape
     pairs = quotient(b, rotary_embedding_dim or size, 2, "halves")
-    b.need.equal(pairs, cos.shape[1], "it turns {} pairs of features, but its tables have {}")
+    rows, width = cos.shape
+    complaint = "it turns {} pairs of features, but its tables have {}"
+    b.need.zero((width - pairs) * (width - size // 2), complaint, pairs, width)
+    if width != pairs:
+        start = ops.Slice(0, 0, rows * pairs)
+        cos, sin = (
+            b.reshape(b.apply(start, b.reshape(t, (rows * width,))), (rows, pairs))
+            for t in (cos, sin)
+        )
     b.need.kind("i", position_ids.type)
     if position_ids.rank < 2:
         first = b.reshape(b.cast(position_ids, I64), ())
@@ -72,6 +80,7 @@ def group_query_attention(
     sin: Value | None = None,
     position_ids: Value | None = None,
     attention_bias: Value | None = None,
+    head_sink: Value | None = None,
     *,
     num_heads: int,
     kv_num_heads: int,
@@ -88,16 +97,15 @@ def group_query_attention(
     softcap: float = 0.0,
     v_quant_type: str = "NONE",
 ) -> tuple[Value, Value, Value]:
-    """Causal, on a float cache of every position or of a sliding window, which each call copies.
-
-    No head sink, smooth softmax, norms of queries and keys, `query_seqlens` or `output_qk`.
+    """On a float cache of every position or of a sliding window, which each call copies. It runs
+    unfused with `softcap`, `head_sink` or `smooth_softmax`. No norms of queries and keys,
+    `query_seqlens` or `output_qk`.
     """
     uncovered = {
-        "causal=0": not causal,
+        "a window with causal=0": not causal and local_window_size != -1,
         "a quantised cache": (k_quant_type, v_quant_type) != ("NONE", "NONE"),
         "qk_output": qk_output,
         "a bias with sliding_window_cache": sliding_window_cache and attention_bias,
-        "smooth_softmax": smooth_softmax == 1,
     }
     if form := next((name for name, present in uncovered.items() if present), None):
         raise NoLowering(f"{form} has no lowering")
@@ -115,25 +123,29 @@ def group_query_attention(
     ends = below(b, b.reshape(seqlens_k, (batch,)), most) + 1
     starts = b.maximum(ends - b.extents(length), 0)
 
+    # A layer that shares another's cache adds nothing to it.
+    added = k.shape[2]
+    kept = starts if added == length else b.where(b.extents(added) > 0, starts, ends)
+
     if do_rotary:
         turns = heads.positions_from(b, starts, length)
         turns = _rotary_positions(b, position_ids, batch, length, total) if position_ids else turns
-        q, k = (rotated(b, cos, sin, turns, x, bool(rotary_interleaved)) for x in (q, k))
+        q = rotated(b, cos, sin, turns, q, bool(rotary_interleaved))
+        turns = turns if added == length else b.apply(ops.Slice(1, 0, added), turns)
+        k = rotated(b, cos, sin, turns, k, bool(rotary_interleaved))
     capacity, leaving = most, None
     if sliding_window_cache:
         # From here on, positions count from the first that the past still holds.
         gone, gone_after = (kv_cache.evicted(b, n, held, local_window_size) for n in (starts, ends))
-        starts, ends, leaving, capacity = (
-            starts - gone,
-            ends - gone,
-            gone_after - gone,
-            held + length,
-        )
-    starts = below(b, starts, held + 1)
+        b.need.equal(length, added, "with sliding_window_cache, {} queries cannot have {} keys")
+        starts, ends, kept = starts - gone, ends - gone, kept - gone
+        leaving, capacity = gone_after - gone, held + length
+    kept = below(b, kept, held + 1)
     k, v = kv_cache.append(b, kv_cache.with_blank(b, k), kv_cache.with_blank(b, v), past_k, past_v)
-    k, v = (kv_cache.compacted(b, x, starts, held, capacity) for x in (k, v))
+    k, v = (kv_cache.compacted(b, x, kept, held, capacity) for x in (k, v))
 
-    bounds = heads.band(b, heads.positions_from(b, starts, length), capacity, before, 0, ends)
+    places = heads.positions_from(b, starts, length)
+    bounds = heads.band(b, places, capacity, before, 0 if causal else -1, ends)
     masks = []
     if attention_bias:
         b.need.kind("f", q.type, attention_bias.type)
@@ -142,8 +154,19 @@ def group_query_attention(
         masks.append(b.apply(pad, bias, b.constant(0, bias.dtype)))
     # A bias may hide every key, and so may the window of a query in a prompt's padding.
     may_see_nothing = bool(attention_bias) or local_window_size > 0
+    sinks = b.constant([0], q.dtype) if smooth_softmax == 1 else None
+    sinks = shaped(b, "head_sink", head_sink, num_heads) if head_sink else sinks
     y = heads.attend(
-        b, q, k, v, bounds, masks, scale or None, softcap, may_see_nothing=may_see_nothing
+        b,
+        q,
+        k,
+        v,
+        bounds,
+        masks,
+        scale or None,
+        softcap,
+        may_see_nothing=may_see_nothing,
+        sinks=sinks,
     )
     if leaving:
         k, v = (kv_cache.without_first(b, x, leaving, held) for x in (k, v))
@@ -173,8 +196,10 @@ def by_head(
         return pieces(b, packed, [count, groups, groups], 1)
     q = heads.split_heads(b, "the query", query, count)
     batch, _, length, size = q.shape
+    added = shaped(b, "the key", key, batch, None, None).shape[1]
+    b.need.zero(added * (added - length), "expected {} new keys or none, found {}", length, added)
     others = (
-        heads.split_heads(b, name, shaped(b, name, x, batch, length, groups * size), groups)
+        heads.split_heads(b, name, shaped(b, name, x, batch, added, groups * size), groups)
         for name, x in (("the key", key), ("the value", value))
     )
     return [q, *others]
@@ -183,7 +208,9 @@ def by_head(
 def _rotary_positions(b: Builder, ids: Value, batch: Dim, length: Dim, total: Dim) -> Value:
     """In a first prompt, all rows count on from the very first id."""
     b.need.kind("i", ids.type)
-    ids = b.cast(shaped(b, "position_ids", ids, batch, length), I64)
+    ids = b.cast(shaped(b, "position_ids", ids, batch, None), I64)
+    b.need.at_most(length, ids.shape[1], "{} tokens have only {} position ids")
+    ids = ids if ids.shape[1] == length else b.apply(ops.Slice(1, 0, length), ids)
     b.need.at_most(1, ids.type.size, "expected at least {} position id, found {}")
     first = b.apply(ops.Slice(1, 0, 1), b.apply(ops.Slice(0, 0, 1), ids))
     is_prompt = b.apply(ops.Equal(), b.extents(length), b.extents(total))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from plait import ops
@@ -40,6 +40,16 @@ def bias_gelu(b: Builder, x: Value, bias: Value) -> Value:
 @lowers_microsoft("FastGelu")
 def fast_gelu(b: Builder, x: Value, bias: Value | None = None) -> Value:
     return b.apply(ops.Gelu(tanh=True), biased(b, x, bias))
+
+
+@lowers_microsoft("GemmFastGelu")
+def gemm_fast_gelu(b: Builder, x: Value, weights: Value, bias: Value | None = None) -> Value:
+    return fast_gelu(b, matmul(b, x, weights), bias)
+
+
+@lowers_microsoft("BiasAdd")
+def bias_add(b: Builder, x: Value, bias: Value, skip: Value) -> Value:
+    return _skipped(b, x, skip, bias)
 
 
 @lowers_microsoft("QuickGelu")
@@ -195,6 +205,24 @@ def embed_layer_normalization(
     mask_index_type: int = 1,
 ) -> tuple[Value, Value, Value]:
     """An id out of range is an error. `mask_index` counts the ones in each row of the mask."""
+    tables = words, positions, segments
+    return embedded(b, ids, segment_ids, position_ids, mask, tables, scale, shift, epsilon)
+
+
+def embedded(
+    b: Builder,
+    ids: Value,
+    segment_ids: Value | None,
+    position_ids: Value | None,
+    mask: Value | None,
+    tables: tuple[Value, Value, Value | None],
+    scale: Value,
+    shift: Value,
+    epsilon: float,
+    real: Callable[[int, Value], Value] = lambda table, rows: rows,
+) -> tuple[Value, Value, Value]:
+    """`real` makes floats of the rows that were looked up, given the number of their table."""
+    words, positions, segments = tables
     batch, length = shaped(b, "input_ids", ids, None, None).shape
     words = shaped(b, "the word embedding", words, None, None)
     positions = shaped(b, "the position embedding", positions, None, words.shape[1])
@@ -203,12 +231,13 @@ def embed_layer_normalization(
     else:
         b.need.at_most(length, positions.shape[0], "{} tokens are more than its {} positions")
         placed = b.apply(ops.Slice(0, 0, length), positions)
-    total = shaped(b, "position_ids", rows_of(b, words, ids) + placed, batch, length, None)
+    total = real(0, rows_of(b, words, ids)) + real(1, placed)
+    total = shaped(b, "position_ids", total, batch, length, None)
     b.need.that(bool(segment_ids) == bool(segments), "segment ids and embedding must come together")
     if segment_ids and segments:
         segments = shaped(b, "the segment embedding", segments, None, words.shape[1])
         segment_ids = shaped(b, "segment_ids", segment_ids, batch, length)
-        total = total + rows_of(b, segments, segment_ids)
+        total = total + real(2, rows_of(b, segments, segment_ids))
     counts = zeros(b, b.constant(0, I32), batch)
     if mask:
         ones = b.elementwise(ops.Equal(), shaped(b, "the mask", mask, batch, length), 1)

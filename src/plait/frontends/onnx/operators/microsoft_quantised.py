@@ -6,13 +6,18 @@ Most are a float operator between dequantising and quantising, and the passes fu
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from plait import ops
-from plait.frontends.common.movement import to_nchw, to_nhwc
-from plait.frontends.onnx.operators import layers
+from plait.frontends.common.movement import to_nhwc
+from plait.frontends.onnx.operators import layers, recurrent
 from plait.frontends.onnx.operators.activations import leaky_relu
+from plait.frontends.onnx.operators.microsoft_attention import self_attention
+from plait.frontends.onnx.operators.microsoft_layers import embedded
+from plait.frontends.onnx.operators.microsoft_nhwc import from_nhwc
+from plait.frontends.onnx.operators.operands import layer, shaped
 from plait.frontends.onnx.operators.pools import global_average_pool, rounded_up, whole_window_mean
 from plait.frontends.onnx.operators.quantisation import (
     dequantize_linear,
@@ -20,7 +25,7 @@ from plait.frontends.onnx.operators.quantisation import (
     quantize_linear,
     requantised,
 )
-from plait.frontends.onnx.operators.registry import lowers
+from plait.frontends.onnx.operators.registry import lowers, passes_on
 from plait.frontends.onnx.operators.unschemed import lowers_microsoft
 from plait.frontends.onnx.operators.windows import window_of
 from plait.ir import F32, Value
@@ -143,11 +148,6 @@ def concat(b: Builder, *inputs: Value, axis: int | None = None) -> Value:
     return _like(b, rest[0], joined, scale, zero)
 
 
-def _from_nhwc(b: Builder, x: Value) -> Value:
-    b.need.that(x.rank > 2, f"expected an input with spatial axes, found {x.type}")
-    return to_nchw(b, x)
-
-
 @lowers_microsoft("QLinearGlobalAveragePool")
 def global_pool(
     b: Builder,
@@ -159,7 +159,7 @@ def global_pool(
     *,
     channels_last: int = 0,
 ) -> Value:
-    x = _from_nhwc(b, x) if channels_last else x
+    x = from_nhwc(b, x) if channels_last else x
     y = _like(b, x, global_average_pool(b, _real(b, x, x_scale, x_zero)), scale, zero)
     return to_nhwc(b, y) if channels_last else y
 
@@ -182,7 +182,7 @@ def pool(
     channels_last: int = 0,
 ) -> Value:
     """Unlike in AveragePool, `count_include_pad` also counts what `ceil_mode` adds."""
-    x = _from_nhwc(b, x) if channels_last else x
+    x = from_nhwc(b, x) if channels_last else x
     window = window_of(b, x, kernel_shape, strides=strides, pads=pads, auto_pad=auto_pad)
     window = rounded_up(window) if ceil_mode else window
     real = _real(b, x, x_scale, x_zero)
@@ -254,3 +254,98 @@ def dynamic_matmul(
     return matmul_to_float(
         b, quantize_linear(b, x, scale, zero), y, scale, y_scale, zero, y_zero, bias
     )
+
+
+@lowers_microsoft("DynamicQuantizeLSTM")
+@passes_on(recurrent.lstm)
+def dynamic_lstm(
+    b: Builder,
+    x: Value,
+    w: Value,
+    r: Value,
+    bias: Value | None,
+    lengths: Value | None,
+    initial_h: Value | None,
+    initial_c: Value | None,
+    peepholes: Value | None,
+    w_scale: Value,
+    w_zero: Value,
+    r_scale: Value,
+    r_zero: Value,
+    **attributes: Any,
+) -> list[Value]:
+    """Each step quantises the whole batch's state with one scale, as ONNX Runtime does on one
+    thread. With uneven `sequence_lens`, finished rows count towards that scale.
+    """
+
+    def product(scales: Value, zeros: Value) -> recurrent.Product:
+        b.need.that(scales.rank in (1, 2), f"expected scales by direction, found {scales.type}")
+        b.need.equal(w.shape[0], scales.shape[0], "expected scales for {} directions, found {}")
+        zeros = shaped(b, "the zero points", zeros, *scales.shape)
+        return lambda inner, x, weights, i: dynamic_matmul(
+            inner, x, weights, layer(b, scales, i), layer(b, zeros, i)
+        )
+
+    # Its weights are stored transposed.
+    w, r = (b.transpose_matrices(shaped(b, "weights", m, None, None, None)) for m in (w, r))
+    products = product(w_scale, w_zero), product(r_scale, r_zero)
+    initial = initial_h, initial_c
+    return recurrent.lstm_by(b, products, x, w, r, bias, lengths, initial, peepholes, **attributes)
+
+
+@lowers_microsoft("QAttention")
+@passes_on(self_attention)
+def attention(
+    b: Builder,
+    x: Value,
+    weights: Value,
+    bias: Value,
+    x_scale: Value,
+    weight_scale: Value,
+    mask: Value | None = None,
+    x_zero: Value | None = None,
+    weight_zero: Value | None = None,
+    past: Value | None = None,
+    **attributes: Any,
+) -> Sequence[Value]:
+    x = shaped(b, "the input", x, None, None, None)
+    weights = shaped(b, "weights", weights, None, None)
+    projected = matmul_to_float(b, x, weights, x_scale, weight_scale, x_zero, weight_zero, bias)
+    return self_attention(b, projected, mask, past, None, **attributes)
+
+
+@lowers_microsoft("QEmbedLayerNormalization")
+def embed_layer_normalization(
+    b: Builder,
+    ids: Value,
+    segment_ids: Value | None,
+    words: Value,
+    positions: Value,
+    segments: Value | None,
+    scale: Value,
+    shift: Value,
+    mask: Value | None,
+    word_step: Value,
+    position_step: Value,
+    segment_step: Value | None,
+    scale_step: Value,
+    shift_step: Value,
+    word_zero: Value,
+    position_zero: Value,
+    segment_zero: Value | None,
+    scale_zero: Value,
+    shift_zero: Value,
+    *,
+    epsilon: float = 1e-12,
+) -> Sequence[Value]:
+    grids = (word_step, word_zero), (position_step, position_zero), (segment_step, segment_zero)
+
+    def real(table: int, rows: Value) -> Value:
+        step, zero = grids[table]
+        b.need.that(step is not None, "the segment embedding has no scale")
+        assert step
+        return _real(b, rows, step, zero)
+
+    affine = _real(b, scale, scale_step, scale_zero), _real(b, shift, shift_step, shift_zero)
+    tables = words, positions, segments
+    return embedded(b, ids, segment_ids, None, mask, tables, *affine, epsilon, real)[:2]

@@ -36,6 +36,10 @@ def _scaled_tanh(b: Builder, x: Value, alpha: float, beta: float) -> Value:
     return b.apply(ops.Tanh(), x * beta) * alpha
 
 
+def _parametric_softplus(b: Builder, x: Value, alpha: float, beta: float) -> Value:
+    return softplus(b, x * beta) * alpha
+
+
 # Each function, and the defaults of the parameters that it takes after its input.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Value], tuple[float, ...]]] = {
     "affine": (_affine, (1, 0)),
@@ -44,6 +48,7 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Value], tuple[float, ...]]] = {
     "hardsigmoid": (lambda b, x, a, c: hard_sigmoid(b, x, alpha=a, beta=c), (0.2, 0.5)),
     "hardswish": (hard_swish, ()),
     "leakyrelu": (leaky, (0.01,)),
+    "parametricsoftplus": (_parametric_softplus, (1, 1)),
     "relu": (relu, ()),
     "scaledtanh": (_scaled_tanh, (1, 1)),
     "selu": (lambda b, x, alpha, gamma: selu(b, x, alpha=alpha, gamma=gamma), SELU_DEFAULTS),
@@ -58,7 +63,6 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Value], tuple[float, ...]]] = {
 def named(name: str, firsts: Iterator[float], seconds: Iterator[float]) -> Activation:
     """It draws as many parameters as it has: one from `firsts`, and then one from `seconds`."""
     if name.lower() not in _ACTIVATIONS:
-        # Not `NoLowering`: `onnx.reference` would run its default in place of this one.
         raise UnsupportedError(f"unknown activation {name!r}")
     function, defaults = _ACTIVATIONS[name.lower()]
     parameters = [next(*pair) for pair in zip((firsts, seconds), defaults, strict=False)]

@@ -25,6 +25,12 @@ _DIRECTIONS = {"forward": (False,), "reverse": (True,), "bidirectional": (False,
 
 # From a step's projected input and the state, the next state. Its first part is the output.
 Step: TypeAlias = Callable[..., Sequence[Value]]
+# From rows, a direction's weights and that direction's index, their product.
+Product: TypeAlias = Callable[[Builder, Value, Value, int], Value]
+
+
+def _plain(b: Builder, x: Value, weights: Value, direction: int) -> Value:
+    return x @ weights
 
 
 @dataclass(frozen=True)
@@ -61,6 +67,7 @@ def _recur(
     bias: Value | None,
     lengths: Value | None,
     initial: Sequence[Value | None],
+    project: Product = _plain,
     *,
     activations: Sequence[str] = (),
     activation_alpha: Sequence[float] = (),
@@ -74,7 +81,7 @@ def _recur(
     functions = _activations(b, activations, usual, activation_alpha, activation_beta, direction)
     b.need.that(layout in (0, 1), f"{layout} is not a layout")
     b.need.that(clip is None or clip > 0, f"cannot clip to {clip}")
-    b.need.kind("f", *(value.type for value in (x, w, r, bias, *initial) if value))
+    b.need.kind("f", *(value.type for value in (x, bias, *initial) if value))
 
     def batch_second(name: str, value: Value) -> Value:
         value = shaped(b, name, value, None, None, None)
@@ -104,7 +111,7 @@ def _recur(
         shift, step = cell(
             _Direction(i, count, size, recurrence, first, second, functions[i], clip)
         )
-        projected = x @ projection + shift
+        projected = project(b, x, projection, i) + shift
         state = [layer(b, part, i) for part in states]
         runs.append(_run(b, step, projected, state, lengths, backwards))
     outputs, *finals = zip(*runs, strict=True)
@@ -183,23 +190,23 @@ def gru(
     return _recur(b, cell, 3, usual, x, w, r, bias, lengths, [initial_h], **attributes)
 
 
-@lowers("LSTM")
 @passes_on(_recur)
-def lstm(
+def lstm_by(
     b: Builder,
+    products: tuple[Product, Product],
     x: Value,
     w: Value,
     r: Value,
-    bias: Value | None = None,
-    lengths: Value | None = None,
-    initial_h: Value | None = None,
-    initial_c: Value | None = None,
-    peepholes: Value | None = None,
+    bias: Value | None,
+    lengths: Value | None,
+    initial: Sequence[Value | None],
+    peepholes: Value | None,
     *,
     input_forget: int = 0,
     **attributes: Any,
 ) -> list[Value]:
-    """As in ONNX Runtime, `clip` spares the cell state, and an empty sequence ends in zeros."""
+    """An LSTM that multiplies by `w` and by `r` in the given ways."""
+    project, recall = products
 
     def cell(d: _Direction) -> tuple[Value, Step]:
         holes: list[Value] = []
@@ -208,7 +215,7 @@ def lstm(
             holes = pieces(b, layer(b, both, d.index), [d.size] * 3)
 
         def step(b: Builder, projected: Value, h: Value, c: Value) -> list[Value]:
-            sums = pieces(b, h @ d.recurrence + projected, [d.size] * 4)
+            sums = pieces(b, recall(b, h, d.recurrence, d.index) + projected, [d.size] * 4)
 
             def gate(i: int, seen: Value) -> Value:
                 return d.gate(b, 0, sums[i] + holes[i] * seen if holes else sums[i])
@@ -222,7 +229,26 @@ def lstm(
         return d.input_bias + d.recurrent_bias, step
 
     usual = ["Sigmoid", "Tanh", "Tanh"]
-    return _recur(b, cell, 4, usual, x, w, r, bias, lengths, [initial_h, initial_c], **attributes)
+    return _recur(b, cell, 4, usual, x, w, r, bias, lengths, initial, project, **attributes)
+
+
+@lowers("LSTM")
+@passes_on(lstm_by)
+def lstm(
+    b: Builder,
+    x: Value,
+    w: Value,
+    r: Value,
+    bias: Value | None = None,
+    lengths: Value | None = None,
+    initial_h: Value | None = None,
+    initial_c: Value | None = None,
+    peepholes: Value | None = None,
+    **attributes: Any,
+) -> list[Value]:
+    """As in ONNX Runtime, `clip` spares the cell state, and an empty sequence ends in zeros."""
+    initial = initial_h, initial_c
+    return lstm_by(b, (_plain, _plain), x, w, r, bias, lengths, initial, peepholes, **attributes)
 
 
 def _activations(

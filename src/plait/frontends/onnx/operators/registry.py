@@ -42,7 +42,7 @@ class Subgraph:
 
 
 class NoLowering(Exception):
-    """A valid form that the lowering does not cover. The node is left to `onnx.reference`."""
+    """A valid form that the lowering does not cover. The catalogue's next means are tried."""
 
 
 class NotYetKnown(Exception):

@@ -103,6 +103,13 @@ def size_of(b: Builder, x: Value) -> Value:
 
 
 @lowers("Reshape")
+def reshape_to_attribute(
+    b: Builder, x: Value, *, shape: Sequence[int], consumed_inputs: Sequence[int] = ()
+) -> Value:
+    return reshape(b, x, b.constant(shape, I64))
+
+
+@lowers("Reshape", since=5)
 def reshape(b: Builder, x: Value, shape: Value, *, allowzero: int = 0) -> Value:
     target = sizes(b, shape)
     if contents(shape) is None or any(dims.at_most(0, size) is None for size in target):
