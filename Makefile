@@ -12,7 +12,7 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 # Packages are installed without bytecode, so only what is imported gets compiled, and only once.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-long test-neon test-install lint bench bench-threads bench-narrow bench-plans
+.PHONY: demo test test-long test-neon test-windows test-install lint bench bench-threads bench-narrow bench-plans
 .PHONY: bench-int8 bench-quantize bench-classical
 .PHONY: bench-generation bench-hub bench-serving bench-torch bench-gpu bench-data accuracy conformance soak fuzz
 
@@ -40,6 +40,17 @@ test-neon: build/arm64/.installed
 endif
 test-neon: $(DEV)/.installed
 	$(DEV)/python -m pytest -q -n auto $(NEON_TESTS) -k "$(NEON_CHOICE)"
+
+# A Windows Python under Wine. Of the cases, only those with symbolic sizes run.
+WINDOWS_TESTS := $(wildcard tests/windows/test_*.py) tests/runtime/workers
+WINDOWS_TESTS += $(addprefix tests/loading/test_,compile_cache.py kernel_cache.py weight_files.py)
+WINDOWS_TESTS += $(addprefix tests/cli/test_run_,resume.py spreadsheets.py tensors.py)
+WINDOWS_TESTS += $(KERNELS:%=tests/backends/cpu/test_%.py) tests/backends/cpu/test_calls.py
+WINDOWS_TESTS += tests/ops/test_cases.py::test_case
+WINDOWS_CHOICE := (not test_case or symbolic-cpu) and not (300-130 or past_the_cache or local_ray)
+test-windows: build/windows/.installed
+	build/windows/python -m pytest -q -n auto --dist worksteal -p no:cacheprovider -m "not long" \
+		$(WINDOWS_TESTS) -k "$(WINDOWS_CHOICE)"
 
 # From a wheel and from git, into clean environments.
 test-install: $(DEV)/.installed
@@ -128,6 +139,10 @@ $(DEV)/.installed: pyproject.toml
 
 build/arm64/.installed: scripts/fetch_arm64.sh $(DEV)/.installed
 	scripts/fetch_arm64.sh $(@D) $(DEV)/python
+	touch $@
+
+build/windows/.installed: scripts/fetch_windows.sh $(DEV)/.installed
+	scripts/fetch_windows.sh $(@D) $(DEV)/python
 	touch $@
 
 $(PEERS)/.installed: pyproject.toml

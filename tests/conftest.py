@@ -38,7 +38,7 @@ pytest.register_assert_rewrite("tests.models")
 # `test_apart.py` runs these.
 ON_RAY = ["test_ray.py", "tasks/test_ray_actors.py"]
 # The others have make targets of their own.
-collect_ignore = [*ON_RAY, "neon", "install"]
+collect_ignore = [*ON_RAY, "neon", "install", "windows"]
 
 
 def pytest_collection_finish():
@@ -50,6 +50,8 @@ def pytest_collection_finish():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("there is no NVIDIA GPU that PyTorch can use")
+    if item.get_closest_marker("posix") and os.name != "posix":
+        pytest.skip("it needs POSIX")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -16,6 +16,7 @@ import numpy as np
 from plait.loading.model_source import ModelSource
 from plait.model import Model, open_model
 from plait.support.errors import BackendError, InputError, ModelError, UnsupportedError
+from plait.support.files import leaves_folder
 from plait.support.options import Options, whole
 from plait.support.resources import grant_threads
 
@@ -139,7 +140,7 @@ class _Parcel:
         origin.check_unchanged()
         names = [path.name, *origin.identity.locations]
         for name in names:
-            if Path(name).is_absolute() or ".." in Path(name).parts:
+            if leaves_folder(name):
                 raise ModelError(f"the external data {name!r} lies outside the model's folder")
         return _Parcel(origin, {name: ray.put((path.parent / name).read_bytes()) for name in names})
 

@@ -2,7 +2,6 @@
 
 import json
 import os
-import signal
 import subprocess
 import sys
 import time
@@ -10,6 +9,7 @@ from importlib import import_module
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pyarrow.parquet as pq
 import pytest
 
@@ -64,7 +64,7 @@ def test_a_killed_run_is_resumed(plait):
             while not (PARTIAL / "1.part").exists():
                 assert process.poll() is None
                 time.sleep(0.002)
-            process.send_signal(signal.SIGSTOP)
+            psutil.Process(process.pid).suspend()
             assert "another run is writing" in plait.error(f"{RUN} --resume")
             assert "another run is writing" in plait.error(f"{RUN} --overwrite")
         finally:

@@ -4,7 +4,6 @@ import json
 from pathlib import Path
 
 import onnx
-from safetensors.torch import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from tests.models import model
@@ -45,5 +44,7 @@ def save_modules(pooling, *later, transformer=""):
         if config is not None:
             configure(f"{folder}/config", **config)
         if weights:
+            from safetensors.torch import save_file
+
             save_file(weights, f"{folder}/model.safetensors")
     Path("modules.json").write_text(json.dumps(entries))

@@ -19,6 +19,7 @@ from tests.models import assert_agree, model, noise
 from tests.ops.test_control_flow import BRANCH, YES, parse
 
 W, X = noise(64, 64), noise(3, 64)
+needs_openvino = pytest.mark.skipif(sys.platform == "win32", reason="Wine's Python lacks OpenVINO")
 
 
 def product(weights=W):
@@ -67,6 +68,7 @@ def test_generating_text_imports_no_op_until_it_compiles():
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
+@pytest.mark.posix
 def test_weights_are_mapped_for_as_long_as_the_model_is_open(cache):
     def is_mapped():
         return str(stored(cache)[0]) in Path("/proc/self/maps").read_text()
@@ -120,7 +122,7 @@ def test_options_the_cpu_and_the_code_are_part_of_the_key(monkeypatch, compilati
     "options",
     [
         {"backends": ["onnxruntime"]},
-        {"pin": {"Relu": "openvino"}, "executor": "parallel"},
+        pytest.param({"pin": {"Relu": "openvino"}, "executor": "parallel"}, marks=needs_openvino),
         {"backends": ["reference", "cpu"], "placement": "measured"},
     ],
 )
@@ -188,6 +190,7 @@ def test_a_full_disk_leaves_nothing_behind(monkeypatch, cache):
     assert not list(cache.files())
 
 
+@pytest.mark.posix
 def test_a_private_file_that_is_cleared_while_written_does_not_return_public(monkeypatch, cache):
     def then_clear(*arguments, open=os.open, **options):
         descriptor = open(*arguments, **options)
@@ -228,7 +231,7 @@ def test_the_least_recently_used_make_room(monkeypatch, cache, compilations):
 
 
 def test_a_process_that_was_upgraded_under_its_feet_stores_nothing(monkeypatch, cache):
-    monkeypatch.setattr(code_digest, "_IMPORTED_AT", os.stat(code_digest.__file__).st_ctime - 1)
+    monkeypatch.setattr(code_digest, "_IMPORTED_AT", os.stat(code_digest.__file__).st_ctime_ns - 1)
     check(product())
     assert not stored(cache)
 

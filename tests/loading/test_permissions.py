@@ -14,7 +14,9 @@ import plait.ort
 from tests.loading.test_compile_cache import X, check, product
 
 NOBODY = 65534
-as_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as another user")
+as_root = pytest.mark.skipif(
+    os.name != "posix" or os.geteuid() != 0, reason="only root can act as another user"
+)
 
 
 @pytest.fixture

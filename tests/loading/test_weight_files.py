@@ -48,6 +48,7 @@ def test_graphs_and_options_share_weights(cache, compilations):
     assert not list(cache.root.glob("*/*"))
 
 
+@pytest.mark.posix
 def test_weights_are_mapped_while_in_use_and_hold_no_descriptor(cache):
     check()
     name = str(*stored(cache))
@@ -73,19 +74,24 @@ def test_weights_are_hashed_once_and_again_in_a_copy(cache, hashed, compilations
     assert len(hashed) == len(compilations) == 2
 
 
-def overwrite_and_keep_the_times(path):
-    before = path.stat()
+def overwrite(path):
     with path.open("r+b") as file:
         file.write(b"\x7f" * 64)
+
+
+def overwrite_and_keep_the_times(path):
+    before = path.stat()
+    overwrite(path)
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
 @pytest.mark.parametrize(
     "spoil",
     [
-        overwrite_and_keep_the_times,
+        overwrite,
+        pytest.param(overwrite_and_keep_the_times, marks=pytest.mark.posix),
         lambda path: os.truncate(path, 4096),
-        lambda path: path.chmod(0o666),
+        pytest.param(lambda path: path.chmod(0o666), marks=pytest.mark.posix),
         Path.unlink,
     ],
 )
@@ -128,12 +134,14 @@ def load(folder, name):
     check(op, path=folder / f"{name}.onnx", cache_dir=folder / "cache")
 
 
+@pytest.mark.posix
 def test_weights_are_public_once_a_public_model_has_them(folder):
     for name, mode in ("private", 0o600), ("public", 0o644), ("private", 0o644):
         load(folder, name), load(folder, name)
         assert modes(folder, "weights/*") == modes(folder, "verified/*") == {mode}
 
 
+@pytest.mark.posix
 def test_weights_follow_a_model_that_becomes_private(folder):
     load(folder, "public")
     (folder / "public.onnx").chmod(0o600)

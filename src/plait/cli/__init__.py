@@ -12,7 +12,7 @@ from plait.cli.bench import bench
 from plait.cli.chat import chat
 from plait.cli.compile import compile_model
 from plait.cli.flags import Command, with_options
-from plait.cli.messages import plain_messages
+from plait.cli.messages import plain_messages, use_utf8
 from plait.cli.quantize import quantize
 from plait.cli.reports import explain, profile
 from plait.cli.run import RunCommand, run
@@ -57,5 +57,7 @@ def _options(version: Annotated[bool, _VERSION] = False) -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    use_utf8()
     with plain_messages():
-        app(arguments, prog_name="plait")
+        # Inputs are matched by Plait, and a prompt's `*` or `%NAME%` is only text.
+        app(arguments, prog_name="plait", windows_expand_args=False)

@@ -39,7 +39,10 @@ def clear(cache_dir: flags.CacheDir = None) -> None:
         folder.clear()
     except OSError as error:
         raise InputError(f"cannot remove {error.filename!r}: {error.strerror}") from None
-    say(f"Removed {size(total)} from {folder.root}.")
+    left = sum(file.size for file in folder.files())
+    say(f"Removed {size(max(total - left, 0))} from {folder.root}.")
+    if left:
+        say(f"Running programs still use {size(left)}, which can be removed once they end.")
 
 
 def _folder(given: object) -> Folder:

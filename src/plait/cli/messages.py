@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import io
 import logging
+import os
 import re
 import sys
 import time
@@ -29,6 +31,14 @@ def as_flags(message: str) -> str:
 
 def say(message: str) -> None:
     print(printable_lines(as_flags(message)), file=sys.stderr, flush=True)
+
+
+def use_utf8() -> None:
+    """On Windows, files and pipes would get a code page, which lacks most characters."""
+    if sys.platform == "win32" and not os.environ.get("PYTHONIOENCODING"):
+        for stream in (sys.stdin, sys.stdout, sys.stderr):
+            if isinstance(stream, io.TextIOWrapper) and stream.encoding != "utf-8":
+                stream.reconfigure(encoding="utf-8", errors=stream.errors)
 
 
 class _Notices(logging.Handler):

@@ -161,7 +161,7 @@ def _batching(model: Model) -> Batching:
 def _calls(model: Model, batching: Batching, path: Path, most: int) -> Iterator[dict[str, Array]]:
     """Each has one row, or as many as the model's batch is fixed at."""
     interface, specs = interface_of(model), {spec.name: spec for spec in model.inputs}
-    with npy_files.open_arrays(path) as stored, TemporaryDirectory() as scratch:
+    with TemporaryDirectory() as scratch, npy_files.open_arrays(path) as stored:
         arrays = npy_files.by_input(stored, model.inputs)
         shapes = shapes_in_order(interface, {name: x.shape for name, x in arrays.items()})
         interface.check(shapes)

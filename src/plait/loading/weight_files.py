@@ -16,6 +16,7 @@ import numpy as np
 
 from plait.ir import Array
 from plait.support.cache_folder import Folder, hash_of
+from plait.support.files import changed_ns, sync
 
 _TICK, _COARSE_TICK = 0.02, 2.0  # Of files' times: the kernel's, or else whole seconds.
 
@@ -28,14 +29,15 @@ def fetch(folder: Folder, key: str) -> Array:
         identity = [status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
         if folder.read_json("verified", key) != identity:
             # A write within the tick of the last one would leave the times as they are.
-            tick = _TICK if status.st_ctime_ns % 10**9 else _COARSE_TICK
-            if 0 < (wait := status.st_ctime + tick - time.time()) <= _TICK:
+            changed = changed_ns(status)
+            tick = _TICK if changed % 10**9 else _COARSE_TICK
+            if 0 < (wait := changed / 1e9 + tick - time.time()) <= _TICK:
                 time.sleep(wait)
             if hash_of(file).hex() != key:
                 raise OSError(f"{file.name} is damaged")
             if wait <= _TICK:
                 with suppress(OSError):
-                    os.fsync(file.fileno())  # Or a power cut could keep only the record.
+                    sync(file)  # Or a power cut could keep only the record.
                     folder.write_json("verified", key, identity, evicts=False)
         return _mapped(file.fileno(), status.st_size)
 

@@ -18,6 +18,7 @@ import xxhash
 
 from plait.support import permissions
 from plait.support.errors import InputError
+from plait.support.files import open_movable
 
 logger = logging.getLogger("plait.cache")
 
@@ -57,6 +58,33 @@ def limit() -> int:
     raise InputError(f"PLAIT_CACHE_GB must be a number of gigabytes, found {text!r}")
 
 
+def _aside(path: Path) -> Path:
+    """A new name beside an entry's, which is not read."""
+    return path.with_name(f"{path.name.partition('.')[0]}.{os.urandom(8).hex()}{_PARTIAL}")
+
+
+def _remove(path: Path) -> None:
+    """Windows may not delete a file that is mapped. It is renamed, and goes when it is next met."""
+    if sys.platform != "win32":
+        path.unlink(missing_ok=True)
+        return
+    with suppress(FileNotFoundError):
+        moved = path if path.suffix == _PARTIAL else path.rename(_aside(path))
+        with suppress(PermissionError):
+            moved.unlink()
+
+
+def _replace(partial: Path, path: Path) -> None:
+    try:
+        partial.replace(path)
+    except PermissionError:
+        if sys.platform != "win32":
+            raise
+        _remove(path)  # Windows replaces no file that is open.
+        with suppress(FileExistsError):  # Another writer came between.
+            partial.rename(path)
+
+
 class File(NamedTuple):
     used: float
     size: int
@@ -92,8 +120,8 @@ class Folder:
             is_outdated = self.is_public is not None and status.st_mode & 0o777 != self._mode
             if is_outdated and permissions.is_own(status):
                 os.chmod(path, self._mode)  # The model's own may have changed.
-        file = open(path, "rb")  # noqa: SIM115
-        if not os.path.samestat(status, os.fstat(file.fileno())):
+        file = open(path, "rb", opener=open_movable)  # noqa: SIM115
+        if os.name == "posix" and not os.path.samestat(status, os.fstat(file.fileno())):
             file.close()
             raise OSError(f"{path} was replaced meanwhile")
         return file
@@ -103,12 +131,12 @@ class Folder:
         path = self.path(kind, key)
         self.root.mkdir(permissions.FOLDER, parents=True, exist_ok=True)
         permissions.make_folder(path.parent)
-        partial = path.with_name(f"{key}.{os.urandom(8).hex()}{_PARTIAL}")
+        partial = _aside(path)
         try:
             # Opened only once: if it were removed meanwhile, it would come back with another mode.
-            with open(partial, "xb", opener=lambda x, how: os.open(x, how, self._mode)) as file:
+            with open(partial, "xb", opener=lambda x, y: open_movable(x, y, self._mode)) as file:
                 file.write(content)
-            partial.replace(path)
+            _replace(partial, path)
         finally:
             partial.unlink(missing_ok=True)
 
@@ -152,7 +180,7 @@ class Folder:
     def clear(self) -> None:
         """Processes that have mapped a file keep it."""
         for file in self.files():
-            file.path.unlink(missing_ok=True)
+            _remove(file.path)
 
     def make_room(self, size: int, present: int = 0) -> None:
         """For an entry of which `present` bytes are here and were just used. Raises `OSError`."""
@@ -166,7 +194,7 @@ class Folder:
         for file in files:
             is_abandoned = file.used < time.time() - _ABANDONED_SECONDS
             if is_abandoned if file.path.suffix == _PARTIAL else excess > 0:
-                file.path.unlink(missing_ok=True)
+                _remove(file.path)
                 excess -= file.size
 
     @property

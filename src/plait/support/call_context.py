@@ -70,7 +70,7 @@ class CallContext:
         self.is_armed = self.has_timeout or cancelled is not None
         self._timeout = timeout
         self._cancelled = cancelled
-        self._start = time.monotonic()
+        self._start = time.perf_counter()  # On Windows, `monotonic` may move in steps of 16 ms.
 
     def check(self) -> None:
         if self.has_timeout and self.has_run_out:
@@ -80,7 +80,7 @@ class CallContext:
 
     @property
     def has_run_out(self) -> bool:
-        return self._timeout is not None and time.monotonic() - self._start >= self._timeout
+        return self._timeout is not None and time.perf_counter() - self._start >= self._timeout
 
     def turn(self, lock: threading.Lock) -> AbstractContextManager[object]:
         """Holds the lock. The wait for it counts towards the timeout."""
@@ -95,7 +95,7 @@ class CallContext:
     def renewed(self) -> CallContext:
         """The same context, with its whole timeout ahead of it."""
         context = copy(self)
-        context._start = time.monotonic()
+        context._start = time.perf_counter()
         return context
 
     def or_when(self, cancelled: Callable[[], bool]) -> CallContext:

@@ -10,11 +10,12 @@ from pathlib import Path
 import xxhash
 
 from plait.support.cache_folder import key_of
+from plait.support.files import changed_ns
 from plait.support.interrupts import reraise_interrupt
 
 # The packages that shape a program. A stored one can name nothing else.
 COVERED = "backends compiler frontends ir loading ops passes runtime support".split()  # noqa: SIM905
-_IMPORTED_AT = time.time()
+_IMPORTED_AT = time.time_ns()
 
 
 @cache
@@ -38,7 +39,7 @@ def _hash_of(path: str) -> str:
 def is_code_current() -> bool:
     """Whether the source on disk is still what this process has imported, and not an upgrade."""
     try:
-        return all(os.stat(file).st_ctime < _IMPORTED_AT for file in _sources())
+        return all(changed_ns(os.stat(file)) < _IMPORTED_AT for file in _sources())
     except OSError as error:
         reraise_interrupt(error)
         return False

@@ -15,6 +15,9 @@ from numpy.lib.array_utils import byte_bounds
 
 from plait.support.memory_planner import ALIGNMENT
 
+if sys.platform == "win32":
+    from plait.support import win32
+
 Array: TypeAlias = np.ndarray[Any, Any]
 
 _RARE_COLLECTION = 20_000  # New objects between collections, where Python's default is 700.
@@ -41,8 +44,10 @@ def allocate(size: int) -> Array:
 
 
 def _mapped(size: int) -> Array:
+    # Private, for the sake of a fork. Windows has none, and would charge such pages twice.
+    access = mmap.ACCESS_WRITE if sys.platform == "win32" else mmap.ACCESS_COPY
     try:
-        memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+        memory = mmap.mmap(-1, size, access=access)
     except OSError:
         raise MemoryError(f"cannot allocate {size} bytes") from None
     with suppress(AttributeError, OSError):  # Only Linux may have them.
@@ -61,8 +66,11 @@ def unload(array: Array) -> None:
         low, high = (bound - address_of(whole) for bound in byte_bounds(array))
         # A fault maps its neighbouring pages too, so those before may have come back.
         low = max(low - HUGE_PAGE, 0) // mmap.PAGESIZE * mmap.PAGESIZE
-        with suppress(AttributeError, OSError):  # Windows has no such advice.
-            owner.madvise(mmap.MADV_DONTNEED, low, high - low)
+        if sys.platform == "win32":
+            win32.trim_pages(address_of(whole) + low, high - low)
+        else:
+            with suppress(OSError):
+                owner.madvise(mmap.MADV_DONTNEED, low, high - low)
 
 
 def return_freed_memory() -> None:

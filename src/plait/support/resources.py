@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 import re
+import sys
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
@@ -37,8 +38,15 @@ def allowed_threads() -> int:
     """The threads granted, or as many as the affinity mask and the cgroup quota can keep busy."""
     if _granted_threads:
         return _granted_threads
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, MAX_THREADS, *cgroup_quotas())
+    return min(_affinity() or os.cpu_count() or 1, MAX_THREADS, *cgroup_quotas())
+
+
+def _affinity() -> int | None:
+    if sys.platform == "win32":
+        from plait.support import win32
+
+        return win32.affinity()
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None
 
 
 @cache

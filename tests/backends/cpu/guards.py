@@ -6,6 +6,7 @@ each call's is fresh and filled with NaN, so reading what was never written spoi
 
 import ctypes
 import mmap
+import sys
 from contextlib import contextmanager
 from unittest import mock
 
@@ -19,10 +20,17 @@ from plait.runtime.vm import arena
 from plait.support.host_memory import Blocks
 from tests.models import model, noise
 
-_mprotect = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int)(
-    ("mprotect", ctypes.CDLL(None))
-)
 PAGE = mmap.PAGESIZE
+_system = ctypes.CDLL("kernel32" if sys.platform == "win32" else None)
+
+
+def _forbid(page):
+    span = ctypes.c_size_t(page), ctypes.c_size_t(PAGE)
+    if sys.platform == "win32":
+        page_noaccess, before = 1, ctypes.byref(ctypes.c_uint32())
+        assert _system.VirtualProtect(*span, page_noaccess, before)
+    else:
+        assert _system.mprotect(*span, 0) == 0
 
 
 def fenced(shape, dtype, at_end):
@@ -31,7 +39,7 @@ def fenced(shape, dtype, at_end):
     memory = np.frombuffer(mmap.mmap(-1, room + 2 * PAGE), np.uint8)
     memory[:] = 0xFF
     for fence in (0, PAGE + room):
-        assert _mprotect(memory.ctypes.data + fence, PAGE, 0) == 0
+        _forbid(memory.ctypes.data + fence)
     start = PAGE + (room - size if at_end else 0)
     return memory[start : start + size].view(dtype).reshape(shape)
 

@@ -99,7 +99,7 @@ for _ in range(3):
 """)
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="needs fork")
+@pytest.mark.posix
 def test_a_forked_child_starts_workers_of_its_own():
     run_script("""
 import os
@@ -128,7 +128,7 @@ def test_closing_frees_the_code_at_once(monkeypatch):
         gc.enable()
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="needs fork")
+@pytest.mark.posix
 def test_a_fork_while_another_thread_compiles():
     run_script("""
 import os

@@ -33,6 +33,8 @@ def workers():
 
 
 def resources():
+    if sys.platform == "win32":
+        return len(workers()), len(shared._all)
     maps = Path("/proc/self/maps").read_text()
     return len(workers()), psutil.Process().num_fds(), maps.count("memfd:plait")
 
@@ -111,7 +113,7 @@ def test_tensors_travel_through_shared_memory(loaded, sent):
 @pytest.mark.parametrize("lack", ["missing", "too small"])
 def test_or_else_through_the_pipe(monkeypatch, sent, lack):
     if lack == "missing":
-        monkeypatch.delattr(os, "memfd_create")
+        monkeypatch.setattr(shared, "_new_handle", lambda size: os.close(-1))
     else:
         monkeypatch.setattr(channel, "WINDOW", 1000)
     with plait.load(PRODUCT, workers=1) as loaded:
@@ -120,6 +122,7 @@ def test_or_else_through_the_pipe(monkeypatch, sent, lack):
     assert max(sent) > 3_200_000
 
 
+@pytest.mark.posix
 def test_a_buffer_is_not_copied_and_its_memory_comes_back(loaded, sent, monkeypatch):
     monkeypatch.setattr(channel, "WINDOW", 0)
     memory = loaded._workers._memory
@@ -127,9 +130,9 @@ def test_a_buffer_is_not_copied_and_its_memory_comes_back(loaded, sent, monkeypa
     first[:], second[:] = noise(100_000, 8), 1
     assert_agree([loaded(first[5:])], [first[5:] @ W])
     assert max(sent) < 300
-    used, part = os.fstat(memory.descriptor).st_blocks, second[:2]
+    used, part = os.fstat(memory.handle).st_blocks, second[:2]
     del first, second
-    assert (used - os.fstat(memory.descriptor).st_blocks) * 512 == pytest.approx(3.2e6, rel=0.01)
+    assert (used - os.fstat(memory.handle).st_blocks) * 512 == pytest.approx(3.2e6, rel=0.01)
     assert part.all() and not loaded.buffer(100, "i8").any()
     with pytest.raises(plait.InputError, match="cannot make a buffer"):
         loaded.buffer((-1, 2), "f4")
@@ -151,6 +154,7 @@ def test_one_batch_is_spread_over_the_workers(monkeypatch, declared):
         assert asked == [6, 6]
 
 
+@pytest.mark.posix
 def test_a_forked_child_has_buffers_of_its_own(loaded):
     (x := loaded.buffer((2, 8), "f4"))[:] = 1
     if not (child := os.fork()):
@@ -159,6 +163,7 @@ def test_a_forked_child_has_buffers_of_its_own(loaded):
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 2 and x.mean() == 1
 
 
+@pytest.mark.posix
 def test_a_buffer_that_has_no_workers_left_is_forked_as_it_was():
     (x := shared.SharedMemory.create(1, 1 << 20).buffer(8))[:] = 1
     reader, writer = os.pipe()
@@ -190,17 +195,25 @@ def test_a_worker_that_died_idle_is_replaced_even_if_the_file_is_gone(tmp_path):
             check(loaded)
 
 
+def crash(worker):
+    if sys.platform == "win32":
+        os.kill(worker.pid, 0xC0000005 - 2**32)  # It ends with the code of an access violation.
+    else:
+        worker.send_signal(signal.SIGSEGV)
+
+
 def test_a_second_death_is_an_error_and_the_model_lives_on(loaded, monkeypatch):
     send, kills = channel.Channel.send, []
+    cause = "exit status 0xC0000005" if sys.platform == "win32" else "Segmentation fault"
 
     def fatal(self, message, *rest):
         if message[2] == "run":
-            kills.append(workers()[0].send_signal(signal.SIGSEGV))
+            kills.append(crash(workers()[0]))
         send(self, message, *rest)
 
     with monkeypatch.context() as patch:
         patch.setattr(channel.Channel, "send", fatal)
-        with pytest.raises(plait.BackendError, match=r"two workers were lost.*Segmentation fault"):
+        with pytest.raises(plait.BackendError, match=f"two workers were lost.*{cause}"):
             check(loaded, 100_000)
     assert len(kills) == 2
     check(loaded)
@@ -230,6 +243,7 @@ def test_a_timeout_and_ctrl_c_stop_an_endless_loop():
     assert not worker.is_running()
 
 
+@pytest.mark.posix
 def test_fifty_kills_under_load_lose_no_request_that_meets_only_one(monkeypatch):
     losses, ask, stop = threading.local(), process.Process.ask, threading.Event()
 
@@ -282,6 +296,7 @@ def test_closing_lets_a_call_finish_and_ends_every_worker():
     assert not workers()
 
 
+@pytest.mark.posix
 def test_workers_go_with_a_parent_that_is_killed(tmp_path):
     """The script has no `__main__` guard, its worker is busy, and a fork of it lives on."""
     (script := tmp_path / "script.py").write_text(
@@ -302,3 +317,18 @@ def test_workers_go_with_a_parent_that_is_killed(tmp_path):
         parent.kill()
         until(lambda: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE)
     assert set(os.listdir("/dev/shm")) <= segments
+
+
+@pytest.mark.skipif(sys.platform != "win32", reason="the test above covers POSIX")
+def test_a_busy_worker_goes_with_a_parent_that_is_terminated():
+    script = """if True:
+        from tests.runtime.workers.test_workers import endless
+        loaded, feeds = endless()
+        print(loaded._workers._posts[0].process.pid, flush=True)
+        loaded.run(feeds)
+    """
+    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as parent:
+        worker = psutil.Process(int(parent.stdout.readline()))
+        time.sleep(0.3)
+        parent.terminate()
+        until(lambda: not worker.is_running())

@@ -15,7 +15,7 @@ import numpy as np
 
 from plait.ir import DType
 from plait.support.errors import BackendError
-from plait.support.hardware import cache_bytes
+from plait.support.hardware import l2_bytes
 from plait.support.interrupts import shielded
 
 # Half vectors take twice the instructions.
@@ -148,7 +148,7 @@ def _host_targets() -> tuple[Target, ...]:
         replace(
             target,
             dots=tuple(dot for dot in target.dots if dot.feature in features),
-            l2_bytes=cache_bytes(2) or target.l2_bytes,
+            l2_bytes=l2_bytes() or target.l2_bytes,
             splits_vectors=target.lanes == 16 and llvm.get_host_cpu_name() == "znver4",
             has_matrix_unit=target.lanes == 16 and features.issuperset(_AMX) and _may_use_amx(),
         )
@@ -158,7 +158,11 @@ def _host_targets() -> tuple[Target, ...]:
 
 
 def _may_use_amx() -> bool:
-    """Linux lets a process use the registers only once it has asked."""
+    """The system lets a process use the registers only once it has asked."""
+    if sys.platform == "win32":
+        from plait.support import win32
+
+        return win32.enable_amx()
     if sys.platform != "linux":
         return False
     arch_prctl, request_permission, tile_data = map(ctypes.c_long, (158, 0x1023, 18))
@@ -176,6 +180,8 @@ def _has_arm_dot() -> bool:
 def chosen_target() -> Target:
     """The best target, or the one that `PLAIT_CPU_TARGET` names."""
     targets = {target.name: target for target in host_targets()}
+    if sys.platform == "win32" and host_architecture() != "x86_64":
+        raise BackendError("on Windows, the cpu backend needs a Python for x86-64, also on Arm")
     if not targets:
         raise BackendError(f"the cpu backend has no target for {host_architecture()}")
     name = os.environ.get("PLAIT_CPU_TARGET", "").strip().lower() or next(iter(targets))

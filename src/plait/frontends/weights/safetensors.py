@@ -10,6 +10,7 @@ from typing import Any
 from plait.frontends.common.external_data import data_file
 from plait.ir import Array
 from plait.support.errors import ModelError, UnsupportedError
+from plait.support.files import leaves_folder
 
 CONFIG = "config.json"
 _INDEX = ".safetensors.index.json"
@@ -95,6 +96,6 @@ def _weight_map(path: Path) -> dict[str, str]:
     if not (listed and isinstance(listed, dict) and set(map(type, listed.values())) == {str}):
         raise ModelError(f"the index {str(path)!r} has no weight_map from tensors to files")
     for name in set(listed.values()):
-        if not name.isprintable() or Path(name).is_absolute() or ".." in Path(name).parts:
+        if not name.isprintable() or leaves_folder(name):
             raise ModelError(f"the index {str(path)!r} lists {name!r}, which is not in its folder")
     return listed

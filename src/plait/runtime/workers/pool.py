@@ -138,7 +138,7 @@ class Workers:
         return answer, results
 
     def buffer(self, shape: tuple[int, ...], dtype: DType) -> Array:
-        if not self._memory:
+        if not (self._memory and self._memory.has_room):
             return np.zeros(shape, dtype)
         return np.ndarray(shape, dtype, self._memory.buffer(math.prod(shape) * dtype.itemsize))
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import pickle
 import select
 import socket
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -33,7 +34,7 @@ class Channel:
     def __init__(self, pipe: socket.socket, memory: SharedMemory | None, window: int) -> None:
         self._pipe, self._memory, self._window = pipe, memory, window
         self.close = pipe.close
-        self._readable, self._writable = _poll(pipe, select.POLLIN), _poll(pipe, select.POLLOUT)
+        self._readable, self._writable = _polls(pipe)
         self._spin = _SPIN_SECONDS * (allowed_threads() > 1)
 
     @property
@@ -98,7 +99,15 @@ class Channel:
                 yield x
 
 
-def _poll(pipe: socket.socket, event: int) -> Callable[[int], object]:
-    poller = select.poll()
-    poller.register(pipe, event)
-    return poller.poll
+def _polls(pipe: socket.socket) -> tuple[Callable[[int], object], Callable[[int], object]]:
+    """Each waits up to so many milliseconds: one until it can read, and one until it can write."""
+    if sys.platform == "win32":
+        # It has no `poll`. Elsewhere, `select` fails on a descriptor past 1,023.
+        return (
+            lambda wait: select.select([pipe], [], [], wait / 1000)[0],
+            lambda wait: select.select([], [pipe], [], wait / 1000)[1],
+        )
+    reading, writing = select.poll(), select.poll()
+    reading.register(pipe, select.POLLIN)
+    writing.register(pipe, select.POLLOUT)
+    return reading.poll, writing.poll

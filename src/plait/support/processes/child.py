@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import os
-import socket
 import threading
 import traceback
 import warnings
@@ -15,6 +14,7 @@ from plait.support.call_context import UNLIMITED, CallContext
 from plait.support.errors import BackendError, PlaitError
 from plait.support.processes.channel import Channel
 from plait.support.processes.shared import SharedMemory
+from plait.support.processes.spawning import adopt
 
 # A request's number, on the worker's standard input, cancels that request.
 NUMBER_BYTES = 8
@@ -25,18 +25,26 @@ class _Lifeline(threading.Thread):
 
     cancelled = -1
 
+    def __init__(self) -> None:
+        super().__init__(daemon=True)
+        # On Windows, whatever else touched that file would wait for the read, as some DLLs do when
+        # they are loaded. So the rest of the process gets an empty input.
+        self._descriptor = os.dup(0)
+        with open(os.devnull, "rb") as nothing:
+            os.dup2(nothing.fileno(), 0)
+
     def run(self) -> None:
-        while number := os.read(0, NUMBER_BYTES):
+        while number := os.read(self._descriptor, NUMBER_BYTES):
             self.cancelled = int.from_bytes(number, "little")
         os._exit(0)
 
 
-def main(service: str, pipe: int, descriptor: int, window: int) -> None:
-    lifeline, number = _Lifeline(daemon=True), 0
+def main(service: str, descriptor: int, handle: int, size: int, window: int) -> None:
+    pipe = adopt(descriptor)
+    lifeline, number = _Lifeline(), 0
     lifeline.start()
     server = resolve_name(service)()
-    memory = SharedMemory(descriptor) if descriptor >= 0 else None
-    channel = Channel(socket.socket(fileno=pipe), memory, window)
+    channel = Channel(pipe, SharedMemory(handle, size) if size else None, window)
     armed = CallContext(cancelled=lambda: lifeline.cancelled == number)
     # The parent keeps the time.
     timed = CallContext(math.inf, lambda: lifeline.cancelled == number)

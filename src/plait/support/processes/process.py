@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import signal
 import socket
 import subprocess
 import sys
@@ -22,14 +21,15 @@ from plait.support.interrupts import reraise_interrupt, shielded
 from plait.support.processes.channel import Channel
 from plait.support.processes.child import NUMBER_BYTES
 from plait.support.processes.shared import SharedMemory
+from plait.support.processes.spawning import cause_of_exit, socket_pair, spawn
 
 # Seconds that a worker has to stop a request that is overdue, before it is killed.
 GRACE = 1.0
 
 # A new interpreter, which never imports the user's program: so that needs no `__main__` guard.
 _PROGRAM = (
-    "import sys; sys.path[:] = sys.argv[5:]; "
-    "from plait.support.processes.child import main; main(sys.argv[1], *map(int, sys.argv[2:5]))"
+    "import sys; sys.path[:] = sys.argv[6:]; "
+    "from plait.support.processes.child import main; main(sys.argv[1], *map(int, sys.argv[2:6]))"
 )
 
 
@@ -77,7 +77,7 @@ class Process:
                     context.check()
                 except DeadlineError:
                     overdue = time.monotonic()
-                    self._lifeline.write(number.to_bytes(NUMBER_BYTES, "little"))
+                    self._cancel(number)
 
         limits = context.is_armed, context.has_timeout
         try:
@@ -88,8 +88,7 @@ class Process:
         except ConnectionError as error:
             self.kill(GRACE)
             reraise_interrupt(error)
-            code = self._status
-            raise Lost(signal.strsignal(-code) if code < 0 else f"exit status {code}") from None
+            raise Lost(cause_of_exit(self._status)) from None
         except BaseException:
             self._lifeline.close()  # This alone ends it, should another interrupt come.
             self.kill()
@@ -113,16 +112,20 @@ class Process:
             self._child.returncode = 0
             self._hang_up()
 
+    def _cancel(self, number: int) -> None:
+        try:
+            self._lifeline.write(number.to_bytes(NUMBER_BYTES, "little"))
+        except OSError as error:  # It has died, as the socket is about to show.
+            reraise_interrupt(error)
+
     def _start(self) -> None:
         with self._changing:
             if self._is_killed:
                 raise Lost("it was killed")
-            ours, theirs = socket.socketpair()
-            ours.setblocking(False)
-            theirs.setblocking(True)
+            ours, theirs = socket_pair()
             try:
                 with theirs:
-                    child = self._spawn(theirs.fileno())
+                    child = self._spawn(theirs)
             except OSError as error:
                 ours.close()
                 raise BackendError(f"cannot start a worker: {error}") from None
@@ -130,17 +133,12 @@ class Process:
             self._channel, self._lifeline = Channel(ours, self._memory, self._window), child.stdin
             self._child, self.pid, self._is_idle = child, child.pid, True
 
-    def _spawn(self, pipe: int) -> subprocess.Popen[bytes]:
-        shared = self._memory.descriptor if self._memory else -1
+    def _spawn(self, pipe: socket.socket) -> subprocess.Popen[bytes]:
+        memory = self._memory
+        handle, size = (memory.handle, memory.bytes.size) if memory else (-1, 0)
         paths = [*map(os.fspath, sys.path), str(Path(__file__).parents[3])]
-        numbers = map(str, (pipe, shared, self._window))
-        return subprocess.Popen(
-            [sys.executable, "-c", _PROGRAM, self._service, *numbers, *paths],
-            bufsize=0,
-            stdin=subprocess.PIPE,
-            pass_fds={pipe, shared} - {-1},
-            start_new_session=True,  # Ctrl-C is the parent's to handle.
-        )
+        numbers = map(str, (pipe.fileno(), handle, size, self._window))
+        return spawn(["-c", _PROGRAM, self._service, *numbers, *paths], pipe, {handle} - {-1})
 
     def _kill(self, grace: float) -> None:
         with self._changing:

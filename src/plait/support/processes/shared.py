@@ -1,17 +1,20 @@
 """The memory that children share with their parent.
 
-It is one sparse file without a name. Only pages that are written exist, no size of /dev/shm limits
-it, and it is gone with the last process that has it, however they end.
+It is one sparse file without a name, or on Windows a section of the paging file. Only pages that
+are written exist, no size of /dev/shm limits it, and it is gone with the last process that has it,
+however they end.
 """
 
 from __future__ import annotations
 
 import mmap
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Iterator
 from ctypes import CDLL, c_size_t
+from importlib import import_module
 
 import numpy as np
 
@@ -25,10 +28,14 @@ _MAP_FIXED = 0x10  # Linux's, which Python's mmap does not offer.
 class SharedMemory:
     """The windows, and then the room for `Model.buffer`."""
 
-    def __init__(self, descriptor: int, windows: int = 0) -> None:
-        self.descriptor = descriptor
-        weakref.finalize(self, os.close, descriptor)
-        self._map = mmap.mmap(descriptor, 0)
+    def __init__(self, handle: int, size: int, windows: int = 0) -> None:
+        """`handle` is a descriptor, or on Windows a random number that names the section."""
+        self.handle = handle
+        if sys.platform == "win32":
+            self._map = mmap.mmap(-1, size, tagname=f"plait-{handle}")
+        else:
+            weakref.finalize(self, os.close, handle)
+            self._map = mmap.mmap(handle, size)
         self.bytes = np.frombuffer(self._map, np.uint8)
         self.address = address_of(self.bytes)
         self._first_free = windows * WINDOW
@@ -38,20 +45,16 @@ class SharedMemory:
 
     @staticmethod
     def create(windows: int, room: int = 0) -> SharedMemory | None:
-        """None where the system has no such files."""
+        """None where the system refuses. Only Linux, which can take pages back, gives `room`."""
+        size = windows * WINDOW + (room if sys.platform == "linux" else 0)
         try:
-            descriptor = os.memfd_create("plait")
+            return SharedMemory(_new_handle(size), size, windows)
         except (AttributeError, OSError):
             return None
-        try:
-            os.ftruncate(descriptor, windows * WINDOW + room)
-        except OSError:
-            os.close(descriptor)
-            return None
-        try:
-            return SharedMemory(descriptor, windows)
-        except OSError:
-            return None
+
+    @property
+    def has_room(self) -> bool:
+        return self._first_free < len(self._map)
 
     def buffer(self, size: int) -> Array:
         """Zeroed bytes, which are free again once no array refers to them."""
@@ -81,6 +84,27 @@ class SharedMemory:
         if os.getpid() == self._owner:  # A forked child must leave its parent's pages alone.
             self._map.madvise(mmap.MADV_REMOVE, start, room)
             del self._buffers[start]
+
+
+def _new_handle(size: int) -> int:
+    if sys.platform == "win32":
+        return int.from_bytes(os.urandom(16))
+    descriptor = os.memfd_create("plait") if sys.platform == "linux" else _unnamed_segment()
+    try:
+        os.ftruncate(descriptor, size)
+    except OSError:
+        os.close(descriptor)
+        raise
+    return descriptor
+
+
+def _unnamed_segment() -> int:
+    """`multiprocessing.shared_memory` would start a process to watch the name."""
+    posix = import_module("_posixshmem")
+    name = f"/plait-{os.urandom(8).hex()}"  # macOS allows 31 characters.
+    descriptor: int = posix.shm_open(name, os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o600)
+    posix.shm_unlink(name)
+    return descriptor
 
 
 def _before_fork() -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from plait.support.errors import InputError
+from plait.support.files import write_failure
 from plait.tasks.batch_job.journal import Journal, Settings
 from plait.tasks.batch_job.sheet_writer import write_sheet
 from plait.tasks.batch_job.table import Table
@@ -85,7 +87,7 @@ def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise InputError(f"cannot write {str(path)!r}: {error.strerror or error}") from None
+        raise InputError(f"cannot write {str(path)!r}: {write_failure(error)}") from None
 
 
 @contextmanager
@@ -107,6 +109,9 @@ def _locked(folder: Path, output: Path) -> Iterator[None]:
         with suppress(OSError):
             os.unlink(lock.lock_file)
         lock.release()
+        if sys.platform == "win32":  # There it can go only if nobody has it open.
+            with suppress(OSError):
+                os.unlink(lock.lock_file)
         with suppress(OSError):
             folder.rmdir()
 
@@ -119,3 +124,7 @@ def _check_vacant(path: Path, overwrite: bool) -> None:
         raise InputError(f"cannot write {label}: it exists, and is not a file")
     if not overwrite:
         raise InputError(f"{label} exists: pass `overwrite=` to replace it")
+    if sys.platform == "win32":
+        # It could not be replaced while Excel has it, which is better known before the work.
+        with writing(path):
+            path.open("rb+").close()

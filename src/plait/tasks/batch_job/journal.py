@@ -18,7 +18,6 @@ from __future__ import annotations
 
 import json
 import math
-import os
 import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -29,6 +28,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from plait.support.errors import InputError
+from plait.support.files import sync
 from plait.tasks.batch_job.table import joined, storable
 from plait.tasks.rows import Result, Row
 
@@ -122,8 +122,7 @@ class Journal:
         try:
             with self._scratch.open("wb") as file:
                 yield file
-                file.flush()
-                os.fsync(file.fileno())
+                sync(file)
             self._scratch.replace(path)
         finally:
             self._scratch.unlink(missing_ok=True)

@@ -19,6 +19,7 @@ from plait.loading.model_files import (
     read_json,
 )
 from plait.support.errors import ModelError, UnsupportedError
+from plait.support.files import leaves_folder
 from plait.tasks.postprocessing.head_layers import (
     ACTIVATIONS,
     Dense,
@@ -144,7 +145,7 @@ def _listed(files: ModelFiles) -> list[_Module]:
         modules = []
         for entry in read_json(path):
             folder = PurePosixPath(entry["path"])
-            if folder.is_absolute() or ".." in folder.parts:
+            if leaves_folder(entry["path"]):
                 raise ValueError(f"the path {entry['path']!r} leads out of the model's folder")
             modules.append(_Module(str(entry["type"]), Subfolder(files, "/".join(folder.parts))))
         return modules

@@ -12,6 +12,7 @@ from typing import Any, Self
 
 from plait.ir import Array
 from plait.support.errors import BackendError, PlaitError
+from plait.support.processes.spawning import cause_of_exit
 from plait.support.text_tables import printable_lines
 from plait.tools.bench import engines
 
@@ -54,8 +55,7 @@ class Worker:
             answer = self._pipe.recv()
         except (EOFError, OSError):
             self._process.join(GRACE)
-            code = self._process.exitcode
-            cause = signal.strsignal(-code) if code and code < 0 else f"exit status {code}"
+            cause = cause_of_exit(self._process.exitcode)
             raise BackendError(f"{self.name} crashed ({cause})") from None
         if isinstance(answer, PlaitError):
             raise answer

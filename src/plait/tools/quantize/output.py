@@ -13,6 +13,7 @@ from tempfile import TemporaryDirectory
 import xxhash
 
 from plait.support.errors import InputError
+from plait.support.files import sync, write_failure
 from plait.tools.quantize.network import Network
 
 # A protocol buffer holds 2 GB, of which this leaves some for the graph.
@@ -55,7 +56,7 @@ class Output:
                 moves[Path(shutil.copyfile(source, Path(staging, str(number))))] = target
             for staged, target in (moves | {model: self.path}).items():
                 with staged.open("rb+") as file:
-                    os.fsync(file.fileno())
+                    sync(file)
                 target.parent.mkdir(parents=True, exist_ok=True)
                 staged.replace(target)
 
@@ -103,7 +104,7 @@ class Output:
         try:
             yield
         except OSError as error:
-            raise InputError(f"cannot write {str(self.path)!r}: {error.strerror}") from None
+            raise InputError(f"cannot write {str(self.path)!r}: {write_failure(error)}") from None
 
 
 def _digest(network: Network) -> str:
