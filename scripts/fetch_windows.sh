@@ -34,8 +34,9 @@ ld -m i386pep --shared --entry 0 -o "$root/env/bcryptprimitives.dll" "$root/rand
 cat >"$root/python" <<END
 #!/usr/bin/env bash
 export WINEPREFIX="$root/wine" WINEDEBUG=\${WINEDEBUG:--all}
-# Microsoft's own C library, which comes with Python. Wine need not offer .NET or a browser.
-export WINEDLLOVERRIDES="ucrtbase=n,b;mscoree,mshtml,winemenubuilder.exe="
+# Microsoft's own C library, which comes with Python. Wine need not offer .NET, a browser, menus
+# or a debugger.
+export WINEDLLOVERRIDES="ucrtbase=n,b;mscoree,mshtml,winemenubuilder.exe,winedbg.exe="
 export WINEPATH="Z:$root/env;Z:$root/env/Library/bin" PYTHONPATH="Z:$project/src;Z:$project"
 # Wine 8 claims to make symbolic links, but makes none. Most users of Windows may make none either.
 export HF_HUB_DISABLE_SYMLINKS=1

@@ -25,6 +25,10 @@ os.environ["TRITON_INTERPRET"] = "0" if HAS_GPU else "1"
 # A shell's background job starts with Ctrl-C ignored, and the tests that send it would never end.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+if os.name == "nt":
+    # Under Wine 8, ONNX Runtime crashes when it logs anything.
+    import_module("onnxruntime").set_default_logger_severity(4)
+
 # Every run tries the same examples, and a busy machine fails none of them.
 settings.register_profile(
     "plait",

@@ -110,7 +110,8 @@ def _below(folder: str) -> Iterator[str]:
 def _is_loop(parent: str, name: str) -> bool:
     """Whether it links to a folder above itself, whose files would come again and again."""
     path = Path(os.path.abspath(parent), name)
-    return path.is_symlink() and path.resolve() in map(Path.resolve, path.parents)
+    may_be_link = os.name == "nt" or path.is_symlink()  # A junction does not count as one.
+    return may_be_link and path.resolve() in map(Path.resolve, path.parents)
 
 
 class _Files(Stage):

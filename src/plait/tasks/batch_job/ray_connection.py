@@ -72,9 +72,10 @@ def local_ray(cpus: int | None = None) -> Iterator[None]:
         # Even with reports off, Ray asks the clouds' metadata servers where it is running, unless
         # this file is in its home folder. The workers get the real folder back.
         Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-        for_workers = {"env_vars": {"HOME": str(Path.home())}}
+        variable = "USERPROFILE" if sys.platform == "win32" else "HOME"
+        for_workers = {"env_vars": {variable: str(Path.home())}}
         try:
-            with _environment(HOME=home, PYTHONUSERBASE=site.getuserbase()):
+            with _environment(**{variable: home}, PYTHONUSERBASE=site.getuserbase()):
                 ray.init(
                     "local",
                     num_cpus=cpus or allowed_threads(),
