@@ -1,8 +1,9 @@
 """Where a test takes `ort`, it runs on the real package too, which keeps its claims true."""
 
-import copy
+import json
 import queue
 import threading
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -13,7 +14,7 @@ import plait.ort
 from benchmarks import exports, inputs
 from plait import InputError, PlaitError, UnsupportedError
 from plait.ort import loading
-from tests.models import assert_agree, noise
+from tests.models import assert_agree, model, noise
 
 X = noise(3, 2)
 W = np.array([1, 2], np.float32)
@@ -103,6 +104,82 @@ def test_the_description_is_the_file_s(session):
         "two outputs",
     )
     assert (meta.custom_metadata_map, meta.version) == ({"character": "a b"}, 2**63 - 1)
+
+
+def test_an_output_s_sizes_are_inferred(ort):
+    text = """
+        <ir_version: 10, opset_import: ["" : 21]>
+        vague (float[n, 3] x) => (float[?, ?] y, float[rows, columns] z) { y = Neg(x) z = Abs(x) }
+    """
+    outputs = ort.InferenceSession(content(text)).get_outputs()
+    assert [each.shape for each in outputs] == [["n", 3], ["rows", 3]]
+
+
+def test_the_private_names_that_libraries_read(ort, session):
+    assert (session._model_path, session._model_bytes) == (None, content())
+    assert session._providers == session.get_providers()
+    assert session._provider_options == session.get_provider_options()
+    assert [each.name for each in session._inputs_meta + session._outputs_meta] == [*"xkyz"]
+    assert session._model_meta.graph_name == "pair"
+    assert ort.capi._pybind_state.SessionOptions is type(session._sess_options)
+
+
+def test_a_profile_has_each_call_and_its_nodes(ort, session, tmp_path):
+    assert session.end_profiling() == ""
+    options = ort.SessionOptions()
+    options.enable_profiling, options.profile_file_prefix = True, str(tmp_path / "calls")
+    session = ort.InferenceSession(content(), options)
+    for _ in range(2):
+        assert_agree(session.run(None, FEEDS), [X + W, X * 3])
+    path = Path(session.end_profiling())
+    events = json.loads(path.read_text())
+    first, second = (event for event in events if event["name"] == "model_run")
+    nodes = [event for event in events if event["cat"] == "Node"]
+    assert first["ts"] <= nodes[0]["ts"] < second["ts"] <= nodes[-1]["ts"]
+    assert {node["args"]["provider"] for node in nodes} == {"CPUExecutionProvider"}
+    assert list(tmp_path.glob("calls_*.json")) == [path]
+    path.unlink()
+    ort.InferenceSession(content(), options).run(None, FEEDS)
+    (unended,) = tmp_path.iterdir()
+    assert "model_run" in unended.read_text()
+
+
+def test_the_optimised_file_has_the_options_edits(ort, tmp_path):
+    options, weight = ort.SessionOptions(), ort.OrtValue.ortvalue_from_numpy(-W)
+    options.optimized_model_filepath = str(tmp_path / "m.onnx")
+    options.add_free_dimension_override_by_name("n", 3)
+    options.add_external_initializers(["w"], [weight])
+    source = onnx.parser.parse_model(TEXT)
+    source.graph.initializer[0].CopyFrom(onnx.numpy_helper.from_array(W, "w"))
+    onnx.external_data_helper.set_external_data(stored := source.graph.initializer[0], "absent")
+    stored.ClearField("raw_data")
+    ort.InferenceSession(source.SerializeToString(), options)
+    session = ort.InferenceSession(tmp_path / "m.onnx")
+    assert session.get_inputs()[0].shape[0] == 3
+    assert_agree(session.run(["y"], FEEDS), [X - W])
+
+
+@pytest.mark.parametrize(
+    ("name", "element_type"), [("bfloat16", "BFLOAT16"), ("float8_e5m2", "FLOAT8E5M2")]
+)
+def test_floats_that_numpy_lacks_go_to_pytorch_and_back(name, element_type):
+    """As `torch.onnx.ONNXProgram` passes them."""
+    import torch
+
+    x = torch.from_numpy(X).to(getattr(torch, name))
+    bits = x.view(torch.uint16 if x.itemsize == 2 else torch.uint8).numpy()
+    code, wrap = (
+        getattr(onnx.TensorProto, element_type),
+        plait.ort.OrtValue.ortvalue_from_numpy_with_onnx_type,
+    )
+    session = plait.ort.InferenceSession(
+        model("y = Transpose(x)", x=f"{name}[3, 2]").SerializeToString()
+    )
+    (y,) = session.run_with_ort_values(None, {"x": wrap(bits, code)})
+    assert y.element_type() == code
+    assert torch.from_dlpack(y._get_c_value()).float().equal(x.float().T)
+    with pytest.raises(InputError, match=f"cannot read float32.* as {name}"):
+        wrap(X, code)
 
 
 def test_sequences_and_optionals(ort):
@@ -270,7 +347,7 @@ def test_the_key_follows_what_an_edit_has_done(cache, monkeypatch):
     assert sum(file.kind == "programs" for file in cache.files()) == 2
 
 
-def test_what_cannot_be_honoured_is_said():
+def test_what_cannot_be_honoured_is_said(monkeypatch):
     ort = plait.ort
     options = ort.SessionOptions()
     with pytest.raises(UnsupportedError, match="custom operators"):
@@ -279,11 +356,9 @@ def test_what_cannot_be_honoured_is_said():
         ort.OrtValue.ortvalue_from_numpy(X, "cuda")
     with pytest.raises(InputError, match=r"plait\.ort\.SessionOptions"):
         ort.InferenceSession(content(), onnxruntime.SessionOptions())
-    for setting, value in {"enable_profiling": True, "optimized_model_filepath": "m.onnx"}.items():
-        asking = copy.copy(options)
-        setattr(asking, setting, value)
-        with pytest.warns(UserWarning, match=setting):
-            session = ort.InferenceSession(content(), asking)
+    monkeypatch.setattr("plait.support.real_onnxruntime.is_installed", lambda: False)
+    with pytest.warns(UserWarning, match="optimized_model_filepath"):
+        session = ort.InferenceSession(content(), ort.SessionOptions(optimized_model_filepath="m"))
     with pytest.raises(InputError, match="no input 'w'"):
         session.run(None, FEEDS | {"w": W})
     with pytest.raises(InputError, match="null pointer"):

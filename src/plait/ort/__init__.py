@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import sys
+from importlib import import_module
+from types import ModuleType
 
 from plait.ort import capi
 from plait.ort.binding import IOBinding
@@ -49,12 +51,18 @@ __all__ = [
 
 
 def install() -> None:
-    """Make `import onnxruntime` give this module, for the libraries that are imported later."""
-    ours = {name: m for name, m in sys.modules.copy().items() if name.startswith(capi.__name__)}
-    ours[__name__] = sys.modules[__name__]
-    real_onnxruntime.displace(
-        {real_onnxruntime.NAME + name.removeprefix(__name__): m for name, m in ours.items()}
-    )
+    """Make `import onnxruntime` give this module from now on, here and in child processes."""
+    # Imported here, because `importlib.metadata` is slow to load.
+    from plait.ort import installation
+
+    installation.install(sys.modules[__name__])
+
+
+def __getattr__(name: str) -> ModuleType:
+    """`quantization`, `transformers` and the other tools are the real package's."""
+    if name in real_onnxruntime.TOOLS and real_onnxruntime.is_installed():
+        return import_module(f"{real_onnxruntime.NAME}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def get_version_string() -> str:

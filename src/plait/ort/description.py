@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from plait.ir import DType
@@ -65,6 +66,21 @@ def node_arg(declared: onnx.TypeProto, inferred: TensorSpec) -> NodeArg:
     return NodeArg(inferred.name, name, tuple(n if isinstance(n, int) else None for n in shape))
 
 
+def output_arg(
+    declared: onnx.TypeProto, inferred: TensorSpec, inputs: Sequence[NodeArg]
+) -> NodeArg:
+    """A size that proves to be fixed is given, and one without a name may have an input's."""
+    arg = node_arg(declared, inferred)
+    if inferred.kind != "tensor" or len(inferred.shape or ()) != len(arg.shape):
+        return arg
+    names = {size for each in inputs for size in each.shape if isinstance(size, str)}
+    shape = (
+        found if _says_more(found, size, names) else size
+        for size, found in zip(arg.shape, inferred.shape or (), strict=True)
+    )
+    return replace(arg, _shape=tuple(shape))
+
+
 def element_code(dtype: DType) -> int:
     import onnx
 
@@ -73,6 +89,12 @@ def element_code(dtype: DType) -> int:
 
 def tensor_type_name(dtype: DType | None) -> str:
     return f"tensor({_element_name(0 if dtype is None else element_code(dtype))})"
+
+
+def _says_more(inferred: int | str, declared: int | str | None, names: Container[str]) -> bool:
+    if isinstance(inferred, int):
+        return not isinstance(declared, int)
+    return declared is None and inferred in names
 
 
 def _size(size: onnx.TensorShapeProto.Dimension) -> int | str | None:

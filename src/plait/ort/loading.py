@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import warnings
 from copy import deepcopy
 from functools import partial
 from pathlib import Path
@@ -35,9 +34,6 @@ def load(
     # Not a ModelProto, which the edits would change under its owner.
     if not isinstance(source, str | os.PathLike | bytes):
         raise InputError(f"expected a model's path or its bytes, found {type(source).__name__}")
-    for setting in ("enable_profiling", "optimized_model_filepath"):
-        if getattr(options, setting):
-            warnings.warn(f"Plait ignores {setting}, and writes no file", stacklevel=3)
 
     asked, edits = options.intra_op_num_threads, deepcopy(options._edits)
     origin = ModelSource.of(

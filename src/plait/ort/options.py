@@ -45,6 +45,7 @@ class Edits:
     sizes_by_name: dict[str, int] = field(default_factory=dict)
     sizes_by_denotation: dict[str, int] = field(default_factory=dict)
     weights: dict[str, Array] = field(default_factory=dict)
+    external: set[str] = field(default_factory=set)  # The weights that stand for external data.
 
 
 # With slots, a misspelt setting is an error, as it is in ONNX Runtime.
@@ -89,6 +90,7 @@ class SessionOptions:
             raise InputError(f"found {len(names)} names for {len(values)} initializers")
         for name, value in zip(names, values, strict=True):
             self.add_initializer(name, value)
+        self._edits.external.update(names)
 
     def register_custom_ops_library(self, path: str | os.PathLike[str]) -> None:
         raise UnsupportedError(f"Plait cannot load custom operators, such as {os.fspath(path)!r}")

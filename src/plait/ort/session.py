@@ -9,8 +9,10 @@ from functools import partial
 from typing import Any
 
 from plait.ort.binding import IOBinding
-from plait.ort.description import ModelMetadata, NodeArg, metadata_of, node_arg
+from plait.ort.description import ModelMetadata, NodeArg, metadata_of, node_arg, output_arg
+from plait.ort.optimised_file import write_optimised_file
 from plait.ort.options import RunOptions, SessionOptions
+from plait.ort.profiling import Profiler
 from plait.ort.providers import CPU, ProviderOptions, Providers, check_providers
 from plait.ort.values import OrtValue, content_of
 from plait.support.call_context import UNLIMITED, CallContext
@@ -32,7 +34,7 @@ class InferenceSession:
         provider_options: ProviderOptions = None,
         **tuning: Any,
     ) -> None:
-        """`tuning`, such as `disabled_optimizers`, speaks of machinery that Plait lacks."""
+        """`tuning`, such as `disabled_optimizers`, only shapes `optimized_model_filepath`."""
         # Imported here, because it brings in onnx, which is slow to load.
         from plait.ort.loading import load
 
@@ -40,11 +42,12 @@ class InferenceSession:
             found = f"{type(sess_options).__module__}.{type(sess_options).__name__}"
             raise InputError(f"sess_options must be a plait.ort.SessionOptions, found {found}")
         check_providers(providers, provider_options)
-        # Libraries read these two, private though they are. The others are mangled, so that
-        # subclasses, which were written for another base, cannot clash with them.
-        self._sess_options = sess_options or SessionOptions()
-        model, self.__variants = load(path_or_bytes, self._sess_options)
-        self._model_path = None if isinstance(path_or_bytes, bytes) else os.fspath(path_or_bytes)
+        options = sess_options or SessionOptions()
+        model, self.__variants = load(path_or_bytes, options)
+        prefix = options.profile_file_prefix
+        self.__profiler = Profiler(prefix) if options.enable_profiling else None
+        if options.optimized_model_filepath:
+            write_optimised_file(path_or_bytes, options, tuning)
 
         inputs = {info.name: info.type for info in model.graph.input}
         interface = self.__variants.declared.interface
@@ -53,8 +56,19 @@ class InferenceSession:
         specs = {spec.name: spec for spec in interface.outputs}
         # A file may list an output twice, and the program gives it once.
         self.__every = tuple(info.name for info in model.graph.output)
-        self.__outputs = [node_arg(info.type, specs[info.name]) for info in model.graph.output]
+        self.__outputs = [
+            output_arg(info.type, specs[info.name], self.__inputs) for info in model.graph.output
+        ]
         self.__metadata = metadata_of(model)
+
+        # Libraries read these, private though they are. The others are mangled, so that
+        # subclasses, which were written for another base, cannot clash with them.
+        self._model_bytes = path_or_bytes if isinstance(path_or_bytes, bytes) else None
+        self._model_path = None if isinstance(path_or_bytes, bytes) else os.fspath(path_or_bytes)
+        self._sess_options, self._model_meta = options, self.__metadata
+        self._inputs_meta, self._outputs_meta = list(self.__inputs), list(self.__outputs)
+        self._providers = [CPU]
+        self._provider_options: dict[str, dict[str, str]] = {CPU: {}}
 
     def run(
         self,
@@ -66,8 +80,12 @@ class InferenceSession:
         context = UNLIMITED if run_options is None else _context(run_options)
         if isinstance(input_feed, Mapping):
             input_feed = {name: content_of(value) for name, value in input_feed.items()}
+        wanted = tuple(output_names or self.__every)
         try:
-            return self.__variants.run(input_feed, context, tuple(output_names or self.__every))
+            if profiler := self.__profiler:
+                with profiler.watching(context) as watched:
+                    return self.__variants.run(input_feed, watched, wanted)
+            return self.__variants.run(input_feed, context, wanted)
         except InputError as error:
             raise FeedError(*error.args) from None
 
@@ -143,8 +161,12 @@ class InferenceSession:
         """With one provider, there is none to fall back to."""
 
     def end_profiling(self) -> str:
-        """The profile's file, which is "" since none is written."""
-        return ""
+        """The profile's file, or "" if none is being made. Later calls are not recorded."""
+        profiler, self.__profiler = self.__profiler, None
+        return profiler.write() if profiler else ""
+
+    def get_profiling_start_time_ns(self) -> int:
+        return self.__profiler.start_ns if self.__profiler else 0
 
 
 def _context(options: RunOptions) -> CallContext:

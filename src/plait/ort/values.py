@@ -5,12 +5,12 @@ from __future__ import annotations
 import ctypes
 import math
 from collections.abc import Sequence
-from types import SimpleNamespace
 from typing import Any, Self
 
 import numpy as np
 
 from plait.ir import Array, DType
+from plait.ort import dlpack
 from plait.ort.description import element_code, tensor_type_name
 from plait.ort.providers import check_device
 from plait.support.errors import InputError
@@ -29,6 +29,14 @@ class OrtValue:
         return cls(np.asarray(array, order="C"))
 
     @classmethod
+    def ortvalue_from_numpy_with_onnx_type(cls, data: Array, /, onnx_element_type: int) -> Self:
+        """Reads the array's bits as a type that NumPy lacks, such as bfloat16."""
+        dtype = _dtype(onnx_element_type)
+        if dtype.itemsize != data.itemsize or dtype.hasobject or data.dtype.hasobject:
+            raise InputError(f"cannot read {outline(data)} as {dtype}")
+        return cls.ortvalue_from_numpy(data.view(dtype))
+
+    @classmethod
     def ortvalue_from_shape_and_type(
         cls,
         shape: Sequence[int],
@@ -43,9 +51,7 @@ class OrtValue:
     @classmethod
     def from_dlpack(cls, tensor: Any, /) -> Self:
         """From a tensor, or from the capsule that its `__dlpack__` has given."""
-        is_capsule = not hasattr(tensor, "__dlpack__")
-        source: Any = SimpleNamespace(__dlpack__=lambda **_: tensor) if is_capsule else tensor
-        return cls.ortvalue_from_numpy(np.from_dlpack(source))
+        return cls.ortvalue_from_numpy(dlpack.array_of(tensor))
 
     def numpy(self) -> Array:
         if not isinstance(self._content, np.ndarray):
@@ -93,13 +99,18 @@ class OrtValue:
         return False
 
     def __array__(self, dtype: DType | None = None, copy: bool | None = None) -> Array:
-        return np.array(self.numpy(), dtype, copy=copy)
+        array = self.numpy()
+        return np.asarray(array, dtype) if copy is None else np.array(array, dtype, copy=copy)
 
     def __dlpack__(self, **options: Any) -> Any:
-        return self.numpy().__dlpack__(**options)
+        return dlpack.capsule_of(self.numpy(), **options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self.numpy().__dlpack_device__()
+
+    def _get_c_value(self) -> Self:
+        """`torch.onnx` hands this to `torch.from_dlpack`."""
+        return self
 
 
 def content_of(value: Any) -> Any:
