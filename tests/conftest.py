@@ -42,7 +42,7 @@ pytest.register_assert_rewrite("tests.models")
 # `test_apart.py` runs these.
 ON_RAY = ["test_ray.py", "tasks/test_ray_actors.py"]
 # The others have make targets of their own.
-collect_ignore = [*ON_RAY, "neon", "install", "windows"]
+collect_ignore = [*ON_RAY, "neon", "install", "lowest", "windows"]
 
 
 def pytest_collection_finish():

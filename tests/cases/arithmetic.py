@@ -215,7 +215,7 @@ case("y = LayerNormalization(x, S)", x=(0, 5), S=(5,))
 case("y = LayerNormalization(x, [1.0, 1.0])", x=f32([8191, 8193]), expect=lambda x: f32([-1, 1]))
 case(
     "y = LayerNormalization(x, S)",
-    x=noise(3, 8, dtype="float16") * 300,
+    x=noise(3, 8, dtype="float16") * np.float16(300),
     S=noise(8, dtype="float16"),
 )
 STATISTICS = {"S": (6,), "B": (6,), "M": (6,), "V": abs(noise(6)) + 0.5}
@@ -250,7 +250,7 @@ for bias in [(), (4,), (3, 1), (3, 4)]:
     case("y = Gemm(a, B, c, alpha=0.5, beta=-2.0, transB=1)", a=(3, 19), B=(4, 19), c=bias)
 case("y = Gemm(a, b, transA=1); y1 = Gemm(b, Transpose(a), transA=1, transB=1)", a=(5, 3), b=(5, 4))
 for a in [(5,), (2, 5, 3)]:
-    expect = lambda a, b: (a.mT if a.ndim > 1 else a) @ b  # noqa: E731
+    expect = lambda a, b: (a.swapaxes(-1, -2) if a.ndim > 1 else a) @ b  # noqa: E731
     case("y = Gemm(a, B, transA=1)", a=a, B=(5, 4), expect=expect)
 case("y = Gemm(a, b, [nan], beta=0.0)", a=(3, 5), b=(5, 4))
 

@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import onnx
 import pytest
 
 import plait
@@ -29,6 +30,8 @@ SETTINGS = [
 @pytest.mark.parametrize(("declaration", "backend"), SETTINGS, indirect=["backend"])
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_case(case, declaration, backend):
+    if case.opset > onnx.defs.onnx_opset_version():
+        pytest.skip("the installed onnx is older than this opset")
     model = plait.load(
         case.model(declaration), backends=[backend], strict=not case.falls_back, cache_dir=False
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numpy as np
+import PIL
 from PIL import Image
 
 from plait.backends.cpu.kernels.image_resize import FRACTION_BITS, Passes, compiled
@@ -12,6 +13,7 @@ from plait.ir import Array
 
 # In pixels. A band stays in the cache.
 _BAND = 1 << 18
+_PILLOW = tuple(map(int, PIL.__version__.split(".")[:2]))
 
 
 def resized_part(
@@ -19,15 +21,20 @@ def resized_part(
 ) -> Image.Image:
     across = taps(resample, image.width, size[0], columns, FRACTION_BITS)
     down = taps(resample, image.height, size[1], rows, FRACTION_BITS)
-    # Each pass rounds and clips, so the order must be Pillow's.
-    is_flattened = image.height - size[1] > max(2 * (image.width - size[0]), 0)
-    both = _vertical_first if is_flattened else _horizontal_first
+    both = _vertical_first if _starts_vertically(image, size) else _horizontal_first
     out = both(compiled(chosen_target()), image, across, down)
     kept = Image.frombytes(
         "RGB", (len(columns), len(rows)), out.data, "raw", "RGBX", out.strides[0]
     )
     kept.info = image.info.copy()
     return kept
+
+
+def _starts_vertically(image: Image.Image, size: tuple[int, int]) -> bool:
+    """Each pass rounds and clips, so the order must be that of the Pillow that is installed."""
+    if _PILLOW >= (13, 0):
+        return image.height - size[1] > max(2 * (image.width - size[0]), 0)
+    return _PILLOW >= (12, 2) and image.height > max(100 * image.width, size[1])
 
 
 def _horizontal_first(passes: Passes, image: Image.Image, across: Array, down: Array) -> Array:

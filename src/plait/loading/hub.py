@@ -117,6 +117,9 @@ def parse_address(text: str) -> Address:
     match = _ADDRESS.fullmatch(text)
     if not match:
         raise ModelError(f"expected an address like hf://org/repo[@revision][/file], not {text!r}")
+    # Older clients would look for such a file outside the cache.
+    if (file := PurePosixPath(match["file"] or "")).is_absolute() or ".." in file.parts:
+        raise ModelError(f"{text} does not name a repository or a file: it leaves the repository")
     return Address(match["repo"], unquote(match["revision"] or "main"), match["file"] or None)
 
 
@@ -185,7 +188,8 @@ def _reason(error: BaseException) -> str:
         refused = status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
         hint = ": check the name, and your access with `hf auth whoami`" if refused else ""
         return f"the hub answered with HTTP {status}{hint}"
-    if isinstance(error, OSError):
+    # Before release 1.0 the client uses `requests`, all of whose errors are of this type too.
+    if isinstance(error, OSError) and not hasattr(error, "request"):
         return str(error)
     return f"the hub cannot be reached ({str(error) or type(error).__name__})"
 

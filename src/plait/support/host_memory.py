@@ -11,7 +11,6 @@ from ctypes import CDLL, c_size_t
 from typing import Any, Generic, TypeAlias, TypeVar
 
 import numpy as np
-from numpy.lib.array_utils import byte_bounds
 
 from plait.support.memory_planner import ALIGNMENT
 
@@ -63,7 +62,10 @@ def unload(array: Array) -> None:
     if not isinstance(owner, mmap.mmap) or not array.size:
         return
     if not (whole := np.frombuffer(owner, np.uint8)).flags.writeable:
-        low, high = (bound - address_of(whole) for bound in byte_bounds(array))
+        start = address_of(array) - address_of(whole)
+        reaches = [(n - 1) * stride for n, stride in zip(array.shape, array.strides, strict=True)]
+        low = start + sum(reach for reach in reaches if reach < 0)
+        high = start + sum(reach for reach in reaches if reach > 0) + array.itemsize
         # A fault maps its neighbouring pages too, so those before may have come back.
         low = max(low - HUGE_PAGE, 0) // mmap.PAGESIZE * mmap.PAGESIZE
         if sys.platform == "win32":

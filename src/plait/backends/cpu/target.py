@@ -31,6 +31,7 @@ class Dot:
     feature: str = ""  # If the baseline lacks it.
     accumulates: bool = True
     unsigned_left: bool = False
+    takes_words: bool = False  # As LLVM 20 declares it. LLVM 22 upgrades that form as it parses.
 
 
 @dataclass(frozen=True)
@@ -99,13 +100,13 @@ _V3 = ("avx2", "fma", "bmi", "bmi2", "f16c", "lzcnt", "movbe")
 _V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
 _AMX = ("amx-tile", "amx-int8", "amx-bf16")
 _DOTS_512 = (
-    Dot("i8", "llvm.x86.avx512.vpdpbusd.512", "avx512vnni", unsigned_left=True),
+    Dot("i8", "llvm.x86.avx512.vpdpbusd.512", "avx512vnni", unsigned_left=True, takes_words=True),
     Dot("i16", "llvm.x86.avx512.pmaddw.d.512", accumulates=False),
     Dot("u8", "llvm.x86.avx512.pmaddubs.w.512", accumulates=False, unsigned_left=True),
     Dot("bfloat", "llvm.x86.avx512bf16.dpbf16ps.512", "avx512bf16"),
 )
 _DOTS_256 = (
-    Dot("i8", "llvm.x86.avx512.vpdpbusd.256", "avxvnni", unsigned_left=True),
+    Dot("i8", "llvm.x86.avx512.vpdpbusd.256", "avxvnni", unsigned_left=True, takes_words=True),
     Dot("i16", "llvm.x86.avx2.pmadd.wd", accumulates=False),
     Dot("u8", "llvm.x86.avx2.pmadd.ub.sw", accumulates=False, unsigned_left=True),
 )

@@ -116,6 +116,8 @@ class Catalogue:
             raise UnsupportedError(
                 f"the model uses {printable(node.op_type)} of opset {version}; "
                 f"Plait reads {OLDEST_OPSET} to {newest}"
+                + ", the newest that the installed onnx package knows"
+                * (version > newest)
             )
         if self.lowering(node, opsets) or (schema and _has_body(schema)):
             return True

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -41,7 +42,8 @@ def _four_bits(blocks: Array) -> tuple[Array, Array]:
     """The largest weight takes the level -8. The scale is then fitted by least squares."""
     step = np.take_along_axis(blocks, np.abs(blocks).argmax(-1, keepdims=True), -1) / -8
     levels = np.minimum(np.rint(blocks / np.where(step, step, 1)), 7)
-    scale = np.vecdot(levels, blocks) / np.maximum(np.vecdot(levels, levels), 1)
+    dot = partial(np.einsum, "...i,...i")
+    scale = dot(levels, blocks) / np.maximum(dot(levels, levels), 1)
     nibbles = (levels + 8).astype(BYTE)
     return scale[..., None], nibbles[..., : _BLOCK // 2] | nibbles[..., _BLOCK // 2 :] << 4
 

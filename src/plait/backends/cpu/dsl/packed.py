@@ -115,7 +115,7 @@ def _bytes_of(words: Expr, wider: str) -> list[Expr]:
 
 def _apply(instruction: Dot, total: Expr, x: Expr, y: Expr) -> Expr:
     emitter, count = total.f.emitter, total.lanes * (4 if instruction.element == "i8" else 2)
-    vector = f"<{count} x {instruction.element}>"
+    vector = total.type if instruction.takes_words else f"<{count} x {instruction.element}>"
     operands = [(total.type, total.name)] * instruction.accumulates
     operands += [(vector, emitter.define(f"bitcast {each} to {vector}")) for each in (x, y)]
     emitter.declare(total.type, instruction.intrinsic, [kind for kind, _ in operands])

@@ -176,8 +176,8 @@ class View:
         emitter, alignment = self.f.emitter, self._stored.itemsize
         name, kind, where = self._masked_access(pointer, adjacent, "store", "scatter")
         mask = self._mask(count)
-        emitter.declare("void", name, [stored.type, kind, mask.type])
-        emitter.do(f"call void @{name}({stored}, {kind} align {alignment} {where}, {mask})")
+        emitter.declare("void", name, [stored.type, kind, "i32", mask.type])
+        emitter.do(f"call void @{name}({stored}, {kind} {where}, i32 {alignment}, {mask})")
 
     def _load(self, pointer: str, count: Count, adjacent: bool) -> Expr:
         lanes, alignment = self.f.lanes, self._stored.itemsize
@@ -186,14 +186,17 @@ class View:
             return self._loaded(f"load {vector}, ptr {pointer}, align {alignment}", lanes)
         name, kind, where = self._masked_access(pointer, adjacent, "load", "gather")
         mask = self._mask(count)
-        self.f.emitter.declare(vector, name, [kind, mask.type, vector])
-        arguments = f"{kind} align {alignment} {where}, {mask}, {vector} zeroinitializer"
+        self.f.emitter.declare(vector, name, [kind, "i32", mask.type, vector])
+        arguments = f"{kind} {where}, i32 {alignment}, {mask}, {vector} zeroinitializer"
         return self._loaded(f"call {vector} @{name}({arguments})", lanes)
 
     def _masked_access(
         self, pointer: str, adjacent: bool, plain: str, scattered: str
     ) -> tuple[str, str, str]:
-        """The intrinsic's name, and the type and name of its pointer or pointers."""
+        """The intrinsic's name, and the type and name of its pointer or pointers.
+
+        Its alignment is an argument, as LLVM 20 needs. LLVM 22 upgrades that form as it parses.
+        """
         f, suffix = self.f, type_suffix(self._stored, self.f.lanes)
         if adjacent:
             return f"llvm.masked.{plain}.{suffix}.p0", "ptr", pointer
