@@ -12,8 +12,8 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 # Packages are installed without bytecode, so only what is imported gets compiled, and only once.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-long test-neon test-windows test-install lint bench bench-threads bench-narrow bench-plans
-.PHONY: bench-int8 bench-quantize bench-classical
+.PHONY: demo test test-long test-neon test-windows test-install test-lowest lint bench bench-threads
+.PHONY: bench-narrow bench-plans bench-int8 bench-quantize bench-classical bench-optimum
 .PHONY: bench-generation bench-hub bench-serving bench-torch bench-gpu bench-data accuracy conformance soak fuzz
 
 demo: $(DEMO)/.installed
@@ -24,8 +24,8 @@ test: lint
 	$(DEV)/pytest -q -n auto --dist worksteal -m "not long"
 
 # ONNX's node tests, the table of op cases on the other backends and instruction sets, Ray's
-# failures, and the tasks on the hub's models.
-test-long: $(DEV)/.installed
+# failures, the tasks on the hub's models, and libraries that call ONNX Runtime.
+test-long: $(DEV)/.installed build/libraries/.installed
 	$(DEV)/pytest -q -n auto --dist worksteal -m long
 
 # An AArch64 machine runs these itself. Elsewhere, the machine code runs under qemu-user.
@@ -55,6 +55,12 @@ test-windows: build/windows/.installed
 # From a wheel and from git, into clean environments.
 test-install: $(DEV)/.installed
 	$(DEV)/pytest -q tests/install
+
+# Some tests of each dependency, on its lowest version. The op cases run on one instruction set.
+# The development environment's plugins for pytest would look for parts of the newer versions.
+test-lowest: build/lowest/.installed
+	PYTHONPATH=build/lowest:$$PYTHONPATH PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(DEV)/pytest -q -p xdist.plugin \
+		-n auto -m "not long" -k "not test_case or symbolic-cpu" @tests/lowest/selection.txt
 
 # About 80 minutes of one core. A failing seed is printed with its smallest case.
 fuzz: $(DEV)/.installed
@@ -105,6 +111,9 @@ bench-generation: $(DEV)/.installed
 	$(DEV)/pip install --quiet $(LLAMA_CPP)
 	$(DEV)/python -m benchmarks.generation
 
+bench-optimum: build/libraries/.installed
+	PYTHONPATH=build/libraries:$$PYTHONPATH $(DEV)/python -m benchmarks.seq2seq
+
 bench-serving: $(DEV)/.installed
 	$(DEV)/python -m benchmarks.serving
 
@@ -135,6 +144,18 @@ $(DEV)/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(DEV)/pip install --quiet --no-compile --editable '.[dev]'
 	$(DEV)/pip install --quiet --no-deps --ignore-requires-python $(RAPIDOCR)
+	touch $@
+
+# These two go before the development environment on the path, which saves installing PyTorch again.
+OVERLAY = rm -rf $(@D) && $(DEV)/pip install --quiet --no-compile --no-warn-conflicts --target $(@D)
+
+build/libraries/.installed: tests/libraries/requirements.txt $(DEV)/.installed
+	$(OVERLAY) --no-deps --requirement $<
+	touch $@
+
+# The tests compare with transformers and pandas, whose later releases refuse these versions.
+build/lowest/.installed: scripts/lowest_versions.py $(DEV)/.installed
+	$(OVERLAY) $$($(DEV)/python $<) transformers==4.46.3 pandas==2.2.3
 	touch $@
 
 build/arm64/.installed: scripts/fetch_arm64.sh $(DEV)/.installed

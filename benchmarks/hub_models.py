@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import compileall
 import math
-import multiprocessing
 import os
 import statistics
 import subprocess
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -26,9 +23,9 @@ from tokenizers import Tokenizer
 import plait
 from benchmarks import embedders, inputs
 from benchmarks.cases import THREADS
-from benchmarks.measures import check_agreement, print_tables
+from benchmarks.measures import Call, print_tables, race_apart
 from plait.tools.bench.engines import median_time
-from plait.tools.bench.rounds import median_ratio, take_turns
+from plait.tools.bench.rounds import median_ratio
 from plait.tools.bench.standards import TOLERANCE
 from tests.models import model, noise
 
@@ -38,10 +35,6 @@ LIBRARY = "sentence-transformers"
 PASSAGES, STARTS = 300, 9
 # A peer runs at the usual size of a batch, and also at the fastest of these.
 USUAL, BATCH_SIZES = (32,), (2, 4, 8, 16, 32)
-
-Call = Callable[[], np.ndarray]
-# In an engine's process.
-_call: Call
 
 
 def passages() -> list[str]:
@@ -71,31 +64,6 @@ def _attention(engine: str, heads: int, length: int, size: int) -> Call:
     return lambda: fused(*map(torch.from_numpy, tensors)).numpy()
 
 
-def _start(prepare: Callable[[], Call]) -> dict[str, np.ndarray]:
-    global _call
-    _call = prepare()
-    return {"result": _call()}
-
-
-def _time(duration: float) -> float:
-    return median_time(_call, duration)
-
-
-def _race(engines: Mapping[str, Callable[[], Call]]) -> dict[str, list[float]]:
-    """Each in a process of its own, which has the machine to itself while it prepares."""
-
-    def turn(process: ProcessPoolExecutor, duration: float) -> float:
-        return process.submit(_time, duration).result()
-
-    context = multiprocessing.get_context("spawn")
-    with ExitStack() as stack:
-        processes = {name: stack.enter_context(ProcessPoolExecutor(1, context)) for name in engines}
-        check_agreement(
-            [processes[name].submit(_start, engines[name]).result() for name in engines]
-        )
-        return take_turns({name: partial(turn, each) for name, each in processes.items()})
-
-
 def embedding() -> Iterator[Sequence[object]]:
     tokenizer = Tokenizer.from_file(hf_hub_download(WEIGHTS, "tokenizer.json"))
     tokenizer.no_padding()
@@ -107,7 +75,7 @@ def embedding() -> Iterator[Sequence[object]]:
     for peer, engine in ("ONNX Runtime", "onnxruntime"), (LIBRARY, "sentence_transformers"):
         engines[f"{peer}, sorted batches of 32"] = partial(_embedding, engine, USUAL)
         engines[f"{peer}, at its fastest size of batch"] = partial(_embedding, engine, BATCH_SIZES)
-    times = _race(engines)
+    times = race_apart(engines)
     for name, seconds in times.items():
         ratio = f"{median_ratio(seconds, times['Plait']):.2f}×" if name != "Plait" else ""
         yield name, f"{statistics.median(seconds):.2f}", ratio
@@ -117,7 +85,7 @@ def attention() -> Iterator[Sequence[object]]:
     yield "Causal attention, seconds", "Plait", "PyTorch", "Speed-up"
     for heads, length, size in (8, 8192, 64), (4, 8192, 128), (12, 1024, 64):
         engines = {e: partial(_attention, e, heads, length, size) for e in ("plait", "torch")}
-        ours, theirs = _race(engines).values()
+        ours, theirs = race_apart(engines).values()
         seconds = (f"{statistics.median(each):.3f}" for each in (ours, theirs))
         label = f"{length:,} tokens, {heads} heads of {size}"
         yield label, *seconds, f"{median_ratio(theirs, ours):.2f}×"

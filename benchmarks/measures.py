@@ -1,10 +1,15 @@
-"""What the benchmarks that compare Plait with itself have in common."""
+"""What the benchmarks that time whole calls have in common."""
 
 from __future__ import annotations
 
 import argparse
+import multiprocessing
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
 from functools import partial
+
+import numpy as np
 
 from benchmarks.cases import THREADS
 from plait.support.hardware import cpu_name
@@ -15,6 +20,9 @@ from plait.tools.bench.standards import TOLERANCE
 
 # Yields the headings, and then the rows.
 Table = Callable[[], Iterator[Sequence[object]]]
+Call = Callable[[], np.ndarray]
+# In an engine's process.
+_call: Call
 
 
 def check_agreement(results: Iterable[Tensors]) -> None:
@@ -29,6 +37,31 @@ def race(calls: Mapping[str, Callable[[], Tensors]]) -> dict[str, list[float]]:
     """Each one's seconds in every round, in this process."""
     check_agreement(call() for call in calls.values())
     return take_turns({name: partial(median_time, call) for name, call in calls.items()})
+
+
+def race_apart(engines: Mapping[str, Callable[[], Call]]) -> dict[str, list[float]]:
+    """Each in a process of its own, which has the machine to itself while it prepares."""
+
+    def turn(process: ProcessPoolExecutor, duration: float) -> float:
+        return process.submit(_time, duration).result()
+
+    context = multiprocessing.get_context("spawn")
+    with ExitStack() as stack:
+        processes = {name: stack.enter_context(ProcessPoolExecutor(1, context)) for name in engines}
+        check_agreement(
+            [processes[name].submit(_start, engines[name]).result() for name in engines]
+        )
+        return take_turns({name: partial(turn, each) for name, each in processes.items()})
+
+
+def _start(prepare: Callable[[], Call]) -> dict[str, np.ndarray]:
+    global _call
+    _call = prepare()
+    return {"result": _call()}
+
+
+def _time(duration: float) -> float:
+    return median_time(_call, duration)
 
 
 def print_tables(tables: Sequence[Table], description: str | None) -> None:
