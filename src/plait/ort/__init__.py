@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from importlib import import_module
+from pathlib import Path
 from types import ModuleType
 
 from plait.ort import capi
@@ -52,16 +53,20 @@ __all__ = [
 
 def install() -> None:
     """Make `import onnxruntime` give this module from now on, here and in child processes."""
-    # Imported here, because `importlib.metadata` is slow to load.
-    from plait.ort import installation
-
-    installation.install(sys.modules[__name__])
+    real = real_onnxruntime.PACKAGE
+    ours = {name: m for name, m in sys.modules.copy().items() if name.startswith(capi.__name__)}
+    ours[__name__] = sys.modules[__name__]
+    modules = {real.name + name.removeprefix(__name__): m for name, m in ours.items()}
+    real.displace(modules, Path(__file__).parent)
+    # This finds the real package's tools. It comes first for those, such as onnxruntime-genai,
+    # that look in `__path__[0]` for the shared library.
+    __path__[:] = dict.fromkeys([*real.folders(), *__path__])
 
 
 def __getattr__(name: str) -> ModuleType:
     """`quantization`, `transformers` and the other tools are the real package's."""
     if name in real_onnxruntime.TOOLS and real_onnxruntime.is_installed():
-        return import_module(f"{real_onnxruntime.NAME}.{name}")
+        return import_module(f"{real_onnxruntime.PACKAGE.name}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
