@@ -14,6 +14,7 @@ from plait.ir import F32, Graph, Node, Op, Value, elements
 from plait.ir.builder import SMALL
 from plait.ops import Builder
 from plait.ops.blocks import WideningMatMul
+from plait.ops.builder import is_known
 from plait.ops.conversion import Widen, widened
 from plait.ops.encodings import HALF
 from plait.passes import simplify
@@ -31,7 +32,7 @@ def keeping(basics: Sequence[Rule]) -> tuple[Rule, ...]:
         assert weights.data is not None
         return Builder().constant(weights.data.astype(F32))
 
-    @rule(op(Op))
+    @rule(op(Op).where(_may_fold))
     def fold_but_for_weights(b: Builder, root: Value) -> Value | None:
         assert root.node
         if _weights(root):
@@ -65,6 +66,11 @@ def with_widening_gemms(graph: Graph) -> Graph:
 
     has_any = any(_is_gemm(node) for node in graph.all_nodes())
     return rewrite(graph, [widen_in_gemm]) if has_any else graph
+
+
+def _may_fold(value: Value) -> bool:
+    inputs = value.node.inputs if value.node else ()
+    return all(map(is_known, inputs)) or any(map(_weights, inputs))
 
 
 def _weights(x: Value) -> Value | None:

@@ -17,7 +17,7 @@ from plait.backends.cpu.lowering.schedule import Schedule
 from plait.backends.cpu.target import Target
 from plait.backends.tensor import Tensor
 from plait.ir import Dim, Graph, Node, Value, dims
-from plait.ops import Concat
+from plait.ops import Concat, MatMul
 
 
 def fix_shapes(graph: Graph, target: Target) -> Schedule:
@@ -63,6 +63,12 @@ class ShapeFixer:
             if uses[part] == 1
         }
         self.joined: dict[Value, Tensor] = {}
+        # A GEMM packs its weights anyway, so a transposed matrix need not be copied first.
+        for node in graph.nodes:
+            is_gemm = isinstance(getattr(node.op, "anchor", node.op), MatMul)
+            matrix = node.inputs[1].data if is_gemm and uses[node.inputs[1]] == 1 else None
+            if matrix is not None and matrix.ndim == 2 and matrix.flags.f_contiguous:
+                self._tensors[node.inputs[1]] = s.constant(matrix.T).transposed([1, 0])
 
     def run(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         self._tensors.update(zip(self.graph.inputs, inputs, strict=True))
