@@ -1,4 +1,7 @@
-"""Plait as a backend of torch.compile, against eager PyTorch and Inductor with freezing.
+"""Plait as a backend of torch.compile.
+
+The table "speed" compares it with eager PyTorch and Inductor with freezing. The table "stalls" has
+the time that compiling takes, with an empty and with a warm cache, beside PyTorch's own capture.
 
 Each engine's process imports this module. So only functions import Plait, or its first result would
 be spared that time.
@@ -12,7 +15,7 @@ import os
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from functools import partial
@@ -35,16 +38,18 @@ MODELS = {
     "bert": ("AutoModel", "google-bert/bert-base-uncased"),
 }
 WARM_UP_SECONDS = 1.0
+# The programs whose stalls are timed, and their repositories.
+PIPELINES = {
+    "minilm": "sentence-transformers/all-MiniLM-L6-v2",
+    "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
+}
 
 # In an engine's process: one call of its model.
 _call: Callable[[], Any]
 
 
-def _start(
-    engine: str, name: str, feeds: Tensors, threads: int, scratch: str
-) -> tuple[float, Tensors]:
-    """In the engine's process. The seconds from torch.compile to its first result, and that."""
-    global _call
+def _set_up(engine: str, threads: int, scratch: str) -> None:
+    """In the engine's process, which keeps all its caches in `scratch`."""
     # Inductor keeps its precompiled headers under TMPDIR, wherever its other caches are.
     os.environ.update(
         TMPDIR=scratch,
@@ -59,6 +64,17 @@ def _start(
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(threads)
+
+
+def _start(
+    engine: str, name: str, feeds: Tensors, threads: int, scratch: str
+) -> tuple[float, Tensors]:
+    """In the engine's process. The seconds from torch.compile to its first result, and that."""
+    global _call
+    _set_up(engine, threads, scratch)
+    import torch
+    import transformers
+
     loader, repository = MODELS[name]
     model = getattr(transformers, loader).from_pretrained(repository).eval()
     tensors = {key: torch.from_numpy(array) for key, array in feeds.items()}
@@ -82,7 +98,7 @@ def _turn(process: ProcessPoolExecutor, duration: float) -> float:
     return process.submit(_time, duration).result()
 
 
-def measure(name: str) -> dict[str, str]:
+def speed(name: str) -> Iterator[dict[str, str]]:
     from benchmarks import inputs
     from benchmarks.cases import THREADS
     from benchmarks.measures import check_agreement
@@ -103,7 +119,7 @@ def measure(name: str) -> dict[str, str]:
         check_agreement(outputs.values())
         times = rounds.take_turns(timers)
     error = max(relative_error(outputs["plait"][key], x) for key, x in outputs["eager"].items())
-    return {
+    yield {
         "Model": name,
         **{f"{e.title()}, ms": f"{1000 * statistics.median(times[e]):.1f}" for e in ENGINES},
         **{
@@ -116,25 +132,98 @@ def measure(name: str) -> dict[str, str]:
     }
 
 
+def _encoding(repository: str, backend: str) -> dict[str, Callable[[], Any]]:
+    from sentence_transformers import SentenceTransformer
+
+    model = SentenceTransformer(repository, device="cpu")
+    model.compile(backend=backend)
+    texts = ["A text.", "A second text, which is longer.", "A third, of yet another length."]
+    batches = {"a text": texts[:1], "a longer one": texts[1:2], "a batch": texts}
+    return {step: partial(model.encode, batch) for step, batch in batches.items()}
+
+
+def _generating(repository: str, backend: str) -> dict[str, Callable[[], Any]]:
+    import torch
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(repository, dtype=torch.float32)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(repository)
+    model.forward = torch.compile(model.forward, backend=backend)
+
+    def generate(prompt: str) -> Any:
+        tokens = tokenizer(prompt, return_tensors="pt")
+        return model.generate(**tokens, do_sample=False, min_new_tokens=4, max_new_tokens=4).numpy()
+
+    prompts = {"a prompt": "The capital of France", "a longer one": "Once upon a time there was a"}
+    return {step: partial(generate, prompt) for step, prompt in prompts.items()}
+
+
+def _stalls(name: str, backend: str, threads: int, scratch: str) -> dict[str, tuple[float, Any]]:
+    """In a fresh process. By how many seconds each step outlasts its repeat, and its result."""
+    _set_up(backend, threads, scratch)
+    make = _generating if name == "smollm2" else _encoding
+    found = {}
+    for step, call in make(PIPELINES[name], backend).items():
+        start, result, middle = time.perf_counter(), call(), time.perf_counter()
+        call()
+        found[step] = (middle - start) - (time.perf_counter() - middle), result
+    return found
+
+
+def stalls(name: str) -> Iterator[dict[str, str]]:
+    import numpy as np
+
+    from benchmarks.cases import THREADS
+
+    runs = []
+    with tempfile.TemporaryDirectory() as scratch:
+        # The backend "eager" runs each graph as it was captured.
+        for backend in ("eager", "plait", "plait"):
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+                runs.append(process.submit(_stalls, name, backend, THREADS, scratch).result())
+    for run in runs[1:]:
+        for step, (_, result) in run.items():
+            np.testing.assert_allclose(result, runs[0][step][1], atol=1e-5)
+    seconds = {step: [run[step][0] for run in runs] for step in runs[0]}
+    seconds["in all"] = list(map(sum, zip(*seconds.values(), strict=True)))
+    for step, (capture, cold, warm) in seconds.items():
+        yield {
+            "Stall": f"{name}, {step}",
+            "PyTorch's capture, s": f"{capture:.1f}",
+            "Cold, s": f"{cold:.1f}",
+            "Warm, s": f"{warm:.1f}",
+            "Warm over the capture": f"{warm / capture:.2f}×",
+        }
+
+
+# What measures each table's rows, its models, and a note.
+TABLES = {
+    "speed": (speed, MODELS, "At batch 1. First results are timed with empty caches."),
+    "stalls": (stalls, PIPELINES, "A stall is a first call's time less that of its repeat."),
+}
+
+
 def main() -> None:
     from benchmarks.cases import THREADS
     from plait.support.hardware import cpu_name
     from plait.tools.bench import rounds
 
+    known = [*TABLES, *MODELS, *PIPELINES]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", help=f"any of {', '.join(MODELS)}")
+    parser.add_argument("names", nargs="*", help=f"tables or their models: {', '.join(known)}")
     parser.add_argument("--rounds", type=int, default=rounds.ROUNDS)
     arguments = parser.parse_args()
-    if unknown := set(arguments.models).difference(MODELS):
-        parser.error(f"there is no model {min(unknown)!r}")
-    rounds.ROUNDS = arguments.rounds
-    for number, name in enumerate(arguments.models or MODELS):
-        row = measure(name)
-        if number == 0:
-            print(f"| {' | '.join(row)} |\n|---|" + "--:|" * (len(row) - 1))
-        print(f"| {' | '.join(row.values())} |", flush=True)
-    print(f"\n{cpu_name()}, {THREADS} threads, f32, batch 1, torch {version('torch')}.")
-    print("First results are timed from torch.compile, with empty caches.")
+    if unknown := set(arguments.names).difference(known):
+        parser.error(f"there is no table or model {min(unknown)!r}")
+    rounds.ROUNDS, wanted = arguments.rounds, arguments.names or TABLES
+    for table, (measure, models, note) in TABLES.items():
+        names = [name for name in models if table in wanted or name in wanted]
+        for number, row in enumerate(row for name in names for row in measure(name)):
+            if number == 0:
+                print(f"| {' | '.join(row)} |\n|---|" + "--:|" * (len(row) - 1))
+            print(f"| {' | '.join(row.values())} |", flush=True)
+        if names:
+            print(f"\n{cpu_name()}, {THREADS} threads, f32, torch {version('torch')}. {note}\n")
 
 
 if __name__ == "__main__":
