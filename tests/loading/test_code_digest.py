@@ -22,8 +22,8 @@ OTHERS = sorted({each.name for each in pkgutil.iter_modules([str(ROOT)])} - HASH
 
 
 def test_every_part_that_is_left_out_of_the_key_is_known():
-    above = ["__main__", "cli", "data", "model", "onnx_backend", "ort", "ray", "tasks", "tools"]
-    assert [*above, "torch"] == OTHERS
+    adapters = ["litert", "onnx_backend", "ort", "ray"]
+    assert sorted(["__main__", "cli", "data", "model", "tasks", "tools", *adapters]) == OTHERS
 
 
 @pytest.mark.parametrize("module", ["plait", *(f"plait.{name}" for name in OTHERS)])

@@ -91,6 +91,18 @@ def test_bad_options_are_named(options, message):
         compiled(torch.relu, **options)(torch.ones(3))
 
 
+@pytest.mark.parametrize("mode", torch._inductor.list_mode_options())
+def test_the_modes_of_pytorch_are_accepted(mode):
+    fast = torch.compile(lambda x: x * 2 + 1, backend="plait", mode=mode)
+    assert fast(torch.ones(2)).tolist() == [3, 3]
+    assert explain(fast, torch.ones(2)).to_dict()["share"] == 1
+
+
+def test_an_unknown_mode_is_named():
+    with pytest.raises(Exception, match=r"mode must be one of.*'max-autotune'.*found 'fast'"):
+        torch.compile(torch.relu, backend="plait", mode="fast")(torch.ones(2))
+
+
 def test_options_reach_the_programs(programs):
     model, x = layers(), torch.randn(3, 8)
     fast = compiled(model, backends="onnxruntime", pin={"gelu": "reference"}, cache_dir=False)
@@ -355,7 +367,7 @@ def test_the_cache_tells_weights_apart(tmp_path):
     for each in model, other, model:
         torch.compiler.reset()
         assert_close(compiled(each, cache_dir=tmp_path)(x), each(x))
-    assert len(list((tmp_path / "programs").iterdir())) == 2
+    assert len(list((tmp_path / "programs").iterdir())) == 3  # One holds the graph.
 
 
 def test_gradients_are_left_to_pytorch_with_one_warning():

@@ -32,7 +32,7 @@ class Module:
     # The first values of what it keeps between calls. The graph takes them after its named inputs,
     # and gives their successors after its named outputs.
     state: tuple[Array, ...] = ()
-    batching: Batching | None = None  # If it is known without a proof.
+    batching: Batching | str | None = None  # Or why there is none, if no proof is needed.
     is_quantised: bool = False  # Whether its importer has applied a precision of int8 or int4.
     # For an output, the input whose memory it takes: a call updates that one in place. Only the
     # chain of updates that leads to the output may read it.

@@ -14,7 +14,7 @@ from plait.support.files import changed_ns
 from plait.support.interrupts import reraise_interrupt
 
 # The packages that shape a program. A stored one can name nothing else.
-COVERED = "backends compiler frontends ir loading ops passes runtime support".split()  # noqa: SIM905
+COVERED = "backends compiler frontends ir loading ops passes runtime support torch".split()  # noqa: SIM905
 _IMPORTED_AT = time.time_ns()
 
 

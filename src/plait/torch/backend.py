@@ -1,31 +1,34 @@
 """The function that `torch.compile` calls for each graph that it captures.
 
-AOTAutograd turns the graph into ATen operators without side effects, and keeps aliasing and
-in-place updates in a wrapper of its own. So what is left to get right here is values and strides.
+A plain graph comes from the cache, or is expanded into ATen operators call by call. AOTAutograd
+traces any other, and keeps its aliasing and its in-place updates in a wrapper of its own.
+
+Functions import what tracing needs, since a start from the cache needs none of it.
 """
 
 from __future__ import annotations
 
-from collections import defaultdict
+import logging
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import fx
-from torch._dynamo.backends.common import aot_autograd
-from torch._functorch._aot_autograd.utils import make_boxed_func
-from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch._inductor import list_mode_options
 
-from plait.frontends.torch.scope import decompositions, source_of
-from plait.ir.source import listed
 from plait.model import load
 from plait.support.errors import InputError, UnsupportedError, closest, warn
+from plait.support.host_memory import rare_collection
 from plait.support.options import Options
-from plait.torch.partition import Division
+from plait.torch.captured import Captured, example_of
+from plait.torch.graph_cache import CacheEntry
 from plait.torch.report import GraphReport, recorded
-from plait.torch.splice import spliced
-from plait.torch.weights import weights_of
+from plait.torch.spec import Unusual
+from plait.torch.spliced import Spliced
+
+logger = logging.getLogger("plait.torch")
 
 # Those of `plait.load` that mean nothing for a piece of a graph.
 _NOT_APPLICABLE = ("workers", "signature", "batch_axes")
@@ -48,15 +51,36 @@ class Backend:
         options: Mapping[str, Any] | None = None,
         mode: str | None = None,
     ) -> Callable[..., Any]:
-        if mode is not None:
-            raise InputError(f"Plait has no mode {mode!r}: pass the options of plait.load instead")
+        _check_mode(mode)
         checked = _options(options or {})
-        results = (x.meta.get("example_value") for x in module.graph.output_node().all_input_nodes)
+        results = map(example_of, module.graph.output_node().all_input_nodes)
         if any(isinstance(x, torch.Tensor) and x.grad_fn for x in results):
             return self._with_gradients(module, checked)
+        with rare_collection():
+            try:
+                return _obtained(Captured(module, examples), checked).function(checked)
+            except Unusual as reason:
+                logger.debug("AOTAutograd traces a graph, since %s", reason)
+            return self._through_aot_autograd(module, examples, checked)
+
+    def _through_aot_autograd(
+        self, module: fx.GraphModule, examples: Sequence[Any], options: Options
+    ) -> Callable[..., Any]:
+        from torch._dynamo.backends.common import aot_autograd
+        from torch._functorch._aot_autograd.utils import make_boxed_func
+
+        from plait.frontends.torch.scope import decompositions
+        from plait.torch.splice import splice
+
+        def for_inference(graph: fx.GraphModule, _: object) -> Any:
+            facts = torch._guards.TracingContext.get().fw_metadata
+            assert facts
+            steady = set(facts.static_input_indices).difference(facts.mutated_inp_runtime_indices)
+            return make_boxed_func(splice(graph, steady, options).function(options))
+
         compiled: Callable[..., Any] = aot_autograd(
-            inference_compiler=lambda graph, _: make_boxed_func(_divided(graph, checked)),
-            fw_compiler=lambda graph, _: make_boxed_func(self._with_gradients(graph, checked)),
+            inference_compiler=for_inference,
+            fw_compiler=lambda graph, _: make_boxed_func(self._with_gradients(graph, options)),
             decompositions=decompositions(),
             keep_inference_input_mutations=False,
         )(module, examples)
@@ -72,6 +96,12 @@ class Backend:
         return partial(recorded, GraphReport.all_left(module, _GRADIENTS), module.forward)
 
 
+def _check_mode(mode: str | None) -> None:
+    """Modes choose Inductor's CUDA graphs and tuning, so all mean the same here."""
+    if mode is not None and mode not in (modes := list(list_mode_options())):
+        raise InputError(f"mode must be one of PyTorch's, {modes}, found {mode!r}")
+
+
 def _options(given: Mapping[str, Any]) -> Options:
     defaults = {**(load.__kwdefaults__ or {}), "freezing": False}
     for name in given:
@@ -85,17 +115,20 @@ def _options(given: Mapping[str, Any]) -> Options:
     return Options.of(**chosen, on_openmp=True)
 
 
-def _divided(module: fx.GraphModule, options: Options) -> Callable[..., Any]:
-    with unset_fake_temporarily():  # The graph's constants are real.
-        division = Division(module, options)
-    if options.strict and division.refusals:
-        refused = defaultdict(list)
-        for node, reason in division.refusals.items():
-            refused[reason].append(source_of(node))
-        lines = (f"\n  {listed(tuple(sources))}: {reason}" for reason, sources in refused.items())
-        raise UnsupportedError(f"strict is set, and these stay in PyTorch:{''.join(lines)}")
-    outer = spliced(division, weights_of(module, options.freezing), options)
-    return partial(recorded, GraphReport.of(division), outer.forward)
+def _obtained(captured: Captured, options: Options) -> Spliced:
+    entry = CacheEntry(captured, options)
+    if spliced := entry.fetch():
+        captured.check_updates(spliced.updated)
+        return spliced
+
+    from plait.torch.expansion import expand
+    from plait.torch.splice import splice
+
+    module, updated = expand(captured)
+    captured.check_updates(updated)
+    spliced = replace(splice(module, captured.static_inputs - {*updated}, options), updated=updated)
+    entry.store(spliced)
+    return spliced
 
 
 backend = Backend()

@@ -30,10 +30,10 @@ class _Packed:
 
 
 class ClusterModule(torch.nn.Module):
-    def __init__(self, piece: Piece, are_weights: Sequence[bool], options: Options) -> None:
+    def __init__(self, piece: Piece, options: Options) -> None:
         super().__init__()
         self._piece, self._options = piece, options
-        self._positions = [i for i, is_weight in enumerate(are_weights) if is_weight]
+        self._positions = list(piece.weights)
         self._packed: dict[tuple[int, ...], _Packed] = {}
         self._changes: Counter[int] = Counter()
         self._packing = threading.RLock()

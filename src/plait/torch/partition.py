@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import operator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import fx
@@ -25,6 +25,7 @@ from plait.ops import Builder
 from plait.runtime.vm.plan import Placement
 from plait.support.errors import PlaitError, UnsupportedError
 from plait.support.options import Options
+from plait.torch.aliases import is_view
 from plait.torch.layouts import dense_order, examples
 
 
@@ -54,17 +55,18 @@ class Division:
         self._pins = {word: started[name] for word, name in options.pin.items()}
         self._policy = Policy(tuple(started[name] for name in options.backends))
         self._verdicts: dict[str, str | None] = {}
+        self._descriptions: dict[int, str] = {}  # By the ids of examples, which repeats share.
 
         operators = [node for node in calls if node.target is not operator.getitem]
         self.refusals = {node: why for node in operators if (why := self._refusal(node))}
-        self._anchors = [n for n in operators if n in self.refusals or not _is_view(n)]
+        self._anchors = [n for n in operators if n in self.refusals or not is_view(n)]
         self.groups = self._grouped()
         live = {node for group in self.groups for node in group.nodes}
         self.refusals = {node: why for node, why in self.refusals.items() if node in live}
 
     def _refusal(self, node: fx.Node) -> str | None:
         """Layers repeat, and so do the verdicts on their nodes."""
-        described = fx.node.map_arg((node.args, node.kwargs, node), _described)
+        described = fx.node.map_arg((node.args, node.kwargs, node), self._described)
         wanted = [user.args[1:] for user in node.users if user.target is operator.getitem]
         pin = source_of(node).choice_among(self._pins)
         key = repr((node.target, described, wanted, pin))
@@ -74,6 +76,13 @@ class Division:
             except PlaitError as error:
                 self._verdicts[key] = str(error).removeprefix(f"node {source_of(node)}: ")
         return self._verdicts[key]
+
+    def _described(self, node: fx.Node) -> str:
+        if node.op == "get_attr":
+            return node.name
+        if id(example := node.meta.get("val")) not in self._descriptions:
+            self._descriptions[id(example)] = repr(tree_map_only(torch.Tensor, _facts, example))
+        return self._descriptions[id(example)]
 
     def _tried(self, node: fx.Node) -> str | None:
         """Import the node alone, and ask the backends about what it becomes."""
@@ -91,7 +100,7 @@ class Division:
             if read.op != "get_attr" and not is_number(read):
                 scope.values[read] = tree_map_only(torch.Tensor, stand_in, read.meta.get("val"))
         scope.lower(node)
-        if not _is_view(node) and None in map(dense_order, examples(node)):
+        if not is_view(node) and None in map(dense_order, examples(node)):
             return "its result has gaps or repeats in memory"
         results = [x for x in tree_leaves(scope.values[node]) if isinstance(x, Value)]
         pinned = source_of(node).choice_among(self._pins)
@@ -139,16 +148,6 @@ def _is_formula(node: fx.Node) -> bool:
     """Whether it is a number that follows from sizes, unlike that of `.item()`."""
     is_operator = isinstance(node.target, torch._ops.OpOverload)
     return is_number(node) and (not is_operator or str(node.target).startswith("aten.sym_"))
-
-
-def _is_view(node: fx.Node) -> bool:
-    return bool(getattr(node.target, "is_view", False))
-
-
-def _described(node: fx.Node) -> Any:
-    if node.op == "get_attr":
-        return node.name
-    return tree_map_only(torch.Tensor, _facts, node.meta.get("val"))
 
 
 def _facts(x: torch.Tensor) -> object:

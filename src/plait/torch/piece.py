@@ -1,4 +1,4 @@
-"""Some nodes of an ATen graph as a program, which reads and writes tensors where they lie.
+"""A group of ATen nodes in Plait's IR, and the program that it becomes with a set of weights.
 
 A program's tensors are row-major. So one with another order of axes crosses as its transpose, and
 a transpose within the program, which is only a view, turns it back.
@@ -9,77 +9,87 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
 import xxhash
-from torch import fx
 
-from plait.frontends.common.movement import inverse_order
-from plait.frontends.torch.scope import AtenScope, is_number, source_of
-from plait.frontends.torch.sizes import Symbols
 from plait.frontends.torch.tensors import array_of, tensor_of
-from plait.ir import BOOL, Module, TensorType, Value, dims
+from plait.ir import BOOL, Array, Module, Value
 from plait.loading.compile_cache import obtain
-from plait.loading.serialisation import Encoder
-from plait.ops import Builder
+from plait.loading.serialisation import Encoder, decode
 from plait.runtime.program import Program
+from plait.support.cache_folder import key_of
+from plait.support.host_memory import rare_collection
 from plait.support.options import Options
-from plait.torch.ancestry import ancestry
-from plait.torch.layouts import dense_order, restrided, stride_order
+from plait.torch.layouts import restrided
+
+
+@dataclass(frozen=True)
+class EncodedModule:
+    """It is decoded only to be compiled, which a start from the cache is spared."""
+
+    rows: bytes
+    arrays: Sequence[Array]
+
+    @staticmethod
+    def of(module: Module) -> EncodedModule:
+        encoder = Encoder({})
+        encoder.encode(module)
+        return EncodedModule(json.dumps(encoder.rows).encode(), encoder.arrays)
+
+    def decoded(self) -> Module:
+        module: Module = decode(json.loads(self.rows), self.arrays, {})
+        return module
 
 
 @dataclass(frozen=True)
 class Piece:
-    nodes: Sequence[fx.Node]
-    reads: Sequence[fx.Node]
-    writes: Sequence[fx.Node]
-    symbols: Symbols  # Of the whole graph, in the order in which a call gives their values.
+    """It holds nothing of PyTorch's, so the cache can store it. Weights are still inputs."""
+
+    module: EncodedModule
+    pins: Mapping[str, str]  # Those that name one of its nodes.
+    tensors: Sequence[tuple[str, tuple[int, ...]]]  # The name and the order of axes of each read.
+    weights: Sequence[int]  # The positions among those of the parameters and buffers.
+    sizes: Sequence[tuple[int, str]]  # Those of the graph's symbols that no tensor shows.
+    results: Sequence[tuple[list[int], list[int]]]  # Transposes, and orders of strides.
 
     def compiled(self, weights: Mapping[int, torch.Tensor], options: Options) -> CompiledPiece:
         """The `weights` replace the reads at their positions."""
-        module = self._imported(weights, options.pin)
-        words = {word for source in module.sources for word in source[:2]}
-        own = replace(options, pin={word: to for word, to in options.pin.items() if word in words})
-        digest = _digest(module) if options.cache_dir else ""
-        program = obtain(digest, lambda: module, None, own).program
-        names = {value.name for value in module.graph.inputs}
-        return CompiledPiece(
-            program,
-            [(i, x.name, _order(x)) for i, x in enumerate(self.reads) if i not in weights],
-            [(i, name) for i, name in enumerate(self.symbols) if name in names],
-            [(inverse_order(_order(x)), stride_order(x.meta["val"])) for x in self.writes],
-        )
+        reads = [(i, name, order) for i, (name, order) in enumerate(self.tensors)]
+        constants = {
+            name: array_of(weights[i]).transpose(order) for i, name, order in reads if i in weights
+        }
+        digest = self._digest(constants) if options.cache_dir else ""
+        with rare_collection():
+            read = partial(self._with_constants, constants)
+            program = obtain(digest, read, None, replace(options, pin=self.pins)).program
+        fed = [read for read in reads if read[0] not in weights]
+        return CompiledPiece(program, fed, self.sizes, self.results)
 
-    def _imported(self, weights: Mapping[int, torch.Tensor], pins: Mapping[str, str]) -> Module:
-        scope, inputs = AtenScope(b := Builder(), self.symbols, pins), []
-        for position, node in enumerate(self.reads):
-            if position in weights:
-                scope.values[node] = scope.constant(weights[position])
-                continue
-            order, expected = _order(node), self.symbols.type_of(node.meta["val"])
-            shape = [expected.shape[axis] for axis in order]
-            # An input's size is a number or a name. One that is a formula is named after that.
-            named = (
-                n if isinstance(n, int) or dims.symbol_name(n) else dims.symbol(str(n))
-                for n in shape
-            )
-            inputs.append(Value(expected.with_shape(tuple(named)), name=node.name))
-            scope.values[node] = b.transpose(b.reshape(inputs[-1], shape), inverse_order(order))
+    def _digest(self, constants: Mapping[str, Array]) -> str:
+        """The rows hold the type and the shape of every array and input."""
+        hasher = xxhash.xxh3_128(self.module.rows)
+        for array in (*self.module.arrays, *constants.values()):
+            hasher.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+        return key_of(hasher.hexdigest(), list(constants))
 
-        def is_known(node: fx.Node) -> bool:
-            return node in scope.values or node.op != "call_function" or is_number(node)
+    def _with_constants(self, constants: Mapping[str, Array]) -> Module:
+        # Imported here, because a start from the cache does not need it.
+        from plait.passes.rewrite import rewrite
 
-        for wanted in (*self.nodes, *self.writes):
-            for node in ancestry([wanted], is_known):
-                scope.lower(node)
-        results = [b.transpose(scope.values[node], _order(node)) for node in self.writes]
-        # A symbol that no tensor shows arrives as the size of an empty one.
-        shown = {dims.symbol_name(size) for value in inputs for size in value.shape}
-        hidden = b.graph(inputs, results).symbols.intersection(self.symbols).difference(shown)
-        inputs += (Value(TensorType(BOOL, (0, self.symbols[n])), name=n) for n in sorted(hidden))
-        sources = tuple(source_of(node, pins) for node in scope.values if node not in self.reads)
-        return Module(b.graph(inputs, results), tuple(x.name for x in self.writes), sources=sources)
+        module = self.module.decoded()
+        graph = module.graph
+        given = {
+            x: Value(x.type, data=constants[x.name]) for x in graph.inputs if x.name in constants
+        }
+        fed = tuple(x for x in graph.inputs if x not in given)
+        # Guards keep a size of one as it is, so proving it to be the batch would gain nothing.
+        is_one_row = all(x.shape[:1] in ((), (0,), (1,)) for x in (*fed, *graph.outputs))
+        batching = "every call has one row" if is_one_row else None
+        graph = replace(rewrite(graph, (), given), inputs=fed)
+        return replace(module, graph=graph, batching=batching)
 
 
 @dataclass(frozen=True)
@@ -95,19 +105,3 @@ class CompiledPiece:
             feeds[name] = np.empty((0, sizes[i]), BOOL)
         results = zip(self.program.run(feeds), self.results, strict=True)
         return [restrided(tensor_of(x.transpose(axes)), order) for x, (axes, order) in results]
-
-
-def _order(node: fx.Node) -> tuple[int, ...]:
-    """An input with gaps or repeats is copied into a row-major one."""
-    example = node.meta["val"]
-    return dense_order(example) or tuple(range(example.ndim))
-
-
-def _digest(module: Module) -> str:
-    """Of all that the cache itself would store of it."""
-    encoder = Encoder({})
-    encoder.encode(module)
-    hasher = xxhash.xxh3_128(json.dumps(encoder.rows).encode())
-    for array in encoder.arrays:
-        hasher.update(array.data)
-    return hasher.hexdigest()

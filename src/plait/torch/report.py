@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -26,8 +26,8 @@ _ran: ContextVar[list[GraphReport] | None] = ContextVar("ran", default=None)
 
 @dataclass(frozen=True)
 class GraphReport:
-    clusters: tuple[Counter[str], ...]
-    left: Counter[tuple[str, str]]
+    clusters: tuple[dict[str, int], ...]  # How often each operator occurs.
+    left: dict[tuple[str, str], int]  # By operator and reason.
     flops_taken: int
     flops_left: int
 
@@ -35,16 +35,16 @@ class GraphReport:
     def of(cls, division: Division) -> GraphReport:
         taken = [group.nodes for group in division.groups if group.is_taken]
         return cls(
-            tuple(Counter(map(_kind, nodes)) for nodes in taken),
-            Counter((_kind(node), reason) for node, reason in division.refusals.items()),
-            sum(_flops(node) for nodes in taken for node in nodes),
-            sum(map(_flops, division.refusals)),
+            tuple(dict(Counter(map(_kind, nodes)).most_common()) for nodes in taken),
+            dict(Counter((_kind(node), reason) for node, reason in division.refusals.items())),
+            _total_flops(node for nodes in taken for node in nodes),
+            _total_flops(division.refusals),
         )
 
     @classmethod
     def all_left(cls, module: fx.GraphModule, reason: str) -> GraphReport:
         nodes = [node for node in module.graph.nodes if node.op.startswith("call")]
-        return cls((), Counter((_kind(node), reason) for node in nodes), 0, sum(map(_flops, nodes)))
+        return cls((), dict(Counter((_kind(x), reason) for x in nodes)), 0, _total_flops(nodes))
 
 
 class Report:
@@ -57,11 +57,11 @@ class Report:
         graphs = list({id(graph): graph for graph in self._runs}.values())
         taken = sum(graph.flops_taken for graph in self._runs)
         total = taken + sum(graph.flops_left for graph in self._runs)
-        left = sum((graph.left for graph in graphs), Counter[tuple[str, str]]())
+        left = sum((Counter(graph.left) for graph in graphs), Counter[tuple[str, str]]())
         return {
             "graphs": len(graphs),
             "share": taken / total if total else 0.0,
-            "clusters": [dict(each.most_common()) for graph in graphs for each in graph.clusters],
+            "clusters": [dict(each) for graph in graphs for each in graph.clusters],
             "left": [
                 {"operator": kind, "count": count, "reason": reason}
                 for (kind, reason), count in left.most_common()
@@ -103,6 +103,14 @@ def recorded(graph: GraphReport, run: Callable[..., Any], *inputs: Any) -> Any:
 
 def _kind(node: fx.Node) -> str:
     return name_of(node.target).removesuffix(".default")
+
+
+def _total_flops(nodes: Iterable[fx.Node]) -> int:
+    """The copies of one traced call share its example, and are counted together."""
+    repeats = defaultdict(list)
+    for node in nodes:
+        repeats[node.target, id(node.meta.get("val"))].append(node)
+    return sum(len(copies) * _flops(copies[0]) for copies in repeats.values())
 
 
 def _flops(node: fx.Node) -> int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from ctypes import CFUNCTYPE, c_uint, c_void_p
 from functools import partial
 
@@ -22,14 +22,11 @@ _MEMBER = CFUNCTYPE(None)
 _START_TEAM = CFUNCTYPE(None, _MEMBER, c_void_p, c_uint, c_uint)
 
 
-def weights_of(module: fx.GraphModule, freezing: bool) -> set[fx.Node]:
-    """The parameters and buffers, but for those that the graph itself updates.
+def weights_of(module: fx.GraphModule, positions: Collection[int], freezing: bool) -> set[fx.Node]:
+    """Among the parameters and buffers that the graph does not update, which are at `positions`.
 
     An embedding table gains nothing by packing, so it is read in place and needs no check.
     """
-    facts = torch._guards.TracingContext.get().fw_metadata
-    assert facts
-    positions = set(facts.static_input_indices).difference(facts.mutated_inp_runtime_indices)
     inputs = enumerate(module.graph.find_nodes(op="placeholder"))
     fixed = (x for i, x in inputs if i in positions and _has_fixed_shape(x.meta["val"]))
     return {x for x in fixed if freezing or not _is_embedding_table(x)}

@@ -120,6 +120,8 @@ class AtenScope:
         if not isinstance(result, Value) or not isinstance(example, torch.Tensor):
             return result
         expected, need = self.symbols.type_of(example), self.b.need
+        if result.type == expected:
+            return result
         is_alike = (result.dtype, result.rank) == (expected.dtype, expected.rank)
         need.that(is_alike, f"PyTorch expects {expected}, but Plait gives {result.type}")
         for wanted, found in zip(expected.shape, result.shape, strict=True):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from functools import reduce
+from functools import cached_property, reduce
 from typing import Any
 
 import torch
@@ -41,8 +41,16 @@ class Symbols(dict[str, Dim]):
             raise UnsupportedError("data decides one of its sizes")
 
     def type_of(self, example: torch.Tensor) -> TensorType:
-        check_plain(example)
-        return TensorType(dtype_of(example.dtype), tuple(map(self.size, example.shape)))
+        if id(example) not in self._types:
+            check_plain(example)
+            found = TensorType(dtype_of(example.dtype), tuple(map(self.size, example.shape)))
+            self._types[id(example)] = found, example
+        return self._types[id(example)][0]
+
+    @cached_property
+    def _types(self) -> dict[int, tuple[TensorType, torch.Tensor]]:
+        """Repeated layers share their examples. Each is kept, so that no other can take its id."""
+        return {}
 
     def size(self, size: int | torch.SymInt) -> Dim:
         expression = expression_of(size)
