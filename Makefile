@@ -42,7 +42,7 @@ test-neon: $(DEV)/.installed
 	$(DEV)/python -m pytest -q -n auto $(NEON_TESTS) -k "$(NEON_CHOICE)"
 
 # A Windows Python under Wine. Of the cases, only those with symbolic sizes run.
-WINDOWS_TESTS := $(wildcard tests/windows/test_*.py) tests/runtime/workers
+WINDOWS_TESTS := -p tests.windows.best_target $(wildcard tests/windows/test_*.py) tests/runtime/workers
 WINDOWS_TESTS += $(addprefix tests/loading/test_,compile_cache.py kernel_cache.py weight_files.py)
 WINDOWS_TESTS += $(addprefix tests/cli/test_run_,resume.py spreadsheets.py tensors.py)
 WINDOWS_TESTS += $(KERNELS:%=tests/backends/cpu/test_%.py) tests/backends/cpu/test_calls.py

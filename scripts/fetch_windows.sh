@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Unpacks a Windows Python and the packages that Plait needs into a folder, for Wine, and writes
-# FOLDER/python, which runs it. It installs nothing in the system.
+# FOLDER/python, which runs it from the root of a clone. It installs nothing in the system.
 # Usage: fetch_windows.sh FOLDER PYTHON
 set -euo pipefail
 if ! command -v wine >/dev/null || ! command -v micromamba >/dev/null; then
@@ -37,7 +37,7 @@ export WINEPREFIX="$root/wine" WINEDEBUG=\${WINEDEBUG:--all}
 # Microsoft's own C library, which comes with Python. Wine need not offer .NET, a browser, menus
 # or a debugger.
 export WINEDLLOVERRIDES="ucrtbase=n,b;mscoree,mshtml,winemenubuilder.exe,winedbg.exe="
-export WINEPATH="Z:$root/env;Z:$root/env/Library/bin" PYTHONPATH="Z:$project/src;Z:$project"
+export WINEPATH="Z:$root/env;Z:$root/env/Library/bin" PYTHONPATH="Z:\$PWD/src;Z:\$PWD"
 # Wine 8 claims to make symbolic links, but makes none. Most users of Windows may make none either.
 export HF_HUB_DISABLE_SYMLINKS=1
 # A socket's timeout overflows on Windows past 24 days.
@@ -47,4 +47,4 @@ set -o pipefail
 { wine "$root/env/python.exe" "\$@" 2>&1 >&3 | cat >&2; } 3>&1 | cat
 END
 chmod +x "$root/python"
-"$root/python" -c "import plait"
+"$root/python" -c "import llvmlite.binding, tokenizers"

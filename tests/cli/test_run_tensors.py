@@ -115,7 +115,7 @@ def test_flags_for_text_are_refused(plait):
     ("output", "message"),
     [
         ("out.xlsx", "expected a .parquet, .jsonl, .csv, .tsv or .npz file"),
-        ("nowhere/out.npz", "No such file or directory"),
+        ("nowhere/out.npz", "cannot write" if os.name == "nt" else "No such file or directory"),
         ("folder.npz", "is not a file"),
         ("taken.npz", "--overwrite"),
     ],

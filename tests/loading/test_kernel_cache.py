@@ -61,8 +61,8 @@ def test_targets_share_nothing(compiled, cache, monkeypatch):
     [
         lambda path: path.write_bytes(path.read_bytes()[:-1] + b"\x7f"),
         lambda path: os.truncate(path, 100),
-        lambda path: path.chmod(0o666),
-        lambda path: path.parent.chmod(0o777),
+        pytest.param(lambda path: path.chmod(0o666), marks=pytest.mark.posix),
+        pytest.param(lambda path: path.parent.chmod(0o777), marks=pytest.mark.posix),
     ],
 )
 def test_a_spoilt_kernel_is_compiled_again_and_replaced(compiled, cache, spoil):
@@ -88,6 +88,7 @@ def test_kernels_keep_to_the_limit(cache, monkeypatch):
     assert not list(cache.files())
 
 
+@pytest.mark.posix
 def test_kernels_are_public_once_a_public_model_has_them(home, compiled):  # noqa: F811
     for number, (own, mode) in enumerate([(0o600, 0o600), (0o644, 0o644), (0o600, 0o644)]):
         path = home / f"{number}.onnx"

@@ -82,6 +82,15 @@ def test_what_cannot_be_linked_is_an_error(source, message):
         loaded(source.replace("@f()", "@f() nounwind"), None)
 
 
+def test_the_oldest_cpus_round_by_the_c_library(monkeypatch):
+    monkeypatch.setenv("PLAIT_CPU_TARGET", "sse2")
+    for dtype in ("float32", "float64"):
+        x = np.arange(-3, 3, 0.25, dtype)
+        source = model("y0 = Floor(x); y1 = Ceil(x); y2 = Round(x)", x=f"{dtype}[n]")
+        found = plait.load(source, strict=True)(x)
+        np.testing.assert_array_equal(found, [np.floor(x), np.ceil(x), np.rint(x)])
+
+
 def protection(address):
     record = (ctypes.c_uint32 * 12)()  # MEMORY_BASIC_INFORMATION
     size = ctypes.c_size_t(ctypes.sizeof(record))

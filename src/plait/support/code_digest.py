@@ -10,7 +10,7 @@ from pathlib import Path
 import xxhash
 
 from plait.support.cache_folder import key_of
-from plait.support.files import changed_ns
+from plait.support.files import changed_ns, statuses
 from plait.support.interrupts import reraise_interrupt
 
 # The packages that shape a program. A stored one can name nothing else.
@@ -39,7 +39,7 @@ def _hash_of(path: str) -> str:
 def is_code_current() -> bool:
     """Whether the source on disk is still what this process has imported, and not an upgrade."""
     try:
-        return all(changed_ns(os.stat(file)) < _IMPORTED_AT for file in _sources())
+        return all(changed_ns(status) < _IMPORTED_AT for status in statuses(_sources()))
     except OSError as error:
         reraise_interrupt(error)
         return False

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import PurePath
 from typing import BinaryIO
@@ -43,6 +44,15 @@ def changed_ns(status: os.stat_result) -> int:
     if sys.platform == "win32":
         return max(status.st_ctime_ns, status.st_mtime_ns)
     return status.st_ctime_ns
+
+
+def statuses(paths: Sequence[str]) -> list[os.stat_result]:
+    """Raises `OSError`. Windows opens a file to tell its status, but a listing has them all."""
+    listed: dict[str, os.stat_result] = {}
+    if sys.platform == "win32":
+        for folder in set(map(os.path.dirname, paths)):
+            listed |= {entry.path: entry.stat() for entry in list(os.scandir(folder))}
+    return [listed.get(path) or os.stat(path) for path in paths]
 
 
 def leaves_folder(name: str) -> bool:
