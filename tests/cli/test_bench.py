@@ -57,7 +57,6 @@ def test_a_missing_extra_names_its_remedy(plait, monkeypatch):
         ("--shape ids=1x4", "expected a shape like"),
         ("--shape x=1,4", "no input 'x'"),
         ("--shape ids=4", "of rank 2"),
-        ("--shape ids=1,4 --shape unused=2,4", "batch is 1 in input 'ids'"),
         ("--shape ids=1,4 --inputs in.npz", "cannot be used with --shape"),
         ("--backends quantum", "no backend 'quantum'"),
     ],

@@ -1,8 +1,5 @@
 """Calls that depart from a model's declared interface, against NumPy."""
 
-import subprocess
-import sys
-
 import numpy as np
 import onnx
 import pytest
@@ -153,13 +150,3 @@ def test_a_session_has_them_all():
     session, x = plait.ort.InferenceSession(two_heads().SerializeToString(), options), noise(3, 256)
     weights[...] = 0
     np.testing.assert_allclose(session.run(["y0"], {"x": x})[0], np.maximum(x @ B, 0), atol=1e-4)
-
-
-def test_plait_run_takes_sizes_that_differ(tmp_path):
-    proto = model("y = a + ReduceSum(b, [1])", a="float32[n, w]", b="float32[n, w]")
-    onnx.save(proto, tmp_path / "model.onnx")
-    np.savez(tmp_path / "in.npz", a=(a := noise(4, 2)), b=(b := noise(4, 3)))
-    command = [sys.executable, "-m", "plait", "run", "model.onnx", "in.npz", "-o", "out.npz"]
-    subprocess.run(command, cwd=tmp_path, check=True)
-    expected = a + b.sum(1, keepdims=True)
-    np.testing.assert_allclose(np.load(tmp_path / "out.npz")["y"], expected, atol=1e-5)

@@ -22,9 +22,11 @@ def compile_model(options: Options, model: flags.Source, shape: flags.Shape = No
     origin.obtain()  # A start verifies the weights, which other users could not record.
     if shape:
         # Imported here, because it brings in the ops, which are slow to load.
-        from plait.tools.sample_inputs import feeds_for
+        from plait.tools.sample_inputs import feeds_for, variant_for
 
-        feeds = feeds_for(origin.read(), shape, None)
+        feeds = feeds_for(module := origin.read(), shape, None)
+        if (variant := variant_for(module, feeds)).renamed:
+            program = origin.varied(variant, program.interface).obtain().program
         if options.placement == "measured":
             program.warm_up(feeds)
         program.check(feeds)

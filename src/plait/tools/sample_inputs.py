@@ -13,10 +13,12 @@ from plait import ops
 from plait.compiler.check_order import schedule_checks
 from plait.ir import BOX, Array, Graph, Module, dims
 from plait.ir.elements import integer_range, kind
+from plait.ir.variant import Renamed, Variant
 from plait.loading import npy_files
 from plait.loading.tensor_specs import RankedSpec, ranked, require_tensors
 from plait.runtime.inputs import TensorSpec, bind_sizes, format_shape, spec_of
 from plait.runtime.interface import input_specs, output_specs
+from plait.runtime.size_names import parted_names, with_names
 from plait.support.errors import InputError
 from plait.support.limits import require_memory
 from plait.support.text_tables import printable
@@ -43,6 +45,16 @@ def feeds_for(
         (vocabulary,) = dims.known(module.graph.outputs[0].shape[-1:])
         return step_feeds(specs, {"tokens": (tokens,)} | parse_shapes(shapes or ()), vocabulary)
     return generate_feeds(module, parse_shapes(shapes or ()))
+
+
+def variant_for(module: Module, feeds: Mapping[str, Array]) -> Variant:
+    """The one whose dimensions' names are true of these inputs."""
+    return Variant(renamed=_parted(module, {name: x.shape for name, x in feeds.items()}))
+
+
+def _parted(module: Module, shapes: Shapes) -> Renamed:
+    given = ((spec, shapes[spec.name]) for spec in input_specs(module) if spec.name in shapes)
+    return parted_names(given) if module.has_loose_names else ()
 
 
 def check_comparable(module: Module) -> None:
@@ -124,7 +136,8 @@ def _with_rank(spec: TensorSpec, given: Shapes) -> RankedSpec:
 def generate_feeds(module: Module, given: Shapes) -> dict[str, Array]:
     """An optional input is left out, unless it is given a shape."""
     wanted = (spec for spec in input_specs(module) if not spec.optional or spec.name in given)
-    specs = [_with_rank(spec, given) for spec in wanted]
+    renamed = _parted(module, given)
+    specs = [_with_rank(with_names(spec, renamed), given) for spec in wanted]
     shapes, tables = complete_shapes(specs, given), _table_sizes(module.graph)
     random = np.random.default_rng(0)
 

@@ -32,7 +32,11 @@ def benchmark(
     module = import_model(path, signature=options.signature, precision=options.precision)
     sample_inputs.check_comparable(module)
     tensors = sample_inputs.feeds_for(module, shape, inputs)
-    job = engines.Job(path, tensors, sample_inputs.named_sizes(module.graph, tensors), options)
+    if (variant := sample_inputs.variant_for(module, tensors)).renamed:
+        module = import_model(path, precision=options.precision, variant=variant)
+    sizes = sample_inputs.named_sizes(module.graph, tensors)
+    # A peer cannot be told one size for a name that stands for several.
+    job = engines.Job(path, tensors, {} if variant.renamed else sizes, options)
     standard = standard_for(job, module, peers, locate(original).path if original else None)
     # OpenVINO reads only some TFLite files.
     dispensable = peers[1:] if is_tflite(path) and not against else ()

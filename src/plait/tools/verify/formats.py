@@ -31,7 +31,11 @@ def _onnx(
     from plait.frontends.onnx.importer import open_model
     from plait.tools.verify.onnx_pieces import OnnxCutter
 
-    cutter = OnnxCutter(*open_model(origin.source), module.wiring, feeds)
+    proto, folder = open_model(origin.source)
+    shapes = {info.name: info.type.tensor_type.shape for info in proto.graph.input}
+    for name, axis, size_name in origin.variant.renamed:
+        shapes[name].dim[axis].dim_param = size_name
+    cutter = OnnxCutter(proto, folder, module.wiring, feeds)
     if _is_own_runtime(against, "onnxruntime"):
         return Search(cutter, OnnxRuntime(cutter.folder, origin.options.threads), tolerance)
     return Search(cutter, Reference(cutter), tolerance)

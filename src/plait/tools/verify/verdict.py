@@ -50,6 +50,9 @@ def verify_model(
         if source.op_type.startswith(_RANDOM):
             raise UnsupportedError(f"node {source} draws random numbers, so no two runs agree")
     tensors = sample_inputs.feeds_for(module, shape, inputs, _TOKENS)
+    if (variant := sample_inputs.variant_for(module, tensors)).renamed:
+        origin = replace(origin, variant=variant)
+        module = origin.read()
     sample_inputs.named_sizes(module.graph, tensors)  # Refuses bad shapes in the user's own terms.
 
     with Model(compile_module(module, options).program) as real:
