@@ -63,6 +63,8 @@ def compile_module(module: Module, options: Options, *, optimise: bool = True) -
     pins = Pins({word: started[name] for word, name in options.pin.items()}, module.sources)
     named = [started[name] for name in dict.fromkeys(options.backends)]
     compiler = Compiler(named, options, pins, optimise)
+    for warning in module.warnings:
+        compiler.warn(warning)
 
     graph = compiler.optimise(module.graph, compiler.policy)
     for surprise in compiler.policy.surprises(graph, options.placement == "priority"):

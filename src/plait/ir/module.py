@@ -41,3 +41,4 @@ class Module:
     # The inputs that a call may replace, which the graph holds as constants.
     defaults: Mapping[str, Declared] = field(default_factory=dict)
     has_loose_names: bool = False  # Whether axes that share a name may yet differ in size.
+    warnings: tuple[str, ...] = ()  # Its importer's. They are given when it is compiled.

@@ -103,11 +103,34 @@ def test_a_file_from_a_machine_with_either_block(block):
     assert relative_error(found, *run_onnxruntime(plain, IMAGES)) < 1e-5
 
 
+@pytest.mark.filterwarnings("error:.*NCHWc")
+@pytest.mark.parametrize(
+    ("text", "shape"),
+    [
+        ("a = Conv(x, W); y = a + Conv(GlobalMaxPool(a), W)", (16, 16, 1, 1)),
+        ("y = Conv(Concat(x, x, axis=1), W, group=2)", (16, 16, 1, 1)),
+        ("a = MaxPool(Slice(x, [0], [8], [1]), kernel_shape=[2, 2]); y = Concat(a, a, axis=1)", ()),
+    ],
+    ids=["broadcast", "groups", "no filters"],
+)
+def test_what_shows_the_block_counts_on_the_other_machine(text, shape, tmp_path, monkeypatch):
+    plain = model(text, x="float32[1, 16, 3, 3]", W=noise(*shape))
+    source, feeds = saved(plain, LEVELS.ORT_ENABLE_ALL, tmp_path), {"x": noise(1, 16, 3, 3)}
+    (other,) = {8, 16} - {nchwc_blocks.of_this_machine()}
+    monkeypatch.setattr(nchwc_blocks, "of_this_machine", lambda: other)
+    found = plait.load(source, backends=["reference"]).run(feeds).values()
+    assert_agree(found, run_onnxruntime(plain, feeds))
+
+
 def test_a_file_that_fits_either_block_is_read_as_onnxruntime_reads_it(tmp_path):
     plain = model("y = Conv(x, W)", x="float32[1, 16, 3, 3]", W=noise(32, 16, 2, 2))
     source, feeds = saved(plain, LEVELS.ORT_ENABLE_ALL, tmp_path), {"x": noise(1, 16, 3, 3)}
-    found = plait.load(source, backends=["reference"]).run(feeds).values()
-    assert_agree(found, run_onnxruntime(plain, feeds))
+    if not operators(source, nchwc_blocks.DOMAIN):
+        pytest.skip("ONNX Runtime has no blocked layout on this CPU")
+    for _ in "compiled", "cached":
+        with pytest.warns(UserWarning, match="NCHWc.*right only if.*ORT_ENABLE_EXTENDED"):
+            loaded = plait.load(source, backends=["reference"], cache_dir=tmp_path / "cache")
+        assert_agree(loaded.run(feeds).values(), run_onnxruntime(plain, feeds))
 
 
 @pytest.mark.long

@@ -53,7 +53,7 @@ class Catalogue:
     ) -> None:
         self.folder, self._pins = folder, pins
         self._functions = {(f.domain, f.name, f.overload): deepcopy(f) for f in model.functions}
-        self._nchwc_block = nchwc_blocks.block_size(model.graph)
+        self._nchwc_block, self.warnings = nchwc_blocks.block_of(model.graph)
         self.overrides: dict[str, Lowering] = {}
 
     def source(self, node: onnx.NodeProto) -> Source:

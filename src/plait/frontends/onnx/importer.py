@@ -99,7 +99,8 @@ def _module(
             )
     sources, wiring = tuple(all_sources(graph)), tuple(map(wiring_of, scope.live))
     module = Module(b.graph(inputs.values(), results), names, declared | fed_as, sources, wiring)
-    return replace(module, defaults=_defaults(model, fed_as), has_loose_names=True)
+    defaults = _defaults(model, fed_as)
+    return replace(module, defaults=defaults, has_loose_names=True, warnings=catalogue.warnings)
 
 
 def checked_catalogue(

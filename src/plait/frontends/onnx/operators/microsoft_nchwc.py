@@ -90,8 +90,8 @@ def _image(b: Builder, x: Value) -> Value:
 
 @_lowers("ReorderInput")
 def reorder_input(b: Builder, x: Value, *, block: int, channels_last: int = 0) -> Value:
-    """The width of a block is that of the machine that saved the file. Where no count of channels
-    shows it, Plait assumes this machine's, as ONNX Runtime always does.
+    """The width of a block is that of the machine that saved the file. Where no size in the file
+    shows it, Plait warns, and assumes this machine's, as ONNX Runtime always does.
     """
     x = to_nchw(b, _image(b, x)) if channels_last else _image(b, x)
     if (missing := dims.ceil_div(x.shape[1], block) * block - x.shape[1]) != 0:
