@@ -76,13 +76,21 @@ class _Evaluation:
         }
         try:
             with self._lock, np.errstate(all="ignore"):
-                results = iter(self._evaluator.run(list(filter(None, self._outputs)), feeds))
+                results = iter(self._run(feeds))
         except MemoryError:
             raise
         except Exception as error:
             reraise_interrupt(error)
             raise ValueError(f"onnx.reference failed: {error.__cause__ or error}") from None
         return [next(results) if name else None for name in self._outputs]
+
+    def _run(self, feeds: dict[str, Any]) -> list[Any]:
+        names = list(filter(None, self._outputs))
+        if self._node.op_type == "Det" and (x := feeds[self._names[0]]).itemsize == 2:
+            # NumPy's `det` takes no 16-bit floats, and older releases of onnx hand them to it.
+            (y,) = self._evaluator.run(names, {self._names[0]: x.astype(np.float32)})
+            return [np.asarray(y, x.dtype)]
+        return list(self._evaluator.run(names, feeds))
 
     def recipe(self) -> Sequence[object]:
         return _Evaluation, self._node, self._opsets
