@@ -124,20 +124,20 @@ def test_a_search_with_a_subgraph():
             y = com.microsoft.GreedySearch(ids, longest) <eos_token_id = 0, pad_token_id = 0,
                 decoder = d (int32[b, t] input_ids, int32[b, t] position_ids,
                     int32[b, u] attention_mask, float[2, b, 1, p, 2] past_0
-                ) => (float[b, t, 5] logits, float[2, b, 1, u, 2] present_0) {
+                ) => (float[b, t, 5] logits, float[2, b, 1, u, 2] present_0) <float[5, 5] table> {
                     logits = Gather(table, input_ids)
                     present_0 = Identity(past_0)
                 }>
         }""")
     table = np.roll(np.eye(5, dtype=np.float32), 1, axis=1)
     source.graph.initializer.append(onnx.numpy_helper.from_array(table, "table"))
-    assert plait.load(source)(np.int32([[1]]), np.int32([4])).tolist() == [[1, 2, 3, 4]]
+    loaded = plait.load(source)
+    assert loaded(np.int32([[1]]), np.int32([4])).tolist() == [[1, 2, 3, 4]]
+    with pytest.raises(plait.InputError, match=r"GreedySearch.*ONNX Runtime failed.*max_length"):
+        loaded(np.int32([[1, 2]]), np.int32([1]))
 
 
 def test_what_it_refuses_is_an_error_that_names_the_node():
     text = f"y = {POOL.format('x')}"
     with pytest.raises(plait.UnsupportedError, match=r"node 'y'.*ONNX Runtime refuses it.*int64"):
         plait.load(model(text, x="int64[1, 1, 6]", M="int32[1, 1, 6]"))
-    loaded = plait.load(model(text, x="float32[1, 1, 6]", M="int32[1, 1, n]"))
-    with pytest.raises(plait.InputError, match=r"node 'y'.*ONNX Runtime failed.*mismatch"):
-        loaded(noise(1, 1, 6), np.ones((1, 1, 5), np.int32))
