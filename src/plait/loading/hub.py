@@ -21,6 +21,7 @@ from plait.frontends.formats import format_of
 from plait.frontends.weights.safetensors import CONFIG, USUAL_NAMES, is_safetensors
 from plait.loading.repository import DEFAULT_FILES, model_file, native_weights, weights_file
 from plait.support.errors import ModelError, warn
+from plait.support.files import leaves_folder
 
 # Seconds to wait for the listing: briefly, where an earlier download can serve instead.
 TIMEOUT, TIMEOUT_WHEN_CACHED = 30.0, 2.0
@@ -118,7 +119,7 @@ def parse_address(text: str) -> Address:
     if not match:
         raise ModelError(f"expected an address like hf://org/repo[@revision][/file], not {text!r}")
     # Older clients would look for such a file outside the cache.
-    if (file := PurePosixPath(match["file"] or "")).is_absolute() or ".." in file.parts:
+    if leaves_folder(match["file"] or ""):
         raise ModelError(f"{text} does not name a repository or a file: it leaves the repository")
     return Address(match["repo"], unquote(match["revision"] or "main"), match["file"] or None)
 

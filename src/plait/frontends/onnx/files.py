@@ -17,6 +17,7 @@ from google.protobuf.message import DecodeError
 from plait.frontends.common.external_data import data_file
 from plait.ir import Array, DType, elements
 from plait.support.errors import ModelError
+from plait.support.files import leaves_folder
 from plait.support.limits import MAX_UNSTORED_BYTES
 from plait.support.resources import allowed_threads
 from plait.support.thread_map import thread_map
@@ -138,7 +139,7 @@ def external_location(tensor: onnx.TensorProto) -> str:
     location = next((e.value for e in tensor.external_data if e.key == "location"), "")
     if not isinstance(location, str):
         raise ModelError(f"tensor {tensor.name!r} is damaged: {location!r} is not text")
-    if not location or Path(location).anchor or ".." in Path(location).parts:
+    if not location or leaves_folder(location):
         raise ModelError(
             f"tensor {tensor.name!r} must keep its data inside the model's folder, "
             f"but names {location!r}"
