@@ -45,6 +45,7 @@ from importlib import metadata
 import plait.ort
 from plait.support import real_onnxruntime
 sys.path[:] = [entry for entry in sys.path if "-packages" not in entry]
+sys.meta_path.append(type("OldFinder", (), dict(find_module=lambda *_: None))())
 plait.ort.install()
 import onnxruntime
 assert onnxruntime is plait.ort and not real_onnxruntime.is_installed()

@@ -366,3 +366,11 @@ def test_what_cannot_be_honoured_is_said(monkeypatch):
     options.add_initializer("w", ort.OrtValue.ortvalue_from_numpy(X))
     with pytest.raises(InputError, match=r"'w': expected float32\[2\], found float32\[3, 2\]"):
         ort.InferenceSession(content(), options)
+
+
+def test_a_profile_that_cannot_be_written_is_a_warning(tmp_path):
+    options = plait.ort.SessionOptions()
+    options.enable_profiling, options.profile_file_prefix = True, str(tmp_path / "absent" / "p")
+    content = model("y = Neg(x)", x="float32[1]").SerializeToString()
+    with pytest.warns(UserWarning, match="cannot write the profile.*absent"):
+        plait.ort.InferenceSession(content, options).end_profiling()

@@ -22,6 +22,7 @@ def write_optimised_file(
         warn("optimized_model_filepath is ignored without the real onnxruntime: no file is written")
         return
     ort, edits = real_onnxruntime.load(), options._edits
+    ort.disable_telemetry_events()
     real = ort.SessionOptions()
     real.optimized_model_filepath = os.fspath(options.optimized_model_filepath)
     real.graph_optimization_level = ort.GraphOptimizationLevel(options.graph_optimization_level)

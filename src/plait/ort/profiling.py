@@ -19,6 +19,8 @@ from plait.ort.providers import CPU
 from plait.runtime.reports.chrome import trace_events
 from plait.runtime.vm.trace import Span
 from plait.support.call_context import CallContext
+from plait.support.errors import warn
+from plait.support.files import write_failure
 
 # A session that nobody stops profiling would otherwise fill the memory.
 _MAX_EVENTS = 1_000_000
@@ -48,7 +50,10 @@ class Profiler:
 
 
 def _write(path: str, events: list[dict[str, Any]]) -> None:
-    Path(path).write_text(json.dumps(events), "utf-8")
+    try:
+        Path(path).write_text(json.dumps(events), "utf-8")
+    except OSError as error:  # ONNX Runtime goes on too, and a finaliser has nobody to raise to.
+        warn(f"cannot write the profile {path!r}: {write_failure(error)}")
 
 
 def _translated(event: dict[str, Any], offset: float) -> dict[str, Any]:

@@ -80,7 +80,8 @@ class RealPackage:
 
     def _spec(self) -> ModuleSpec | None:
         path = [entry for entry in sys.path if os.path.basename(entry) != _PATH_ENTRY]
-        specs = (x.find_spec(self.name, path if x is PathFinder else None) for x in sys.meta_path)
+        finders = [x for x in sys.meta_path if hasattr(x, "find_spec")]  # Old `six`'s has none.
+        specs = (x.find_spec(self.name, path if x is PathFinder else None) for x in finders)
         return next(filter(None, specs), None)
 
     def _import(self) -> None:
