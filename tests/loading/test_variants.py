@@ -1,5 +1,8 @@
 """Calls that depart from a model's declared interface, against NumPy."""
 
+import gc
+import weakref
+
 import numpy as np
 import onnx
 import pytest
@@ -105,6 +108,28 @@ def test_a_promised_batch_holds_for_some_of_the_outputs():
     results = loaded.run({"x": (x := noise(3, 256))}, outputs="y0")
     np.testing.assert_allclose(results["y0"], x @ A, atol=1e-4)
     assert len(loaded._programs().programs()) == 2
+
+
+def test_some_of_the_outputs_take_any_batch_that_all_do():
+    text = "y0 = Neg(c)\ny1 = Tile(x @ A, [1, 4096])"
+    loaded = plait.load(model(text, c="float32[5]", x="float32[1, 256]", A=A), backends="reference")
+    results = loaded.run({"c": (c := noise(5)), "x": noise(3, 256)}, outputs="y0")
+    assert (results["y0"] == -c).all()
+
+
+def test_a_program_that_is_evicted_is_freed(monkeypatch):
+    monkeypatch.setattr("plait.loading.variants._KEPT", 1)
+    text = "y0 = x @ A\ny1 = x @ B"
+    loaded = plait.load(model(text, x="float32[n, 256]", A=A, B=B), backends="reference")
+    feeds, programs = {"x": (x := noise(3, 256))}, []
+    for name, weights in ("y0", A), ("y1", B), ("y0", A):
+        for _ in range(2):
+            np.testing.assert_allclose(
+                loaded.run(feeds, outputs=name)[name], x @ weights, atol=1e-4
+            )
+        programs.append(weakref.ref(loaded._programs().programs()[1]))
+    gc.collect()
+    assert [program() is None for program in programs] == [True, True, False]
 
 
 def test_a_file_that_is_gone(tmp_path):

@@ -6,8 +6,9 @@ import logging
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
+from plait.ir import Batching
 from plait.ir.variant import DECLARED, Variant
-from plait.runtime.interface import NeedsVariant
+from plait.runtime.interface import Interface, NeedsVariant
 from plait.runtime.lru import Lru
 from plait.runtime.program import Program
 from plait.support.call_context import CallContext
@@ -98,15 +99,29 @@ class Variants:
     def _chosen(self, variant: Variant) -> Chosen:
         if not self._obtain:
             raise ModelError("the model's source was not kept")
-        return Chosen(variant, self._programs.get(variant, self._obtain))
+        is_new = variant not in self._programs
+        program = self._programs.get(variant, self._obtain)
+        if is_new:  # Another may have made room, which no selection must keep alive.
+            self._selections = Lru()
+        return Chosen(variant, program)
 
     def _select(self, outputs: tuple[str, ...]) -> _Selection:
         interface, first = self.declared.interface, self._all.first
         if outputs and interface.saves_work(interface.positions(outputs)):
             needed = tuple(spec.name for spec in interface.outputs if spec.name in outputs)
             try:
-                first = self._chosen(Variant(needed))
+                chosen = self._chosen(Variant(needed))
             # It cannot be imported again, and the results are the same anyway.
             except (ModelError, UnsupportedError) as error:
                 logger.debug("all outputs are computed: %s", error)
+            else:
+                first = chosen if _batches_alike(interface, chosen.program.interface) else first
         return _Selection(first, first.program.interface.positions(outputs))
+
+
+def _batches_alike(whole: Interface, part: Interface) -> bool:
+    """A model with a fixed batch takes any other only along the axes that its outputs show."""
+    ours, theirs = whole.batching, part.batching
+    if not isinstance(ours, Batching) or not ours.fixed:
+        return True
+    return isinstance(theirs, Batching) and theirs.inputs == ours.inputs
