@@ -6,6 +6,8 @@ from torch import nn
 from torch.nn import functional
 from torch.testing import assert_close
 
+import plait
+
 
 def compiled(model, **settings):
     """Without the cache, which would spare the tracing, and without LLVM, which is slow."""
@@ -179,3 +181,20 @@ def test_floats_that_vary(work):
     for floats in (0.5, 0.1), (-2.5, 0.1), (3.5, 0.3):
         assert_close(fast(x, *floats), model(x, *floats))
     assert (work["splice"], work["aot_autograd"]) == (2, 0)
+
+
+def test_an_updated_input_that_only_a_later_call_aliases():
+    def model(x, y):
+        return x.add_(1) * y
+
+    fast = compiled(model)
+    strict = torch.compile(
+        model, backend="plait", options={"backends": "reference", "strict": True}
+    )
+    for function in fast, strict:
+        assert function(torch.ones(3), torch.ones(3)).tolist() == [2] * 3
+    x = torch.ones(3)
+    with pytest.warns(UserWarning, match="shares its memory"):
+        assert (fast(x, x.view(3)).tolist(), x.tolist()) == ([4] * 3, [2] * 3)
+    with pytest.raises(plait.UnsupportedError, match="shares its memory"):
+        strict(x, x.view(3))

@@ -22,7 +22,7 @@ from plait.model import load
 from plait.support.errors import InputError, UnsupportedError, closest, warn
 from plait.support.host_memory import rare_collection
 from plait.support.options import Options
-from plait.torch.captured import Captured, example_of
+from plait.torch.captured import SHARED_UPDATE, Captured, example_of, shares_memory
 from plait.torch.graph_cache import CacheEntry
 from plait.torch.report import GraphReport, recorded
 from plait.torch.spec import Unusual
@@ -58,7 +58,7 @@ class Backend:
             return self._with_gradients(module, checked)
         with rare_collection():
             try:
-                return _obtained(Captured(module, examples), checked).function(checked)
+                return _function(module, _obtained(Captured(module, examples), checked), checked)
             except Unusual as reason:
                 logger.debug("AOTAutograd traces a graph, since %s", reason)
             return self._through_aot_autograd(module, examples, checked)
@@ -129,6 +129,21 @@ def _obtained(captured: Captured, options: Options) -> Spliced:
     spliced = replace(splice(module, captured.static_inputs - {*updated}, options), updated=updated)
     entry.store(spliced)
     return spliced
+
+
+def _function(module: fx.GraphModule, spliced: Spliced, options: Options) -> Callable[..., Any]:
+    """No guard of Dynamo's notices that the inputs of a later call are views of one another."""
+    compiled, updated = spliced.function(options), spliced.updated
+
+    def checking(*inputs: Any) -> Any:
+        if not shares_memory(inputs, updated):
+            return compiled(*inputs)
+        if options.strict:
+            raise UnsupportedError(f"strict is set, and a call needs PyTorch: {SHARED_UPDATE}")
+        warn(f"a call runs in PyTorch, and not in Plait, since {SHARED_UPDATE}")
+        return recorded(GraphReport.all_left(module, SHARED_UPDATE), module.forward, *inputs)
+
+    return checking if updated else compiled
 
 
 backend = Backend()

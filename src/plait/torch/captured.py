@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from plait.torch.guards import Guards
 from plait.torch.layouts import example_size
 from plait.torch.spec import SYMBOLIC, Spec, Unusual, check_dense, spec_of, spec_of_example
 
+SHARED_UPDATE = "it updates an input that shares its memory with another"
 _DECIDED_BY_DATA = (SymT.UNBACKED_INT, SymT.UNBACKED_FLOAT)
 
 
@@ -42,15 +44,12 @@ class Captured:
         """The positions of the parameters and buffers."""
         return {position for position, node in enumerate(self.inputs) if _is_static(node)}
 
-    def check_updates(self, positions: Iterable[int]) -> None:
+    def check_updates(self, positions: Sequence[int]) -> None:
         """That to update these inputs concerns neither another input nor autograd."""
-        tensors = (x for x in self._arguments if isinstance(x, torch.Tensor))
-        storages = [x.untyped_storage()._cdata for x in tensors]
-        for position in positions:
-            if storages.count(self._arguments[position].untyped_storage()._cdata) > 1:
-                raise Unusual("it updates an input that shares its memory with another")
-            if _needs_gradients(self.inputs[position]):
-                raise Unusual("it updates an input that needs gradients")
+        if shares_memory(self._arguments, positions):
+            raise Unusual(SHARED_UPDATE)
+        if any(_needs_gradients(self.inputs[position]) for position in positions):
+            raise Unusual("it updates an input that needs gradients")
 
     def _check_context(self) -> None:
         is_dual = torch.autograd.forward_ad._current_level >= 0
@@ -86,6 +85,12 @@ class Captured:
 
 def example_of(node: fx.Node) -> Any:
     return node.meta.get("example_value")
+
+
+def shares_memory(arguments: Sequence[Any], positions: Sequence[int]) -> bool:
+    """Whether a tensor at one of these positions has the storage of another argument."""
+    owners = Counter([x.untyped_storage()._cdata for x in arguments if isinstance(x, torch.Tensor)])
+    return any(owners[arguments[i].untyped_storage()._cdata] > 1 for i in positions)
 
 
 def _is_static(node: fx.Node) -> bool:
