@@ -198,3 +198,29 @@ def test_an_updated_input_that_only_a_later_call_aliases():
         assert (fast(x, x.view(3)).tolist(), x.tolist()) == ([4] * 3, [2] * 3)
     with pytest.raises(plait.UnsupportedError, match="shares its memory"):
         strict(x, x.view(3))
+
+
+def test_a_later_alias_in_a_graph_that_aot_autograd_traces():
+    def model(x, y):
+        x.add_(1)
+        return torch.cond(y.sum() > 0, lambda z: z * 2, lambda z: z * 3, [y])
+
+    fast = compiled(model)
+    assert fast(torch.ones(3), torch.ones(3)).tolist() == [2] * 3
+    x = torch.ones(3)
+    with pytest.warns(UserWarning, match="shares its memory"):
+        assert fast(x, x.view(3)).tolist() == [4] * 3
+
+
+@pytest.mark.parametrize(
+    "dropout",
+    [nn.Dropout().eval(), nn.Dropout1d(0), lambda x: torch.dropout(x, 0.5, train=False)],
+)
+def test_idle_dropout_gives_its_very_input(dropout):
+    def model(x):
+        hidden = x * 2
+        dropout(dropout(hidden)).add_(1)
+        return hidden, dropout(x)
+
+    found, same = compiled(model)(x := torch.ones(1, 2, 1))
+    assert found.flatten().tolist() == [3, 3] and same is x

@@ -22,8 +22,9 @@ from plait.model import load
 from plait.support.errors import InputError, UnsupportedError, closest, warn
 from plait.support.host_memory import rare_collection
 from plait.support.options import Options
-from plait.torch.captured import SHARED_UPDATE, Captured, example_of, shares_memory
+from plait.torch.captured import SHARED_UPDATE, Captured, example_of, shares_memory, storage_groups
 from plait.torch.graph_cache import CacheEntry
+from plait.torch.idle_dropout import remove_idle_dropout
 from plait.torch.report import GraphReport, recorded
 from plait.torch.spec import Unusual
 from plait.torch.spliced import Spliced
@@ -56,6 +57,7 @@ class Backend:
         results = map(example_of, module.graph.output_node().all_input_nodes)
         if any(isinstance(x, torch.Tensor) and x.grad_fn for x in results):
             return self._with_gradients(module, checked)
+        remove_idle_dropout(module)
         with rare_collection():
             try:
                 return _function(module, _obtained(Captured(module, examples), checked), checked)
@@ -72,10 +74,13 @@ class Backend:
         from plait.frontends.torch.scope import decompositions
         from plait.torch.splice import splice
 
+        updated: list[int] = []
+
         def for_inference(graph: fx.GraphModule, _: object) -> Any:
             facts = torch._guards.TracingContext.get().fw_metadata
             assert facts
-            steady = set(facts.static_input_indices).difference(facts.mutated_inp_runtime_indices)
+            updated.extend(facts.mutated_inp_runtime_indices)
+            steady = set(facts.static_input_indices).difference(updated)
             return make_boxed_func(splice(graph, steady, options).function(options))
 
         compiled: Callable[..., Any] = aot_autograd(
@@ -84,7 +89,11 @@ class Backend:
             decompositions=decompositions(),
             keep_inference_input_mutations=False,
         )(module, examples)
-        return compiled
+        if not updated:
+            return compiled
+        # It merges the inputs that share memory, so its positions are not the caller's.
+        groups = storage_groups(examples)
+        return _checking(module, compiled, lambda x: storage_groups(x) != groups, options)
 
     def _with_gradients(self, module: fx.GraphModule, options: Options) -> Callable[..., Any]:
         remedy = "call the model under torch.no_grad() or torch.inference_mode()"
@@ -132,18 +141,28 @@ def _obtained(captured: Captured, options: Options) -> Spliced:
 
 
 def _function(module: fx.GraphModule, spliced: Spliced, options: Options) -> Callable[..., Any]:
-    """No guard of Dynamo's notices that the inputs of a later call are views of one another."""
     compiled, updated = spliced.function(options), spliced.updated
+    is_shared = partial(shares_memory, positions=updated)
+    return _checking(module, compiled, is_shared, options) if updated else compiled
+
+
+def _checking(
+    module: fx.GraphModule,
+    compiled: Callable[..., Any],
+    is_shared: Callable[[Sequence[Any]], bool],
+    options: Options,
+) -> Callable[..., Any]:
+    """No guard of Dynamo's notices that the inputs of a later call are views of one another."""
 
     def checking(*inputs: Any) -> Any:
-        if not shares_memory(inputs, updated):
+        if not is_shared(inputs):
             return compiled(*inputs)
         if options.strict:
             raise UnsupportedError(f"strict is set, and a call needs PyTorch: {SHARED_UPDATE}")
         warn(f"a call runs in PyTorch, and not in Plait, since {SHARED_UPDATE}")
         return recorded(GraphReport.all_left(module, SHARED_UPDATE), module.forward, *inputs)
 
-    return checking if updated else compiled
+    return checking
 
 
 backend = Backend()

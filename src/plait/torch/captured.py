@@ -93,6 +93,13 @@ def shares_memory(arguments: Sequence[Any], positions: Sequence[int]) -> bool:
     return any(owners[arguments[i].untyped_storage()._cdata] > 1 for i in positions)
 
 
+def storage_groups(arguments: Sequence[Any]) -> list[int]:
+    """For each dense tensor, the position of the first one that has its storage."""
+    dense = (x for x in arguments if isinstance(x, torch.Tensor) and x.layout == torch.strided)
+    firsts: dict[int, int] = {}
+    return [firsts.setdefault(x.untyped_storage()._cdata, i) for i, x in enumerate(dense)]
+
+
 def _is_static(node: fx.Node) -> bool:
     return bool(node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
 
