@@ -47,7 +47,7 @@ WINDOWS_TESTS += $(addprefix tests/loading/test_,compile_cache.py kernel_cache.p
 WINDOWS_TESTS += $(addprefix tests/cli/test_run_,resume.py spreadsheets.py tensors.py)
 WINDOWS_TESTS += $(KERNELS:%=tests/backends/cpu/test_%.py) tests/backends/cpu/test_calls.py
 WINDOWS_TESTS += tests/ops/test_cases.py::test_case
-WINDOWS_CHOICE := (not test_case or symbolic-cpu) and not (300-130 or past_the_cache or local_ray)
+WINDOWS_CHOICE := (not test_case or symbolic-cpu) and not (300-130 or past_the_cache)
 test-windows: build/windows/.installed
 	build/windows/python -m pytest -q -n auto --dist worksteal -p no:cacheprovider -m "not long" \
 		$(WINDOWS_TESTS) -k "$(WINDOWS_CHOICE)"

@@ -181,7 +181,7 @@ def test_onnxruntime():
 
 
 def test_pytorch():
-    (block,), layer = blocks("pytorch.md"), torch.nn.Linear(4, 3)
+    (block, _), layer = blocks("pytorch.md"), torch.nn.Linear(4, 3)
     found = run(block, torch=torch, model=layer, pixels=torch.from_numpy(X))["logits"]
     torch.testing.assert_close(found, layer(torch.from_numpy(X)))
 
@@ -210,6 +210,7 @@ LINES = [
 COMMANDS = dict.fromkeys(line for line in LINES if re.match(r"plait \w+ hf://", line))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("line", COMMANDS)
 def test_command(line, folder, monkeypatch, capsys):
     for name, value in {"ROUNDS": 1, "TURN": 0.002, "PAUSE": 0}.items():

@@ -146,6 +146,7 @@ def test_the_address_of_ray_may_be_left_out(plait, monkeypatch, line, address):
     assert seen == [address]
 
 
+@pytest.mark.long
 def test_a_local_ray():
     expected = save_lines(300)
     ids = [f"{number:05}" for number in range(301)]

@@ -26,9 +26,19 @@ def test_a_sample_of_each():
     assert not {key: complaint for key, complaint in complaints.items() if complaint}
 
 
+# These have only fixed cases, as do those of the domain com.microsoft.nchwc.
+NOT_DRAWN = """
+    BiasAdd BiasSplitGelu CDist ConvTransposeWithDynamicPads CropAndResize DynamicQuantizeLSTM
+    ExpandDims GatedAdd GatedRMSNorm GatherND GemmFastGelu GridSample GroupNorm Inverse
+    LinearAttentionGate MatMulInteger16 MurmurHash3 NhwcConv NhwcFusedConv NhwcMaxPool Pad
+    QAttention QEmbedLayerNormalization QLinearConv Range RelativePositionBias SampleOp ScaledSiLU
+    SkipGroupNorm Tokenizer TransposeMatMul Trilu UnfoldTensor Unique WordConvEmbedding
+"""
+
+
 def test_every_operator_of_onnxruntime_s_is_drawn():
-    missing = {name[4:] for name in operator_names() if name.startswith("com.microsoft.")}
-    missing -= {"microsoft.Tokenizer", "microsoft.MurmurHash3"}  # These are for text.
+    missing = {name[4:] for name in operator_names() if re.fullmatch(r"com\.microsoft\.\w+", name)}
+    missing -= {f"microsoft.{name}" for name in NOT_DRAWN.split()}
     for seed in range(1000):
         missing -= set(re.findall(r"microsoft\.\w+", str(generate(seed, "microsoft"))))
         if not missing:

@@ -98,8 +98,8 @@ def test_a_classifier_is_within_the_drift(name, make_inputs):
     [
         ("dtln_noise_suppression", spectra),
         ("okay_nabu", spectra),
-        ("movenet_single_pose_lightning_ptq", portraits),
-        ("deeplabv3_mnv2_dm05_pascal_quant", portraits),
+        pytest.param("movenet_single_pose_lightning_ptq", portraits, marks=pytest.mark.long),
+        pytest.param("deeplabv3_mnv2_dm05_pascal_quant", portraits, marks=pytest.mark.long),
     ],
 )
 def test_a_model_is_exact(name, make_inputs):
@@ -107,6 +107,7 @@ def test_a_model_is_exact(name, make_inputs):
     np.testing.assert_array_equal(found, expected, strict=True)
 
 
+@pytest.mark.long
 def test_ssd_detects_the_same_objects():
     calls = in_a_row("coco_ssd_mobilenet_v1_1.0_quant_2018_06_29", photographs)
     for (boxes, *rest), (expected_boxes, *expected) in zip(*calls, strict=True):

@@ -72,7 +72,7 @@ def call_and_check(name):
 @every_call
 def test_a_call_at_each_instant(name):
     call, check = call_and_check(name)
-    assert at_each_instant(call, after=check, step=2 if name == "shards" else 5) > 10
+    assert at_each_instant(call, after=check, step=2 if name == "shards" else 4) > 10
 
 
 @pytest.mark.parametrize("signals", [100, pytest.param(1000, marks=pytest.mark.long)])

@@ -35,7 +35,7 @@ class Interface:
         module: Module,
         checks: Sequence[Check],
         batching: Batching | str,
-        work: Mapping[int, float],
+        work: Mapping[int, float] = {},
     ) -> None:
         """`checks` are those that the inputs' shapes decide. A text says why nothing is batched.
 

@@ -93,9 +93,12 @@ def test_crops():
 
 
 def test_words_from_their_letters():
-    words = i32([1, 2, 3, 4, 0], [2, 0, 0, 0, 0], [0, 0, 0, 0, 0])
+    words = i32([1, 2, 3, 4, 0], [2, 0, 0, 0, 0])
     weights = {"W": noise(4, 1, 2, 3), "B": noise(4), "C": noise(5, 3)}
-    agrees("y = microsoft.WordConvEmbedding(words, W, B, C)", {"words": words, **weights})
+    text = "y = microsoft.WordConvEmbedding(words, W, B, C)"
+    agrees(text, {"words": words, **weights})
+    # ONNX Runtime leaves the row of an empty word unwritten.
+    assert not plait.load(model(text, words="int32[2, 5]", **weights))(0 * words).any()
 
 
 def test_gates():
