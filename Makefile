@@ -2,8 +2,9 @@ PYTHON ?= python3
 DEV := .venv/bin
 PEERS := .venv-bench/bin
 DEMO := .venv-demo/bin
-# Installed without its dependencies: it asks for the OpenCV that needs a desktop's libraries.
-RAPIDOCR := rapidocr-onnxruntime==1.4.4
+# Installed without their dependencies: one asks for the OpenCV that needs a desktop's libraries, and
+# the other for an older ml-dtypes.
+BARE := rapidocr-onnxruntime==1.4.4 tritonclient==2.76.0
 LLAMA_CPP := llama-cpp-python==0.3.38
 
 export ORT_DISABLE_TELEMETRY := 1
@@ -13,7 +14,7 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-long test-neon test-windows test-install test-lowest lint bench bench-threads
-.PHONY: bench-narrow bench-plans bench-int8 bench-quantize bench-classical bench-optimum
+.PHONY: bench-narrow bench-plans bench-int8 bench-quantize bench-classical bench-optimum bench-server
 .PHONY: bench-generation bench-hub bench-serving bench-torch bench-gpu bench-data accuracy conformance soak fuzz
 
 demo: $(DEMO)/.installed
@@ -114,6 +115,9 @@ bench-generation: $(DEV)/.installed
 bench-optimum: build/libraries/.installed
 	PYTHONPATH=build/libraries:$$PYTHONPATH $(DEV)/python -m benchmarks.seq2seq
 
+bench-server: $(DEV)/.installed .venv-infinity/bin/.installed
+	$(DEV)/python -m benchmarks.server
+
 bench-serving: $(DEV)/.installed
 	$(DEV)/python -m benchmarks.serving
 
@@ -143,7 +147,7 @@ conformance: $(DEV)/.installed
 $(DEV)/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(DEV)/pip install --quiet --no-compile --editable '.[dev]'
-	$(DEV)/pip install --quiet --no-deps --ignore-requires-python $(RAPIDOCR)
+	$(DEV)/pip install --quiet --no-deps --ignore-requires-python $(BARE)
 	touch $@
 
 # These two go before the development environment on the path, which saves installing PyTorch again.
@@ -169,6 +173,11 @@ build/windows/.installed: scripts/fetch_windows.sh $(DEV)/.installed
 $(PEERS)/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv-bench
 	$(PEERS)/pip install --quiet --editable '.[bench]'
+	touch $@
+
+.venv-infinity/bin/.installed:
+	$(PYTHON) -m venv .venv-infinity
+	$(@D)/pip install --quiet --no-compile torch==2.13.0 'infinity-emb[server,torch,optimum]==0.0.78'
 	touch $@
 
 $(DEMO)/.installed: pyproject.toml

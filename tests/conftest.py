@@ -40,7 +40,7 @@ settings.register_profile(
 settings.load_profile("plait")
 pytest.register_assert_rewrite("tests.models")
 # `test_apart.py` runs these.
-ON_RAY = ["test_ray.py", "tasks/test_ray_actors.py"]
+ON_RAY = ["test_ray.py", "tasks/test_ray_actors.py", "serve/test_ray_serve.py"]
 # The others have make targets of their own.
 collect_ignore = [*ON_RAY, "neon", "install", "lowest", "windows"]
 

@@ -19,7 +19,7 @@ from plait.cli import app
 
 LIST = Path(__file__).with_name("public_api.txt")
 MODULES = ("plait", "plait.data", "plait.ort", "plait.onnx_backend", "plait.ray", "plait.torch")
-MODULES += ("plait.tasks", "plait.litert")
+MODULES += ("plait.tasks", "plait.litert", "plait.serve")
 
 
 def signature(function):

@@ -134,7 +134,7 @@ def test_an_actors_error_is_a_plait_error(rows):
 def test_batches_that_do_not_fit(text, columns, message, monkeypatch):
     from ray.data import DataContext
 
-    monkeypatch.setattr("plait.ray._keep_to_assigned_cores", lambda: None)
+    monkeypatch.setattr("plait.ray.keep_to_assigned_cores", lambda: None)
     monkeypatch.setattr(DataContext.get_current(), "raise_original_map_exception", False)
     parcel = plait.ray._Parcel.of(plait.ray._origin(model(text, x="float32[batch, 2]"), {}))
     with pytest.raises(plait.PlaitError, match=message):
@@ -192,7 +192,7 @@ def test_a_stage_adds_its_columns_within_the_cores_of_its_actor(
 
     save_model(tmp_path, "bert", "ForSequenceClassification", ["score"])
     stage = task(tmp_path, backends=["reference"], threads=5).stage(*columns)
-    monkeypatch.setattr("plait.ray._keep_to_assigned_cores", lambda: None)
+    monkeypatch.setattr("plait.ray.keep_to_assigned_cores", lambda: None)
     monkeypatch.setattr("plait.tasks.base.has_grant", lambda: True)
     monkeypatch.setattr("plait.support.options.allowed_threads", lambda: 1)
     monkeypatch.setattr(DataContext.get_current(), "raise_original_map_exception", False)

@@ -146,14 +146,17 @@ class Model:
         *,
         outputs: Iterable[str] | None = None,
         timeout: float | None = None,
+        cancelled: Callable[[], bool] | None = None,
     ) -> dict[str, Any]:
         """Run the model, and return all its outputs in its own order, or `outputs` in theirs.
 
-        A call that lasts more than `timeout` seconds is stopped with a `DeadlineError`.
+        A call that lasts more than `timeout` seconds is stopped with a `DeadlineError`. So is one
+        for which `cancelled`, which is asked every so often, gives True.
         """
         if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
             raise InputError(f"timeout must be a number of seconds, found {timeout!r}")
-        context = UNLIMITED if timeout is None else CallContext(timeout)
+        is_free = timeout is None and cancelled is None
+        context = UNLIMITED if is_free else CallContext(timeout, cancelled)
         if outputs is None:
             return dict(zip(self._output_names, self._run(feeds, context), strict=True))
         wanted = names_in(outputs, "outputs")
@@ -318,6 +321,6 @@ def _workers_of(program: Program) -> Workers:
     return cast("Workers", program.routine)
 
 
-def context_of(model: Model) -> int | None:
-    """The most tokens of a sequence in an ONNX decoder, which may be fewer than were asked for."""
-    return model._open().interface.context
+def program_of(model: Model) -> Program:
+    """The one for its declared interface. It is a pure function, even if the model has a state."""
+    return model._open()

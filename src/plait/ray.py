@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 import numpy as np
 
 from plait.loading.model_source import ModelSource
-from plait.model import Model, open_model
+from plait.model import Model, open_model, program_of
 from plait.support.errors import BackendError, InputError, ModelError, UnsupportedError
 from plait.support.files import leaves_folder
 from plait.support.options import Options, whole
@@ -92,7 +92,7 @@ def _require_ray() -> None:
         raise BackendError(message) from None
 
 
-def _keep_to_assigned_cores() -> None:
+def keep_to_assigned_cores() -> None:
     import ray
 
     actor: Any = ray.get_runtime_context()
@@ -106,7 +106,7 @@ def _origin(model: Any, options: dict[str, Any]) -> ModelSource:
         return ModelSource.of(model, Options.of(**options))
     if options:
         raise InputError(f"the model is already loaded: give {sorted(options)} to plait.load")
-    model._open()
+    program_of(model)  # It refuses one that is closed.
     _refuse_state(model)
     assert model._origin
     return model._origin
@@ -172,7 +172,7 @@ class _Inference:
     """What each actor runs."""
 
     def __init__(self, parcel: _Parcel) -> None:
-        _keep_to_assigned_cores()
+        keep_to_assigned_cores()
         self._parcel = parcel
 
     @cached_property
@@ -206,7 +206,7 @@ class _TaskInference:
     """The stage comes pickled, since it loads its model as it is unpickled."""
 
     def __init__(self, pickled: bytes) -> None:
-        _keep_to_assigned_cores()
+        keep_to_assigned_cores()
         self._pickled = pickled
 
     @cached_property
@@ -250,7 +250,7 @@ def _with_columns(
 
 def _check_rows_come_first(model: Model) -> None:
     """Shapes alone would miss an axis that only happens to be as long as the batch."""
-    batching = model._open().interface.batching
+    batching = program_of(model).interface.batching
     if isinstance(batching, str):
         return
     specs, axes = model.inputs + model.outputs, batching.inputs + batching.outputs

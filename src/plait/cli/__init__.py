@@ -16,6 +16,7 @@ from plait.cli.messages import plain_messages, use_utf8
 from plait.cli.quantize import quantize
 from plait.cli.reports import explain, profile
 from plait.cli.run import RunCommand, run
+from plait.cli.serve import serve
 from plait.cli.verify import verify
 
 app = typer.Typer(
@@ -28,6 +29,7 @@ app = typer.Typer(
 )
 app.command(cls=RunCommand)(with_options(run))
 app.command(cls=Command)(with_options(chat, ("signature", "batch_size", "batch_axes", "workers")))
+app.command(cls=Command)(with_options(serve, ("precision",)))
 app.command(cls=Command)(with_options(bench))
 app.command(cls=Command)(with_options(explain))
 app.command(cls=Command)(with_options(profile))

@@ -49,7 +49,7 @@ class _Notices(logging.Handler):
 @contextmanager
 def plain_messages() -> Iterator[None]:
     """Show notices, warnings and errors without source lines, and exit with 1 after an error."""
-    for logger in map(logging.getLogger, ("plait.tasks", "plait.tools")):
+    for logger in map(logging.getLogger, ("plait.tasks", "plait.tools", "plait.serve")):
         logger.handlers, logger.propagate = [_Notices()], False
         logger.setLevel(logging.INFO)
     with warnings.catch_warnings():

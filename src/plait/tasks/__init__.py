@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from plait.tasks.classifier import Classifier, Label
     from plait.tasks.embedder import Embedder
-    from plait.tasks.generation.reply import Generation
+    from plait.tasks.generation.reply import Generation, ToolCall
     from plait.tasks.generator import Generator
     from plait.tasks.reranker import Hit, Reranker
     from plait.tasks.tagger import Span, Tagger
@@ -21,12 +21,13 @@ __all__ = [
     "Reranker",
     "Span",
     "Tagger",
+    "ToolCall",
 ]
 
 _MODULES = {
     "classifier": ("Classifier", "Label"),
     "embedder": ("Embedder",),
-    "generator": ("Generation", "Generator"),
+    "generator": ("Generation", "Generator", "ToolCall"),
     "reranker": ("Hit", "Reranker"),
     "tagger": ("Span", "Tagger"),
 }

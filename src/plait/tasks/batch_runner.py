@@ -46,20 +46,22 @@ class BatchRunner:
     unit: str
     advice: str
 
-    def run(self, model: Model, batch: Sequence[Example]) -> list[Result]:
+    def run(
+        self, model: Model, batch: Sequence[Example], cancelled: Callable[[], bool] | None = None
+    ) -> list[Result]:
         """A batch holds either good rows or failed ones."""
         rows, values = zip(*batch, strict=True)
         if rows[0].error:
             return [(row, {}) for row in rows]
         feeds, mask = self.collate(values)
         try:
-            outputs = model.run(feeds)
+            outputs = model.run(feeds, cancelled=cancelled)
         except (InputError, BackendError) as error:
             if isinstance(error, BackendError) and not str(error).startswith("out of memory"):
                 raise
             if len(batch) > 1:
                 # One at a time, so that only the rows at fault are blamed.
-                return [result for example in batch for result in self.run(model, [example])]
+                return [x for example in batch for x in self.run(model, [example], cancelled)]
             return [(rows[0].failed(f"is refused by the model: {error}; {self.advice}"), {})]
         columns = self._split(outputs, len(next(iter(feeds.values()))), mask)
         columns = self.readout.read(columns, batch) if self.readout else columns

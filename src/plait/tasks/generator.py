@@ -18,14 +18,17 @@ from plait.frontends.weights.safetensors import is_safetensors
 from plait.ir import Array
 from plait.loading.hub import HubModel
 from plait.loading.model_files import locate, origin_of
-from plait.model import context_of, open_model
+from plait.model import open_model, program_of
 from plait.support.errors import InputError, ModelError, UnsupportedError, reporting_memory
 from plait.support.host_memory import paused_collection
 from plait.support.options import LOAD_OPTIONS, Options, names_in, whole
 from plait.tasks.generation.description import describe_checkpoint, describe_export, describe_gguf
 from plait.tasks.generation.prompts import Prompts
-from plait.tasks.generation.reply import Generation, Reply
+from plait.tasks.generation.reply import Generation, Guide, Reply
+from plait.tasks.generation.reply import ToolCall as ToolCall
+from plait.tasks.generation.sampling import Bias
 from plait.tasks.generation.scheduler import Scheduler, Stream
+from plait.tasks.generation.tools import COMMON_SYNTAX, Offer
 
 # One step's KV cache is updated in place, and is not a batch.
 _UNSUITED = ("workers", "batch_size", "batch_axes", "signature")
@@ -61,7 +64,8 @@ class Generator:
             raise UnsupportedError(f"generating needs GGUF, safetensors or ONNX, not {name!r}")
         origin = origin_of(files, checked)
         self._model = open_model(origin)
-        if context := context_of(self._model):
+        # An ONNX decoder may take fewer tokens than were asked for.
+        if context := program_of(self._model).interface.context:
             self._description = replace(self._description, context=context)
         self._prompts, self._scheduler = Prompts(self._description), Scheduler(self._model)
         found = files.address if isinstance(files, HubModel) else str(files.path.absolute())
@@ -78,6 +82,10 @@ class Generator:
         """Its source. A model without one takes no messages."""
         return self._description.template
 
+    @property
+    def threads(self) -> int:
+        return self._model.threads
+
     def conventions(self) -> dict[str, object]:
         """All beside the weights that decides a reply, as plain data under names for a message."""
         own = self._description
@@ -88,14 +96,21 @@ class Generator:
             "the model's own sampling": dict(vars(own.sampling)),
         }
 
-    def tokenize(self, prompt: Any) -> list[int]:
-        return self._prompts.tokens(prompt)[0]
+    def tokenize(
+        self,
+        prompt: Any,
+        *,
+        tools: Iterable[Mapping[str, Any]] | None = None,
+        template_arguments: Mapping[str, Any] | None = None,
+    ) -> list[int]:
+        offer = Offer.of(tools, "auto", True)
+        return self._prompts.tokens(prompt, offer.shown if offer else (), template_arguments)[0]
 
     def generate(self, prompt: Any, **choices: Any) -> Generation:
         """The whole reply. It takes the arguments of `stream`."""
         pieces = list(self.stream(prompt, **choices))
         tokens = [token for piece in pieces for token in piece.tokens]
-        return Generation("".join(x.text for x in pieces), tokens, pieces[-1].finish_reason)
+        return replace(pieces[-1], text="".join(x.text for x in pieces), tokens=tokens)
 
     def stream(
         self,
@@ -107,10 +122,17 @@ class Generator:
         top_k: int | None = None,
         min_p: float | None = None,
         repetition_penalty: float | None = None,
+        presence_penalty: float = 0,
+        frequency_penalty: float = 0,
+        logit_bias: Mapping[int, float] | None = None,
         seed: int | None = None,
         stop: str | Iterable[str] = (),
         ignore_eos: bool = False,
         schema: Mapping[str, Any] | None = None,
+        tools: Iterable[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] = "auto",
+        parallel_tool_calls: bool = True,
+        template_arguments: Mapping[str, Any] | None = None,
     ) -> Stream[Generation]:
         """One piece for each token. The request joins the batch at once, and `close` cancels it.
 
@@ -118,12 +140,16 @@ class Generator:
             max_tokens: By default, as many as the context has room for.
             temperature: Zero takes the likeliest token. This and the next four come from the
                 model's files unless they are given.
+            presence_penalty: This, the next two and the three on tools are as OpenAI has them.
             seed: The same seed gives the same reply.
             stop: Texts that end the reply, and are left out of it.
             ignore_eos: Go on past the model's end tokens.
             schema: A JSON schema, which the reply then follows.
+            template_arguments: Further variables of the chat template, such as `enable_thinking`.
         """
-        tokens, is_chat = self._prompts.tokens(prompt)
+        offer = Offer.of(tools, tool_choice, parallel_tool_calls)
+        shown = offer.shown if offer else ()
+        tokens, is_chat = self._prompts.tokens(prompt, shown, template_arguments)
         if not (room := self.context_length - len(tokens)):
             raise InputError(f"the prompt fills the model's context of {len(tokens):,} tokens")
         cuts = {"top_p": top_p, "top_k": top_k, "min_p": min_p}
@@ -137,20 +163,27 @@ class Generator:
             usual = replace(usual, temperature=1)  # Or they would have no effect.
         if "" in (stops := names_in(stop, "stop")):
             raise InputError("a stop string cannot be empty")
-        if schema is not None and ignore_eos:
-            raise InputError("ignore_eos does not go with a schema, which ends the reply")
+        if (schema is not None or offer) and ignore_eos:
+            raise InputError("ignore_eos does not go with a schema or tools, which end the reply")
+        shifts = {} if logit_bias is None else logit_bias
         reply = Reply(
             self._description,
             tokens,
             is_chat,
             replace(usual, **given),
+            Bias(self._description.vocabulary, presence_penalty, frequency_penalty, shifts),
             None if seed is None else whole("seed", seed, 0),
             room if max_tokens is None else min(whole("max_tokens", max_tokens), room),
             stops,
             bool(ignore_eos),
-            None if schema is None else self._schema(schema),
+            self._guide(schema, offer) if schema is not None or offer else None,
         )
         return self._scheduler.run(tokens, reply)
+
+    def step(self) -> None:
+        """Advance all open streams by one pass of the model, for a caller that polls `is_ready`."""
+        if not (turn := self._scheduler.turn).take(self._scheduler.step):
+            turn.wait(lambda: False)
 
     def logits(self, tokens: Any) -> Array:
         """float32 [tokens, vocabulary]: for each token of a prompt, the logits of the next."""
@@ -177,13 +210,19 @@ class Generator:
     def __setstate__(self, arguments: dict[str, Any]) -> None:
         type(self).__init__(self, **arguments)
 
-    def _schema(self, schema: Mapping[str, Any]) -> Any:
-        from plait.tasks.generation.schema import Schema
+    def _guide(self, schema: Mapping[str, Any] | None, offer: Offer | None) -> Guide:
+        from plait.tasks.generation.call_reader import CallReader
+        from plait.tasks.generation.grammar import Grammar, json_rule
 
-        return Schema(self._guided_tokenizer, schema)
+        if not offer:
+            return Grammar(self._guided_tokenizer, f"start: {json_rule(schema)}")
+        added = self._description.tokenizer.get_added_tokens_decoder()
+        ids = {token.content: number for number, token in added.items()}
+        syntax = self._prompts.own_call_syntax or COMMON_SYNTAX
+        return CallReader(self._guided_tokenizer, ids, syntax, offer, schema)
 
     @cached_property
     def _guided_tokenizer(self) -> Any:
-        from plait.tasks.generation.schema import guided_tokenizer
+        from plait.tasks.generation.grammar import guided_tokenizer
 
         return guided_tokenizer(self._description)

@@ -6,14 +6,14 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from plait.ir import BOX, Batching, Sizes
-from plait.model import Model
+from plait.model import Model, program_of
 from plait.runtime.interface import Interface, Shapes
 from plait.runtime.program import Program
 from plait.support.errors import InputError
 
 
 def interface_of(model: Model) -> Interface:
-    return model._open().interface
+    return program_of(model).interface
 
 
 def interface_for(model: Model, shapes: Mapping[str, tuple[int, ...]]) -> Interface:

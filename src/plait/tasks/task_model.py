@@ -22,11 +22,11 @@ from plait.tasks.postprocessing.embedding_head import (
     usual_head,
 )
 from plait.tasks.postprocessing.entities import Aggregation, Entities
-from plait.tasks.postprocessing.head_layers import Dense
+from plait.tasks.postprocessing.head_layers import Dense, Normalize
 from plait.tasks.postprocessing.outputs import Postprocessing
 from plait.tasks.postprocessing.pooling import Pool
 from plait.tasks.postprocessing.top_k import Ranking, Scores, load_labels, load_ranking
-from plait.tasks.postprocessing.vectors import Embedding, load_relevance, vector_output
+from plait.tasks.postprocessing.vectors import Embedding, Relevance, load_relevance, vector_output
 from plait.tasks.recipe import Recipe, Task
 from plait.tasks.rows import Row
 from plait.tasks.text.batching import IDS, TYPES, Budget
@@ -88,8 +88,13 @@ class TaskModel:
                 self._tokenizers[texts] = Tokenizer(stored, config, texts)
             return self._tokenizers[texts]
 
-    def text_job(self, texts: int, recipe: Recipe, *, strips: bool) -> TextJob:
-        """`recipe` may differ from the model's in what a call chooses."""
+    def text_job(
+        self, texts: int, recipe: Recipe, *, strips: bool, is_raw: bool = False
+    ) -> TextJob:
+        """`recipe` may differ from the model's in what a call chooses.
+
+        `is_raw` leaves out the activation of scores, and the normalisation that ends an embedding.
+        """
         self._refuse_state()
         tokenizer, prompt = self.tokenizer(texts), recipe.prompt
         prompt = tokenizer.config.prompt(recipe.prompt_name) if prompt is None else prompt
@@ -102,6 +107,8 @@ class TaskModel:
         unpaired = self.tokenizer(1) if drops_empty else None
         budget = Budget.when_packed(self.model.threads) if self._is_native else Budget()
         limit, finish = recipe.max_length, self.finish
+        if is_raw:
+            finish, readout = _raw(finish, readout)
         return TextJob(
             self.model, tokenizer, limit, prompt or "", finish, readout, budget, strips, unpaired
         )
@@ -185,3 +192,13 @@ class TaskModel:
                 "the model keeps state between calls, so each row would change the results of "
                 "the next: give it one .npy or .npz file, or call it from Python"
             )
+
+
+def _raw(finish: Postprocessing, readout: Readout | None) -> tuple[Postprocessing, Readout | None]:
+    if isinstance(readout, Ranking):
+        return finish, replace(readout, scores=Scores.RAW)
+    if isinstance(readout, Relevance):
+        return finish, replace(readout, activation="Identity")
+    if (head := finish.head) and head.layers[-1:] == (Normalize(),):
+        return replace(finish, head=replace(head, layers=head.layers[:-1])), readout
+    return finish, readout

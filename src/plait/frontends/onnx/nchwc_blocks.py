@@ -64,7 +64,7 @@ def _fitting(
         is_own = node.domain == DOMAIN
         if not is_own and blocked.isdisjoint(node.input):
             continue
-        first, second, *_ = *node.input, "", ""
+        first, second = [*node.input, "", ""][:2]
         operand, numbers = weights.get(second), {each.name: each.i for each in node.attribute}
         if is_own and node.op_type == "ReorderOutput":
             if padded.get(first, 0) - numbers.get("channels", 0) >= NARROW:

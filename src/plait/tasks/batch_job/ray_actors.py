@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from plait.loading.model_source import ModelSource
 from plait.model import Model
-from plait.ray import _keep_to_assigned_cores, _Parcel
+from plait.ray import _Parcel, keep_to_assigned_cores
 from plait.support.errors import BackendError, PlaitError
 from plait.tasks.batch_job.ray_connection import connected
 from plait.tasks.batch_job.ray_mailbox import open_mailbox, posted_numbers
@@ -97,7 +97,7 @@ class _Worker:
     def __init__(
         self, function: Callable[[Model, Any], Any], parcel: _Parcel, mailbox: Any
     ) -> None:
-        _keep_to_assigned_cores()
+        keep_to_assigned_cores()
         self._function, self._parcel, self._mailbox = function, parcel, mailbox
 
     @cached_property

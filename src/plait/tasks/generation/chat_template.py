@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from datetime import datetime
 from typing import Any, NoReturn
 
-from jinja2 import TemplateError, nodes
+from jinja2 import TemplateError, meta, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -23,16 +23,20 @@ class ChatTemplate:
         sandbox.filters["tojson"] = _to_json
         sandbox.globals |= {"raise_exception": _refuse, "strftime_now": _now}
         # To a template, what is undefined is not `none`.
-        self._given = {"tools": None, "documents": None, "add_generation_prompt": True}
-        self._named_tokens = named_tokens
+        self._given = {"documents": None, "add_generation_prompt": True, **named_tokens}
         try:
             self._template = sandbox.from_string(source)
+            read = meta.find_undeclared_variables(sandbox.parse(source))
         except (TemplateError, RecursionError, SyntaxError) as error:
             raise ModelError(f"the model's chat template is malformed: {error}") from None
+        self._settable = read - {"messages", "tools", "add_generation_prompt", *named_tokens}
 
-    def render(self, messages: Any) -> str:
+    def render(self, messages: Any, tools: Any = None, arguments: Mapping[str, Any] = {}) -> str:
+        if unread := [name for name in arguments if name not in self._settable]:
+            raise InputError(f"the model's chat template has no variable {unread[0]!r:.60} to set")
         try:
-            return self._template.render(messages=messages, **self._given, **self._named_tokens)
+            chat = {"messages": messages, "tools": tools or None}
+            return self._template.render({**self._given, **arguments, **chat})
         except InputError:
             raise
         # A template is a program, and may fail in any way.

@@ -10,7 +10,9 @@ from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 from plait.support.errors import InputError
+from plait.tasks.generation.call_syntax import CallSyntax, syntax_of
 from plait.tasks.generation.description import Description
+from plait.tasks.generation.tools import in_plain_words, with_parsed_calls
 from plait.tasks.rows import has_surrogate, listed
 
 if TYPE_CHECKING:
@@ -32,12 +34,16 @@ class Prompts:
         self._any_opening = "|".join({re.escape(text[0]) for text in texts}) or "(?!)"
         self._alias = _secret()
 
-    def tokens(self, prompt: Any) -> tuple[list[int], bool]:
-        """With whether it is a chat, whose reply begins afresh."""
+    def tokens(
+        self, prompt: Any, tools: Sequence[Any] = (), arguments: Any = None
+    ) -> tuple[list[int], bool]:
+        """With whether it is a chat, whose reply begins afresh. `arguments` are its template's."""
         description = self._description
         items = [] if isinstance(prompt, str) else listed(prompt, "the prompt")
         if is_chat := bool(items) and isinstance(items[0], Mapping):
-            tokens = self._chat(items)
+            tokens = self._chat(items, tools, {} if arguments is None else arguments)
+        elif tools or arguments:
+            raise InputError("tools and template_arguments need a list of chat messages")
         elif isinstance(prompt, str):
             tokens = self._encode(description.tokenizer, prompt)
             # A text that spells out its first token does not get it twice.
@@ -58,22 +64,27 @@ class Prompts:
             raise self._too_long(f"{len(tokens):,} tokens")
         return tokens, is_chat
 
-    def _chat(self, messages: Sequence[Any]) -> list[int]:
+    @cached_property
+    def own_call_syntax(self) -> CallSyntax | None:
+        own = self._description
+        ends = list(filter(None, map(own.tokenizer.id_to_token, own.ends)))
+        return syntax_of(self._template.render, ends)
+
+    def _chat(self, given: Sequence[Any], tools: Sequence[Any], arguments: Any) -> list[int]:
         """A mark inside each special token that a message spells keeps it text."""
-        for number, each in enumerate(messages):
-            if not isinstance(each, Mapping) or not all(
-                isinstance(each.get(key), str) for key in ("role", "content")
-            ):
-                raise InputError(f"message {number} must have a role and a content, both texts")
-        mark = _secret()
-        spelt, opened = (
-            _marked(messages, where, mark) for where in (self._any_special, self._any_opening)
-        )
-        text, specials = self._template.render(spelt), re.compile(self._any_special)
+        if not isinstance(arguments, Mapping):
+            raise InputError(f"template_arguments must be a dict, found {arguments!r:.60}")
+        messages = [_checked(number, each) for number, each in enumerate(given)]
+        has_calls = any(each["role"] == "tool" or each.get("tool_calls") for each in messages)
+        if (tools or has_calls) and not self.own_call_syntax:
+            messages, tools = in_plain_words(messages, tools), ()
+        chat, mark = [messages, tools, arguments], _secret()
+        spelt, opened = (_marked(chat, x, mark) for x in (self._any_special, self._any_opening))
+        text, specials = self._template.render(*spelt), re.compile(self._any_special)
         if opened != spelt:
             # A template that joins or edits messages may make a special token of their parts.
             # Marking all that could open one stops that, but hides tags that templates look for.
-            safe = self._template.render(opened)
+            safe = self._template.render(*opened)
             text = text if specials.findall(text) == specials.findall(safe) else safe
         if mark not in text:
             return self._encode(self._description.tokenizer, text)
@@ -132,14 +143,25 @@ class Prompts:
         return InputError(f"the prompt has {length}, but the model's context is {context:,} tokens")
 
 
+def _checked(number: int, message: Any) -> Mapping[str, Any]:
+    own = message if isinstance(message, Mapping) else {}
+    own = with_parsed_calls(number, own) if own.get("tool_calls") else own
+    if not all(isinstance(own.get(key), str) for key in ("role", "content")):
+        raise InputError(f"message {number} must have a role and a content, both texts")
+    return own
+
+
 def _secret() -> str:
     return f"\ue000{int.from_bytes(os.urandom(8))}\ue000"
 
 
-def _marked(messages: Any, where: str, mark: str) -> Any:
+def _marked(chat: Any, where: str, mark: str) -> Any:
     """With `mark` after the first character of each match."""
     starts = re.compile(f"(?={where})(.)", re.DOTALL)
-    return _map_texts(lambda text: starts.sub(rf"\1{mark}", text), messages)
+    try:
+        return _map_texts(lambda text: starts.sub(rf"\1{mark}", text), chat)
+    except RecursionError:
+        raise InputError("a message or a tool is nested too deeply") from None
 
 
 def _map_texts(function: Callable[[str], str], thing: Any) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from numbers import Real
 
@@ -31,9 +31,7 @@ class Sampling:
         whole("top_k", self.top_k, 0)
         limits = {"temperature": (0, math.inf), "top_p": (0, 1), "min_p": (0, 1)}
         for name, (least, most) in (limits | {"repetition_penalty": (1e-3, 1e3)}).items():
-            value = getattr(self, name)
-            if not isinstance(value, Real) or not least <= float(value) <= min(most, 1e30):
-                raise InputError(f"{name} must be a number from {least} to {most}, found {value!r}")
+            _check(name, getattr(self, name), least, most)
 
     def choose(self, logits: Array, seen: Collection[int], random: np.random.Generator) -> int:
         """It may change `logits`."""
@@ -58,3 +56,29 @@ class Sampling:
         sums = weights.cumsum()
         count = min(np.searchsorted(sums, self.top_p * sums[-1]) + 1, (weights >= self.min_p).sum())
         return int(tokens[np.searchsorted(sums, random.random() * sums[count - 1])])
+
+
+class Bias:
+    """What OpenAI's interface adds to the logits. Its penalties count the reply's tokens alone."""
+
+    def __init__(
+        self, vocabulary: int, presence: float, frequency: float, by_token: object
+    ) -> None:
+        self._presence = _check("presence_penalty", presence, -2, 2)
+        self._frequency = _check("frequency_penalty", frequency, -2, 2)
+        if not isinstance(by_token, Mapping):
+            raise InputError(f"logit_bias must be a dict by token id, found {by_token!r:.60}")
+        self._tokens = [whole("an id in logit_bias", x, 0, vocabulary - 1) for x in by_token]
+        self._shifts = np.array([_check("logit_bias", x, -100, 100) for x in by_token.values()])
+
+    def apply(self, logits: Array, counts: Mapping[int, int]) -> None:
+        if self._tokens:
+            logits[self._tokens] += self._shifts
+        if self._presence or self._frequency:
+            logits[list(counts)] -= self._presence + self._frequency * np.array([*counts.values()])
+
+
+def _check(name: str, value: object, least: float, most: float) -> float:
+    if not isinstance(value, Real) or value < least or not value <= min(most, 1e30):
+        raise InputError(f"{name} must be a number from {least} to {most}, found {value!r}")
+    return float(value)

@@ -66,6 +66,7 @@ class Stream(Iterator[T]):
 
     def __init__(self, scheduler: Scheduler, sequence: _Sequence[T]) -> None:
         self._scheduler, self._sequence, self._is_closed = scheduler, sequence, False
+        self.prompt_length = len(sequence.tokens)
 
     @property
     def is_ready(self) -> bool:

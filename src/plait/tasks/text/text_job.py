@@ -127,13 +127,13 @@ class TextJob:
         # Only the tokens tell how large the results are, so the window is divided again.
         read = self.step.readout.row_bytes if self.step.readout else 0
         parts = chunks(examples, lambda e: read + _row_bytes(self._held, e[0].tokens), WINDOW_BYTES)
-        return [batch for part in parts for batch in self._sorted(part)]
+        return [batch for part in parts for batch in self.grouped(part)]
 
     def _texts(self, row: Row) -> list[str]:
         first, second = (x.rstrip() if self._strips else x for x in (row.text, row.text_pair))
         return [self._prompt + first, second][: self._tokenizer.texts]
 
-    def _sorted(self, examples: Sequence[Example]) -> list[list[Example]]:
+    def grouped(self, examples: Sequence[Example]) -> list[list[Example]]:
         """The bad rows come first, so that they stop a run before its work on the others."""
 
         def most_rows(length: int) -> int:

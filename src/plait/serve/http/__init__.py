@@ -1,0 +1,1 @@
+"""What all HTTP routes share: access, bodies, answers and connections."""

@@ -1,0 +1,1 @@
+"""Each turns its own messages into calls of a service, and the results back."""

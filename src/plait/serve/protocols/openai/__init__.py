@@ -1,0 +1,1 @@
+"""OpenAI's interface: models, embeddings, completions and chat completions."""

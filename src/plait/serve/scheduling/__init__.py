@@ -1,0 +1,1 @@
+"""Whose work runs next, in what batches, and whose is refused."""
