@@ -10,7 +10,6 @@ import os
 import statistics
 import sys
 import time
-import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack
@@ -18,6 +17,7 @@ from pathlib import Path
 
 import numpy as np
 import uvloop
+from huggingface_hub import snapshot_download
 
 from benchmarks import inputs
 from benchmarks.cases import THREADS
@@ -25,6 +25,7 @@ from benchmarks.hub_models import EXPORT, WEIGHTS, passages
 from benchmarks.language_files import SMOLLM
 from benchmarks.measures import print_tables
 from benchmarks.web_clients import Connection, Server, request, started
+from benchmarks.zoo import FOLDER
 from plait.tasks import Embedder, Generator
 from plait.tools.bench.rounds import PAUSE, median_ratio
 from plait.tools.bench.standards import TOLERANCE
@@ -38,8 +39,6 @@ _NO_REPORTS = {"DO_NOT_TRACK": "1", "INFINITY_ANONYMOUS_USAGE_STATS": "0"}
 # Requests a second, and the seconds of each.
 Load = tuple[float, list[float]]
 
-warnings.filterwarnings("ignore", "cut ")
-
 
 def _plait(source: str, *flags: str) -> AbstractContextManager[Server]:
     line = [sys.executable, "-c", "from plait.cli import main; main()", "serve", f"m=hf://{source}"]
@@ -51,10 +50,16 @@ def _wrapper(threads: int, calls: int) -> AbstractContextManager[Server]:
     return started([sys.executable, str(script), EXPORT, str(threads), str(calls)])
 
 
+def _export() -> Path:
+    """A folder without quantised files, which infinity-emb would prefer. It writes there too."""
+    folder = FOLDER / "minilm-for-infinity"
+    snapshot_download(EXPORT, allow_patterns=["*.json", "onnx/model.onnx"], local_dir=folder)
+    return folder
+
+
 def _infinity(engine: str, batch: int) -> AbstractContextManager[Server]:
-    line = (
-        f"{INFINITY} v2 --model-id {WEIGHTS} --served-model-name m --engine {engine} --device cpu"
-    )
+    source = WEIGHTS if engine == "torch" else _export()
+    line = f"{INFINITY} v2 --model-id {source} --served-model-name m --engine {engine} --device cpu"
     line += f" --dtype float32 --batch-size {batch} --no-bettertransformer --no-model-warmup"
     line += " --log-level warning --url-prefix /v1 --host 127.0.0.1 --port"
     return started(line.split(), os.environ | _NO_REPORTS)
@@ -105,6 +110,11 @@ def _load(server: Server, texts: Texts, clients: int, seconds: float) -> Load:
         return uvloop.run(_closed_loop(server.port, texts, clients, seconds))
 
 
+def _passages() -> list[str]:
+    """Within the model's limit, since the servers do not agree on that."""
+    return [" ".join(text.split()[:170]) for text in passages()]
+
+
 def _sentences() -> list[str]:
     return inputs.SENTENCES.read_text("utf-8").splitlines()
 
@@ -120,7 +130,7 @@ def throughput() -> Iterator[Sequence[object]]:
         "infinity-emb": {
             f"{engine}, batches of {batch}": _infinity(engine, batch)
             for engine in ("torch", "optimum")
-            for batch in (32, 8, 4)
+            for batch in (32, 4)
         },
     }
     yield f"{CLIENTS} clients", "Server", "Requests a second", "Median, ms", "p99, ms", "Speed-up"
@@ -129,7 +139,7 @@ def throughput() -> Iterator[Sequence[object]]:
             name: {label: stack.enter_context(each) for label, each in own.items()}
             for name, own in settings.items()
         }
-        for title, given in ("Passages", passages()), ("Sentences", _sentences() * 4):
+        for title, given in ("Passages", _passages()), ("Sentences", _sentences() * 4):
             texts, best = Texts(given), {}
             for name, own in servers.items():
                 rates = {label: _load(each, texts, CLIENTS, 1)[0] for label, each in own.items()}
@@ -157,7 +167,7 @@ def lone() -> Iterator[Sequence[object]]:
         return time.perf_counter() - start
 
     with _plait(WEIGHTS) as server:
-        for title, given in ("Sentences", _sentences()), ("Passages", passages()[:50]):
+        for title, given in ("Sentences", _sentences()), ("Passages", _passages()[:50]):
             texts, own, served = Texts(given), [], []
             for _ in range(4 * ROUNDS):
                 time.sleep(PAUSE)
@@ -239,7 +249,7 @@ async def _open_loop(server: Server, texts: Texts, rate: float) -> list[Sequence
 
 
 def overload() -> Iterator[Sequence[object]]:
-    texts = Texts(passages())
+    texts = Texts(_passages())
     with _plait(WEIGHTS) as server:
         rate = OVERLOAD * max(_load(server, texts, CLIENTS, SECONDS)[0] for _ in range(2))
         headings = "Sent", "Right answers", "429", "Their p99, ms", "That of a 429", "Memory, MB"

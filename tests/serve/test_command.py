@@ -20,6 +20,7 @@ import plait
 from plait.cli import main
 from plait.serve import create_app
 from plait.serve.sources import parse_source
+from tests import manual
 from tests.models import model, noise
 from tests.serve.servers import SECONDS, Client, answer, command, result, tensors, until
 
@@ -156,6 +157,24 @@ def test_a_killed_worker_loses_no_request(linear, folders):
         server.process.terminate()
         assert server.process.wait(SECONDS) == 0
         assert not psutil.wait_procs(replaced, SECONDS)[1]
+
+
+@pytest.mark.long
+def test_the_manuals_examples(folders, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    source = model("y = x @ W", x="float32[n, 4]", W=W)
+    source.graph.node[0].output[0] = source.graph.output[0].name = "logits"
+    onnx.save(source, "model.onnx")
+    *calling, mounting = manual.blocks("serving.md")
+    embed = manual.blocks("serving.md", "sh")[0].split()[2]
+    with command(embed, f"chat={folders('chat')}", "model.onnx") as server:
+        text = "".join(calling).replace("127.0.0.1:8000", server.address)
+        names = manual.run(text.replace("127.0.0.1:8001", server.grpc))
+        assert server("/v1/models/sentence-transformers/all-MiniLM-L6-v2").json["id"] == "embed"
+    assert [len(each.embedding) for each in names["vectors"]] == [384, 384]
+    assert names["reply"].choices[0].message.content
+    np.testing.assert_allclose(names["logits"], np.ones((2, 4)) @ W, atol=1e-5)
+    manual.run(mounting)["app"].routes[-1].app.close()
 
 
 @pytest.mark.long

@@ -14,6 +14,7 @@ import pytest
 import plait
 from plait.serve import deployment
 from plait.tasks.batch_job.ray_connection import CLUSTER_SWITCH, local_ray
+from tests import manual
 from tests.serve.servers import Client, until
 
 
@@ -83,6 +84,14 @@ def test_replicas_keep_to_their_cores_and_a_killed_one_is_replaced(ray_serve, fo
     own = loaded("chat").generate("Once", max_tokens=9).text
     assert "".join(each.choices[0].text for each in pieces) == own
     assert client("/embed", {"inputs": "a"}, origin="https://other.example").status == 403
+
+
+def test_the_manuals_example(ray_serve):
+    serve, client = ray_serve
+    serve.delete("default")
+    manual.run(*manual.blocks("operations.md"))
+    assert len(client("/embed", {"inputs": "a"}).json[0]) == 384
+    assert client.metric("plait_threads") == 2
 
 
 def test_arguments_are_checked_before_ray_is_asked(ray_serve):
