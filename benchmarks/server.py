@@ -17,7 +17,7 @@ from pathlib import Path
 
 import numpy as np
 import uvloop
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, snapshot_download
 
 from benchmarks import inputs
 from benchmarks.cases import THREADS
@@ -33,7 +33,7 @@ from plait.tools.bench.standards import TOLERANCE
 CLIENTS, ROUNDS, SECONDS = 32, 5, 4
 STREAMS, TOKENS = 8, 128
 OVERLOAD, OVERLOAD_SECONDS = 10, 300
-INFINITY = Path(".venv-infinity/bin/infinity_emb")
+INFINITY = Path(".venv-infinity/bin/infinity_emb").absolute()
 _NO_REPORTS = {"DO_NOT_TRACK": "1", "INFINITY_ANONYMOUS_USAGE_STATS": "0"}
 
 # Requests a second, and the seconds of each.
@@ -50,19 +50,22 @@ def _wrapper(threads: int, calls: int) -> AbstractContextManager[Server]:
     return started([sys.executable, str(script), EXPORT, str(threads), str(calls)])
 
 
-def _export() -> Path:
-    """A folder without quantised files, which infinity-emb would prefer. It writes there too."""
-    folder = FOLDER / "minilm-for-infinity"
-    snapshot_download(EXPORT, allow_patterns=["*.json", "onnx/model.onnx"], local_dir=folder)
-    return folder
+def _optimised_export() -> Path:
+    """With Optimum 2, infinity-emb fails to optimise an export, or to find one in a subfolder."""
+    from onnxruntime.transformers.optimizer import optimize_model
+
+    if not (path := FOLDER / "minilm-optimised" / "model.onnx").exists():
+        snapshot_download(EXPORT, allow_patterns=["*.json"], local_dir=path.parent)
+        optimize_model(hf_hub_download(EXPORT, "onnx/model.onnx")).save_model_to_file(str(path))
+    return path.parent
 
 
 def _infinity(engine: str, batch: int) -> AbstractContextManager[Server]:
-    source = WEIGHTS if engine == "torch" else _export()
+    source = WEIGHTS if engine == "torch" else "."
     line = f"{INFINITY} v2 --model-id {source} --served-model-name m --engine {engine} --device cpu"
     line += f" --dtype float32 --batch-size {batch} --no-bettertransformer --no-model-warmup"
-    line += " --log-level warning --url-prefix /v1 --host 127.0.0.1 --port"
-    return started(line.split(), os.environ | _NO_REPORTS)
+    line += " --pooling-method mean --url-prefix /v1 --log-level warning --host 127.0.0.1 --port"
+    return started(line.split(), os.environ | _NO_REPORTS, _optimised_export())
 
 
 class Texts:

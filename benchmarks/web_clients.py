@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from urllib.request import urlopen
 
 import httptools
@@ -40,12 +41,16 @@ class Server:
 
 
 @contextmanager
-def started(line: Sequence[str], environment: Mapping[str, str] | None = None) -> Iterator[Server]:
+def started(
+    line: Sequence[str], environment: Mapping[str, str] | None = None, folder: Path | None = None
+) -> Iterator[Server]:
     """The port goes after the command line. It must answer `/health` once it is ready."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     quiet = subprocess.DEVNULL
-    with subprocess.Popen([*line, str(port)], env=environment, stdout=quiet, stderr=quiet) as own:
+    with subprocess.Popen(
+        [*line, str(port)], env=environment, cwd=folder, stdout=quiet, stderr=quiet
+    ) as own:
         server = Server(port, psutil.Process(own.pid))
         try:
             while not _is_ready(port):

@@ -38,10 +38,12 @@ def loaded(folders):
     tasks = {"embed": Embedder, "rerank": Reranker, "classify": Classifier, "chat": Generator}
 
     @cache
-    def load(name):
+    def load(name, threads=1):
+        """On one thread, one batch runs at a time."""
+        options = {"strict": True, "threads": threads}
         if name == "linear":
-            return plait.load(model("y = x @ W", x="float32[n, 4]", W=noise(4, 3)), strict=True)
-        return tasks[name](folders(name), strict=True)
+            return plait.load(model("y = x @ W", x="float32[n, 4]", W=noise(4, 3)), **options)
+        return tasks[name](folders(name), **options)
 
     return load
 

@@ -15,6 +15,7 @@ from urllib.parse import urlsplit
 import numpy as np
 from prometheus_client.parser import text_string_to_metric_families
 
+from plait.model import Model, program_of
 from plait.serve import Limits
 from plait.serve.access import Access
 from plait.serve.catalogue import Catalogue
@@ -143,9 +144,12 @@ class Gate:
 
     def __init__(self, model, monkeypatch):
         self.calls, self.stopped, self._passes = [], [], threading.Semaphore(0)
-        run = model.run
+        self.threads, run, routine = [], Model.run, program_of(model).routine
 
-        def gated(feeds, cancelled=None):
+        def gated(called, feeds, cancelled=None):
+            if program_of(called).routine is not routine:
+                return run(called, feeds, cancelled=cancelled)
+            self.threads.append(program_of(called).sharding.options.threads)
             self.calls.append(feeds)
             deadline = time.monotonic() + SECONDS
             while not self._passes.acquire(timeout=0.005):
@@ -153,9 +157,9 @@ class Gate:
                 if cancelled and cancelled():
                     self.stopped.append(feeds)
                     break
-            return run(feeds, cancelled=cancelled)
+            return run(called, feeds, cancelled=cancelled)
 
-        monkeypatch.setattr(model, "run", gated)
+        monkeypatch.setattr(Model, "run", gated)
 
     def rows(self, name="x"):
         return [len(feeds[name]) for feeds in self.calls]

@@ -2,6 +2,7 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import grpc
 import numpy as np
@@ -13,6 +14,7 @@ from tests.models import model, noise
 from tests.serve.servers import Gate, answer, result, tensors, until
 
 INFER = "/v2/models/m/infer"
+load = partial(plait.load, threads=1)
 
 
 class Held:
@@ -80,8 +82,20 @@ def test_a_batch_is_bounded_by_its_bytes(hold, loaded):
     assert held.gate.rows() == [1, 4, 4, 2]
 
 
+def test_under_load_narrow_batches_run_side_by_side(hold, loaded):
+    held = hold(loaded("linear", threads=2), {"x": rows(1)}, pace_for(4))
+    queued = held.enqueue(INFER, *(tensors(x=rows(2, seed)) for seed in range(6)))
+    held.gate.let(1)
+    held.gate.wait_for(3)  # Neither of the two has ended.
+    assert (held.gate.threads, held.gate.rows(), len(held.queue)) == ([2, 1, 1], [1, 4, 4], 2)
+    for seed, reply in enumerate(held.finish(queued)):
+        np.testing.assert_allclose(result(reply), loaded("linear")(rows(2, seed)), atol=1e-6)
+    assert held.server(INFER, tensors(x=rows(1))).status == 200
+    assert held.gate.threads[-1] == 2
+
+
 def test_nothing_is_merged_without_a_proof(hold):
-    centred = plait.load(model("y = x - ReduceMean(x)", x="float32[n, 4]"))
+    centred = load(model("y = x - ReduceMean(x)", x="float32[n, 4]"))
     held, given = hold(centred, {"x": rows(1)}, pace_for(2)), [rows(3, 1), rows(2, 2)]
     replies = held.finish(held.enqueue(INFER, *(tensors(x=x) for x in given)))
     assert held.gate.rows() == [1, 3, 2]
@@ -91,7 +105,7 @@ def test_nothing_is_merged_without_a_proof(hold):
 
 def test_only_requests_that_agree_in_all_but_the_batch_are_merged(hold):
     text = "y = Transpose(x * scale)"
-    scaled = plait.load(
+    scaled = load(
         model(text, x="float32[n, 2]", scale="float32[]"),
         batch_axes={"x": 0, "scale": None, "y": 1},
     )
@@ -104,7 +118,7 @@ def test_only_requests_that_agree_in_all_but_the_batch_are_merged(hold):
 
 
 def test_a_fixed_batch_of_one_is_merged_and_described_as_any(hold):
-    single = plait.load(model("y = x @ W", x="float32[1, 4]", W=(w := noise(4, 3))))
+    single = load(model("y = x @ W", x="float32[1, 4]", W=(w := noise(4, 3))))
     held = hold(single, {"x": rows(1)})
     replies = held.finish(held.enqueue(INFER, tensors(x=rows(1, 1)), tensors(x=rows(3, 2))))
     assert held.gate.rows() == [1, 4]
@@ -113,7 +127,7 @@ def test_a_fixed_batch_of_one_is_merged_and_described_as_any(hold):
 
 
 def test_a_bad_request_fails_alone(hold):
-    table = plait.load(model("y = Gather(table, x)", x="int64[n]", table=np.arange(5.0) * 10))
+    table = load(model("y = Gather(table, x)", x="int64[n]", table=np.arange(5.0) * 10))
     held = hold(table, {"x": [0]})
     good, bad, other = held.finish(held.enqueue(INFER, *(tensors(x=[n]) for n in (1, 9, 2))))
     assert held.gate.rows() == [1, 3, 1, 1, 1]
@@ -150,8 +164,7 @@ def test_past_the_wait_comes_a_429_and_other_models_are_not_refused(serve, loade
         tensors(x=rows(1)),
     )
     held = Held(server, "m", loaded("linear"), (INFER, body), monkeypatch, pace=1 / 28)
-    # A turn has one row, which takes a second.
-    held.queue._bounds = 28, 28
+    held.queue._least = 28  # A turn has one row, which takes a second.
     accepted = held.enqueue(INFER, body, body, body)
     refused = server(INFER, body)
     assert (refused.status, refused.headers["retry-after"]) == (429, "1")
@@ -176,7 +189,7 @@ def test_a_long_backlog_refuses_long_requests_but_not_short_ones(hold, loaded):
 
 
 def test_requests_share_a_budget_of_memory(hold):
-    wide = plait.load(model("y = x * W", x="float32[n, 1]", W=noise(1000)))
+    wide = load(model("y = x * W", x="float32[n, 1]", W=noise(1000)))
     held = hold(wide, {"x": noise(1, 1)}, memory_bytes=1_000_000)
     assert held.server(INFER, tensors(x=noise(40, 1))).status == 413
     accepted = held.enqueue(INFER, tensors(x=noise(20, 1)))
@@ -248,7 +261,7 @@ def test_chats_advance_together_and_one_that_leaves_is_cancelled(serve, loaded, 
 
 
 def test_no_client_gets_anothers_rows(serve, loaded):
-    server = serve({"m": loaded("linear"), "e": loaded("embed")})
+    server = serve({"m": loaded("linear", threads=2), "e": loaded("embed", threads=2)})
 
     def check(seed):
         x, texts = rows(seed % 7 + 1, seed), [f"{'a ' * (seed % 20)}{chr(97 + seed % 26)}"] * 2

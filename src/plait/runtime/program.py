@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,7 +14,7 @@ import numpy as np
 from plait.backends.protocol import THREADS
 from plait.ir import Array, Batching, DType
 from plait.runtime import timing
-from plait.runtime.batching.shard_sizes import Cut, Sharding
+from plait.runtime.batching.shard_sizes import CacheSized, Cut, Sharding
 from plait.runtime.batching.shards import TENSORS, Shards
 from plait.runtime.interface import Interface, Shapes
 from plait.runtime.lru import Lru
@@ -62,6 +63,19 @@ class Program:
             # Entered only here, since that takes a microsecond.
             with reporting_memory():
                 raise
+
+    @property
+    def divides_threads(self) -> bool:
+        """Whether its calls can run side by side, each on a share of the threads."""
+        return isinstance(self.sharding, CacheSized) and self.sharding.may_overlap
+
+    def on_threads(self, threads: int) -> Program:
+        """The same code and weights, for one that `divides_threads`."""
+        assert isinstance(self.sharding, CacheSized)
+        options = replace(self._options, threads=threads)
+        return Program(
+            self.interface, self.routine, replace(self.sharding, options=options), options
+        )
 
     def warm_up(self, feeds: Mapping[str, Any], state: Sequence[Array] = ()) -> None:
         with reporting_memory():

@@ -109,7 +109,9 @@ class Catalogue:
         else:
             served = Served(name, Task.NONE, TensorService(model, scheduler, metrics, True))
         queues = [x.queue for x in (served.tensors, served.texts, served.generation) if x]
-        metrics.watch(lambda: sum(map(len, queues)), lambda: sum(x.backlog_seconds for x in queues))
+        metrics.watch(
+            lambda: sum(map(len, queues)), lambda: sum(x.seconds(x.backlog) for x in queues)
+        )
         return served
 
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from plait.model import Model, program_of
 from plait.serve.metrics import ModelMetrics
 from plait.serve.scheduling.delivery import deliver
 from plait.serve.scheduling.scheduler import Queue, Scheduler
@@ -17,7 +18,7 @@ from plait.serve.scheduling.scheduler import Queue, Scheduler
 P = TypeVar("P")
 Cancelled = Callable[[], bool]
 # Gives a result or an error for each part. It may stop once its requests are cancelled.
-Compute = Callable[[Sequence[P], Cancelled], Sequence[Any]]
+Compute = Callable[[Model, Sequence[P], Cancelled], Sequence[Any]]
 
 # Long enough to hide a call's fixed costs, and short enough for a request to wait behind.
 TURN_SECONDS = 0.1
@@ -67,46 +68,60 @@ class _Portion(NamedTuple):
 
 
 class BatchQueue(Queue):
-    """A batch has from `least` to `most` units of work, if that many are waiting."""
+    """A batch has from `least` to `most` units of work, if that many are waiting.
+
+    A few requests get all the threads. Under load, narrow batches run side by side, which spares
+    them the barriers between threads, and hides each one's Python behind the others' kernels.
+    """
 
     def __init__(
-        self, scheduler: Scheduler, metrics: ModelMetrics, workers: int, least: int, most: int
+        self, scheduler: Scheduler, metrics: ModelMetrics, model: Model, least: int, most: int
     ) -> None:
-        super().__init__(scheduler, bool(workers))
-        self._metrics, self._bounds = metrics, (least, most)
+        super().__init__(scheduler, max(model.threads, model.workers))
+        self._metrics, self._model, self._least, self._most = metrics, model, least, most
+        self._widest = self.threads // max(model.workers, 1)
+        self._divides = program_of(model).divides_threads
+        self._narrow: dict[int, Model] = {}
         self._line: deque[_Ticket] = deque()
         # It has just had a turn, and goes behind those that arrive during that.
         self._resting: list[_Ticket] = []
         self._count = self._round = self._backlog = 0
-        scheduler.add(self, workers)
 
     def __len__(self) -> int:
         return self._count
 
     @property
-    def is_ready(self) -> bool:
-        return bool(self._count)
+    def round_work(self) -> int:
+        return self._round
 
     @property
-    def round_seconds(self) -> float:
-        return self._round * self.pace.value
-
-    @property
-    def backlog_seconds(self) -> float:
-        return self._backlog * self.pace.value
+    def backlog(self) -> int:
+        return self._backlog
 
     @property
     def turn_size(self) -> int:
-        (least, most), pace = self._bounds, self.pace.value
-        return max(least, min(int(TURN_SECONDS / pace), most)) if pace else least
+        """The work of a turn under load."""
+        return self._size(self._narrowest)
+
+    @property
+    def _narrowest(self) -> int:
+        """The fewest cores that do the least batch within a turn, and leave none over."""
+        fewest = self._least * self.pace.value / TURN_SECONDS if self._divides else self._widest
+        widths = range(1, self._widest)
+        return next((n for n in widths if n >= fewest and not self._widest % n), self._widest)
+
+    def _size(self, width: int) -> int:
+        fitting = int(width * TURN_SECONDS / self.pace.value) if self.pace.value else 0
+        return max(self._least, min(fitting, self._most))
 
     def warm_up(self, work: Work[Any]) -> None:
         """Compute it twice, and take the first estimate of the pace from the second time."""
         for _ in range(2):
             started = time.perf_counter()
             for part in work.parts:
-                work.compute([part.content], lambda: False)
-        self.pace.record(time.perf_counter() - started, sum(part.work for part in work.parts))
+                work.compute(self._model, [part.content], lambda: False)
+        seconds = time.perf_counter() - started
+        self.pace.record(seconds, self._widest, sum(part.work for part in work.parts))
 
     async def submit(self, work: Work[Any]) -> list[Any]:
         """The result of each part. Cancelling this cancels the work."""
@@ -128,10 +143,33 @@ class BatchQueue(Queue):
             raise outcome
         return outcome
 
-    def take(self) -> Callable[[], None]:
-        line, room = self._line, self.turn_size
-        line.extend(self._resting)
+    def take(self, free: int) -> tuple[Callable[[], None], int] | None:
+        self._line.extend(self._resting)
         self._resting.clear()
+        while not self._line[0].is_queued:
+            self._line.popleft()
+        if (width := self._width(self._line[0], free)) > free:
+            return None
+        model, room = self._model, self._size(width)
+        if width < self._widest:
+            if width not in self._narrow:
+                self._narrow[width] = Model(program_of(model).on_threads(width))
+            model = self._narrow[width]
+            # What is waiting is shared among the free cores.
+            room = min(room, max(self._backlog * width // free, self._least))
+        return partial(self._run, model, self._batch(room), width), width
+
+    def _width(self, first: _Ticket, free: int) -> int:
+        narrow, part = self._narrowest, first.parts[first.taken]
+        is_short = first.kind is not None and part.work <= 2 * self._size(narrow)
+        # Half a turn for every core, since less would not pay for a call on each.
+        is_loaded = (
+            2 * self.seconds(self._backlog) >= TURN_SECONDS and self._backlog > 2 * part.work
+        )
+        return narrow if is_short and (is_loaded or free < self._widest) else self._widest
+
+    def _batch(self, room: int) -> list[_Portion]:
+        line = self._line
         batch: list[_Portion] = []
         skipped: list[_Ticket] = []
         while line and len(skipped) < _MOST_SKIPPED:
@@ -148,7 +186,7 @@ class BatchQueue(Queue):
             if ticket.is_queued or ticket.kind is None:
                 break
         line.extendleft(reversed(skipped))
-        return partial(self._run, batch)
+        return batch
 
     def _portion(self, ticket: _Ticket, room: int) -> _Portion:
         """One part, and as many more as fit."""
@@ -174,15 +212,15 @@ class BatchQueue(Queue):
         self._dequeue(ticket)
         ticket.is_over, ticket.parts = True, ()
 
-    def _run(self, batch: Sequence[_Portion]) -> None:
+    def _run(self, model: Model, batch: Sequence[_Portion], width: int) -> None:
         started = time.perf_counter()
-        outcomes = _computed(batch)
+        outcomes = _computed(model, batch)
         seconds, ended = time.perf_counter() - started, []
         parts = [part for portion in batch for part in portion.parts]
         with self.scheduler.lock:
             # A batch that has failed or was stopped says nothing of the pace.
             if not any(isinstance(each, Exception) for each in outcomes):
-                self.pace.record(seconds, sum(part.work for part in parts))
+                self.pace.record(seconds, width, sum(part.work for part in parts))
             for (ticket, start, _), outcome in zip(batch, outcomes, strict=True):
                 if not isinstance(outcome, Exception):
                     ticket.results[start : start + len(outcome)] = outcome
@@ -198,7 +236,7 @@ class BatchQueue(Queue):
                 self._metrics.waits.observe(started - ticket.arrived)
 
 
-def _computed(batch: Sequence[_Portion]) -> list[list[Any] | Exception]:
+def _computed(model: Model, batch: Sequence[_Portion]) -> list[list[Any] | Exception]:
     """For each portion, the results of its parts or its first error."""
 
     def cancelled() -> bool:
@@ -206,11 +244,11 @@ def _computed(batch: Sequence[_Portion]) -> list[list[Any] | Exception]:
 
     try:
         contents = [part.content for portion in batch for part in portion.parts]
-        results = iter(batch[0].ticket.compute(contents, cancelled))
+        results = iter(batch[0].ticket.compute(model, contents, cancelled))
     except Exception as error:
         if len(batch) == 1 or cancelled():
             return [error] * len(batch)
         # One at a time, so that only the request at fault fails.
-        return [outcome for portion in batch for outcome in _computed([portion])]
+        return [outcome for portion in batch for outcome in _computed(model, [portion])]
     shares = ([next(results) for _ in portion.parts] for portion in batch)
     return [next((x for x in share if isinstance(x, Exception)), share) for share in shares]

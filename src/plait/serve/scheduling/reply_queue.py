@@ -60,25 +60,21 @@ class Replies:
 
 class ReplyQueue(Queue):
     def __init__(self, scheduler: Scheduler, metrics: ModelMetrics, generator: Generator) -> None:
-        super().__init__(scheduler, is_in_workers=False)
+        super().__init__(scheduler, generator.threads)
         self._metrics, self._generator = metrics, generator
         self._replies: list[_Reply] = []
-        scheduler.add(self, 0)
+        self._is_stepping = False
 
     def __len__(self) -> int:
         return len(self._replies)
 
     @property
-    def is_ready(self) -> bool:
-        return bool(self._replies)
-
-    @property
-    def round_seconds(self) -> float:
+    def round_work(self) -> int:
         return 0  # Replies advance together, and only their backlog is limited.
 
     @property
-    def backlog_seconds(self) -> float:
-        return sum(reply.left for reply in self._replies) * self.pace.value
+    def backlog(self) -> int:
+        return sum(reply.left for reply in self._replies)
 
     def submit(self, streams: Sequence[Stream[Generation]], max_tokens: int | None) -> Replies:
         request, expected = Replies(self, streams), min(max_tokens or _USUAL_LENGTH, _USUAL_LENGTH)
@@ -99,8 +95,11 @@ class ReplyQueue(Queue):
         for stream in request.streams:
             stream.close()
 
-    def take(self) -> Callable[[], None]:
-        return partial(self._step, self._replies)
+    def take(self, free: int) -> tuple[Callable[[], None], int] | None:
+        if free < self.threads or self._is_stepping:
+            return None
+        self._is_stepping = True
+        return partial(self._step, self._replies), self.threads
 
     def _step(self, replies: Sequence[_Reply]) -> None:
         started, failure = time.perf_counter(), None
@@ -119,7 +118,8 @@ class ReplyQueue(Queue):
             reply.written += 1
         ended = {x for x, piece in news if isinstance(piece, Exception) or piece.finish_reason}
         with self.scheduler.lock:
-            self.pace.record(seconds, read + len(news))
+            self._is_stepping = False
+            self.pace.record(seconds, self.threads, read + len(news))
             if ended:
                 self._replies = [reply for reply in self._replies if reply not in ended]
         self._metrics.read.inc(read)

@@ -1,7 +1,7 @@
-"""Gives the cores to one model's batch at a time, so that all models share one budget of threads.
+"""Shares the cores among the batches of all models, so that they keep to one budget of threads.
 
-Nothing waits for a batch to fill: a turn takes what has arrived during the turns before it. With
-worker processes there are as many lanes, and each lane has its share of the threads.
+Nothing waits for a batch to fill: a turn takes what has arrived during the turns before it. Each
+turn has a width, which is the cores that it takes, and a thread of its own to run on.
 """
 
 from __future__ import annotations
@@ -19,82 +19,74 @@ from plait.serve.refusals import log_fault, overloaded
 
 
 class Pace:
-    """Seconds for each unit of work, over the last few seconds of it. Zero until it is measured."""
+    """Core-seconds for each unit of work, over the last few. Zero until it is measured."""
 
     _MEMORY_SECONDS = 3
 
     def __init__(self) -> None:
         self.value = self._seconds = self._work = 0.0
 
-    def record(self, seconds: float, work: int) -> None:
+    def record(self, seconds: float, width: int, work: int) -> None:
         kept = math.exp(-seconds / self._MEMORY_SECONDS)
-        self._seconds, self._work = self._seconds * kept + seconds, self._work * kept + work
+        self._seconds, self._work = self._seconds * kept + seconds * width, self._work * kept + work
         self.value = self._seconds / self._work if work else self.value
 
 
 class Queue(ABC):
     """The requests that wait for one model. The scheduler's lock guards it."""
 
-    def __init__(self, scheduler: Scheduler, is_in_workers: bool) -> None:
-        self.scheduler, self.is_in_workers, self.pace = scheduler, is_in_workers, Pace()
-        self.used = 0.0  # Seconds of the cores. The queue that has had the fewest goes next.
+    def __init__(self, scheduler: Scheduler, threads: int) -> None:
+        self.scheduler, self.threads, self.pace = scheduler, threads, Pace()
+        self.used = 0.0  # Core-seconds. The queue that has had the fewest goes next.
+        scheduler.add(self)
 
     @abstractmethod
     def __len__(self) -> int: ...
 
     @property
     @abstractmethod
-    def is_ready(self) -> bool: ...
+    def round_work(self) -> int:
+        """Of one turn for each request, which is what a new one would wait for."""
 
     @property
     @abstractmethod
-    def round_seconds(self) -> float:
-        """Of one turn for each request, which is what a new one would wait."""
-
-    @property
-    @abstractmethod
-    def backlog_seconds(self) -> float: ...
+    def backlog(self) -> int: ...
 
     @abstractmethod
-    def take(self) -> Callable[[], None]:
-        """Its next turn, which runs without the lock."""
+    def take(self, free: int) -> tuple[Callable[[], None], int] | None:
+        """Its next turn and the width of that, unless it needs more cores than are `free`."""
+
+    def seconds(self, work: int) -> float:
+        return work * self.pace.value / self.threads
 
 
 class Scheduler:
     def __init__(self, limits: Limits) -> None:
         self.limits, self.lock = limits, threading.Condition()
         self._queues: list[Queue] = []
-        self._lanes = self._free = 1
+        self._cores = self._free = 0
         self._now = 0.0  # What the queue of the latest turn had used.
         self._threads: list[threading.Thread] = []
-        self._process, self._is_closed = 0, False
+        self._process, self._idle, self._is_closed = 0, 0, False
 
-    def add(self, queue: Queue, workers: int) -> None:
+    def add(self, queue: Queue) -> None:
         """Before any request."""
         self._queues.append(queue)
-        self._lanes = self._free = max(self._lanes, workers)
+        self._cores = self._free = max(self._cores, queue.threads)
 
     def admit(self, queue: Queue, is_long: bool) -> None:
         """Refuse a request that would wait too long. One model's load refuses none of another's."""
-        limits = self.limits
         with self.lock:
-            self._require(queue, "round_seconds", limits.wait_seconds)
+            self._require(queue, queue.round_work, self.limits.wait_seconds)
             if is_long:
-                self._require(queue, "backlog_seconds", limits.backlog_seconds)
+                self._require(queue, queue.backlog, self.limits.backlog_seconds)
 
     def wake(self, queue: Queue) -> None:
         """With the lock held, once the queue has a new request."""
         queue.used = max(queue.used, self._now)  # Idle time is not saved up.
-        # Only now, since a server that forks its application would lose the threads.
-        if self._process != os.getpid():
-            self._process = os.getpid()
-            self._threads = [
-                threading.Thread(target=self._work, name="plait-lane", daemon=True)
-                for _ in range(self._lanes)
-            ]
-            for thread in self._threads:
-                thread.start()
-        self.lock.notify()
+        if self._process != os.getpid():  # A server that forks its application loses the threads.
+            self._process, self._threads, self._idle = os.getpid(), [], 0
+        self._summon()
 
     def close(self) -> None:
         """Return once all that was queued is done."""
@@ -104,24 +96,24 @@ class Scheduler:
         for thread in self._threads:
             thread.join()
 
-    def _require(self, queue: Queue, measure: str, limit: float) -> None:
+    def _require(self, queue: Queue, work: int, limit: float) -> None:
         """While a queue does its work, each other gets as much time, if it has use for that."""
-        ahead = (getattr(queue, measure), *(x.backlog_seconds for x in self._others(queue)))
-        seconds = sum(min(each, ahead[0]) for each in ahead)
-        seconds /= self._lanes if queue.is_in_workers else 1
-        if seconds > limit:
+        own = queue.seconds(work)
+        others = (x.seconds(x.backlog) for x in self._queues if x is not queue and len(x))
+        if (seconds := own + sum(min(each, own) for each in others)) > limit:
             raise overloaded(f"{seconds:.1f} s of work are ahead of this request", seconds - limit)
 
-    def _others(self, queue: Queue) -> list[Queue]:
-        return [each for each in self._queues if each is not queue and len(each)]
-
-    def _width(self, queue: Queue) -> int:
-        return 1 if queue.is_in_workers else self._lanes
-
-    def _next(self) -> Queue | None:
-        ready = (each for each in self._queues if each.is_ready)
-        queue = min(ready, key=attrgetter("used"), default=None)
-        return queue if queue is not None and self._width(queue) <= self._free else None
+    def _summon(self) -> None:
+        """A thread for the next turn, if there are cores for one."""
+        if not self._free or not any(map(len, self._queues)):
+            return
+        if self._idle:
+            self.lock.notify()
+        elif len(self._threads) < self._cores:
+            self._threads.append(
+                threading.Thread(target=self._work, name="plait-turn", daemon=True)
+            )
+            self._threads[-1].start()
 
     def _work(self) -> None:
         while self._take_turn():
@@ -129,18 +121,22 @@ class Scheduler:
 
     def _take_turn(self) -> bool:
         with self.lock:
-            while (queue := self._next()) is None:
+            while True:
+                queue = min(filter(len, self._queues), key=attrgetter("used"), default=None)
+                if queue is not None and (taken := queue.take(self._free)):
+                    break
                 if self._is_closed:
                     return False
+                self._idle += 1
                 self.lock.wait()
-            turn, width, self._now = queue.take(), self._width(queue), queue.used
+                self._idle -= 1
+            (turn, width), self._now = taken, queue.used
             self._free -= width
-            if self._free:
-                self.lock.notify()
+            self._summon()
         started = time.perf_counter()
         try:
             turn()
-        # A turn hands its requests their errors. Whatever else fails must not end the lane.
+        # A turn hands its requests their errors. Whatever else fails must not end the thread.
         except Exception as error:
             log_fault(error)
         with self.lock:

@@ -61,7 +61,9 @@ class GenerationService:
         prompt, count = [1] * min(16, generator.context_length // 2), 4
         started = time.perf_counter()
         generator.generate(prompt, max_tokens=count, ignore_eos=True)
-        self.queue.pace.record(time.perf_counter() - started, len(prompt) + count)
+        self.queue.pace.record(
+            time.perf_counter() - started, generator.threads, len(prompt) + count
+        )
 
 
 async def gathered(replies: Replies) -> list[Generation]:

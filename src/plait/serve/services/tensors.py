@@ -46,7 +46,7 @@ class TensorService:
             names = (x.name for x in model.outputs)
             self._output_axes = dict(zip(names, batching.outputs, strict=True))
         self.fixed_batch = batching.fixed if isinstance(batching, Batching) else None
-        self.queue = BatchQueue(scheduler, metrics, model.workers, 1, BATCH_BYTES)
+        self.queue = BatchQueue(scheduler, metrics, model, 1, BATCH_BYTES)
         self._sequences = Sequences(self._interface.first_state, scheduler.limits)
         self._result_bytes: Lru[Shapes, list[int]] = Lru()
         if warms_up:
@@ -128,10 +128,10 @@ class TensorService:
         ]
 
     def _compute(
-        self, outputs: tuple[str, ...], parts: Sequence[Tensors], cancelled: Cancelled
+        self, outputs: tuple[str, ...], model: Model, parts: Sequence[Tensors], cancelled: Cancelled
     ) -> list[Tensors]:
         # Asking for fewer outputs would let each request compile a program of its own.
-        everything = self.model.run(_joined(parts, self._axes), cancelled=cancelled)
+        everything = model.run(_joined(parts, self._axes), cancelled=cancelled)
         results = {name: everything[name] for name in outputs}
         if len(parts) == 1:
             return [results]
@@ -144,9 +144,9 @@ class TensorService:
         return [_rows(results, self._output_axes, x) for x in map(range, ends, ends[1:])]
 
     def _advance(
-        self, state: Sequence[Array], parts: Sequence[Tensors], cancelled: Cancelled
+        self, state: Sequence[Array], model: Model, parts: Sequence[Tensors], cancelled: Cancelled
     ) -> list[tuple[Tensors, Sequence[Array]]]:
-        results = program_of(self.model).run(parts[0], CallContext(cancelled=cancelled), state)
+        results = program_of(model).run(parts[0], CallContext(cancelled=cancelled), state)
         names = [spec.name for spec in self.model.outputs]
         return [(dict(zip(names, results, strict=False)), results[len(names) :])]
 

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from plait.ir import Array, Batching
-from plait.model import program_of
+from plait.model import Model, program_of
 from plait.serve.metrics import ModelMetrics
 from plait.serve.refusals import too_large
 from plait.serve.scheduling.batch_queue import BatchQueue, Cancelled, Part, Work
@@ -53,7 +53,7 @@ class TextService:
         self._is_proven = isinstance(program_of(model).interface.batching, Batching)
         self._jobs: dict[Asked, TextJob] = {}
         most = Budget.when_packed(model.threads).tokens
-        self.queue = BatchQueue(scheduler, metrics, model.workers, _LEAST_TOKENS, most)
+        self.queue = BatchQueue(scheduler, metrics, model, _LEAST_TOKENS, most)
         self.task = loaded.recipe.task or Task.NONE
         ranking = loaded.readout
         self.labels = ranking.labels if isinstance(ranking, Ranking) else ()
@@ -118,12 +118,12 @@ class TextService:
         return Work(parts, partial(self._compute, job), asked if self._is_proven else None)
 
     def _compute(
-        self, job: TextJob, parts: Sequence[list[Example]], cancelled: Cancelled
+        self, job: TextJob, model: Model, parts: Sequence[list[Example]], cancelled: Cancelled
     ) -> list[list[Result] | InputError]:
         examples = [example for part in parts for example in part]
         results: dict[int, Result] = {}
         for batch in job.grouped(examples) if len(parts) > 1 else parts:
-            computed = job.step.run(self._loaded.model, batch, cancelled)
+            computed = job.step.run(model, batch, cancelled)
             results.update(zip(map(id, batch), computed, strict=True))
         own = ([results[id(example)] for example in part] for part in parts)
         return [next((InputError(row.error) for row, _ in x if row.error), x) for x in own]
@@ -134,7 +134,7 @@ class TextService:
         batch = work.parts[0].content
         self._loaded.model.warmup(self._job(usual).step.collate([batch[0][1]])[0])
         self.queue.warm_up(work)
-        outcome: Any = work.compute([batch], lambda: False)[0]
+        outcome: Any = work.compute(self._loaded.model, [batch], lambda: False)[0]
         if isinstance(outcome, InputError):
             raise outcome
         self._result_bytes = sum(each.nbytes for each in outcome[0][1].values())
