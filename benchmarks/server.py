@@ -33,6 +33,7 @@ from plait.tools.bench.standards import TOLERANCE
 CLIENTS, ROUNDS, SECONDS = 32, 5, 4
 STREAMS, TOKENS = 8, 128
 OVERLOAD, OVERLOAD_SECONDS = 10, 300
+WRAPPER = "FastAPI and ONNX Runtime"
 INFINITY = Path(".venv-infinity/bin/infinity_emb").absolute()
 _NO_REPORTS = {"DO_NOT_TRACK": "1", "INFINITY_ANONYMOUS_USAGE_STATS": "0"}
 
@@ -126,7 +127,7 @@ def throughput() -> Iterator[Sequence[object]]:
     """Each peer runs in several settings, of which a first pass picks the fastest."""
     settings = {
         "Plait": {"": _plait(WEIGHTS)},
-        "FastAPI and ONNX Runtime": {
+        WRAPPER: {
             f"{calls} at once on {threads}": _wrapper(threads, calls)
             for threads, calls in ((THREADS, CLIENTS), (THREADS, 1), (1, THREADS))
         },
@@ -148,6 +149,7 @@ def throughput() -> Iterator[Sequence[object]]:
                 rates = {label: _load(each, texts, CLIENTS, 1)[0] for label, each in own.items()}
                 label = max(rates, key=rates.__getitem__)
                 best[f"{name}: {label}".removesuffix(": ")] = own[label]
+            best[f"{WRAPPER}, as they come"] = next(iter(servers[WRAPPER].values()))
             rounds = [
                 {name: _load(each, texts, CLIENTS, SECONDS) for name, each in best.items()}
                 for _ in range(ROUNDS)

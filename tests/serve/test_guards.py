@@ -151,8 +151,15 @@ def test_a_client_that_does_not_read_gives_its_memory_back(serve):
     connection.close()
 
 
-def test_a_head_is_limited(serve):
-    connection = connect(serve("linear"))
+def test_a_head_and_trailers_are_limited(serve):
+    server = serve("linear")
+    trailing, head = connect(server), f"POST {INFER} HTTP/1.1\r\nhost: localhost\r\n"
+    trailing.sendall(f"{head}transfer-encoding: chunked\r\n\r\n0\r\n".encode())
+    with pytest.raises(ConnectionError):
+        for _ in range(1000):
+            trailing.sendall(b"a: b\r\n" * 10_000)
+    trailing.close()
+    connection = connect(server)
     connection.sendall(b"GET /health HTTP/1.1\r\nlong: " + b"a" * 65_520)
     assert rest_of(connection).startswith(b"HTTP/1.1 431")
 

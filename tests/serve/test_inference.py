@@ -176,12 +176,12 @@ def test_errors_name_their_cause(triton):
 @pytest.mark.parametrize(
     ("change", "status", "message"),
     [
-        ({"shape": [2, 4]}, 400, "has data of the shape [4]"),
+        ({"shape": [2, 4]}, 400, "do not fit [2, 4]"),
         ({"shape": [-1, 4]}, 400, "none negative"),
         ({"shape": [2**40, 0], "data": []}, 413, "elements"),
-        ({"data": [1, 2, 3, "4"]}, 400, "expected float32"),
-        ({"data": [1, 2, 3, None]}, 400, "expected float32"),
-        ({"data": [[1, 2], [3]]}, 400, "cannot be read"),
+        ({"data": [1, 2, 3, "4"]}, 400, "expected numbers"),
+        ({"data": [1, 2, 3, None]}, 400, "expected numbers"),
+        ({"data": [[1, 2], [3]]}, 400, "do not fit"),
         ({"data": [1, 2, 3, 1e300]}, 400, "does not fit"),
         ({"datatype": "INT8", "data": [1, 2, 3, 128]}, 400, "does not fit"),
         ({"datatype": "INT8", "data": [1, 2, 3, 0.5]}, 400, "expected int8"),
@@ -196,6 +196,22 @@ def test_malformed_tensors(serve, change, status, message):
     request["inputs"][0] |= change
     reply = server("/v2/models/m/infer", request)
     assert (reply.status, message in reply.error) == (status, True), reply.error
+
+
+def test_a_size_that_data_decides_counts_against_the_memory(serve):
+    source = model("y = Expand(x, size)", x="float32[1]", size="int64[1]")
+    server = serve({"m": plait.load(source)}, memory_bytes=1 << 20)
+    replies = (server("/v2/models/m/infer", tensors(x=[1.0], size=[n])) for n in (10, 10**6))
+    assert [reply.status for reply in replies] == [200, 413]
+
+
+def test_a_model_of_any_width_is_warmed_and_many_rows_are_few_parts(serve, monkeypatch):
+    server = serve({"m": plait.load(model("y = Relu(x)", x="float32[n, m]"))})
+    service = server.catalogue.models["m"].tensors
+    assert service.queue.pace.value > 0
+    monkeypatch.setattr(service.queue.pace, "value", 0)
+    work, _ = service._work({"x": np.zeros((1 << 20, 0), np.float32)}, ("y",))
+    assert len(work.parts) == 1024
 
 
 def test_data_may_be_nested(serve, loaded):

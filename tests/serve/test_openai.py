@@ -5,6 +5,7 @@ import json
 import numpy as np
 import openai
 import pytest
+from huggingface_hub import InferenceClient
 
 TEXTS = ["the cat and the hat", "in", "One more, to be sure. 京"]
 CHAT = [{"role": "user", "content": "Say something."}]
@@ -124,12 +125,32 @@ def test_response_format(client, loaded):
     assert reply.choices[0].message.content.startswith("{")
 
 
+def test_only_a_strict_schema_refuses_what_cannot_be_enforced(serve):
+    server, schema = serve("chat"), {"type": "array", "uniqueItems": True}
+    for strict, status in (False, 200), (True, 400):
+        form = {"type": "json_schema", "json_schema": {"schema": schema, "strict": strict}}
+        asked = {"messages": CHAT, "max_tokens": 1, "response_format": form}
+        assert server("/v1/chat/completions", asked).status == status
+
+
+def test_hugging_faces_client_needs_only_the_address(serve, loaded):
+    url = serve("chat", "embed").url
+    messages = [*CHAT, {"role": "assistant", "content": None}, *CHAT]
+    reply = InferenceClient(base_url=url, token="-").chat_completion(messages, max_tokens=4)
+    messages[1]["content"] = ""
+    assert reply.choices[0].message.content == loaded("chat").generate(messages, max_tokens=4).text
+    for address in url, f"{url}/models/embed":
+        found = InferenceClient(address, token="-").feature_extraction("in", normalize=False)
+        np.testing.assert_allclose(found[0], loaded("embed").encode("in"), atol=2e-6)
+
+
 def test_a_tool_is_called_and_its_result_is_read(client, loaded):
     asked = {"tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": False}
     (expected,) = loaded("chat").generate(CHAT, **asked).tool_calls
     whole = client.chat.completions.create(model="chat", messages=CHAT, **asked)
     with client.chat.completions.stream(model="chat", messages=CHAT, **asked) as stream:
-        streamed = stream.until_done().current_completion_snapshot
+        assert [x.type for x in stream].count("tool_calls.function.arguments.done") == 1
+        streamed = stream.current_completion_snapshot
     for (choice,) in whole.choices, streamed.choices:
         (call,) = choice.message.tool_calls
         assert (choice.finish_reason, choice.message.content) == ("tool_calls", None)

@@ -23,7 +23,19 @@ def ray_serve():
     """Gives the module, and a client of its proxy."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
+
+    class OnLoopback(plait.serve.ray._Replica):
+        """Ray has no setting for the port on which its replicas call each other."""
+
+        def __init__(self, *arguments):
+            from ray.serve._private import replica
+
+            add = replica.add_port_to_grpc_server
+            replica.add_port_to_grpc_server = lambda server, _: add(server, "127.0.0.1:0")
+            super().__init__(*arguments)
+
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(plait.serve.ray, "_Replica", OnLoopback)
         patch.setenv(CLUSTER_SWITCH, "0")
         with local_ray(cpus=2):
             from ray import serve

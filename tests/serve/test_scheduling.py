@@ -164,7 +164,6 @@ def test_past_the_wait_comes_a_429_and_other_models_are_not_refused(serve, loade
         tensors(x=rows(1)),
     )
     held = Held(server, "m", loaded("linear"), (INFER, body), monkeypatch, pace=1 / 28)
-    held.queue._least = 28  # A turn has one row, which takes a second.
     accepted = held.enqueue(INFER, body, body, body)
     refused = server(INFER, body)
     assert (refused.status, refused.headers["retry-after"]) == (429, "1")
@@ -209,6 +208,12 @@ def test_a_client_that_leaves_cancels_its_work(hold, loaded):
     assert answer(stayed).status == 200
     assert (held.gate.rows(), len(held.gate.stopped)) == ([1, 3], 1)
     assert held.server.metric("plait_requests_total", status="499") == 2
+
+
+def test_a_request_that_is_still_being_read_at_the_close_is_refused(serve):
+    server = serve("linear")
+    server.catalogue._scheduler.close()
+    assert server("/v2/models/linear/infer", tensors(x=rows(1))).status == 503
 
 
 def test_a_timeout_ends_the_wait(hold, loaded):

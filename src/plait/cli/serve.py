@@ -46,7 +46,8 @@ Origins = Annotated[
     list[str] | None, Option(metavar="URL", help="Web pages that may call it. Repeatable.")
 ]
 MaxWait = Annotated[
-    float, Option(metavar="SECONDS", help="A request that would wait longer gets a 429.")
+    float,
+    Option(metavar="SECONDS", help="Past this wait comes a 429. Prompts and long lists get 12×."),
 ]
 MaxBody = Annotated[int, Option(metavar="MIB", help="Of a request, also decompressed.", min=1)]
 

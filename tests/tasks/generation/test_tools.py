@@ -1,7 +1,9 @@
 """Calls of tools, in the spellings of three families and of a template that knows of none."""
 
 import json
+import re
 import shutil
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -11,6 +13,7 @@ from tokenizers import AddedToken
 
 import plait
 from plait.tasks import Generator, ToolCall
+from plait.tasks.generation.prompts import Prompts
 from plait.tasks.generation.sampling import Sampling
 from tests.tasks.generation.language_models import TEMPLATE, save_tiny, tiny_tokenizer
 from tests.tasks.tiny_models import configure
@@ -112,7 +115,9 @@ def test_text_before_several_calls(saying, style):
         assert single.tool_calls == (NOTHING,)
 
 
-@pytest.mark.parametrize("text", ["It is.", '{"names": 1}', "a <tool", "[TOOL", '{"na'])
+@pytest.mark.parametrize(
+    "text", ["It is.", '{"name": "getter", "age": 3}', "a <tool", "[TOOL", '{"na']
+)
 def test_a_reply_without_a_call_loses_nothing(saying, text):
     reply = saying(text)
     assert (reply.text, reply.tool_calls, reply.finish_reason) == (text, (), "stop")
@@ -143,6 +148,14 @@ def test_a_call_that_is_cut_short_is_text(saying, style):
     assert reply.text and whole.startswith(reply.text)
 
 
+@pytest.mark.parametrize("style", ["tagged"])
+def test_a_finished_call_outlives_one_that_is_cut(saying, style):
+    reply = saying(
+        spelt(style, NOTHING, WEATHER), max_tokens=len(saying(spelt(style, NOTHING)).tokens) + 1
+    )
+    assert (reply.tool_calls, reply.text) == ((NOTHING,), "\n<tool_call>")
+
+
 def history(arguments):
     call = {"id": "1", "type": "function", "function": {"name": "get", "arguments": arguments}}
     said = {"role": "assistant", "content": "", "tool_calls": [call]}
@@ -168,6 +181,44 @@ def test_a_template_without_tools_is_told_in_words(saved):
     assert f"assistant\n{spelt('unaware', NOTHING)}\nuser\n<tool_response>\nWarm\n" in text
 
 
+def test_a_template_that_takes_only_alternating_turns(saved):
+    strict = (
+        "{% for m in messages %}{% if m.role != ['user', 'assistant'][loop.index0 % 2] %}"
+        "{{ raise_exception('out of turn') }}{% endif %}{{ m.content }}|{% endfor %}"
+    )
+    description = replace(saved("unaware")[1]._description, template=strict)
+    tokens, _ = Prompts(description).tokens([*history("{no JSON"), *CHAT], TOOLS)
+    first, call, last, _ = description.tokenizer.decode(tokens).replace("<|im_end|>", "").split("|")
+    assert first.startswith("You can call") and first.endswith("\n\nIs it warm?")
+    assert '"arguments": "{no JSON"' in call
+    assert last == "<tool_response>\nWarm\n</tool_response>\n\nIs it warm?"
+
+
+def test_ids_are_shortened_for_a_template_that_has_the_model_write_them(saved):
+    calls = (
+        _EACH + "[TOOL_CALLS]{{ c.function.name }} {{ c.function.arguments | tojson }}#{{ c.id }}"
+    )
+    source = _AROUND.replace("CALLS", calls + "{% endfor %}#{{ m.tool_call_id }}", 1)
+    description = replace(saved("special")[1]._description, template=source)
+    text = description.tokenizer.decode(Prompts(description).tokens(history("{}"))[0])
+    first, second = re.findall(r"#(\w+)", text)
+    assert (len(first), first) == (9, second)
+
+
+def test_a_schema_may_spell_a_special_token(saved):
+    reply = saved("tagged")[1].generate(CHAT, schema={"const": "a<|im_end|>"})
+    assert json.loads(reply.text) == "a<|im_end|>"
+
+
+def test_only_a_strict_tool_refuses_what_cannot_be_enforced(saved):
+    parameters = {"properties": {"a": {"type": "array", "uniqueItems": True}}, "required": ["b"]}
+    llm, function = saved("tagged")[1], {"name": "f", "parameters": parameters}
+    reply = llm.generate(CHAT, tools=[{"function": function}], tool_choice="required", max_tokens=9)
+    assert reply.text.startswith("<tool_call>")
+    with pytest.raises(plait.InputError, match="uniqueItems"):
+        llm.stream(CHAT, tools=[{"function": function | {"strict": True}}])
+
+
 def test_a_tools_description_stays_text(saved, style):
     messages = 2 if style == "unaware" else 1
     assert saved(style)[1].tokenize(CHAT, tools=TOOLS).count(2) == messages
@@ -181,7 +232,8 @@ def test_a_tools_description_stays_text(saved, style):
         (CHAT, {"tools": TOOLS * 2}, "the same name"),
         (CHAT, {"tools": TOOLS[:1], "tool_choice": TOOLS[1]}, "tool_choice must be"),
         (CHAT, {"tools": [{"function": {"name": "f", "parameters": {"type": 1}}}]}, "the schema"),
-        (history("[1]"), {}, "'arguments' that are a JSON object"),
+        ([{"role": "assistant", "tool_calls": [{}]}], {}, "a 'function' with a 'name'"),
+        ([{"role": "user", "content": "a", "name": "<" * 300_000}], {}, "300,0.. characters"),
         (CHAT, {"template_arguments": {"messages": []}}, "no variable 'messages'"),
     ],
 )

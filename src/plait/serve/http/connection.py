@@ -18,7 +18,8 @@ _HEAD_TOO_LARGE = b"HTTP/1.1 431 Request Header Fields Too Large\r\nconnection: 
 class Connection(HttpToolsProtocol):
     def __init__(self, seconds: float, **arguments: Any) -> None:
         super().__init__(**arguments)
-        self._seconds, self._head_bytes, self._is_in_head = seconds, 0, True
+        self._seconds = seconds
+        self._head_bytes = 0  # Since the last head or piece of a body, so trailers count too.
         self._deadlines: dict[str, asyncio.TimerHandle] = {}
 
     def connection_made(self, transport: Any) -> None:
@@ -31,23 +32,22 @@ class Connection(HttpToolsProtocol):
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        self._head_bytes += len(data) if self._is_in_head else 0
+        self._head_bytes += len(data)
         super().data_received(data)
-        if self._is_in_head and self._head_bytes > MOST_HEAD_BYTES:
+        if self._head_bytes > MOST_HEAD_BYTES:
             self.transport.write(_HEAD_TOO_LARGE)
             self.transport.close()
 
     def on_headers_complete(self) -> None:
-        self._is_in_head, self._head_bytes = False, 0
-        self._met("head")
-        if len(self.pipeline) < _MOST_PIPELINED:
-            super().on_headers_complete()
-        else:
+        if len(self.pipeline) >= _MOST_PIPELINED:
             raise OverflowError  # The parser stops, and uvicorn closes the connection.
+        self._head_bytes = 0
+        self._met("head")
+        super().on_headers_complete()
 
-    def on_message_complete(self) -> None:
-        self._is_in_head = True
-        super().on_message_complete()
+    def on_body(self, body: bytes) -> None:
+        self._head_bytes = 0
+        super().on_body(body)
 
     def on_response_complete(self) -> None:
         if not self.pipeline:

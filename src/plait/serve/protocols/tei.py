@@ -178,6 +178,9 @@ OPERATIONS = (
     Operation(
         _paths("predict"), predict, _ERRORS, list[Prediction | list[Prediction]], PredictRequest
     ),
-    Operation(_paths("embed"), embed, _ERRORS, list[list[float]], EmbedRequest),
+    # Hugging Face's client posts to the base URL itself.
+    Operation(
+        [*_paths("embed"), "/", "/models/{model}"], embed, _ERRORS, list[list[float]], EmbedRequest
+    ),
     Operation(_paths("info"), info, _ERRORS, Info),
 )

@@ -47,7 +47,7 @@ class _Ticket:
     def __init__(self, work: Work[Any], turn_size: int) -> None:
         self.parts, self.compute, self.kind = work.parts, work.compute, work.kind
         self.left = sum(part.work for part in work.parts)  # The work that no turn has taken.
-        self.share = min(self.left, turn_size)
+        self.share = max(min(self.left, turn_size), work.parts[0].work)
         self.taken, self.missing = 0, len(work.parts)
         self.results: list[Any] = [None] * len(work.parts)
         self.is_queued, self.is_over, self.arrived = True, False, time.perf_counter()

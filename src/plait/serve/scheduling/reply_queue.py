@@ -15,7 +15,7 @@ from plait.serve.scheduling.scheduler import Queue, Scheduler
 from plait.tasks import Generation, Generator
 from plait.tasks.generation.scheduler import Stream
 
-# In tokens: what is expected of a reply that may be longer.
+# In tokens: what is still expected of a reply that may go on for longer.
 _USUAL_LENGTH = 256
 
 
@@ -24,14 +24,14 @@ class _Reply:
     request: Replies
     index: int
     stream: Stream[Generation]
-    expected: int
+    most: int | None
     written: int = 0
 
     @property
     def left(self) -> int:
         """The tokens that it has yet to read and to write."""
         unread = 0 if self.written else self.stream.prompt_length
-        return unread + max(self.expected - self.written, 1)
+        return unread + min(self.most - self.written if self.most else _USUAL_LENGTH, _USUAL_LENGTH)
 
 
 class Replies:
@@ -77,14 +77,14 @@ class ReplyQueue(Queue):
         return sum(reply.left for reply in self._replies)
 
     def submit(self, streams: Sequence[Stream[Generation]], max_tokens: int | None) -> Replies:
-        request, expected = Replies(self, streams), min(max_tokens or _USUAL_LENGTH, _USUAL_LENGTH)
+        request = Replies(self, streams)
         with self.scheduler.lock:
             try:
                 self.scheduler.admit(self, is_long=True)
             except BaseException:
                 request.close()
                 raise
-            own = [_Reply(request, index, x, expected) for index, x in enumerate(streams)]
+            own = [_Reply(request, index, x, max_tokens) for index, x in enumerate(streams)]
             self._replies = self._replies + own
             self.scheduler.wake(self)
         return request

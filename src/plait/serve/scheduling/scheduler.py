@@ -12,10 +12,11 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from http import HTTPStatus
 from operator import attrgetter
 
 from plait.serve.limits import Limits
-from plait.serve.refusals import log_fault, overloaded
+from plait.serve.refusals import later, log_fault, overloaded
 
 
 class Pace:
@@ -77,6 +78,8 @@ class Scheduler:
     def admit(self, queue: Queue, is_long: bool) -> None:
         """Refuse a request that would wait too long. One model's load refuses none of another's."""
         with self.lock:
+            if self._is_closed:
+                raise later(HTTPStatus.SERVICE_UNAVAILABLE, "the server is stopping")
             self._require(queue, queue.round_work, self.limits.wait_seconds)
             if is_long:
                 self._require(queue, queue.backlog, self.limits.backlog_seconds)

@@ -1,4 +1,4 @@
-"""A stateful model's state for each sequence id. Only a request that succeeds moves it."""
+"""A stateful model's state for each sequence id. A call that fails does not move it."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ class Sequences:
 
     @asynccontextmanager
     async def turn(self, control: SequenceControl) -> AsyncIterator[Held]:
-        """A sequence's requests run in their order of arrival."""
+        """A sequence's requests take turns."""
         sequence = self._sequences.get(control.id) or self._added(control.id)
         sequence.requests += 1
         try:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import itertools
 import math
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
@@ -14,6 +15,7 @@ import numpy as np
 from plait.ir import BOX, Array, Batching, Sizes, dims
 from plait.loading.tensor_specs import ranked
 from plait.model import Model, program_of
+from plait.runtime.inputs import TensorSpec
 from plait.runtime.interface import NeedsVariant, Shapes
 from plait.runtime.lru import Lru
 from plait.runtime.program import shapes_of
@@ -21,7 +23,7 @@ from plait.serve.metrics import ModelMetrics
 from plait.serve.scheduling.batch_queue import BatchQueue, Cancelled, Part, Work
 from plait.serve.scheduling.memory import Claim
 from plait.serve.scheduling.scheduler import Scheduler
-from plait.serve.services.sequences import SequenceControl, Sequences
+from plait.serve.services.sequences import Held, SequenceControl, Sequences
 from plait.support.call_context import CallContext
 from plait.support.errors import InputError, UnsupportedError
 from plait.tasks.batch_runner import BATCH_BYTES
@@ -31,6 +33,8 @@ Tensors = dict[str, Any]
 
 # Converting so many bytes takes less time than handing them to a thread.
 _SMALL = 1 << 20
+# Of one request, whatever the pace. Before that is measured, each row would be one.
+_MOST_PARTS = 1024
 
 
 class TensorService:
@@ -71,19 +75,33 @@ class TensorService:
                 if self.model.stateful
                 else "the model keeps no state, so it takes no sequence_id"
             )
-        prepare = partial(self._work, feeds, names, claim, expansion)
-        work = prepare() if _bytes(feeds) < _SMALL else await asyncio.to_thread(prepare)
         if sequence is None:
-            parts = await self.queue.submit(work)
-            return _joined(parts, self._output_axes)
+            return await self._results(feeds, names, None, claim, expansion)
         async with self._sequences.turn(sequence) as held:
-            step = Work(work.parts, partial(self._advance, held.state))
-            ((results, held.state),) = await self.queue.submit(step)
-        return {name: results[name] for name in names}
+            return await self._results(feeds, names, held, claim, expansion)
 
-    def _work(
-        self, feeds: Tensors, outputs: tuple[str, ...], claim: Claim | None, expansion: int
-    ) -> Work[Tensors]:
+    async def _results(
+        self,
+        feeds: Tensors,
+        names: tuple[str, ...],
+        held: Held | None,
+        claim: Claim,
+        expansion: int,
+    ) -> Tensors:
+        prepare, given = partial(self._work, feeds, names), _bytes(feeds)
+        work, expected = prepare() if given < _SMALL else await asyncio.to_thread(prepare)
+        claim.add(given + (1 + expansion) * expected)
+        if held:
+            step = Work(work.parts, partial(self._advance, held.state))
+            ((everything, held.state),) = await self.queue.submit(step)
+            results = {name: everything[name] for name in names}
+        else:
+            results = _joined(await self.queue.submit(work), self._output_axes)
+        claim.add((1 + expansion) * max(_bytes(results) - expected, 0))
+        return results
+
+    def _work(self, feeds: Tensors, outputs: tuple[str, ...]) -> tuple[Work[Tensors], int]:
+        """With the bytes of the results, as far as the shapes decide those."""
         interface, compute = self._interface, partial(self._compute, outputs)
         positions, rows = interface.positions(outputs), None
         try:
@@ -94,17 +112,14 @@ class TensorService:
         else:
             feeds = {spec.name: x for spec, x in zip(interface.inputs, inputs, strict=False)}
             results, rows = sum(sizes[each] for each in positions), interface.rows(shapes)
-        if claim:
-            claim.add(_bytes(feeds) + (1 + expansion) * results)
         total = max(_bytes(feeds) + results, rows or 1)
         if not rows or not all(isinstance(x, np.ndarray) for x in feeds.values()):
-            return Work([Part(feeds, total, 1)], compute)
-        # A fixed batch is paid for whole.
-        unit = self.fixed_batch or 1
-        step = max(self.queue.turn_size * rows // total // unit, 1) * unit
+            return Work([Part(feeds, total, 1)], compute), results
+        unit = self.fixed_batch or 1  # A fixed batch is paid for whole.
+        step = max(max(self.queue.turn_size * rows // total, rows // _MOST_PARTS) // unit, 1) * unit
         spans = [range(rows)[start : start + step] for start in range(0, rows, step)]
         parts = [Part(_rows(feeds, self._axes, x), total * len(x) // rows, len(x)) for x in spans]
-        return Work(parts, compute, (outputs, *map(self._form, feeds.items())))
+        return Work(parts, compute, (outputs, *map(self._form, feeds.items()))), results
 
     def _form(self, feed: tuple[str, Array]) -> Hashable:
         """What merged requests have in common: all but the batch, or without one the values."""
@@ -151,19 +166,32 @@ class TensorService:
         return [(dict(zip(names, results, strict=False)), results[len(names) :])]
 
     def _warm_up(self) -> None:
-        """A model that takes no made-up inputs is compiled, and that has to do."""
-        with suppress(InputError, UnsupportedError):
-            specs = [ranked(spec, "input") for spec in self.model.inputs if not spec.optional]
-            shapes = complete_shapes(specs, {})
-            feeds = {
-                x.name: np.full(shapes[x.name], "a" if x.dtype.hasobject else 1, x.dtype)
-                for x in specs
-            }
-            self.model.warmup(feeds)
-            work = self._work(feeds, tuple(x.name for x in self.model.outputs), None, 1)
-            if self.model.stateful:
-                work = Work(work.parts, partial(self._advance, self._interface.first_state))
-            self.queue.warm_up(work)
+        """On the first guess that the model takes. If it takes none, being compiled has to do."""
+        for size, value in itertools.product((0, 32), (1, 0)):
+            with suppress(InputError, UnsupportedError):
+                feeds = _guessed(self.model.inputs, size, value)
+                self.model.warmup(feeds)
+                work, _ = self._work(feeds, tuple(x.name for x in self.model.outputs))
+                if self.model.stateful:
+                    work = Work(work.parts, partial(self._advance, self._interface.first_state))
+                self.queue.warm_up(work)
+                return
+
+
+def _guessed(inputs: Sequence[TensorSpec], size: int, value: int) -> Tensors:
+    """With the sizes that are usual for tokens and images, or else `size` past the first axis."""
+    specs = [ranked(spec, "input") for spec in inputs if not spec.optional]
+    given = {
+        spec.name: tuple(
+            n if isinstance(n, int) else size if i else 1 for i, n in enumerate(spec.shape)
+        )
+        for spec in specs
+        if size
+    }
+    shapes = complete_shapes(specs, given)
+    return {
+        x.name: np.full(shapes[x.name], "a" if x.dtype.hasobject else value, x.dtype) for x in specs
+    }
 
 
 def _bytes(tensors: Tensors) -> int:

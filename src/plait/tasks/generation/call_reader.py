@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from plait.ir import Array
 from plait.tasks.generation.call_syntax import CallSyntax
-from plait.tasks.generation.grammar import Grammar, json_rule
+from plait.tasks.generation.grammar import LENIENT, Grammar, json_rule
 from plait.tasks.generation.reply import ToolCall, undecided
 from plait.tasks.generation.tools import Offer
 
@@ -42,6 +42,9 @@ class CallReader:
         self._is_guided = offer.is_required or schema is not None
         answer = [] if schema is None or offer.is_required else [f"start: {json_rule(schema)}"]
         self._grammar = Grammar(tokenizer, self._lark(), *answer)
+        # Without a tag, only a tool's name tells a call from other JSON.
+        heads = [syntax.opening + name + syntax.between for name in offer.callable]
+        self._triggers = [syntax.tag] if syntax.tag else heads
         self._may_follow_text = bool(syntax.tag) and not self._is_guided
         self._held, self._has_spoken, self._is_calling = "", False, False
 
@@ -54,16 +57,16 @@ class CallReader:
             self._grammar.mask(logits)
 
     def read(self, token: int, text: str) -> str:
-        trigger, special = self._syntax.trigger, self._special.get(token)
+        tag, special = self._syntax.tag, self._special.get(token)
         if self._is_guided:
             self._grammar.read(token, text)
-        self._held += special if special and (self._is_calling or special == trigger) else text
+        self._held += special if special and (self._is_calling or special == tag) else text
         if self._is_calling:
             return ""
         at = self._possible_call()
         said, rest = self._held[:at], self._held[at:]
-        if rest.startswith(trigger):
-            if not self._is_guided and not self._grammar.begin_with(rest[len(trigger) :]):
+        if rest.startswith(tuple(self._triggers)):
+            if not self._is_guided and not self._grammar.begin_with(rest.removeprefix(tag)):
                 said, rest = self._held, ""
             else:
                 self._is_calling = self._is_guided = True
@@ -86,18 +89,19 @@ class CallReader:
             calls.append(ToolCall(found[1], text[found.end() : at]))
             lead = syntax.joint
         is_closed = calls and "".join(syntax.closing.split()).startswith("".join(text[at:].split()))
-        return "" if is_closed else text[at:], tuple(calls)
+        rest = text[at:].removeprefix(syntax.closing if calls else "")
+        return "" if is_closed else rest, tuple(calls)
 
     def _possible_call(self) -> int:
         """Where one begins in the text that is held, or may yet begin."""
-        held, trigger = self._held, self._syntax.trigger
-        at = held.find(trigger) if trigger in held else undecided(held, [trigger])
+        held, triggers = self._held, self._triggers
+        at = min((held.index(x) for x in triggers if x in held), default=undecided(held, triggers))
         is_first = not self._has_spoken and not held[:at].strip()
         return at if is_first or self._may_follow_text else len(held)
 
     def _lark(self) -> str:
         syntax, offer, spell = self._syntax, self._offer, self._terminals
-        opening = syntax.opening.removeprefix("" if self._is_guided else syntax.trigger)
+        opening = syntax.opening.removeprefix("" if self._is_guided else syntax.tag)
         more = f"({spell(syntax.joint)} call)*" if offer.allows_several and syntax.joint else ""
         calls = (f"{spell(name + syntax.between)} f{n}" for n, name in enumerate(offer.callable))
         rules = {
@@ -105,7 +109,7 @@ class CallReader:
             "call": " | ".join(calls),
         }
         for number, function in enumerate(offer.callable.values()):
-            rules[f"f{number}"] = json_rule(_arguments(function), bool(function.get("strict")))
+            rules[f"f{number}"] = json_rule(_arguments(function))
         return "\n".join(f"{name}: {rule}" for name, rule in rules.items())
 
     def _terminals(self, text: str) -> str:
@@ -120,8 +124,20 @@ class CallReader:
 def _arguments(function: Mapping[str, Any]) -> dict[str, Any]:
     """An object. A function has no use for properties that it does not list."""
     schema = {"type": "object", **(function.get("parameters") or {"properties": {}})}
-    is_listed = "properties" in schema and not schema.keys() & {"$ref", "allOf", "anyOf", "oneOf"}
-    return {"additionalProperties": False} | schema if is_listed else schema
+    listed, required = schema.get("properties"), schema.get("required", [])
+    is_plain = isinstance(listed, Mapping) and not schema.keys() & {
+        "$ref",
+        "allOf",
+        "anyOf",
+        "oneOf",
+    }
+    if (
+        is_plain
+        and isinstance(required, list)
+        and all(str(x) in schema["properties"] for x in required)
+    ):
+        schema.setdefault("additionalProperties", False)
+    return schema if function.get("strict") else schema | {"x-guidance": LENIENT}
 
 
 def _loosely(text: str) -> str:

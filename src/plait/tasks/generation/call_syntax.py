@@ -36,14 +36,14 @@ class CallSyntax:
     closing: str
 
     @property
-    def tag(self) -> str | None:
+    def tag(self) -> str:
         """What tells a call from the text before it. Without one, a call begins its reply."""
         found = re.match(r"<[^<>\s]+>|\[[A-Z_]+\]", self.opening)
-        return found[0] if found else None
+        return found[0] if found else ""
 
     @property
-    def trigger(self) -> str:
-        return self.tag or self.opening.rstrip('" ')
+    def has_ids(self) -> bool:
+        return _ID in self.between + self.closing
 
 
 def syntax_of(render: Render, ends: Iterable[str]) -> CallSyntax | None:
@@ -68,7 +68,12 @@ def syntax_of(render: Render, ends: Iterable[str]) -> CallSyntax | None:
     syntax = None
     # A template refuses what its model cannot do, such as two calls at once.
     with suppress(InputError):
-        if _NAME in chat() and len(one := around(1)) == 3 and one[0]:
+        if (
+            _NAME in chat()
+            and len(one := around(1)) == 3
+            and one[0]
+            and "probe" not in "".join(one)
+        ):
             syntax = CallSyntax(one[0], one[1], None, one[2])
             if len(two := around(2)) == 5 and [two[0], two[3], two[4]] == one:
                 syntax = CallSyntax(one[0], one[1], two[2], one[2])

@@ -15,6 +15,7 @@ from plait.support.errors import InputError
 from plait.tasks.generation.description import Description
 from plait.tasks.generation.reply import ToolCall
 
+LENIENT = {"lenient": True}  # Keywords that cannot be enforced are ignored.
 # With free whitespace, a model may never write anything else.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
@@ -24,11 +25,11 @@ def guided_tokenizer(description: Description) -> LLTokenizer:
     return LLTokenizer(description.tokenizer.to_str(), size, sorted(description.ends) or None)
 
 
-def json_rule(schema: Any, is_strict: bool = True) -> str:
-    """In llguidance's Lark. Unless it `is_strict`, keywords that cannot be enforced are ignored."""
+def json_rule(schema: Any) -> str:
+    """In llguidance's Lark. Under `x-guidance`, a schema may have that library's `lenient`."""
     if not isinstance(schema, Mapping):
         raise InputError(f"schema must be a JSON schema as a dict, found {schema!r:.60}")
-    settings = {"x-guidance": _SPACING | {"lenient": not is_strict}}
+    settings = {"x-guidance": _SPACING | {"lenient": schema.get("x-guidance") == LENIENT}}
     try:
         return f"%json {json.dumps({**schema, **settings}, allow_nan=False)}"
     except (TypeError, ValueError, RecursionError) as error:
@@ -43,7 +44,7 @@ class Grammar:
 
     def __init__(self, tokenizer: LLTokenizer, *alternatives: str) -> None:
         self._tokenizer = tokenizer
-        self._matchers = [LLMatcher(tokenizer, lark, log_level=0) for lark in alternatives]
+        self._matchers = [_matcher(tokenizer, lark) for lark in alternatives]
         self._check()
 
     @property
@@ -74,3 +75,10 @@ class Grammar:
         for matcher in self._matchers:
             if matcher.is_error():
                 raise InputError(f"cannot follow the schema: {matcher.get_error()}")
+
+
+def _matcher(tokenizer: LLTokenizer, lark: str) -> LLMatcher:
+    # Text that the grammar forces is tokenised, so it could become a special token that it spells.
+    if any(map(tokenizer.is_special_token, tokenizer.tokenize_str(lark))):
+        lark = f'%llguidance {{"no_forcing": true}}\n{lark}'
+    return LLMatcher(tokenizer, lark, log_level=0)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from plait.support.errors import InputError
 from plait.tasks.generation.call_syntax import CallSyntax, syntax_of
 from plait.tasks.generation.description import Description
-from plait.tasks.generation.tools import in_plain_words, with_parsed_calls
+from plait.tasks.generation.tools import in_plain_words, with_parsed_calls, with_short_ids
 from plait.tasks.rows import has_surrogate, listed
 
 if TYPE_CHECKING:
@@ -70,15 +70,30 @@ class Prompts:
         ends = list(filter(None, map(own.tokenizer.id_to_token, own.ends)))
         return syntax_of(self._template.render, ends)
 
+    @cached_property
+    def _has_system_role(self) -> bool:
+        probe = [{"role": role, "content": f"PROBE_{role}"} for role in ("system", "user")]
+        try:
+            return "PROBE_system" in self._template.render(probe)
+        except InputError:
+            return False
+
     def _chat(self, given: Sequence[Any], tools: Sequence[Any], arguments: Any) -> list[int]:
         """A mark inside each special token that a message spells keeps it text."""
         if not isinstance(arguments, Mapping):
             raise InputError(f"template_arguments must be a dict, found {arguments!r:.60}")
         messages = [_checked(number, each) for number, each in enumerate(given)]
         has_calls = any(each["role"] == "tool" or each.get("tool_calls") for each in messages)
-        if (tools or has_calls) and not self.own_call_syntax:
-            messages, tools = in_plain_words(messages, tools), ()
-        chat, mark = [messages, tools, arguments], _secret()
+        if tools or has_calls:
+            if not (syntax := self.own_call_syntax):
+                messages, tools = in_plain_words(messages, tools, self._has_system_role), ()
+            elif syntax.has_ids:
+                messages = list(map(with_short_ids, messages))
+        chat = [messages, tools, arguments]
+        self._check_length(said := "".join(_texts_in(chat)))
+        # One character, since a message may have a mark for each of its own.
+        taken = {*said, *(self._description.template or "")}
+        mark = next((x for x in map(chr, range(0xE001, 0xF900)) if x not in taken), _secret())
         spelt, opened = (_marked(chat, x, mark) for x in (self._any_special, self._any_opening))
         text, specials = self._template.render(*spelt), re.compile(self._any_special)
         if opened != spelt:
@@ -131,12 +146,15 @@ class Prompts:
         return copy, {copy.token_to_id(x.content): number for number, x in aliases.items()}
 
     def _encode(self, tokenizer: Tokenizer, text: str) -> list[int]:
-        if len(text) > _LONGEST_TOKEN * self._description.context:
-            raise self._too_long(f"{len(text):,} characters")
+        self._check_length(text)
         if has_surrogate(text):
             raise InputError("the prompt has half of a surrogate pair")
         text = " " + text if self._description.adds_first_space and text[:1] == " " else text
         return list(tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+
+    def _check_length(self, text: str) -> None:
+        if len(text) > _LONGEST_TOKEN * self._description.context:
+            raise self._too_long(f"{len(text):,} characters")
 
     def _too_long(self, length: str) -> InputError:
         context = self._description.context
@@ -162,6 +180,15 @@ def _marked(chat: Any, where: str, mark: str) -> Any:
         return _map_texts(lambda text: starts.sub(rf"\1{mark}", text), chat)
     except RecursionError:
         raise InputError("a message or a tool is nested too deeply") from None
+
+
+def _texts_in(chat: Any) -> Iterator[str]:
+    things = [chat]
+    while things:
+        if isinstance(thing := things.pop(), str):
+            yield thing
+        elif isinstance(thing, Mapping | list | tuple):
+            things += thing.items() if isinstance(thing, Mapping) else thing
 
 
 def _map_texts(function: Callable[[str], str], thing: Any) -> Any:

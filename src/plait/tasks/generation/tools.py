@@ -5,9 +5,13 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby
+from operator import itemgetter
 from typing import Any
+
+import xxhash
 
 from plait.support.errors import InputError
 from plait.tasks.generation.call_syntax import CallSyntax
@@ -78,33 +82,40 @@ def with_parsed_calls(number: int, message: Mapping[str, Any]) -> Mapping[str, A
     calls = []
     for call in listed(message["tool_calls"], f"the tool_calls of message {number}"):
         name, arguments = (_function_in(call).get(key) for key in ("name", "arguments"))
-        try:
-            arguments = json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
-        except (ValueError, RecursionError):
-            arguments = None
-        if not isinstance(name, str) or not isinstance(arguments, Mapping):
-            raise InputError(
-                f"each call in message {number} must have a 'function' with a 'name', and "
-                "'arguments' that are a JSON object"
-            )
+        with suppress(TypeError, ValueError, RecursionError):  # What a model wrote may be no JSON.
+            arguments = json.loads(arguments or "{}")
+        if not isinstance(name, str):
+            raise InputError(f"each call in message {number} must have a 'function' with a 'name'")
         calls.append({**call, "function": {"name": name, "arguments": arguments}})
     return {**message, "content": message.get("content") or "", "tool_calls": calls}
 
 
-def in_plain_words(messages: Sequence[Any], tools: Sequence[Any]) -> list[Any]:
+def with_short_ids(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Of nine letters and digits, for the templates that take no others."""
+
+    def short(thing: Mapping[str, Any], key: str) -> Mapping[str, Any]:
+        if key not in thing or re.fullmatch("[a-zA-Z0-9]{9}", name := str(thing[key])):
+            return thing
+        return {**thing, key: xxhash.xxh3_64_hexdigest(name.encode(errors="replace"))[:9]}
+
+    calls = [short(call, "id") for call in message.get("tool_calls") or ()]
+    return {**short(message, "tool_call_id"), **({"tool_calls": calls} if calls else {})}
+
+
+def in_plain_words(messages: Sequence[Any], tools: Sequence[Any], has_system: bool) -> list[Any]:
     """The same chat, with its tools, calls and results in the contents of the usual roles."""
-    plain: list[Any] = []
-    for are_results, run in groupby(messages, lambda each: each["role"] == "tool"):
-        if are_results:
-            results = (f"<tool_response>\n{each['content']}\n</tool_response>" for each in run)
-            plain.append({"role": "user", "content": "\n".join(results)})
-        else:
-            plain += ({"role": each["role"], "content": _with_calls(each)} for each in run)
+    turns = [
+        ("user", f"<tool_response>\n{x['content']}\n</tool_response>")
+        if x["role"] == "tool"
+        else (x["role"], _with_calls(x))
+        for x in messages
+    ]
     if tools:
         instructions = _INSTRUCTIONS.format("\n".join(_json(each["function"]) for each in tools))
-        own = [plain.pop(0)["content"]] if plain[0]["role"] == "system" else []
-        plain.insert(0, {"role": "system", "content": "\n\n".join([*own, instructions])})
-    return plain
+        turns.insert(turns[0][0] == "system", ("system" if has_system else "user", instructions))
+    # Many templates insist that the roles alternate.
+    runs = groupby(turns, itemgetter(0))
+    return [{"role": role, "content": "\n\n".join(text for _, text in run)} for role, run in runs]
 
 
 def _with_calls(message: Mapping[str, Any]) -> str:

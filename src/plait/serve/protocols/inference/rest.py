@@ -89,7 +89,10 @@ async def infer(exchange: Exchange) -> Answer:
     if not stated.isdecimal() or len(stated) > 20 or int(stated) > len(exchange.body):
         raise InputError("Inference-Header-Content-Length must be a length within the body")
     read = partial(_read, exchange, int(stated))
-    request, feeds = read() if int(stated) < _SMALL else await asyncio.to_thread(read)
+    # Numbers in binary are not copied, but strings are taken apart one by one.
+    has_strings = exchange.body.find(b"BYTES", 0, min(int(stated), _SMALL)) >= 0
+    is_quick = (len(exchange.body) if has_strings else int(stated)) < _SMALL
+    request, feeds = read() if is_quick else await asyncio.to_thread(read)
     parameters, asked = request.parameters or core.Parameters(), request.outputs or []
     own = {x.name: x.parameters.binary_data for x in asked if x.parameters}
 
@@ -120,7 +123,7 @@ def _read(exchange: Exchange, length: int) -> tuple[InferenceRequest, dict[str, 
             if (size is None) == (each.data is None):
                 raise InputError(f"input {each.name!r} needs either data or a binary_data_size")
             if size is None:
-                yield each.name, tensors.from_elements(spec, each.data)
+                yield each.name, tensors.from_elements(spec, each.data or [])
             elif size > len(rest):
                 raise InputError(f"the body ends within the bytes of input {each.name!r}")
             else:

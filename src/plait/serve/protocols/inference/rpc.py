@@ -148,7 +148,8 @@ class RpcServer:
                 name = (served := self._served(request.model_name, request.model_version)).name
                 core.admit(served)
                 read = partial(_feeds, request, catalogue.limits.body_bytes, claim)
-                is_quick = len(spelt) < _SMALL or len(request.raw_inputs)
+                has_strings = any(each.datatype == "BYTES" for each in request.inputs)
+                is_quick = len(spelt) < _SMALL or (request.raw_inputs and not has_strings)
                 feeds = read() if is_quick else await asyncio.to_thread(read)
                 names = [each.name for each in request.outputs]
                 parameters = core.Parameters.of(_parameters(request.parameters))
@@ -188,6 +189,8 @@ def _parameters(entries: Iterable[Any]) -> dict[str, Any]:
 
 
 def _feeds(request: Any, most: int, claim: Claim) -> dict[str, Array]:
+    if isinstance(request.id, bytes):
+        raise InputError("the request's id is not UTF-8")
     raws = list(request.raw_inputs)
     if raws and (
         len(raws) != len(request.inputs) or any(x.contents.ByteSize() for x in request.inputs)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import struct
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 import ml_dtypes
@@ -62,25 +63,22 @@ def from_raw(spec: TensorSpec, raw: bytes | memoryview, claim: Claim) -> Array:
     return flat.reshape(_shape(spec))
 
 
-def from_elements(spec: TensorSpec, elements: Any) -> Array:
+def from_elements(spec: TensorSpec, elements: list[Any]) -> Array:
     """They are flat, or nested in the tensor's own shape. No value may change but by rounding."""
-    assert spec.dtype is not None
+    is_text, flat = spec.dtype == object, _flattened(spec, elements)
+    # NumPy would give every element the size of the longest text among them.
+    if not (kinds := set(map(type, flat))) <= ({str, bytes} if is_text else {bool, int, float}):
+        raise InputError(f"input {spec.name!r}: expected {'strings' if is_text else 'numbers'}")
     try:
-        if spec.dtype.hasobject:
-            texts = (x.decode() if isinstance(x, bytes) else x for x in elements)
-            array = np.array(list(texts), object)
-            if not all(isinstance(x, str) for x in array.flat):
-                raise InputError(f"input {spec.name!r}: expected strings")
+        if is_text:
+            array = np.array([x.decode() if isinstance(x, bytes) else x for x in flat], object)
         else:
-            array = np.array(elements)
             # NumPy takes small integers and those past 2⁶³ together for floats.
-            if spec.dtype == np.uint64 and all(type(x) is int for x in elements):
-                array = np.array(elements, np.uint64)
-    except (ValueError, OverflowError) as error:
+            array = np.array(
+                flat, np.uint64 if spec.dtype == np.uint64 and kinds == {int} else None
+            )
+    except (UnicodeError, OverflowError) as error:
         raise InputError(f"input {spec.name!r} cannot be read: {error}") from None
-    if array.shape not in (spec.shape, (_count(spec),)):
-        found, stated = list(array.shape), list(_shape(spec))
-        raise InputError(f"input {spec.name!r} has data of the shape {found}, not {stated}")
     converted: Array = as_input(spec, array)
     return converted.reshape(_shape(spec))
 
@@ -105,6 +103,16 @@ def _shape(spec: TensorSpec) -> tuple[int, ...]:
 
 def _count(spec: TensorSpec) -> int:
     return math.prod(_shape(spec))
+
+
+def _flattened(spec: TensorSpec, elements: list[Any]) -> list[Any]:
+    is_nested = elements and isinstance(elements[0], list)
+    flat = [elements]
+    for size in _shape(spec) if is_nested else [_count(spec)]:
+        if not all(isinstance(each, list) and len(each) == size for each in flat):
+            raise InputError(f"input {spec.name!r}: its data do not fit {list(_shape(spec))}")
+        flat = list(chain.from_iterable(flat))
+    return flat
 
 
 def _split(spec: TensorSpec, raw: bytes | memoryview, claim: Claim) -> list[bytes]:

@@ -66,4 +66,6 @@ def read(exchange: Exchange, kind: type[T]) -> T:
 def _is_idle(name: str, value: Any) -> bool:
     # By type too, since `logprobs=0` asks a completion for the chosen tokens' own.
     idle = any(type(value) is type(x) and value == x for x in _IDLE_VALUES.get(name, ()))
+    # Hugging Face's client sends this for a server that it knows only by its address.
+    idle |= (name, value) == ("model", "dummy")
     return idle or value is None or name in _WITHOUT_EFFECT

@@ -7,6 +7,7 @@ import string
 import time
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
 from msgspec import Struct
@@ -17,13 +18,15 @@ from plait.serve.protocols.openai.common import ERRORS, error_of, read
 from plait.serve.protocols.openai.requests import ChatRequest, CompletionRequest, GenerationRequest
 from plait.serve.refusals import as_refusal
 from plait.serve.scheduling.reply_queue import Replies
-from plait.serve.services.generation import gathered
+from plait.serve.services.generation import MOST_REPLIES, gathered
 from plait.tasks import Generation
 from plait.tasks.recipe import Task
 
 # Gives the choice for a reply's number and a piece of it, which may be its first.
 Choice = Callable[[int, Generation, bool], dict[str, Any]]
 
+# The bytes that rendering and tokenising a prompt may take, for each of its own.
+_TOKENISING = 100
 _EVENTS = "text/event-stream"
 # The second keeps nginx from holding the events back.
 _UNBUFFERED = {"cache-control": "no-cache", "x-accel-buffering": "no"}
@@ -90,6 +93,7 @@ async def _answer(
 ) -> Answer:
     service = exchange.find(request.model, Task.GENERATE).generation
     assert service
+    exchange.claim.add(_TOKENISING * len(exchange.body) * min(request.n, MOST_REPLIES))
     replies = await service.open(prompts, request.n, request.choices(), exchange.claim)
     exchange.stack.enter_context(closing(replies))
     head = f"{prefix}-{secrets.token_hex(12)}", kind, int(time.time()), exchange.model
@@ -116,12 +120,21 @@ async def _events(
 ) -> AsyncIterator[bytes]:
     begun: set[int] = set()
     written = 0
+
+    def event(index: int, piece: Generation) -> bytes:
+        is_first = index not in begun
+        begun.add(index)
+        return b"data: %b\n\n" % completion([(index, piece, is_first)], None)
+
     try:
         async for index, piece in replies:
             written += len(piece.tokens)
+            # OpenAI's client takes a call for finished only at a later chunk.
+            if piece.tool_calls:
+                yield event(index, replace(piece, finish_reason=None))
+                piece = replace(piece, text="", tool_calls=())
             if piece.text or piece.finish_reason:
-                yield b"data: %b\n\n" % completion([(index, piece, index not in begun)], None)
-                begun.add(index)
+                yield event(index, piece)
     # The status has been sent, so the error is an event.
     except Exception as error:
         yield b"data: %b\n\n" % encode(error_of(as_refusal(error)))

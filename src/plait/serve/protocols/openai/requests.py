@@ -65,7 +65,9 @@ class GenerationRequest(Struct, kw_only=True):
         if (form.type == "json_schema") != bool(form.json_schema):
             raise InputError("response_format has a json_schema if, and only if, that is its type")
         if form.json_schema:
-            return form.json_schema.schema
+            return form.json_schema.schema | {
+                "x-guidance": {"lenient": not form.json_schema.strict}
+            }
         return {"type": "object"} if form.type == "json_object" else None
 
 
@@ -134,6 +136,8 @@ class ChatRequest(GenerationRequest, kw_only=True):
         messages: list[dict[str, Any]] = msgspec.to_builtins(self.messages)
         for message in messages:
             message["role"] = message["role"].replace("developer", "system")
+            if message["role"] == "assistant":
+                message.setdefault("content", "")
             if isinstance(parts := message.get("content"), list):
                 message["content"] = "\n".join(part["text"] for part in parts)
         return messages
