@@ -28,7 +28,8 @@ from plait.support.memory_planner import aligned
 
 # How much work each thread does before native code pauses, in estimated cycles. A pause takes the
 # GIL, so there is none where nothing could stop the call: only the main thread handles signals.
-_WATCHED_BUDGET = 10_000_000
+_DEADLINE_BUDGET = 10_000_000
+_CANCELLABLE_BUDGET = 100_000_000
 _MAIN_THREAD_BUDGET = 200_000_000
 _UNLIMITED = 2**63 - 1
 
@@ -136,7 +137,8 @@ class CpuExecutable(Executable):
             words[base] = address_of(array)
         if context.is_armed:
             context.check()
-            words[_BUDGET] = _WATCHED_BUDGET * plan.lanes
+            budget = _DEADLINE_BUDGET if context.has_timeout else _CANCELLABLE_BUDGET
+            words[_BUDGET] = budget * plan.lanes
         elif threading.current_thread() is threading.main_thread():
             words[_BUDGET] = _MAIN_THREAD_BUDGET * plan.lanes
         else:
