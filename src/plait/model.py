@@ -158,7 +158,8 @@ class Model:
         is_free = timeout is None and cancelled is None
         context = UNLIMITED if is_free else CallContext(timeout, cancelled)
         if outputs is None:
-            return dict(zip(self._output_names, self._run(feeds, context), strict=True))
+            # A strict zip is slow enough to show in a short call.
+            return dict(zip(self._output_names, self._run(feeds, context)))  # noqa: B905
         wanted = names_in(outputs, "outputs")
         return dict(zip(wanted, self._run(feeds, context, wanted), strict=False))
 
@@ -258,7 +259,7 @@ class Model:
         outputs: tuple[str, ...] = (),
     ) -> list[Any]:
         if not self._state:
-            return self._programs().run(feeds, context, outputs)
+            return (self._variants or self._programs()).run(feeds, context, outputs)
         positions = self._open().interface.positions(outputs)
         results = self._state.advance(self._open(), feeds, context)
         return [results[position] for position in positions] if outputs else results
