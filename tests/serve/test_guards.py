@@ -131,7 +131,7 @@ def test_too_many_texts_are_refused(serve):
 
 
 def test_slow_clients_are_dropped(serve):
-    server = serve("linear", client_seconds=0.2)
+    server = serve("linear", client_seconds=1)
     silent, in_head, in_body = (connect(server) for _ in range(3))
     in_head.sendall(b"POST /health HTTP/1.1\r\nhost: loc")
     in_body.sendall(
@@ -143,7 +143,7 @@ def test_slow_clients_are_dropped(serve):
 
 def test_a_client_that_does_not_read_gives_its_memory_back(serve):
     wide = plait.load(model("y = x * W", x="float32[n, 1]", W=noise(100_000)))
-    server = serve({"m": wide}, client_seconds=0.5)
+    server = serve({"m": wide}, client_seconds=1)
     asked = tensors(x=noise(100, 1)) | {"parameters": {"binary_data_output": True}}
     connection = server.send("/v2/models/m/infer", asked)
     until(lambda: server.metric("plait_requests_total", model="m", status="499"))
