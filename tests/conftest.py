@@ -4,6 +4,7 @@ import gc
 import os
 import shutil
 import signal
+import zlib
 from functools import lru_cache
 from importlib import import_module
 from pathlib import Path
@@ -43,6 +44,18 @@ pytest.register_assert_rewrite("tests.models")
 ON_RAY = ["test_ray.py", "tasks/test_ray_actors.py", "serve/test_ray_serve.py"]
 # The others have make targets of their own.
 collect_ignore = [*ON_RAY, "neon", "install", "lowest", "windows"]
+
+
+def pytest_addoption(parser):
+    meaning = "Of the tests with these names, run only a quarter of the cases, always the same."
+    parser.addoption("--sample", default="", metavar="NAMES", help=meaning)
+
+
+def pytest_collection_modifyitems(config, items):
+    names = config.getoption("sample").split(",")
+    left_out = {x for x in items if x.originalname in names and zlib.crc32(x.name.encode()) % 4}
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
 
 
 def pytest_collection_finish():

@@ -68,6 +68,7 @@ def command(line, capsys):
     return words
 
 
+@pytest.mark.long
 def test_tutorial(folder, capsys):
     """Follows it from top to bottom. A block of text is what the block before it prints."""
     (folder / "examples").symlink_to(ROOT / "examples")
@@ -187,6 +188,7 @@ def test_pytorch():
     torch.testing.assert_close(found, layer(torch.from_numpy(X)))
 
 
+@pytest.mark.long
 def test_generation():
     (block,) = blocks("generation.md")
     assert run(block)["reply"].text.startswith("The capital of France is Paris.")

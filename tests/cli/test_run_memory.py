@@ -28,9 +28,9 @@ def calls(monkeypatch):
     """The shape of the first input in each call of the model."""
     run, shapes = Model.run, []
 
-    def noting(self, feeds):
+    def noting(self, feeds, **others):
         shapes.append(feeds[self.inputs[0].name].shape)
-        return run(self, feeds)
+        return run(self, feeds, **others)
 
     monkeypatch.setattr(Model, "run", noting)
     return shapes

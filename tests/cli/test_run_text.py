@@ -55,6 +55,7 @@ def files(plait):
     Path("in.txt").write_text("\n".join(LINES) + "\n", "utf-8")
 
 
+@pytest.mark.long
 def test_the_main_job():
     repo = "Xenova/all-MiniLM-L6-v2"
     sentences = Path(__file__).parents[2] / "examples" / "sentences.txt"

@@ -76,6 +76,7 @@ def patchworks(draw):
     return b.graph([x], [values[-1], *draw(st.lists(st.sampled_from(values), max_size=3))])
 
 
+@pytest.mark.long
 @settings(max_examples=300)
 @given(patchworks(), st.data())
 def test_any_patchwork_gives_the_reference_result(graph, data):

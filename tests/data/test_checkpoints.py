@@ -39,6 +39,7 @@ def in_instalments(datasets, counts):
 instalments = st.lists(st.tuples(pipelines.parallelisms, st.integers(0, 9)), min_size=2, max_size=4)
 
 
+@pytest.mark.long
 @settings(max_examples=300)
 @given(pipelines.recipes({*pipelines.STAGES, *pipelines.REORDERING}), instalments)
 def test_any_pipeline_resumes_exactly_at_any_parallelism(recipe, parts):
@@ -48,6 +49,7 @@ def test_any_pipeline_resumes_exactly_at_any_parallelism(recipe, parts):
         assert in_instalments(datasets, [count for _, count in parts[1:]]) == expected
 
 
+@pytest.mark.long
 @settings(max_examples=300)
 @given(
     pipelines.recipes(

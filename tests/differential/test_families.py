@@ -19,6 +19,7 @@ from tests.differential.sandbox import Sandbox
 from tests.models import noise
 
 
+@pytest.mark.long
 def test_a_sample_of_each():
     sample = product(sorted(FAMILIES.keys() - {"plain"}), range(12))
     with closing(Sandbox()) as sandbox:

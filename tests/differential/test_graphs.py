@@ -31,11 +31,13 @@ def failures(sandbox, check, seeds):
     return {seed: complaint for seed in seeds if (complaint := sandbox.run(check, seed))}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("first", range(0, 200, 25))
 def test_random_graphs(sandbox, first):
     assert not failures(sandbox, compare_seed, range(first, first + 25))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("check", "count"),
     [(damage.damaged_tflite, 40), (damage.damaged_cache, 3), (damage.damaged_checkpoint, 40)],

@@ -104,7 +104,8 @@ def test_every_module_has_what_it_imports(from_wheel, wheel):
     with zipfile.ZipFile(wheel) as archive:
         paths = [name.removesuffix(".py") for name in archive.namelist() if name.endswith(".py")]
     modules = [path.removesuffix("/__init__").replace("/", ".") for path in paths]
-    plain = [name for name in modules if not {"torch", "cuda", "__main__"} & {*name.split(".")}]
+    extras = {"torch", "cuda", "serve", "__main__"}
+    plain = [name for name in modules if not extras & {*name.split(".")}]
     where = from_wheel.run("python", "-c", f"import {', '.join(plain)}; print(plait.__file__)")
     assert Path(where.strip()).is_relative_to(from_wheel.folder)
 
@@ -135,6 +136,7 @@ def test_a_missing_extra_names_its_packages(bare, statement, packages):
 @pytest.mark.parametrize(
     ("command", "packages"),
     [
+        ("serve m.onnx", '"plait[serve]"'),
         ("bench m.onnx", "onnxruntime openvino"),
         ("bench m.onnx --against litert", "ai-edge-litert"),
         ("verify m.onnx --against onnxruntime", "onnxruntime"),

@@ -23,7 +23,8 @@ OTHERS = sorted({each.name for each in pkgutil.iter_modules([str(ROOT)])} - HASH
 
 def test_every_part_that_is_left_out_of_the_key_is_known():
     adapters = ["litert", "onnx_backend", "ort", "ray"]
-    assert sorted(["__main__", "cli", "data", "model", "tasks", "tools", *adapters]) == OTHERS
+    above = ["__main__", "cli", "data", "model", "serve", "tasks", "tools"]
+    assert sorted([*above, *adapters]) == OTHERS
 
 
 @pytest.mark.parametrize("module", ["plait", *(f"plait.{name}" for name in OTHERS)])

@@ -213,6 +213,7 @@ def test_side_files_are_the_nearest_and_come_on_demand(hub):
     assert hub.open("hf://org/repo", "one", "two", "x")["sides"] == ["beside", "top", None]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("outage", ["offline", "refused", "silence", "error"])
 def test_a_download_serves_through_an_outage(hub, outage):
     hub.push({"only.onnx": b"m", "fetched": b"yes", "unfetched": b"no"})
@@ -274,6 +275,7 @@ def test_a_task_takes_the_export_of_an_architecture_that_plait_lacks(hub):
     assert hub.content("hf://org/repo", **TASK) == b"onnx"
 
 
+@pytest.mark.long
 def test_weights_that_transformers_downloaded_serve_offline(hub):
     hub.push(BOTH)
     client = """from huggingface_hub import hf_hub_download

@@ -43,6 +43,7 @@ def answers(work, path):
         yield json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
 
 
+@pytest.mark.long
 def test_rapidocr_reads_the_same_text(page, lines, tmp_path):
     page.save(path := tmp_path / "page.png")
     (boxes, texts, scores), expected = (zip(*found, strict=True) for found in answers(OCR, path))
@@ -62,6 +63,7 @@ def spoken(sentence, path):
     return np.pad(np.interp(times, np.arange(len(samples)), samples), (0, 16000))
 
 
+@pytest.mark.long
 @pytest.mark.skipif(not shutil.which("espeak-ng"), reason="espeak-ng is needed to make speech")
 def test_silero_vad_finds_the_same_segments(tmp_path):
     speech = np.concatenate([spoken(sentence, tmp_path / "speech.wav") for sentence in SENTENCES])

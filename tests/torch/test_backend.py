@@ -49,6 +49,7 @@ def twist(x: torch.Tensor) -> torch.Tensor:
 twist.register_fake(torch.empty_like)
 
 
+@pytest.mark.long
 def test_the_backend_needs_no_import():
     program = """
 import torch
@@ -401,6 +402,7 @@ def test_threads_call_one_graph_at_once():
         assert_close(list(threads.map(torch.no_grad()(fast), inputs)), list(map(model, inputs)))
 
 
+@pytest.mark.long
 @pytest.mark.skipif(sys.platform != "linux", reason="it counts threads in /proc")
 def test_plait_works_on_the_threads_of_pytorch():
     program = """

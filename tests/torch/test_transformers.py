@@ -41,6 +41,7 @@ MODELS = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", MODELS)
 def test_results_agree_and_plait_does_the_arithmetic(name):
     model, inputs = MODELS[name]()
@@ -55,6 +56,7 @@ def test_results_agree_and_plait_does_the_arithmetic(name):
     assert names and not list(filter(re.compile(r"aten::(\w*mm$|.*conv|.*attention)").match, names))
 
 
+@pytest.mark.long
 def test_generate_gives_the_same_tokens_and_does_not_compile_for_each_length():
     config = tf.GPT2Config(n_layer=2, n_embd=96, initializer_range=0.5)
     model, graphs = tf.GPT2LMHeadModel(config).eval(), torch._dynamo.utils.counters["stats"]

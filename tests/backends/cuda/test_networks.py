@@ -70,6 +70,7 @@ def kernels(model, feeds):
     return Counter(row["kernel"] for row in model.profile(feeds).to_dict()["kernels"])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("precision", BOUNDS)
 @pytest.mark.parametrize("name", NETWORKS)
 def test_agrees_before_and_after_capture(gpu, name, precision):
@@ -80,6 +81,7 @@ def test_agrees_before_and_after_capture(gpu, name, precision):
         assert relative_error(found, expected[rows]) < BOUNDS[precision]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["resnet", "bert"])
 def test_a_float16_model_multiplies_in_float16(gpu, name):
     model, feeds, expected = load(name, dtype=torch.float16)

@@ -38,6 +38,7 @@ def test_the_table_of_cases(delegate, declaration, subtests):
     assert len(fallbacks) <= REFUSED[delegate]
 
 
+@pytest.mark.long
 @settings(max_examples=150)
 @given(graphs.graphs() | graphs.graphs(exact=True))
 def test_random_graphs(delegate, graph):

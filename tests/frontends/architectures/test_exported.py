@@ -50,6 +50,7 @@ def without(part):
     return lambda tensors: {name: x for name, x in tensors.items() if part not in name}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "name",
     [
@@ -74,6 +75,7 @@ def test_texts_of_any_number_and_length(name, tmp_path, here):
             loaded.run({"input_ids": ordinary, "attention_mask": ordinary // 7})
 
 
+@pytest.mark.long
 def test_a_model_that_padding_would_change_takes_no_mask(tmp_path, here):
     model = saved(tmp_path, "GPT2ForSequenceClassification", pad_token_id=None)
     loaded = interpreted(tmp_path)
@@ -126,6 +128,7 @@ def test_sound(tmp_path, here):
     )
 
 
+@pytest.mark.long
 def test_no_load_imports_torch_and_the_second_needs_only_the_cache(tmp_path):
     model, pixels = saved(tmp_path, "ResNetForImageClassification"), noise(1, 3, 40, 33)
     np.save(tmp_path / "pixels.npy", pixels)
@@ -275,6 +278,7 @@ def test_there_is_no_first_token_signature(tmp_path):
         interpreted(tmp_path, signature="first_token")
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore:cut ")
 @pytest.mark.parametrize(
     ("task", "name", "labels"),

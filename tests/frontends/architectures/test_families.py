@@ -22,6 +22,7 @@ def with_a_key_for_every_first_position(family):
     return {"local_attention": 10} if family == "modernbert" else {}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("head", tiny.HEADS)
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_each_family_with_each_head(tmp_path, family, head):

@@ -120,12 +120,14 @@ def feeds_for(model, batch, length=19):
     return {spec.name: feeds[spec.name] for spec in model.inputs}
 
 
+@pytest.mark.long
 def test_composites_are_recognised(exported):
     path, counts = exported
     found = Counter(node.op.name for node in optimise(import_model(path).graph).nodes)
     assert {name: found[name] for name in counts} == counts
 
 
+@pytest.mark.long
 def test_results_agree_with_onnxruntime(exported, backend):
     path, _ = exported
     model = plait.load(path, backends=[backend], strict=True)

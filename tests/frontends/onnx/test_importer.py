@@ -190,6 +190,7 @@ def little_memory():
     resource.setrlimit(resource.RLIMIT_AS, before)
 
 
+@pytest.mark.long
 @pytest.mark.usefixtures("little_memory")
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_a_damaged_model_gives_a_result_or_one_of_plaits_errors():

@@ -68,6 +68,7 @@ def sigmoid(x):
     return 1 / (1 + np.exp(-np.float32(x)))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("seed", range(16))
 def test_random_graphs(seed):
     assert compare_seed(seed, "classical") is None

@@ -200,6 +200,7 @@ def test_a_program_runs_in_workers():
         assert_agrees(model, module, X)
 
 
+@pytest.mark.long
 def test_a_file_needs_none_of_its_classes_and_from_the_cache_no_torch(tmp_path, content):
     (path := tmp_path / "model.pt2").write_bytes(content)
     code = (

@@ -243,6 +243,7 @@ def test_a_timeout_and_ctrl_c_stop_an_endless_loop():
     assert not worker.is_running()
 
 
+@pytest.mark.long
 @pytest.mark.posix
 def test_fifty_kills_under_load_lose_no_request_that_meets_only_one(monkeypatch):
     losses, ask, stop = threading.local(), process.Process.ask, threading.Event()

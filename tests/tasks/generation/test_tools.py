@@ -67,7 +67,7 @@ def saved(tmp_path_factory):
         tokenizer.add_tokens(['>\n{"'])  # It goes on past the end of a tag.
         tokenizer.save(str(folder / "tokenizer.json"))
         configure(folder / "tokenizer_config.json", chat_template=TEMPLATES[style])
-        return folder, Generator(folder, backends=["reference"])
+        return folder, Generator(folder, threads=1)
 
     return folder_for
 
