@@ -1,6 +1,7 @@
 """Plait as a user gets it: in a clean environment outside the checkout, with no compiler."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -104,8 +105,8 @@ def test_every_module_has_what_it_imports(from_wheel, wheel):
     with zipfile.ZipFile(wheel) as archive:
         paths = [name.removesuffix(".py") for name in archive.namelist() if name.endswith(".py")]
     modules = [path.removesuffix("/__init__").replace("/", ".") for path in paths]
-    extras = {"torch", "cuda", "serve", "__main__"}
-    plain = [name for name in modules if not extras & {*name.split(".")}]
+    elsewhere = r"\b(torch|pytorch|architectures\.export|cuda|serve|win32|__main__)\b"
+    plain = [name for name in modules if not re.search(elsewhere, name)]
     where = from_wheel.run("python", "-c", f"import {', '.join(plain)}; print(plait.__file__)")
     assert Path(where.strip()).is_relative_to(from_wheel.folder)
 
