@@ -40,7 +40,7 @@ NEON_TESTS := -p tests.neon.emulation tests/neon $(NEON_TESTS)
 test-neon: build/arm64/.installed
 endif
 test-neon: $(DEV)/.installed
-	$(DEV)/python -m pytest -q -n auto $(NEON_TESTS) -k "$(NEON_CHOICE)"
+	$(DEV)/python -m pytest -q -n auto --dist worksteal $(NEON_TESTS) -k "$(NEON_CHOICE)"
 
 # A Windows Python under Wine. Of the cases, only those with symbolic sizes run.
 WINDOWS_TESTS := -p tests.windows.best_target $(wildcard tests/windows/test_*.py) tests/runtime/workers

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import re
 import shutil
 import signal
 import zlib
@@ -47,13 +48,13 @@ collect_ignore = [*ON_RAY, "neon", "install", "lowest", "windows"]
 
 
 def pytest_addoption(parser):
-    meaning = "Of the tests with these names, run only a quarter of the cases, always the same."
-    parser.addoption("--sample", default="", metavar="NAMES", help=meaning)
+    meaning = "Of the parametrised tests whose names match, run a fixed quarter of the cases."
+    parser.addoption("--sample", default="", metavar="REGEX", help=meaning)
 
 
 def pytest_collection_modifyitems(config, items):
-    names = config.getoption("sample").split(",")
-    left_out = {x for x in items if x.originalname in names and zlib.crc32(x.name.encode()) % 4}
+    tables = re.compile(rf"({config.getoption('sample')})\[")
+    left_out = {x for x in items if tables.match(x.name) and zlib.crc32(x.name.encode()) % 4}
     config.hook.pytest_deselected(items=list(left_out))
     items[:] = [item for item in items if item not in left_out]
 
