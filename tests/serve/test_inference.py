@@ -93,7 +93,7 @@ def test_it_is_live_but_not_ready_before_its_models_are_warm(triton):
 def test_results_are_the_librarys(triton, loaded, rows):
     x = noise(rows, 4)
     reply = triton("linear").infer("linear", {"x": x}, request_id="é1")
-    np.testing.assert_allclose(reply.as_numpy("y"), loaded("linear")(x), atol=1e-5, strict=True)
+    np.testing.assert_allclose(reply.as_numpy("y"), loaded("linear")(x), atol=1e-6, strict=True)
 
 
 def test_every_type_survives(triton, echo):

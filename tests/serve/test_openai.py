@@ -44,7 +44,7 @@ def test_embeddings(embeddings, loaded, form, texts):
     reply = embeddings.create(model="embed", input=texts, encoding_format=form)
     expected = np.atleast_2d(loaded("embed").encode(texts))
     assert [each.index for each in reply.data] == list(range(len(expected)))
-    np.testing.assert_allclose([each.embedding for each in reply.data], expected, atol=1e-5)
+    np.testing.assert_allclose([each.embedding for each in reply.data], expected, atol=2e-6)
 
 
 def test_usage_counts_tokens_and_a_header_counts_cut_texts(embeddings, loaded):
@@ -58,7 +58,7 @@ def test_usage_counts_tokens_and_a_header_counts_cut_texts(embeddings, loaded):
 
 def test_dimensions(embeddings, loaded):
     (found,) = embeddings.create(model="embed", input="in", dimensions=5).data
-    np.testing.assert_allclose(found.embedding, loaded("embed").encode("in")[:5], atol=1e-5)
+    np.testing.assert_allclose(found.embedding, loaded("embed").encode("in")[:5], atol=2e-6)
     with pytest.raises(openai.BadRequestError, match="dimensions is 33, but the model has 32"):
         embeddings.create(model="embed", input="in", dimensions=33)
 
@@ -141,7 +141,7 @@ def test_hugging_faces_client_needs_only_the_address(serve, loaded):
     assert reply.choices[0].message.content == loaded("chat").generate(messages, max_tokens=4).text
     for address in url, f"{url}/models/embed":
         found = InferenceClient(address, token="-").feature_extraction("in", normalize=False)
-        np.testing.assert_allclose(found[0], loaded("embed").encode("in"), atol=1e-5)
+        np.testing.assert_allclose(found[0], loaded("embed").encode("in"), atol=2e-6)
 
 
 def test_a_tool_is_called_and_its_result_is_read(client, loaded):

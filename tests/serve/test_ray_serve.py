@@ -77,7 +77,7 @@ def test_replicas_keep_to_their_cores_and_a_killed_one_is_replaced(ray_serve, fo
     def call(number):
         while not stop.is_set():
             (found,) = stock.embeddings.create(model="embed", input=texts[number]).data
-            np.testing.assert_allclose(found.embedding, expected[number], atol=1e-5)
+            np.testing.assert_allclose(found.embedding, expected[number], atol=2e-6)
             done.append(number := (number + 8) % len(texts))
 
     with ThreadPoolExecutor(8) as pool:

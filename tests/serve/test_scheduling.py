@@ -69,7 +69,7 @@ def test_a_lone_request_runs_at_once_and_those_that_wait_are_merged(hold, loaded
     replies = held.finish(held.enqueue(INFER, *(tensors(x=x) for x in given)))
     assert held.gate.rows() == [1, 6]
     for x, reply in zip(given, replies, strict=True):
-        np.testing.assert_allclose(result(reply), loaded("linear")(x), atol=1e-5)
+        np.testing.assert_allclose(result(reply), loaded("linear")(x), atol=1e-6)
     until(lambda: held.server.metric("plait_queue_seconds_count") == 4)
     assert held.server.metric("plait_batch_requests_sum", model="m") == 4
     assert held.server.metric("plait_batch_rows_sum") == 7
@@ -89,7 +89,7 @@ def test_under_load_narrow_batches_run_side_by_side(hold, loaded):
     held.gate.wait_for(3)  # Neither of the two has ended.
     assert (held.gate.threads, held.gate.rows(), len(held.queue)) == ([2, 1, 1], [1, 4, 4], 2)
     for seed, reply in enumerate(held.finish(queued)):
-        np.testing.assert_allclose(result(reply), loaded("linear")(rows(2, seed)), atol=1e-5)
+        np.testing.assert_allclose(result(reply), loaded("linear")(rows(2, seed)), atol=1e-6)
     assert held.server(INFER, tensors(x=rows(1))).status == 200
     assert held.gate.threads[-1] == 2
 
@@ -100,7 +100,7 @@ def test_nothing_is_merged_without_a_proof(hold):
     replies = held.finish(held.enqueue(INFER, *(tensors(x=x) for x in given)))
     assert held.gate.rows() == [1, 3, 2]
     for x, reply in zip(given, replies, strict=True):
-        np.testing.assert_allclose(result(reply), x - x.mean(), atol=1e-5)
+        np.testing.assert_allclose(result(reply), x - x.mean(), atol=1e-6)
 
 
 def test_only_requests_that_agree_in_all_but_the_batch_are_merged(hold):
@@ -144,7 +144,7 @@ def test_a_long_request_is_split_and_takes_turns_with_a_short_one(hold, loaded):
     assert answer(short).status == 200
     (reply,) = held.finish([long])
     assert held.gate.rows() == [1, 4, 1, 4, 4, 2]
-    np.testing.assert_allclose(result(reply), loaded("linear")(rows(14)), atol=1e-5)
+    np.testing.assert_allclose(result(reply), loaded("linear")(rows(14)), atol=1e-6)
 
 
 def test_texts_are_merged_by_tokens_and_each_gets_its_own_vector(serve, loaded, monkeypatch):
@@ -154,7 +154,7 @@ def test_texts_are_merged_by_tokens_and_each_gets_its_own_vector(serve, loaded, 
     replies = held.finish(held.enqueue("/v1/embeddings", *({"input": x} for x in texts)))
     assert held.gate.rows("input_ids") == [1, 256 // 40, 2]
     found = [reply.json["data"][0]["embedding"] for reply in replies]
-    np.testing.assert_allclose(found, expected, atol=1e-5)
+    np.testing.assert_allclose(found, expected, atol=2e-6)
     assert held.server.metric("plait_tokens_total", kind="input") == 3 + 8 * 40
 
 
@@ -272,9 +272,9 @@ def test_no_client_gets_anothers_rows(serve, loaded):
         x, texts = rows(seed % 7 + 1, seed), [f"{'a ' * (seed % 20)}{chr(97 + seed % 26)}"] * 2
         server.send(INFER, tensors(x=x + 1)).close()
         found = result(server(INFER, tensors(x=x)))
-        np.testing.assert_allclose(found, loaded("linear")(x), atol=1e-5)
+        np.testing.assert_allclose(found, loaded("linear")(x), atol=1e-6)
         vectors = server("/embed", {"inputs": texts, "normalize": False}).json
-        np.testing.assert_allclose(vectors, loaded("embed").encode(texts), atol=1e-5)
+        np.testing.assert_allclose(vectors, loaded("embed").encode(texts), atol=2e-6)
 
     with ThreadPoolExecutor(16) as pool:
         list(pool.map(check, range(200)))

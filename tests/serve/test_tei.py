@@ -23,13 +23,13 @@ def test_rerank(serve, loaded, folders):
     server, asked = serve("rerank", "embed"), {"query": "cat", "texts": TEXTS}
     hits = loaded("rerank").rank("cat", TEXTS)
     assert server("/rerank", asked | {"return_text": True}).json == [
-        {"index": x.index, "score": pytest.approx(x.score, abs=1e-5), "text": x.text} for x in hits
+        {"index": x.index, "score": pytest.approx(x.score, abs=1e-6), "text": x.text} for x in hits
     ]
     best = server("/models/rerank/rerank", asked | {"raw_scores": True}).json[0]
     raw = logits(folders("rerank"), "cat", hits[0].text)[0]
     assert best == {"index": hits[0].index, "score": pytest.approx(raw, abs=1e-5)}
     (label,) = server("/predict", {"inputs": ["cat", hits[0].text]}).json
-    assert label["score"] == pytest.approx(hits[0].score, abs=1e-5)
+    assert label["score"] == pytest.approx(hits[0].score, abs=1e-6)
 
 
 def test_predict_takes_a_text_a_pair_or_a_batch(serve, loaded, folders):
@@ -37,7 +37,7 @@ def test_predict_takes_a_text_a_pair_or_a_batch(serve, loaded, folders):
 
     def expected(item):
         labels = loaded("classify").classify([item], top=3)[0]
-        return [{"label": x.label, "score": pytest.approx(x.score, abs=1e-5)} for x in labels]
+        return [{"label": x.label, "score": pytest.approx(x.score, abs=1e-6)} for x in labels]
 
     assert server("/predict", {"inputs": "a"}).json == expected("a")
     assert server("/predict", {"inputs": ["a", "b"]}).json == expected(("a", "b"))
@@ -77,11 +77,11 @@ def test_embed_normalises_as_asked_and_takes_the_models_prompts(serve, loaded, f
     def unit(vectors):
         return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
 
-    np.testing.assert_allclose(embedded(), unit(pooled), atol=1e-5)
-    np.testing.assert_allclose(embedded(normalize=False), pooled, atol=1e-5)
+    np.testing.assert_allclose(embedded(), unit(pooled), atol=2e-6)
+    np.testing.assert_allclose(embedded(normalize=False), pooled, atol=2e-6)
     np.testing.assert_allclose(embedded(dimensions=4), unit(pooled[:, :4]), atol=1e-5)
     prompted = unit(loaded("embed").encode(TEXTS, "in "))
-    np.testing.assert_allclose(embedded(prompt_name="query"), prompted, atol=1e-5)
+    np.testing.assert_allclose(embedded(prompt_name="query"), prompted, atol=2e-6)
     assert server("/embed", {"inputs": "a", "prompt_name": "other"}).status == 400
     short = server("/v1/embeddings", {"input": TEXTS, "dimensions": 4}).json["data"]
     np.testing.assert_allclose([x["embedding"] for x in short], unit(pooled[:, :4]), atol=1e-5)
