@@ -24,7 +24,7 @@ from plait.support.host_memory import paused_collection
 from plait.support.options import LOAD_OPTIONS, Options, names_in, whole
 from plait.tasks.generation.description import describe_checkpoint, describe_export, describe_gguf
 from plait.tasks.generation.prompts import Prompts
-from plait.tasks.generation.reply import Generation, Guide, Reply
+from plait.tasks.generation.reply import Generation, Guide, Reply, joined
 from plait.tasks.generation.reply import ToolCall as ToolCall
 from plait.tasks.generation.sampling import Bias
 from plait.tasks.generation.scheduler import Scheduler, Stream
@@ -108,9 +108,7 @@ class Generator:
 
     def generate(self, prompt: Any, **choices: Any) -> Generation:
         """The whole reply. It takes the arguments of `stream`."""
-        pieces = list(self.stream(prompt, **choices))
-        tokens = [token for piece in pieces for token in piece.tokens]
-        return replace(pieces[-1], text="".join(x.text for x in pieces), tokens=tokens)
+        return joined(list(self.stream(prompt, **choices)))
 
     def stream(
         self,

@@ -114,14 +114,14 @@ class BatchQueue(Queue):
         fitting = int(width * TURN_SECONDS / self.pace.value) if self.pace.value else 0
         return max(self._least, min(fitting, self._most))
 
-    def warm_up(self, work: Work[Any]) -> None:
-        """Compute it twice, and take the first estimate of the pace from the second time."""
+    def warm_up(self, work: Work[Any]) -> list[Any]:
+        """Each part's result. It is computed twice, and the second time gives the first pace."""
         for _ in range(2):
             started = time.perf_counter()
-            for part in work.parts:
-                work.compute(self._model, [part.content], lambda: False)
+            results = [work.compute(self._model, [x.content], lambda: False)[0] for x in work.parts]
         seconds = time.perf_counter() - started
         self.pace.record(seconds, self._widest, sum(part.work for part in work.parts))
+        return results
 
     async def submit(self, work: Work[Any]) -> list[Any]:
         """The result of each part. Cancelling this cancels the work."""

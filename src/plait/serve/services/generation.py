@@ -6,7 +6,6 @@ import asyncio
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import replace
 from typing import Any
 
 from plait.serve.metrics import ModelMetrics
@@ -16,6 +15,7 @@ from plait.serve.scheduling.reply_queue import Replies, ReplyQueue
 from plait.serve.scheduling.scheduler import Scheduler
 from plait.support.errors import InputError
 from plait.tasks import Generation, Generator
+from plait.tasks.generation.reply import joined
 from plait.tasks.generation.scheduler import Stream
 
 MOST_REPLIES = 128  # To one request.
@@ -72,7 +72,4 @@ async def gathered(replies: Replies) -> list[Generation]:
     with closing(replies):
         async for index, piece in replies:
             pieces[index].append(piece)
-    return [
-        replace(own[-1], text="".join(x.text for x in own), tokens=[x.tokens[0] for x in own])
-        for own in pieces
-    ]
+    return list(map(joined, pieces))

@@ -6,7 +6,7 @@ import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from plait.ir import Array, Batching
 from plait.model import Model, program_of
@@ -133,8 +133,7 @@ class TextService:
         work = self._work([[_SAMPLE * 8] * usual.texts], usual, may_cut=True)
         batch = work.parts[0].content
         self._loaded.model.warmup(self._job(usual).step.collate([batch[0][1]])[0])
-        self.queue.warm_up(work)
-        outcome: Any = work.compute(self._loaded.model, [batch], lambda: False)[0]
+        (outcome,) = self.queue.warm_up(work)
         if isinstance(outcome, InputError):
             raise outcome
         self._result_bytes = sum(each.nbytes for each in outcome[0][1].values())

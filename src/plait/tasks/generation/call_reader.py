@@ -16,6 +16,9 @@ from plait.tasks.generation.tools import Offer
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
 
+# With one of these, a schema may list further properties elsewhere.
+_COMBINING = {"$ref", "allOf", "anyOf", "oneOf"}
+
 
 class CallReader:
     """The guide of a reply that may call tools. If it calls none, it follows the `schema`.
@@ -125,17 +128,8 @@ def _arguments(function: Mapping[str, Any]) -> dict[str, Any]:
     """An object. A function has no use for properties that it does not list."""
     schema = {"type": "object", **(function.get("parameters") or {"properties": {}})}
     listed, required = schema.get("properties"), schema.get("required", [])
-    is_plain = isinstance(listed, Mapping) and not schema.keys() & {
-        "$ref",
-        "allOf",
-        "anyOf",
-        "oneOf",
-    }
-    if (
-        is_plain
-        and isinstance(required, list)
-        and all(str(x) in schema["properties"] for x in required)
-    ):
+    is_plain = isinstance(required, list) and not schema.keys() & _COMBINING
+    if is_plain and isinstance(listed, Mapping) and all(str(x) in listed for x in required):
         schema.setdefault("additionalProperties", False)
     return schema if function.get("strict") else schema | {"x-guidance": LENIENT}
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
@@ -103,3 +103,9 @@ def undecided(text: str, strings: Sequence[str]) -> int:
     """Where the end of the text begins that may yet become one of the strings."""
     opening = (i for i in range(len(text)) if any(each.startswith(text[i:]) for each in strings))
     return next(opening, len(text))
+
+
+def joined(pieces: Sequence[Generation]) -> Generation:
+    """The whole reply, from the pieces of its stream."""
+    tokens = [token for piece in pieces for token in piece.tokens]
+    return replace(pieces[-1], text="".join(piece.text for piece in pieces), tokens=tokens)
